@@ -1,0 +1,37 @@
+//! Tells the host when it may forget earlier policies.
+
+use super::{SyncRep, Wait};
+use crate::wait::{Lane, Mark};
+use crate::walsnd::PolicyVersion;
+
+/// Proof that the policies before a version no longer matter to a failover.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Established(PolicyVersion);
+
+impl Established {
+    /// The oldest policy that the host must keep: it, or a later one, has been established.
+    pub fn version(&self) -> PolicyVersion {
+        self.0
+    }
+}
+
+impl SyncRep {
+    /// Whether the current policy is [established](Self::wait_established). Wait-free.
+    #[must_use]
+    pub fn is_established(&self) -> bool {
+        self.shared.is_established()
+    }
+
+    /// Waits until the current policy, or one that replaces it, is *established*: its own standbys
+    /// have flushed all the WAL that existed when it was installed.
+    ///
+    /// Watermarks survive a change of policy, so a standby that was just listed may lack commits
+    /// that are confirmed. Until this wait succeeds, a failover must also reckon with the earlier
+    /// policies. The policy that a coordinator is built with begins unestablished, and an empty
+    /// one never gets there: the wait ends as [not required](crate::Unconfirmed::NotRequired).
+    pub fn wait_established(&self) -> Wait<Established> {
+        let version = self.shared.policy_version();
+        let lane = Lane::Watch(Mark::Established);
+        Wait::new(&self.shared, lane, version.get(), Established(version))
+    }
+}

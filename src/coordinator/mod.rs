@@ -1,0 +1,182 @@
+//! The coordinator, which ties the slots, the policy and the waiters together.
+
+mod decide;
+mod established;
+mod handle;
+mod shared;
+mod status;
+mod subscription;
+mod wait;
+
+use std::error::Error;
+use std::fmt;
+use std::sync::Arc;
+
+pub use self::established::Established;
+pub use self::handle::{BeyondWalEnd, SenderHandle};
+use self::shared::Shared;
+pub use self::status::{StandbyStatus, Status};
+pub use self::subscription::{Horizon, Subscription};
+pub use self::wait::{Canceller, Wait};
+use crate::level::Level;
+use crate::limits;
+use crate::lsn::Lsn;
+use crate::policy::Policy;
+use crate::snapshot::Snapshots;
+use crate::standby::Standby;
+use crate::wait::{Confirmed, Lane, Mark};
+use crate::walsnd::{PolicyVersion, RegisterError};
+
+/// Decides when the commits of one log may be acknowledged.
+///
+/// A cheap handle, to be cloned into every thread or task. It has no thread, timer or I/O of its
+/// own. When the last clone and the last [`SenderHandle`] are gone, it [closes](Self::close).
+///
+/// Any call that can end a wait may run wakers before it returns, though never under one of the
+/// coordinator's locks. Do not make such a call while holding a lock that a waker takes.
+#[derive(Clone)]
+pub struct SyncRep {
+    shared: Arc<Shared>,
+    _close_on_drop: Arc<CloseOnDrop>,
+}
+
+/// Waits keep [`Shared`] alive but not this, so none is left with nobody to end it.
+struct CloseOnDrop(Arc<Shared>);
+
+impl Drop for CloseOnDrop {
+    fn drop(&mut self) {
+        self.0.close();
+    }
+}
+
+impl SyncRep {
+    /// A coordinator for a log that now ends at `wal_end`, with room for `slots` connections.
+    ///
+    /// Nothing is confirmed yet, not even the WAL that is already there.
+    ///
+    /// # Errors
+    ///
+    /// If `slots` is above [`limits::WALSND_SLOTS`].
+    pub fn new(policy: Policy, wal_end: Lsn, slots: usize) -> Result<Self, TooManySlots> {
+        if slots > limits::WALSND_SLOTS {
+            return Err(TooManySlots(slots));
+        }
+        let shared = Arc::new(Shared::new(policy, wal_end, slots));
+        Ok(Self { _close_on_drop: Arc::new(CloseOnDrop(Arc::clone(&shared))), shared })
+    }
+
+    /// Gives a standby's connection the lowest free WalSnd slot, until the handle is dropped.
+    ///
+    /// # Errors
+    ///
+    /// If no slot is free, or the name or identity is too long.
+    pub fn register(&self, standby: Standby) -> Result<SenderHandle, RegisterError> {
+        let shared = &*self.shared;
+        let mut registry = shared.registry.lock();
+        let (label, data) = registry.insert(&shared.slots, standby)?;
+        // It has reported no flush, so there is nothing new to decide.
+        if registry.lists(data.slot) {
+            shared.roster.replace(registry.roster());
+        }
+        Ok(SenderHandle::new(self.clone(), label, data))
+    }
+
+    /// Publishes the end of the WAL. A lower value than before is ignored.
+    ///
+    /// Call it *before* sending those bytes: a reply beyond the end is [refused](BeyondWalEnd).
+    #[inline]
+    pub fn advance_wal_end(&self, wal_end: Lsn) {
+        let queue = &self.shared.queue;
+        if queue.marks.raise(Mark::WalEnd, wal_end.get()) {
+            queue.release();
+        }
+    }
+
+    /// The end of the WAL, as last [published](Self::advance_wal_end).
+    #[inline]
+    pub fn wal_end(&self) -> Lsn {
+        self.shared.queue.marks.get(Mark::WalEnd).into()
+    }
+
+    /// Starts to wait until `lsn` is confirmed at `level`. Lock-free.
+    ///
+    /// `lsn` is the *end* of the commit's record. Waits may come in any order, and many for one
+    /// position.
+    #[inline]
+    pub fn wait(&self, lsn: Lsn, level: Level) -> Wait {
+        Wait::new(&self.shared, Lane::Commit(level), lsn.get(), Confirmed { lsn, level })
+    }
+
+    /// The highest position that is confirmed at `level`. One atomic load.
+    ///
+    /// It starts at zero and never goes back, whatever happens to standbys and policies.
+    #[inline]
+    pub fn watermark(&self, level: Level) -> Lsn {
+        self.shared.queue.marks.get(Mark::Confirmed(level)).into()
+    }
+
+    /// Whether `lsn` is at or below the [watermark](Self::watermark). One atomic load.
+    #[inline]
+    #[must_use]
+    pub fn is_confirmed(&self, lsn: Lsn, level: Level) -> bool {
+        lsn <= self.watermark(level)
+    }
+
+    /// The policy in force. Lock-free.
+    pub fn policy(&self) -> Policy {
+        self.shared.roster.reader().current().term.policy.clone()
+    }
+
+    /// Replaces the policy, and decides again from the positions already reported.
+    ///
+    /// Once this returns, the old policy confirms no WAL written afterwards. An empty policy ends
+    /// every wait as [not required](crate::Unconfirmed::NotRequired).
+    pub fn set_policy(&self, policy: Policy) -> PolicyVersion {
+        self.shared.set_policy(policy)
+    }
+
+    /// A snapshot of every connection, each taken under its slot's mutex.
+    pub fn snapshots(&self) -> Snapshots {
+        self.shared.registry.lock().snapshots(&self.shared.slots)
+    }
+
+    /// The connections as `pg_stat_replication` lists them, with the watermarks and the waits.
+    pub fn status(&self) -> Status {
+        Status::of(&self.shared)
+    }
+
+    /// Shuts down: every wait that is not confirmed, now or later, ends as
+    /// [closed](crate::Unconfirmed::Closed). No decision starts after this; other calls still work.
+    pub fn close(&self) {
+        self.shared.close();
+    }
+
+    /// Whether it has been [closed](Self::close).
+    pub fn is_closed(&self) -> bool {
+        self.shared.queue.marks.gate().is_closed()
+    }
+}
+
+impl fmt::Debug for SyncRep {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("SyncRep")
+            .field("policy", &self.policy())
+            .field("wal_end", &self.wal_end())
+            .field("watermarks", &self.shared.queue.marks.watermarks())
+            .field("closed", &self.is_closed())
+            .finish_non_exhaustive()
+    }
+}
+
+/// A coordinator was asked for more than [`limits::WALSND_SLOTS`].
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct TooManySlots(usize);
+
+impl fmt::Display for TooManySlots {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (asked, limit) = (self.0, limits::WALSND_SLOTS);
+        write!(f, "{asked} WalSnd slots were asked for; the limit is {limit}")
+    }
+}
+
+impl Error for TooManySlots {}

@@ -1,0 +1,98 @@
+//! What the handles of one coordinator share, and the events that are not replies.
+
+use crate::lsn::Lsn;
+use crate::policy::Policy;
+use crate::sync::{AtomicU64, Mutex, Ordering, Published};
+use crate::wait::{Mark, Marks, Queue};
+use crate::walsnd::{PolicyVersion, Registry, Roster, Term, WalSndArray};
+
+/// Locks are taken in one order: the registry, then one slot at a time.
+#[derive(Debug)]
+pub(super) struct Shared {
+    pub(super) queue: Queue,
+    pub(super) slots: WalSndArray,
+    /// Replaced only under the registry's mutex.
+    pub(super) roster: Published<Roster>,
+    /// The roster's version, for those who need not pin an epoch to learn it.
+    policy_version: AtomicU64,
+    pub(super) registry: Mutex<Registry>,
+}
+
+impl Shared {
+    pub(super) fn new(policy: Policy, wal_end: Lsn, slots: usize) -> Self {
+        let marks = Marks::new(policy.is_empty(), wal_end.get());
+        let version = PolicyVersion(1);
+        let registry = Registry::new(Term::new(policy, version, wal_end.get()));
+        Self {
+            queue: Queue::new(marks),
+            slots: WalSndArray::new(slots),
+            roster: Published::new(registry.roster()),
+            policy_version: AtomicU64::new(version.get()),
+            registry: Mutex::new(registry),
+        }
+    }
+
+    #[inline]
+    pub(super) fn policy_version(&self) -> PolicyVersion {
+        // Acquire pairs with `set_policy`: the roster is then at least this new.
+        PolicyVersion(self.policy_version.load(Ordering::Acquire))
+    }
+
+    /// Whether the current policy has by itself confirmed all the WAL that it inherited.
+    #[inline]
+    pub(super) fn is_established(&self) -> bool {
+        let current = self.policy_version();
+        self.queue.marks.get(Mark::Established) >= current.get()
+    }
+
+    pub(super) fn set_policy(&self, policy: Policy) -> PolicyVersion {
+        let marks = &self.queue.marks;
+        let mut registry = self.registry.lock();
+        let (was_empty, is_empty) = (registry.term().policy.is_empty(), policy.is_empty());
+        let version = PolicyVersion(registry.term().version.get() + 1);
+        registry.set_term(Term::new(policy, version, u64::MAX));
+
+        // In this order, "not required" is never the answer while a real policy can be read.
+        if was_empty && !is_empty {
+            marks.toggle_policy_empty();
+        }
+        self.roster.replace(registry.roster());
+        if is_empty && !was_empty {
+            marks.toggle_policy_empty();
+        }
+        // Release pairs with `policy_version`.
+        self.policy_version.store(version.get(), Ordering::Release);
+
+        // Whoever sees WAL beyond this also sees the new roster, so no old policy can confirm it.
+        let inherited = marks.latest(Mark::WalEnd);
+        (registry.term().inherited_wal).store(inherited, Ordering::Relaxed);
+
+        let raised = self.decide();
+        drop(registry);
+        if raised || was_empty != is_empty {
+            self.queue.release();
+        }
+        version
+    }
+
+    /// Applies a change to the connection in `slot`, and decides again if that can matter.
+    pub(super) fn change_connection(&self, slot: u32, change: impl FnOnce(&mut Registry)) {
+        let mut registry = self.registry.lock();
+        let listed = registry.lists(slot);
+        change(&mut registry);
+        if !listed {
+            return;
+        }
+        self.roster.replace(registry.roster());
+        let raised = self.decide();
+        drop(registry);
+        if raised {
+            self.queue.release();
+        }
+    }
+
+    pub(super) fn close(&self) {
+        self.queue.marks.close();
+        self.queue.release();
+    }
+}

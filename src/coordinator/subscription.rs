@@ -1,0 +1,142 @@
+//! Follows a watermark or the end of the WAL, for consumers that must stay behind it.
+
+use std::fmt;
+use std::future::poll_fn;
+use std::sync::Arc;
+use std::task::{Poll, Waker};
+use std::time::Instant;
+
+use super::{Shared, SyncRep};
+use crate::level::Level;
+use crate::lsn::Lsn;
+use crate::wait::{Confirmed, Lane, Mark, Outcome, Ticket, block_on};
+
+/// How far a [`Subscription`] lets its consumer go.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Horizon {
+    /// The policy's standbys have the WAL up to here.
+    Confirmed(Confirmed),
+    /// The WAL ends here, and a failover could lose it.
+    WalEnd(Lsn),
+}
+
+impl Horizon {
+    /// The position, confirmed or not.
+    pub fn lsn(&self) -> Lsn {
+        match self {
+            Self::Confirmed(confirmed) => confirmed.lsn(),
+            Self::WalEnd(lsn) => *lsn,
+        }
+    }
+}
+
+/// Yields a position each time that it has grown, skipping to the latest.
+///
+/// Each value is higher than the one before, whatever happens to the policy. After the
+/// coordinator is closed, it yields any value that was still unseen, and then `None` for good.
+///
+/// ```
+/// # use syncrep::{Level, Lsn, Positions, Standby, SyncRep};
+/// let rep = SyncRep::new("ANY 1 (a, b)".parse()?, Lsn::new(500), 4)?;
+/// let mut feed = rep.subscribe(Level::Flush);
+/// rep.register(Standby::new("a"))?.reply(Positions::all(Lsn::new(100)))?;
+///
+/// assert_eq!(feed.block().map(|horizon| horizon.lsn()), Some(Lsn::new(100)));
+/// rep.close();
+/// assert_eq!(feed.block(), None);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+#[must_use]
+pub struct Subscription {
+    shared: Arc<Shared>,
+    source: Mark,
+    last: Lsn,
+    ended: bool,
+    ticket: Option<Ticket>,
+}
+
+impl SyncRep {
+    /// Follows the watermark at `level`, so that a consumer never gets what a failover could lose.
+    ///
+    /// While the policy is empty it follows the end of the WAL instead, as [`Horizon::WalEnd`].
+    pub fn subscribe(&self, level: Level) -> Subscription {
+        Subscription::new(self, Mark::Confirmed(level))
+    }
+
+    /// Follows the end of the WAL, as a sender that has sent everything does.
+    pub fn subscribe_wal_end(&self) -> Subscription {
+        Subscription::new(self, Mark::WalEnd)
+    }
+}
+
+impl Subscription {
+    fn new(rep: &SyncRep, source: Mark) -> Self {
+        let shared = Arc::clone(&rep.shared);
+        Self { shared, source, last: Lsn::ZERO, ended: false, ticket: None }
+    }
+
+    /// Waits for the next value.
+    ///
+    /// # Cancel safety
+    ///
+    /// Dropping the future loses nothing.
+    pub async fn next(&mut self) -> Option<Horizon> {
+        poll_fn(|cx| self.poll_with(cx.waker())).await
+    }
+
+    /// Parks this thread until the next value.
+    pub fn block(&mut self) -> Option<Horizon> {
+        block_on(None, |waker| self.poll_with(waker)).flatten()
+    }
+
+    /// Like [`block`](Self::block), but `Pending` if `deadline` comes first.
+    pub fn block_until(&mut self, deadline: Instant) -> Poll<Option<Horizon>> {
+        block_on(Some(deadline), |waker| self.poll_with(waker)).map_or(Poll::Pending, Poll::Ready)
+    }
+
+    /// Takes the next value, or else has `waker` woken when there is one. Lock-free.
+    pub fn poll_with(&mut self, waker: &Waker) -> Poll<Option<Horizon>> {
+        let queue = &self.shared.queue;
+        while !self.ended {
+            if let Some(ticket) = &mut self.ticket {
+                if ticket.poll(queue, waker).is_none() {
+                    return Poll::Pending;
+                }
+                self.ticket = None;
+            }
+
+            let gate = queue.marks.gate();
+            let mark = if gate.is_policy_empty() { Mark::WalEnd } else { self.source };
+            let lsn = Lsn::new(queue.marks.get(mark));
+            // If a policy was set between the two reads, that WAL may be its to confirm.
+            if queue.marks.gate() != gate {
+                continue;
+            }
+            self.ended = gate.is_closed();
+            if lsn > self.last {
+                self.last = lsn;
+                return Poll::Ready(Some(match mark {
+                    Mark::Confirmed(level) => Horizon::Confirmed(Confirmed { lsn, level }),
+                    _ => Horizon::WalEnd(lsn),
+                }));
+            }
+            self.ticket = Ticket::new(queue, Lane::Watch(mark), self.last.get(), gate).ok();
+        }
+        Poll::Ready(None)
+    }
+}
+
+impl Drop for Subscription {
+    fn drop(&mut self) {
+        if let Some(ticket) = &self.ticket {
+            ticket.give_up(&self.shared.queue, Outcome::Cancelled);
+        }
+    }
+}
+
+impl fmt::Debug for Subscription {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut fields = f.debug_struct("Subscription");
+        fields.field("source", &self.source).field("last", &self.last).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,125 @@
+//! Policies, and the pure functions of them. Nothing here knows a lock or a slot.
+
+mod error;
+mod lex;
+mod parse;
+mod print;
+mod role;
+mod tally;
+mod tree;
+
+use std::fmt;
+use std::str::FromStr;
+use std::sync::Arc;
+
+pub use self::error::{ParsePolicyError, ParsePolicyErrorKind};
+pub(crate) use self::role::Role;
+pub use self::role::SyncState;
+pub(crate) use self::tally::Tally;
+pub(crate) use self::tree::{Listing, Tree};
+use crate::level::Positions;
+use crate::snapshot::Snapshots;
+
+/// Which standbys must have a commit: a parsed `synchronous_standby_names`. Cheap to clone.
+///
+/// | Text | Confirms |
+/// | --- | --- |
+/// | `ANY 2 (a, b, c)` | what any two of them have |
+/// | `FIRST 2 (a, b, c)`, or `2 (a, b, c)` | what the first two that are streaming both have |
+/// | `a, b` | as `FIRST 1 (a, b)` |
+/// | `ANY 1 (*)` | what any standby has |
+/// | `ALL (ANY 1 (a1, a2), b)` | what each member has; members may be groups |
+/// | nothing | nothing: waits end as [not required](crate::Unconfirmed::NotRequired) |
+///
+/// `ALL` and inner groups are extensions of PostgreSQL's grammar, and exclude `*`. An inner group
+/// is one vote, at its own decision, and absent while it has none.
+///
+/// A policy prints as text that parses to an equal policy:
+///
+/// ```
+/// let policy: syncrep::Policy = r#"any 1("pg-1","pg2")"#.parse()?;
+/// assert_eq!(policy.to_string(), r#"ANY 1 ("pg-1", pg2)"#);
+/// # Ok::<(), syncrep::ParsePolicyError>(())
+/// ```
+#[derive(Clone, Default, PartialEq, Eq)]
+pub struct Policy(Arc<Tree>);
+
+impl Policy {
+    /// The policy that requires no standby, and so confirms nothing.
+    pub fn empty() -> Self {
+        Self::default()
+    }
+
+    /// Whether this is the [empty](Self::empty) policy.
+    pub fn is_empty(&self) -> bool {
+        self.0.groups.is_empty()
+    }
+
+    /// Whether PostgreSQL could read this policy as it prints.
+    pub fn is_postgres_compatible(&self) -> bool {
+        self.0.is_flat() && !self.0.names().any(|name| name.contains('\0'))
+    }
+
+    /// Writes `name` as one member of a policy, in quotes if it needs them.
+    ///
+    /// As in PostgreSQL, `*` is the wildcard even in quotes.
+    ///
+    /// ```
+    /// assert_eq!(syncrep::Policy::quote("pg-1, x"), r#""pg-1, x""#);
+    /// ```
+    pub fn quote(name: &str) -> String {
+        print::Name(name).to_string()
+    }
+
+    /// The positions that these snapshots confirm, or `None` if there are too few votes.
+    ///
+    /// A coordinator runs this same computation on every event.
+    ///
+    /// ```
+    /// use syncrep::{Lsn, Policy, Positions, Snapshots, Standby};
+    ///
+    /// let at = |offset| Positions::all(Lsn::new(offset));
+    /// let snapshots: Snapshots = [("a", 300), ("b", 100), ("c", 200)]
+    ///     .into_iter()
+    ///     .map(|(name, offset)| (Standby::new(name), at(offset)))
+    ///     .collect();
+    ///
+    /// assert_eq!("ANY 2 (a, b, c)".parse::<Policy>()?.decide(&snapshots), Some(at(200)));
+    /// assert_eq!("FIRST 2 (a, b, c)".parse::<Policy>()?.decide(&snapshots), Some(at(100)));
+    /// assert_eq!("ALL (a, d)".parse::<Policy>()?.decide(&snapshots), None);
+    /// # Ok::<(), syncrep::ParsePolicyError>(())
+    /// ```
+    pub fn decide(&self, snapshots: &Snapshots) -> Option<Positions> {
+        Tally::of(&self.0, snapshots).decision(self.0.root()?)
+    }
+
+    /// The priority and `sync_state` of each snapshot.
+    pub(crate) fn roles(&self, snapshots: &Snapshots) -> Vec<Role> {
+        role::roles(&self.0, snapshots)
+    }
+
+    #[inline]
+    pub(crate) fn tree(&self) -> &Tree {
+        &self.0
+    }
+}
+
+impl FromStr for Policy {
+    type Err = ParsePolicyError;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        parse::groups(text).map(|groups| Self(Arc::new(Tree::new(groups))))
+    }
+}
+
+impl fmt::Display for Policy {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&print::policy(&self.0))
+    }
+}
+
+impl fmt::Debug for Policy {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Policy").field(&self.to_string()).finish()
+    }
+}

@@ -1,0 +1,152 @@
+//! A policy's groups, and an index from names to their places in them.
+
+use std::collections::HashMap;
+
+pub(super) const WILDCARD: &str = "*";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Method {
+    First,
+    Any,
+    All,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub(super) enum Member {
+    Name(String),
+    /// An index into [`Tree::groups`].
+    Group(usize),
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub(super) struct Group {
+    pub(super) method: Method,
+    /// The votes needed: at least one, and under `ALL` the number of members.
+    pub(super) count: usize,
+    pub(super) members: Vec<Member>,
+}
+
+impl Group {
+    pub(super) fn names(&self) -> impl Iterator<Item = &str> {
+        self.members.iter().filter_map(|member| match member {
+            Member::Name(name) => Some(name.as_str()),
+            Member::Group(_) => None,
+        })
+    }
+}
+
+/// A member's place: its group, and its index there.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Seat {
+    pub(super) group: usize,
+    pub(super) rank: u32,
+}
+
+/// Stands for a listed name, in the one tree that gave it out.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Listing(u32);
+
+#[derive(Debug, Default, PartialEq, Eq)]
+pub(crate) struct Tree {
+    /// Every group comes after those that it holds, so the root is last.
+    pub(super) groups: Vec<Group>,
+    /// For each group but the root, where it is a member.
+    pub(super) parents: Vec<Option<Seat>>,
+    /// For each group, its members less repeated names.
+    pub(super) distinct_members: Vec<usize>,
+    /// By name in ASCII lower case.
+    listings: HashMap<String, Listing>,
+    /// For each listing, its best seat in each group that names it.
+    seats: Vec<Vec<Seat>>,
+}
+
+impl Tree {
+    pub(super) fn new(groups: Vec<Group>) -> Self {
+        let mut tree = Self {
+            parents: vec![None; groups.len()],
+            distinct_members: vec![0; groups.len()],
+            ..Self::default()
+        };
+        for (group, Group { members, .. }) in groups.iter().enumerate() {
+            for (rank, member) in (0..).zip(members) {
+                tree.index(member, Seat { group, rank });
+            }
+        }
+        Self { groups, ..tree }
+    }
+
+    fn index(&mut self, member: &Member, seat: Seat) {
+        match member {
+            Member::Group(inner) => self.parents[*inner] = Some(seat),
+            // The wildcard has already matched this name, at a better rank.
+            Member::Name(_) if self.listings.contains_key(WILDCARD) => return,
+            Member::Name(name) => {
+                let listing = self.listings.entry(name.to_ascii_lowercase());
+                let Listing(listing) = *listing.or_insert_with(|| {
+                    self.seats.push(Vec::new());
+                    Listing(self.seats.len() as u32 - 1)
+                });
+                let seats = &mut self.seats[listing as usize];
+                if seats.last().is_some_and(|last| last.group == seat.group) {
+                    return;
+                }
+                seats.push(seat);
+            }
+        }
+        self.distinct_members[seat.group] += 1;
+    }
+
+    #[inline]
+    pub(super) fn root(&self) -> Option<usize> {
+        self.groups.len().checked_sub(1)
+    }
+
+    /// Whether it keeps to PostgreSQL's grammar.
+    pub(super) fn is_flat(&self) -> bool {
+        match &self.groups[..] {
+            [] => true,
+            [only] => only.method != Method::All,
+            _ => false,
+        }
+    }
+
+    pub(super) fn names(&self) -> impl Iterator<Item = &str> {
+        self.groups.iter().flat_map(Group::names)
+    }
+
+    /// What a standby called `name` is listed as, if it is.
+    pub(crate) fn listing(&self, name: &str) -> Option<Listing> {
+        let named = self.listings.get(&name.to_ascii_lowercase());
+        named.or_else(|| self.listings.get(WILDCARD)).copied()
+    }
+
+    #[inline]
+    pub(super) fn seats(&self, listing: Listing) -> &[Seat] {
+        &self.seats[listing.0 as usize]
+    }
+
+    /// A lower bound on how many connections must have a position for it to be confirmed.
+    pub(crate) fn fewest_connections(&self) -> usize {
+        let mut fewest: Vec<usize> = Vec::with_capacity(self.groups.len());
+        for group in &self.groups {
+            let mut inner: Vec<usize> = (group.members.iter())
+                .filter_map(|member| match member {
+                    Member::Group(inner) => Some(fewest[*inner]),
+                    Member::Name(_) => None,
+                })
+                .collect();
+            inner.sort_unstable();
+            // Groups may share their standbys with each other and with the names beside them,
+            // so each way to split the votes needs only its largest part.
+            let most_groups = inner.len().min(group.count);
+            let with_groups = (1..=most_groups).map(|n| inner[n - 1].max(group.count - n));
+            fewest.push(with_groups.fold(group.count, usize::min));
+        }
+        fewest.pop().unwrap_or(usize::MAX)
+    }
+
+    /// Whether leaving out a vote can only lower a decision. Under `FIRST` it can promote another.
+    pub(crate) fn is_monotone(&self) -> bool {
+        self.groups.iter().all(|group| group.method != Method::First)
+    }
+}

@@ -1,0 +1,14 @@
+//! Every primitive through which threads meet, so that the loom models can swap them all.
+//!
+//! The switch is a private cfg: `cfg(loom)` would break users who run loom on their own code.
+
+#[cfg(syncrep_loom)]
+#[path = "modelled.rs"]
+mod primitives;
+#[cfg(not(syncrep_loom))]
+#[path = "real.rs"]
+mod primitives;
+mod published;
+
+pub(crate) use self::primitives::*;
+pub(crate) use self::published::Published;

@@ -1,0 +1,95 @@
+//! How a wait ends.
+
+use std::error::Error;
+use std::fmt;
+
+use crate::level::Level;
+use crate::lsn::Lsn;
+
+/// Proof that the policy's standbys have the WAL up to a position. Only a coordinator makes one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Confirmed {
+    pub(crate) lsn: Lsn,
+    pub(crate) level: Level,
+}
+
+impl Confirmed {
+    /// The position that is confirmed.
+    pub fn lsn(&self) -> Lsn {
+        self.lsn
+    }
+
+    /// The level at which it is confirmed.
+    pub fn level(&self) -> Level {
+        self.level
+    }
+}
+
+/// A wait ended without confirmation.
+///
+/// None of these rolls a commit back: it is in the local WAL, and may still reach the standbys.
+/// It must not be reported as replicated.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Unconfirmed {
+    /// The policy was empty when the wait started, or at some time since. A host that runs
+    /// without standbys on purpose may acknowledge the commit, as PostgreSQL does.
+    NotRequired,
+    /// The coordinator was shut down.
+    Closed,
+    /// The deadline passed.
+    TimedOut,
+    /// The wait was cancelled.
+    Cancelled,
+}
+
+impl fmt::Display for Unconfirmed {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let why = match self {
+            Self::NotRequired => "the policy requires no standby",
+            Self::Closed => "the coordinator was shut down",
+            Self::TimedOut => "the wait timed out",
+            Self::Cancelled => "the wait was cancelled",
+        };
+        write!(f, "replication is not confirmed: {why}")
+    }
+}
+
+impl Error for Unconfirmed {}
+
+/// The same, small enough to share an atomic byte. Zero is left for "pending".
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Outcome {
+    Reached = 1,
+    NotRequired,
+    Closed,
+    TimedOut,
+    Cancelled,
+}
+
+impl Outcome {
+    pub(super) const COUNT: usize = 5;
+
+    #[inline]
+    pub(super) fn from_bits(bits: u8) -> Option<Self> {
+        match bits {
+            1 => Some(Self::Reached),
+            2 => Some(Self::NotRequired),
+            3 => Some(Self::Closed),
+            4 => Some(Self::TimedOut),
+            5 => Some(Self::Cancelled),
+            _ => None,
+        }
+    }
+
+    #[inline]
+    pub(crate) fn into_result<T>(self, proof: T) -> Result<T, Unconfirmed> {
+        match self {
+            Self::Reached => Ok(proof),
+            Self::NotRequired => Err(Unconfirmed::NotRequired),
+            Self::Closed => Err(Unconfirmed::Closed),
+            Self::TimedOut => Err(Unconfirmed::TimedOut),
+            Self::Cancelled => Err(Unconfirmed::Cancelled),
+        }
+    }
+}

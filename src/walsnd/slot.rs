@@ -1,0 +1,69 @@
+//! The WalSnd slots. The only way to read one is to copy it whole, under its own mutex.
+
+use crossbeam_utils::CachePadded;
+
+use crate::level::{Level, Positions};
+use crate::snapshot::SyncRepStandbyData;
+use crate::standby::ConnectionId;
+use crate::sync::{AtomicU64, Mutex, Ordering};
+
+#[derive(Debug)]
+struct WalSnd {
+    /// `None` while the slot is free.
+    data: Mutex<Option<SyncRepStandbyData>>,
+    /// The positions again, for a look without the mutex. They may be torn or another owner's, so
+    /// they may skip work but never release a commit.
+    ///
+    /// Relaxed: they are written under the mutex, and ordered by the fence before they are read.
+    hints: [AtomicU64; 3],
+}
+
+#[derive(Debug)]
+pub(crate) struct WalSndArray(Box<[CachePadded<WalSnd>]>);
+
+impl WalSndArray {
+    pub(crate) fn new(slots: usize) -> Self {
+        let free = |_| WalSnd {
+            data: Mutex::new(None),
+            hints: std::array::from_fn(|_| AtomicU64::new(0)),
+        };
+        Self((0..slots).map(free).map(CachePadded::new).collect())
+    }
+
+    pub(super) fn len(&self) -> usize {
+        self.0.len()
+    }
+
+    /// Copies `slot`, unless `connection` has left it.
+    #[inline]
+    pub(crate) fn snapshot(
+        &self,
+        slot: u32,
+        connection: ConnectionId,
+    ) -> Option<SyncRepStandbyData> {
+        let copy = *self.0[slot as usize].data.lock();
+        copy.filter(|data| data.connection == connection)
+    }
+
+    /// Overwrites the slot of the connection that owns `data`.
+    #[inline]
+    pub(crate) fn store(&self, data: &SyncRepStandbyData) {
+        let slot = &self.0[data.slot as usize];
+        let mut guard = slot.data.lock();
+        *guard = Some(*data);
+        for (hint, level) in slot.hints.iter().zip(Level::ALL) {
+            hint.store(data.positions.get(level).get(), Ordering::Relaxed);
+        }
+    }
+
+    pub(super) fn clear(&self, slot: u32) {
+        *self.0[slot as usize].data.lock() = None;
+    }
+
+    /// Whether `slot` seems to be beyond `floor` at `level`.
+    #[inline]
+    pub(crate) fn seems_beyond(&self, slot: u32, level: Level, floor: &Positions) -> bool {
+        let hint = &self.0[slot as usize].hints[level as usize];
+        hint.load(Ordering::Relaxed) > floor.get(level).get()
+    }
+}

@@ -1,0 +1,150 @@
+//! What is allocated, and that it comes back.
+
+#[path = "support/counting.rs"]
+mod counting;
+mod support;
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::task::Waker;
+use std::time::Duration;
+
+use counting::{Counting, allocations, live_bytes};
+use support::*;
+use syncrep::{Lsn, SyncRep, Wait};
+
+#[global_allocator]
+static ALLOCATOR: Counting = Counting;
+
+const MILLION: u64 = 1_000_000;
+
+/// Live bytes are the process's, and so is the epoch collector.
+fn alone() -> MutexGuard<'static, ()> {
+    static TURN: Mutex<()> = Mutex::new(());
+    TURN.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// What `work` leaves allocated, give or take the test harness's own few kilobytes.
+fn assert_flat(work: impl FnOnce()) {
+    let before = live_bytes();
+    work();
+    let grown = live_bytes() - before;
+    assert!(grown < 64 * 1024, "{grown} bytes were not given back");
+}
+
+fn pending(rep: &SyncRep, offset: u64) -> Wait {
+    let mut wait = flush_wait(rep, offset);
+    assert!(wait.poll_with(Waker::noop()).is_pending());
+    wait
+}
+
+#[test]
+fn replies_do_not_allocate_in_steady_state() {
+    let _alone = alone();
+    for text in ["ANY 2 (*)", "FIRST 2 (0, 1, 2)", "ANY 33 (*)", "ALL (ANY 1 (0, 1), 2, 3)"] {
+        let rep = SyncRep::new(policy(text), Lsn::MAX, 64).unwrap();
+        let mut senders: Vec<_> = (0..64).map(|n| connect(&rep, &n.to_string())).collect();
+        let mut wave = |number: u64| {
+            let offsets = (1..=3000).rev().chain(1..=3000).map(|n| number * 3000 + n);
+            let mut waits: Vec<_> = offsets.map(|offset| pending(&rep, offset)).collect();
+            let before = allocations();
+            for step in 1..=30 {
+                let reply = at(number * 3000 + step * 100);
+                senders.iter_mut().for_each(|sender| sender.reply(reply).unwrap());
+            }
+            let allocated = allocations() - before;
+            assert!(waits.iter_mut().all(|wait| peek(wait) == Some(Ok(()))));
+            allocated
+        };
+        let waves: Vec<u64> = (0..30).map(&mut wave).collect();
+        // The first waves size the queue, and collect the rosters that connecting left behind.
+        assert!(waves[0] > 0);
+        assert_eq!(waves[20..], [0; 10], "{text}: {waves:?}");
+    }
+}
+
+#[test]
+fn a_confirmed_wait_does_not_allocate() {
+    let _alone = alone();
+    let rep = coordinator("a");
+    let _a = connect_at(&rep, "a", 9);
+    let before = allocations();
+    assert!(flush_wait(&rep, 9).block().is_ok());
+    assert_eq!(allocations(), before);
+}
+
+#[test]
+fn a_million_waits_given_up_one_by_one_leave_nothing() {
+    let _alone = alone();
+    let rep = coordinator("a");
+    // It stays at the front, so that only a sweep can reach those behind it.
+    let _oldest = pending(&rep, 1);
+    assert_flat(|| {
+        for offset in 2..MILLION {
+            let mut wait = pending(&rep, offset);
+            match offset % 3 {
+                0 => assert!(wait.cancel().is_err()),
+                1 => assert!(wait.block_for(Duration::ZERO).is_err()),
+                _ => drop(wait),
+            }
+        }
+    });
+}
+
+#[test]
+fn a_million_waits_take_128_bytes_each_and_leave_nothing_when_cancelled() {
+    let _alone = alone();
+    let rep = coordinator("a");
+    assert_flat(|| {
+        let before = live_bytes();
+        let mut waits: Vec<_> = (0..MILLION).map(|n| pending(&rep, n + 1)).collect();
+        assert_eq!(rep.status().waits(syncrep::Level::Flush).waiting(), MILLION);
+        let each = (live_bytes() - before) / MILLION as isize;
+        assert!(each <= 128, "{each} bytes a waiter");
+        waits.reverse();
+    });
+}
+
+#[test]
+fn the_room_that_a_burst_took_comes_back_under_a_lighter_load() {
+    let _alone = alone();
+    let rep = coordinator("a");
+    let mut a = connect(&rep, "a");
+    assert_flat(|| {
+        let burst: Vec<_> = (1..=50_000).map(|offset| pending(&rep, offset)).collect();
+        a.reply(at(1)).unwrap();
+        a.reply(at(50_000)).unwrap();
+        drop(burst);
+        let mut oldest = pending(&rep, 50_001);
+        for offset in 50_001..150_000 {
+            let next = pending(&rep, offset + 1);
+            a.reply(at(offset)).unwrap();
+            assert!(std::mem::replace(&mut oldest, next).block().is_ok());
+        }
+    });
+}
+
+#[test]
+fn a_million_policy_changes_and_many_connections_leave_nothing() {
+    let _alone = alone();
+    let rep = coordinator("a");
+    let _a = connect_at(&rep, "a", 1);
+    let policies = ["a", "ANY 2 (*)", ""].map(policy);
+    assert_flat(|| {
+        for n in 0..MILLION as usize {
+            rep.set_policy(policies[n % 3].clone());
+            if n % 10 == 0 {
+                drop(connect(&rep, &n.to_string()));
+            }
+        }
+    });
+}
+
+#[test]
+fn an_idle_coordinator_of_ten_slots_is_under_4_kib() {
+    let _alone = alone();
+    let before = live_bytes();
+    let new = |_| SyncRep::new(policy("ANY 2 (a, b, c)"), Lsn::ZERO, 10).unwrap();
+    let coordinators: Vec<_> = (0..1000).map(new).collect();
+    let each = (live_bytes() - before) / coordinators.len() as isize;
+    assert!(each < 4096, "{each} bytes");
+}
