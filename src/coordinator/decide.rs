@@ -82,14 +82,14 @@ impl Shared {
         me: Option<&SyncRepStandbyData>,
         scan: Scan,
     ) -> Option<Positions> {
-        let floor = match (scan, me) {
-            (Scan::Beyond(floor), Some(me)) if self.is_hopeless(roster, me, &floor) => return None,
-            (Scan::Beyond(floor), _) if roster.term.is_monotone => Some(floor),
-            _ => None,
-        };
+        let mut skip_below = None;
+        if let (Scan::Beyond(floor), Some(me)) = (scan, me) {
+            let levels = self.levels_that_may_advance(roster, me, &floor)?;
+            skip_below = roster.term.is_monotone.then_some((floor, levels));
+        }
         let matters = |listed: &&Listed| {
-            floor.is_none_or(|floor| {
-                let mut levels = Level::ALL.into_iter();
+            skip_below.is_none_or(|(floor, levels)| {
+                let mut levels = levels.into_iter().flatten();
                 levels.any(|level| self.slots.seems_beyond(listed.slot, level, &floor))
             })
         };
@@ -103,17 +103,23 @@ impl Shared {
         with_tally(|tally| tally.decide(roster.term.policy.tree(), snapshots))
     }
 
-    /// Whether the hints show that `me` cannot have raised any watermark above `floor`.
+    /// The levels at which, going by the hints, `me` may have raised the watermark above `floor`.
     #[inline]
-    fn is_hopeless(&self, roster: &Roster, me: &SyncRepStandbyData, floor: &Positions) -> bool {
+    fn levels_that_may_advance(
+        &self,
+        roster: &Roster,
+        me: &SyncRepStandbyData,
+        floor: &Positions,
+    ) -> Option<[Option<Level>; 3]> {
         let listed = || roster.listed.iter();
         let may_advance = |level| {
             let beyond = listed().filter(|other| self.slots.seems_beyond(other.slot, level, floor));
             me.positions.get(level) > floor.get(level)
                 && beyond.count() >= roster.term.fewest_connections
         };
-        !(Level::ALL.into_iter().any(may_advance)
-            && listed().any(|listed| listed.connection == me.connection))
+        let levels = Level::ALL.map(|level| may_advance(level).then_some(level));
+        let is_listed = || listed().any(|listed| listed.connection == me.connection);
+        (levels != [None; 3] && is_listed()).then_some(levels)
     }
 
     #[inline]

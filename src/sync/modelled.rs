@@ -5,7 +5,45 @@ use std::task::{Wake, Waker};
 use std::time::Duration;
 
 pub(crate) use loom::cell::UnsafeCell;
-pub(crate) use loom::sync::atomic::{AtomicPtr, AtomicU8, AtomicU64, AtomicUsize, Ordering, fence};
+use loom::sync::atomic;
+pub(crate) use loom::sync::atomic::{Ordering, fence};
+
+/// Loom looks for a write's races in the one access before it. After "load, then write", that is
+/// the thread's own load, so schedules in which the write comes before *another* thread's load are
+/// never tried. A store to a witness makes loom reorder loads too. It orders no memory.
+macro_rules! witnessed {
+    ($atomic:ident $(<$t:ident>)?, $value:ty) => {
+        #[derive(Debug)]
+        pub(crate) struct $atomic$(<$t>)? {
+            atomic: atomic::$atomic$(<$t>)?,
+            witness: atomic::AtomicBool,
+        }
+
+        impl$(<$t>)? $atomic$(<$t>)? {
+            pub(crate) fn new(value: $value) -> Self {
+                Self { atomic: atomic::$atomic::new(value), witness: false.into() }
+            }
+
+            pub(crate) fn load(&self, order: Ordering) -> $value {
+                self.witness.store(true, Ordering::Relaxed);
+                self.atomic.load(order)
+            }
+        }
+
+        impl$(<$t>)? std::ops::Deref for $atomic$(<$t>)? {
+            type Target = atomic::$atomic$(<$t>)?;
+
+            fn deref(&self) -> &Self::Target {
+                &self.atomic
+            }
+        }
+    };
+}
+
+witnessed!(AtomicU8, u8);
+witnessed!(AtomicU64, u64);
+witnessed!(AtomicUsize, usize);
+witnessed!(AtomicPtr<T>, *mut T);
 
 #[derive(Debug, Default)]
 pub(crate) struct Mutex<T>(loom::sync::Mutex<T>);

@@ -1,0 +1,14 @@
+//! Loom models over the library's own source, through its public API. See docs/verification.md.
+
+mod explore;
+mod quarantine;
+mod world;
+
+mod establishment;
+mod liveness;
+mod policy_change;
+mod reconnect;
+mod slot_reuse;
+mod subscription;
+mod waiting;
+mod watermarks;
