@@ -112,3 +112,16 @@ fn of_two_racing_changes_the_later_governs() {
         }
     });
 }
+
+/// The policy may be back before the thread that emptied it gets to the waiters.
+#[test]
+fn a_policy_set_again_by_another_thread_hides_no_emptying() {
+    explore("", Bound::Preemptions(3), || {
+        let world = World::new("a");
+        let mut commit = Task::new(world.wait(100));
+        let emptied = world.spawn(|world| world.set_policy(""));
+        world.set_policy("a");
+        emptied.join().unwrap();
+        assert_eq!(commit.outcome(), Some(Err(Unconfirmed::NotRequired)));
+    });
+}

@@ -1,0 +1,72 @@
+//! This library, through its public API.
+
+use std::pin::Pin;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use syncrep::{Level, Lsn, Positions, SenderHandle, Standby, SyncRep, Wait};
+
+use super::{Awaiting, Blocking, Contender, Shape};
+
+pub struct Ours<const SPIN: bool = false>(SyncRep);
+
+pub type Spinning = Ours<true>;
+
+impl<const SPIN: bool> Ours<SPIN> {
+    /// The standbys are called `0`, `1` and so on.
+    pub fn with_policy(policy: &str, shape: Shape) -> (Self, Vec<SenderHandle>) {
+        let rep = SyncRep::new(policy.parse().unwrap(), Lsn::ZERO, shape.slots).unwrap();
+        // Every reply is still checked against it. Moving it is the WAL writer's cost.
+        rep.advance_wal_end(Lsn::MAX);
+        let register = |n: usize| rep.register(Standby::new(n.to_string())).unwrap();
+        let senders = (0..shape.standbys).map(register).collect();
+        (Self(rep), senders)
+    }
+}
+
+impl<const SPIN: bool> Contender for Ours<SPIN> {
+    const NAME: &str = if SPIN { "syncrep, spinning" } else { "syncrep" };
+    type Sender = SenderHandle;
+
+    fn new(shape: Shape) -> (Self, Vec<SenderHandle>) {
+        Self::with_policy(&format!("ANY {} (*)", shape.needed), shape)
+    }
+
+    #[inline]
+    fn reply(&self, sender: &mut SenderHandle, lsn: u64) {
+        sender.reply(Positions::all(Lsn::new(lsn))).unwrap();
+    }
+
+    fn flushed(&self) -> u64 {
+        self.0.watermark(Level::Flush).get()
+    }
+}
+
+impl<const SPIN: bool> Blocking for Ours<SPIN> {
+    #[inline]
+    fn block(&self, lsn: u64) {
+        let mut wait = self.0.wait(Lsn::new(lsn), Level::Flush);
+        if SPIN {
+            wait.spin(Duration::from_micros(200));
+        }
+        assert!(wait.block().is_ok());
+    }
+}
+
+impl Awaiting for Ours {
+    #[inline]
+    fn wait(&self, lsn: u64) -> impl Future<Output = ()> + Send + Unpin {
+        Succeeds(self.0.wait(Lsn::new(lsn), Level::Flush))
+    }
+}
+
+struct Succeeds(Wait);
+
+impl Future for Succeeds {
+    type Output = ();
+
+    #[inline]
+    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<()> {
+        self.0.poll_with(cx.waker()).map(|outcome| assert!(outcome.is_ok()))
+    }
+}
