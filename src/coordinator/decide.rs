@@ -3,7 +3,8 @@
 //! No event is ever missed, because each one changes its slot or the roster *before* it reads
 //! the others. Of two that race, the slots' mutexes make at least one see both changes.
 
-use std::cell::Cell;
+use std::cell::RefCell;
+use std::sync::Arc;
 
 use super::Shared;
 use crate::level::{Level, Positions};
@@ -11,132 +12,139 @@ use crate::policy::Tally;
 use crate::snapshot::SyncRepStandbyData;
 use crate::sync::{Ordering, fence};
 use crate::wait::Mark;
-use crate::walsnd::{Listed, Roster, Term};
+use crate::walsnd::{Listed, Roster};
 
-/// How much a decision may skip.
-#[derive(Clone, Copy)]
-enum Scan {
-    Everyone,
-    /// All that has happened is that a candidate moved beyond these watermarks.
-    Beyond(Positions),
+/// The largest roster that a sender keeps. Any size would let stale copies take memory by the
+/// square of the senders, and beyond this one the scan dwarfs the cost of fetching it.
+const KEPT_ROSTER: usize = 256;
+
+/// A sender's last roster, which spares it pinning an epoch on every reply.
+#[derive(Debug)]
+pub(super) struct KnownRoster {
+    roster: Arc<Roster>,
+    lists_me: bool,
 }
 
 impl Shared {
     /// Decides after any event but a reply. Returns whether there may be waiters to release.
     #[must_use]
-    pub(super) fn decide(&self) -> bool {
-        self.decide_with(None, Scan::Everyone)
+    pub(super) fn decide(&self, roster: &Roster) -> bool {
+        self.decide_in_full(roster, None)
     }
 
     /// Decides after a reply, which `me` has and its slot too. Returns as [`Self::decide`] does.
     #[inline]
     #[must_use]
-    pub(super) fn decide_on_reply(&self, me: &SyncRepStandbyData, could_vote: bool) -> bool {
-        let scan = if me.can_vote() != could_vote {
-            // Under FIRST, one candidate more or less changes whose positions count.
-            Scan::Everyone
-        } else if !could_vote {
-            return false;
-        } else if !self.is_established() {
-            // Even a reply below the watermarks may be the one that establishes the policy.
-            Scan::Everyone
+    pub(super) fn decide_on_reply(
+        &self,
+        me: &SyncRepStandbyData,
+        could_vote: bool,
+        known: &mut Option<KnownRoster>,
+    ) -> bool {
+        // Under FIRST, one candidate more or less changes whose positions count. And even a reply
+        // below the watermarks may be the one that establishes the policy.
+        let floor = if me.can_vote() != could_vote || (could_vote && !self.is_established()) {
+            None
         } else {
             let watermarks = self.queue.marks.watermarks();
-            if me.positions.level_beyond(&watermarks).is_none() {
+            if !could_vote || me.positions.level_beyond(&watermarks).is_none() {
                 return false;
             }
             // Hints are read without mutexes. This pairs with the same fence in another reply:
             // without it, two that only together make a quorum could each miss the other's hint.
             fence(Ordering::SeqCst);
-            Scan::Beyond(watermarks)
+            Some(watermarks)
         };
-        self.decide_with(Some(me), scan)
-    }
 
-    #[inline]
-    fn decide_with(&self, me: Option<&SyncRepStandbyData>, scan: Scan) -> bool {
-        let reader = self.roster.reader();
-        let mut roster = reader.current();
-        loop {
-            if self.queue.marks.gate().is_closed() {
-                return false;
-            }
-            let Some(decision) = self.tally(roster, me, scan) else {
-                // If the policy has changed meanwhile, whoever changed it decides, and sees us.
-                return false;
+        let KnownRoster { roster, lists_me } = self.refresh(known, me);
+        let raised = *lists_me
+            && match &floor {
+                Some(floor) => self.decide_by_hints(roster, me, floor),
+                None => self.decide_in_full(roster, Some(me)),
             };
-            // A policy that was replaced during the scan could confirm WAL written after that.
-            // Connections that came or went do not matter: a snapshot outlives its sender.
-            let latest = reader.current();
-            if latest.term.version == roster.term.version {
-                return self.publish(&roster.term, decision, scan);
-            }
-            roster = latest;
+        if roster.listed.len() > KEPT_ROSTER {
+            *known = None;
         }
+        raised
     }
 
     #[inline]
-    fn tally(
+    fn refresh<'a>(
+        &self,
+        known: &'a mut Option<KnownRoster>,
+        me: &SyncRepStandbyData,
+    ) -> &'a KnownRoster {
+        let latest = self.roster_serial();
+        known.take_if(|known| known.roster.serial < latest);
+        known.get_or_insert_with(|| self.fetch_roster(me))
+    }
+
+    #[cold]
+    fn fetch_roster(&self, me: &SyncRepStandbyData) -> KnownRoster {
+        let roster = Arc::clone(self.roster.reader().current());
+        let lists_me = roster.listed.iter().any(|listed| listed.connection == me.connection);
+        KnownRoster { roster, lists_me }
+    }
+
+    /// Copies no slot if too few seem to be beyond `floor`, and where it can, only those that do.
+    #[inline]
+    fn decide_by_hints(&self, roster: &Roster, me: &SyncRepStandbyData, floor: &Positions) -> bool {
+        // A level at which we are not ahead is left to the standbys that are.
+        let levels = || Level::ALL.into_iter().filter(|&l| me.positions.get(l) > floor.get(l));
+        let seems_beyond =
+            |listed: &Listed, level| self.slots.hint(listed.slot, level) > floor.get(level);
+        let may_advance = |level| {
+            let beyond = roster.listed.iter().filter(|listed| seems_beyond(listed, level));
+            beyond.count() >= roster.term.fewest_connections
+        };
+        let matters = |listed: &Listed| {
+            !roster.term.is_monotone || levels().any(|level| seems_beyond(listed, level))
+        };
+        levels().any(may_advance) && self.scan(roster, Some(me), matters, false)
+    }
+
+    /// Only a full scan may establish a policy, and so turn the hints on. Its mutexes bring in the
+    /// hints of replies that ran under an older policy, and passed no fence.
+    fn decide_in_full(&self, roster: &Roster, me: Option<&SyncRepStandbyData>) -> bool {
+        self.scan(roster, me, |_| true, true)
+    }
+
+    #[inline]
+    fn scan(
         &self,
         roster: &Roster,
         me: Option<&SyncRepStandbyData>,
-        scan: Scan,
-    ) -> Option<Positions> {
-        let mut skip_below = None;
-        if let (Scan::Beyond(floor), Some(me)) = (scan, me) {
-            let levels = self.levels_that_may_advance(roster, me, &floor)?;
-            skip_below = roster.term.is_monotone.then_some((floor, levels));
+        matters: impl Fn(&Listed) -> bool,
+        may_establish: bool,
+    ) -> bool {
+        let (marks, term) = (&self.queue.marks, &*roster.term);
+        if marks.gate().is_closed() {
+            return false;
         }
-        let matters = |listed: &&Listed| {
-            skip_below.is_none_or(|(floor, levels)| {
-                let mut levels = levels.into_iter().flatten();
-                levels.any(|level| self.slots.seems_beyond(listed.slot, level, &floor))
-            })
-        };
-        let snapshots = roster.listed.iter().filter(matters).filter_map(|listed| {
-            let snapshot = match me {
-                Some(me) if me.connection == listed.connection => *me,
-                _ => self.slots.snapshot(listed.slot, listed.connection)?,
-            };
-            Some((listed.listing, snapshot))
-        });
-        with_tally(|tally| tally.decide(roster.term.policy.tree(), snapshots))
-    }
-
-    /// The levels at which, going by the hints, `me` may have raised the watermark above `floor`.
-    #[inline]
-    fn levels_that_may_advance(
-        &self,
-        roster: &Roster,
-        me: &SyncRepStandbyData,
-        floor: &Positions,
-    ) -> Option<[Option<Level>; 3]> {
-        let listed = || roster.listed.iter();
-        let may_advance = |level| {
-            let beyond = listed().filter(|other| self.slots.seems_beyond(other.slot, level, floor));
-            me.positions.get(level) > floor.get(level)
-                && beyond.count() >= roster.term.fewest_connections
-        };
-        let levels = Level::ALL.map(|level| may_advance(level).then_some(level));
-        let is_listed = || listed().any(|listed| listed.connection == me.connection);
-        (levels != [None; 3] && is_listed()).then_some(levels)
-    }
-
-    #[inline]
-    fn publish(&self, term: &Term, decision: Positions, scan: Scan) -> bool {
-        let marks = &self.queue.marks;
-        let mut raised = false;
-        for level in Level::ALL {
-            raised |= marks.raise(Mark::Confirmed(level), decision.get(level).get());
-        }
-        // Only a full scan may turn the hints on. Its mutexes bring in the hints of replies that
-        // ran under an older policy, and passed no fence.
-        if matches!(scan, Scan::Everyone)
-            && decision.get(Level::Flush).get() >= term.inherited_wal.load(Ordering::Relaxed)
-        {
-            raised |= marks.raise(Mark::Established, term.version.get());
-        }
-        raised
+        with_tally(|tally| {
+            let mut poll = tally.open(term.policy.tree());
+            for listed in &roster.listed {
+                if let Some(me) = me.filter(|me| me.connection == listed.connection) {
+                    poll.cast(listed.listing, me);
+                } else if !matters(listed) {
+                    continue;
+                } else if let Some(snapshot) = self.slots.snapshot(listed.slot, listed.connection) {
+                    poll.cast(listed.listing, &snapshot);
+                }
+            }
+            let Some(decision) = poll.close() else { return false };
+            // A policy that was replaced during the scan could confirm WAL written after that.
+            // Whoever replaced it decides again, and sees what we saw. Connections that came or
+            // went meanwhile do not matter: a snapshot outlives its sender.
+            if self.policy_version() > term.version {
+                return false;
+            }
+            let raise = |level| marks.raise(Mark::Confirmed(level), decision.get(level).get());
+            let raised = raise(Level::Write) | raise(Level::Flush) | raise(Level::Apply);
+            let established = may_establish
+                && decision.get(Level::Flush).get() >= term.inherited_wal.load(Ordering::Relaxed);
+            raised | (established && marks.raise(Mark::Established, term.version.get()))
+        })
     }
 }
 
@@ -144,11 +152,10 @@ impl Shared {
 ///
 /// One for each sender would take memory by the square of their number.
 #[inline]
-fn with_tally<R>(decide: impl FnOnce(&mut Tally) -> R) -> R {
-    thread_local!(static SPARE: Cell<Tally> = Cell::default());
-    // The thread-local is gone if a sender is dropped by the destructor of another.
-    let mut tally = SPARE.try_with(Cell::take).unwrap_or_default();
-    let result = decide(&mut tally);
-    let _ = SPARE.try_with(|spare| spare.set(tally));
-    result
+fn with_tally<R>(decide: impl Fn(&mut Tally) -> R) -> R {
+    thread_local!(static SPARE: RefCell<Tally> = const { RefCell::new(Tally::new()) });
+    // It is gone if a sender is dropped by the destructor of another thread-local, and in use if
+    // loom is running several threads on this one.
+    let lent = SPARE.try_with(|spare| Some(decide(&mut *spare.try_borrow_mut().ok()?)));
+    lent.ok().flatten().unwrap_or_else(|| decide(&mut Tally::new()))
 }

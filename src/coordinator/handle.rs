@@ -5,6 +5,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use super::SyncRep;
+use super::decide::KnownRoster;
 use crate::level::{Level, Positions};
 use crate::lsn::Lsn;
 use crate::snapshot::{Label, SyncRepStandbyData};
@@ -19,11 +20,12 @@ pub struct SenderHandle {
     label: Arc<Label>,
     /// What the slot holds: nobody else writes it.
     data: SyncRepStandbyData,
+    roster: Option<KnownRoster>,
 }
 
 impl SenderHandle {
     pub(super) fn new(rep: SyncRep, label: Arc<Label>, data: SyncRepStandbyData) -> Self {
-        Self { rep, label, data }
+        Self { rep, label, data: SyncRepStandbyData { is_me: true, ..data }, roster: None }
     }
 
     /// Records the standby's reply, lower than its last or not, and releases what that confirms.
@@ -34,19 +36,24 @@ impl SenderHandle {
     ///
     /// If any position is beyond the [end of the WAL](SyncRep::advance_wal_end). Nothing has
     /// changed. That standby has another history: end its connection.
+    #[inline]
     pub fn reply(&mut self, positions: Positions) -> Result<(), BeyondWalEnd> {
         let wal_end = self.rep.wal_end();
         if let Some(level) = positions.level_beyond(&Positions::all(wal_end)) {
             return Err(BeyondWalEnd { level, reported: positions.get(level), wal_end });
         }
-        let shared = &*self.rep.shared;
         let could_vote = self.data.can_vote();
         self.data.positions = positions;
+        self.store_and_decide(could_vote);
+        Ok(())
+    }
+
+    fn store_and_decide(&mut self, could_vote: bool) {
+        let shared = &*self.rep.shared;
         shared.slots.store(&self.data);
-        if shared.decide_on_reply(&self.snapshot(), could_vote) {
+        if shared.decide_on_reply(&self.data, could_vote, &mut self.roster) {
             shared.queue.release();
         }
-        Ok(())
     }
 
     /// Changes the sender's state. A reply made during catch-up counts once it is streaming.
@@ -75,8 +82,7 @@ impl SenderHandle {
     /// A copy of this sender's own slot.
     #[inline]
     pub fn snapshot(&self) -> SyncRepStandbyData {
-        let is_me = true;
-        SyncRepStandbyData { is_me, ..self.data }
+        self.data
     }
 }
 

@@ -76,7 +76,7 @@ impl SyncRep {
         let (label, data) = registry.insert(&shared.slots, standby)?;
         // It has reported no flush, so there is nothing new to decide.
         if registry.lists(data.slot) {
-            shared.roster.replace(registry.roster());
+            shared.publish_roster(&mut registry);
         }
         Ok(SenderHandle::new(self.clone(), label, data))
     }

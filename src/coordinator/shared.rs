@@ -1,5 +1,7 @@
 //! What the handles of one coordinator share, and the events that are not replies.
 
+use std::sync::Arc;
+
 use crate::lsn::Lsn;
 use crate::policy::Policy;
 use crate::sync::{AtomicU64, Mutex, Ordering, Published};
@@ -12,8 +14,9 @@ pub(super) struct Shared {
     pub(super) queue: Queue,
     pub(super) slots: WalSndArray,
     /// Replaced only under the registry's mutex.
-    pub(super) roster: Published<Roster>,
-    /// The roster's version, for those who need not pin an epoch to learn it.
+    pub(super) roster: Published<Arc<Roster>>,
+    /// The roster's serial and version again, to be read without pinning an epoch.
+    roster_serial: AtomicU64,
     policy_version: AtomicU64,
     pub(super) registry: Mutex<Registry>,
 }
@@ -22,14 +25,30 @@ impl Shared {
     pub(super) fn new(policy: Policy, wal_end: Lsn, slots: usize) -> Self {
         let marks = Marks::new(policy.is_empty(), wal_end.get());
         let version = PolicyVersion(1);
-        let registry = Registry::new(Term::new(policy, version, wal_end.get()));
+        let mut registry = Registry::new(Term::new(policy, version, wal_end.get()));
+        let roster = registry.next_roster();
         Self {
             queue: Queue::new(marks),
             slots: WalSndArray::new(slots),
-            roster: Published::new(registry.roster()),
+            roster_serial: AtomicU64::new(roster.serial),
+            roster: Published::new(roster),
             policy_version: AtomicU64::new(version.get()),
             registry: Mutex::new(registry),
         }
+    }
+
+    #[inline]
+    pub(super) fn roster_serial(&self) -> u64 {
+        // Acquire pairs with `publish_roster`: the published roster is then at least this new.
+        self.roster_serial.load(Ordering::Acquire)
+    }
+
+    pub(super) fn publish_roster(&self, registry: &mut Registry) -> Arc<Roster> {
+        let roster = registry.next_roster();
+        self.roster.replace(Arc::clone(&roster));
+        // Release pairs with `roster_serial`.
+        self.roster_serial.store(roster.serial, Ordering::Release);
+        roster
     }
 
     #[inline]
@@ -56,18 +75,18 @@ impl Shared {
         if was_empty && !is_empty {
             marks.toggle_policy_empty();
         }
-        self.roster.replace(registry.roster());
+        let roster = self.publish_roster(&mut registry);
         if is_empty && !was_empty {
             marks.toggle_policy_empty();
         }
         // Release pairs with `policy_version`.
         self.policy_version.store(version.get(), Ordering::Release);
 
-        // Whoever sees WAL beyond this also sees the new roster, so no old policy can confirm it.
+        // Whoever sees WAL beyond this also sees the new version, so no old policy can confirm it.
         let inherited = marks.latest(Mark::WalEnd);
-        (registry.term().inherited_wal).store(inherited, Ordering::Relaxed);
+        roster.term.inherited_wal.store(inherited, Ordering::Relaxed);
 
-        let raised = self.decide();
+        let raised = self.decide(&roster);
         drop(registry);
         if raised || was_empty != is_empty {
             self.queue.release();
@@ -83,8 +102,8 @@ impl Shared {
         if !listed {
             return;
         }
-        self.roster.replace(registry.roster());
-        let raised = self.decide();
+        let roster = self.publish_roster(&mut registry);
+        let raised = self.decide(&roster);
         drop(registry);
         if raised {
             self.queue.release();

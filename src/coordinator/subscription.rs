@@ -9,7 +9,7 @@ use std::time::Instant;
 use super::{Shared, SyncRep};
 use crate::level::Level;
 use crate::lsn::Lsn;
-use crate::wait::{Confirmed, Lane, Mark, Outcome, Ticket, block_on};
+use crate::wait::{Confirmed, Lane, Mark, Ticket, block_on};
 
 /// How far a [`Subscription`] lets its consumer go.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -128,8 +128,8 @@ impl Subscription {
 
 impl Drop for Subscription {
     fn drop(&mut self) {
-        if let Some(ticket) = &self.ticket {
-            ticket.give_up(&self.shared.queue, Outcome::Cancelled);
+        if let Some(ticket) = self.ticket.take() {
+            ticket.cancel(&self.shared.queue);
         }
     }
 }

@@ -1,6 +1,7 @@
 //! A commit's wait, as the host sees it.
 
 use std::fmt;
+use std::mem::ManuallyDrop;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
@@ -9,7 +10,7 @@ use std::time::{Duration, Instant};
 use super::Shared;
 use crate::level::Level;
 use crate::lsn::Lsn;
-use crate::wait::{Confirmed, Lane, Outcome, Queue, Remote, Ticket, Unconfirmed, block_on};
+use crate::wait::{Confirmed, Lane, Outcome, Remote, Ticket, Unconfirmed};
 
 /// Waits for a position to be confirmed. Only `Ok` means that it is replicated.
 ///
@@ -34,21 +35,31 @@ use crate::wait::{Confirmed, Lane, Outcome, Queue, Remote, Ticket, Unconfirmed, 
 pub struct Wait<T = Confirmed> {
     /// Handed out only if the wait succeeds.
     proof: T,
-    stage: Stage<Ticket>,
+    /// How it ended, once it is not queued.
+    outcome: Outcome,
+    /// `drop` takes this. Without drop glue of its own, a wait that is over from the start stays
+    /// in registers and compiles to one load and a branch.
+    queued: ManuallyDrop<Option<Queued>>,
 }
 
-#[derive(Clone)]
-enum Stage<T> {
-    /// Over from the start, so it never touched the queue or a reference count.
-    Over(Outcome),
-    Queued(Arc<Shared>, T),
-}
+struct Queued(Arc<Shared>, Ticket);
 
-fn enqueue(shared: &Arc<Shared>, lane: Lane, beyond: u64) -> Stage<Ticket> {
-    let queue = &shared.queue;
-    match Ticket::new(queue, lane, beyond, queue.marks.gate()) {
-        Ok(ticket) => Stage::Queued(Arc::clone(shared), ticket),
-        Err(outcome) => Stage::Over(outcome),
+impl Queued {
+    #[inline(never)]
+    fn new(shared: &Arc<Shared>, lane: Lane, beyond: u64) -> Result<Self, Outcome> {
+        let queue = &shared.queue;
+        let ticket = Ticket::new(queue, lane, beyond, queue.marks.gate())?;
+        Ok(Self(Arc::clone(shared), ticket))
+    }
+
+    #[inline(never)]
+    fn block(self, deadline: Option<Instant>) -> Outcome {
+        self.1.block(&self.0.queue, deadline)
+    }
+
+    #[inline(never)]
+    fn cancel(self) -> Outcome {
+        self.1.cancel(&self.0.queue)
     }
 }
 
@@ -67,24 +78,15 @@ impl Wait {
 impl<T: Copy> Wait<T> {
     #[inline]
     pub(super) fn new(shared: &Arc<Shared>, lane: Lane, position: u64, proof: T) -> Self {
-        let stage = if shared.queue.marks.get(lane.mark()) >= position {
-            Stage::Over(Outcome::Reached)
+        let (outcome, queued) = if shared.queue.marks.get(lane.mark()) >= position {
+            (Outcome::Reached, None)
         } else {
-            enqueue(shared, lane, position - 1)
+            match Queued::new(shared, lane, position - 1) {
+                Ok(queued) => (Outcome::Cancelled, Some(queued)),
+                Err(outcome) => (outcome, None),
+            }
         };
-        Self { proof, stage }
-    }
-
-    #[inline]
-    fn drive(
-        &mut self,
-        step: impl FnOnce(&Queue, &mut Ticket) -> Option<Outcome>,
-    ) -> Poll<Result<T, Unconfirmed>> {
-        let outcome = match &mut self.stage {
-            Stage::Over(outcome) => Some(*outcome),
-            Stage::Queued(shared, ticket) => step(&shared.queue, ticket),
-        };
-        outcome.map_or(Poll::Pending, |outcome| Poll::Ready(outcome.into_result(self.proof)))
+        Self { proof, outcome, queued: ManuallyDrop::new(queued) }
     }
 
     /// Says how the wait ended, or else has `waker` woken when it does. Lock-free.
@@ -92,7 +94,11 @@ impl<T: Copy> Wait<T> {
     /// This is for hosts with latches of their own. Only the latest waker is woken.
     #[inline]
     pub fn poll_with(&mut self, waker: &Waker) -> Poll<Result<T, Unconfirmed>> {
-        self.drive(|queue, ticket| ticket.poll(queue, waker))
+        let outcome = match &mut *self.queued {
+            Some(Queued(shared, ticket)) => ticket.poll(&shared.queue, waker),
+            None => Some(self.outcome),
+        };
+        outcome.map_or(Poll::Pending, |outcome| Poll::Ready(outcome.into_result(self.proof)))
     }
 
     /// Parks this thread until the wait ends. It uses no processor time meanwhile.
@@ -102,7 +108,7 @@ impl<T: Copy> Wait<T> {
     /// If the wait ends without confirmation.
     #[inline]
     pub fn block(&mut self) -> Result<T, Unconfirmed> {
-        self.block_with(None)
+        self.finish(|queued| queued.block(None))
     }
 
     /// Like [`block`](Self::block), but ends the wait at `deadline`.
@@ -112,7 +118,7 @@ impl<T: Copy> Wait<T> {
     /// If the wait ends without confirmation, as when it [times out](Unconfirmed::TimedOut).
     #[inline]
     pub fn block_until(&mut self, deadline: Instant) -> Result<T, Unconfirmed> {
-        self.block_with(Some(deadline))
+        self.finish(|queued| queued.block(Some(deadline)))
     }
 
     /// Like [`block`](Self::block), but ends the wait after `timeout`.
@@ -122,23 +128,14 @@ impl<T: Copy> Wait<T> {
     /// If the wait ends without confirmation, as when it [times out](Unconfirmed::TimedOut).
     #[inline]
     pub fn block_for(&mut self, timeout: Duration) -> Result<T, Unconfirmed> {
-        match self.stage {
-            Stage::Over(outcome) => outcome.into_result(self.proof),
-            Stage::Queued(..) => self.park(Instant::now().checked_add(timeout)),
-        }
+        self.finish(|queued| queued.block(Instant::now().checked_add(timeout)))
     }
 
+    /// Has `end` see the wait to its end, and lets go of the queue.
     #[inline]
-    fn block_with(&mut self, deadline: Option<Instant>) -> Result<T, Unconfirmed> {
-        match self.stage {
-            Stage::Over(outcome) => outcome.into_result(self.proof),
-            Stage::Queued(..) => self.park(deadline),
-        }
-    }
-
-    fn park(&mut self, deadline: Option<Instant>) -> Result<T, Unconfirmed> {
-        block_on(deadline, |waker| self.poll_with(waker))
-            .unwrap_or_else(|| self.give_up(Outcome::TimedOut))
+    fn finish(&mut self, end: impl FnOnce(Queued) -> Outcome) -> Result<T, Unconfirmed> {
+        self.outcome = self.queued.take().map_or(self.outcome, end);
+        self.outcome.into_result(self.proof)
     }
 
     /// Busy-waits for up to `limit`, or until the wait ends. Follow it with [`block`](Self::block).
@@ -146,7 +143,9 @@ impl<T: Copy> Wait<T> {
     /// That saves the cost of waking a thread, but only with a processor to spare for each
     /// committer. With fewer, spinners hold up the very replies that they wait for.
     pub fn spin(&mut self, limit: Duration) -> &mut Self {
-        let _ = self.drive(|queue, ticket| ticket.spin(queue, limit));
+        if let Some(Queued(shared, ticket)) = &*self.queued {
+            ticket.spin(&shared.queue, limit);
+        }
         self
     }
 
@@ -156,26 +155,14 @@ impl<T: Copy> Wait<T> {
     ///
     /// [`Unconfirmed::Cancelled`], unless the wait had ended. `Ok` means that confirmation won.
     pub fn cancel(&mut self) -> Result<T, Unconfirmed> {
-        self.give_up(Outcome::Cancelled)
-    }
-
-    fn give_up(&self, reason: Outcome) -> Result<T, Unconfirmed> {
-        let outcome = match &self.stage {
-            Stage::Over(outcome) => *outcome,
-            Stage::Queued(shared, ticket) => ticket.give_up(&shared.queue, reason),
-        };
-        outcome.into_result(self.proof)
+        self.finish(Queued::cancel)
     }
 
     /// A handle with which another thread can cancel this wait.
     pub fn canceller(&self) -> Canceller<T> {
-        Canceller {
-            proof: self.proof,
-            stage: match &self.stage {
-                Stage::Over(outcome) => Stage::Over(*outcome),
-                Stage::Queued(shared, ticket) => Stage::Queued(Arc::clone(shared), ticket.remote()),
-            },
-        }
+        let queued = self.queued.as_ref();
+        let queued = queued.map(|Queued(shared, ticket)| (Arc::clone(shared), ticket.remote()));
+        Canceller { proof: self.proof, queued: queued.ok_or(self.outcome) }
     }
 }
 
@@ -191,17 +178,15 @@ impl<T: Copy + Unpin> Future for Wait<T> {
 impl<T> Drop for Wait<T> {
     #[inline]
     fn drop(&mut self) {
-        if let Stage::Queued(shared, ticket) = &self.stage {
-            ticket.give_up(&shared.queue, Outcome::Cancelled);
-        }
+        self.queued.take().map(Queued::cancel);
     }
 }
 
 impl<T> fmt::Debug for Wait<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match &self.stage {
-            Stage::Over(outcome) => f.debug_tuple("Wait").field(outcome).finish(),
-            Stage::Queued(_, ticket) => f.debug_tuple("Wait").field(ticket).finish(),
+        match &*self.queued {
+            None => f.debug_tuple("Wait").field(&self.outcome).finish(),
+            Some(Queued(_, ticket)) => f.debug_tuple("Wait").field(ticket).finish(),
         }
     }
 }
@@ -210,7 +195,7 @@ impl<T> fmt::Debug for Wait<T> {
 #[derive(Clone)]
 pub struct Canceller<T = Confirmed> {
     proof: T,
-    stage: Stage<Remote>,
+    queued: Result<(Arc<Shared>, Remote), Outcome>,
 }
 
 impl<T: Copy> Canceller<T> {
@@ -220,9 +205,9 @@ impl<T: Copy> Canceller<T> {
     ///
     /// [`Unconfirmed::Cancelled`], unless the wait had ended. `Ok` means that confirmation won.
     pub fn cancel(&self) -> Result<T, Unconfirmed> {
-        let outcome = match &self.stage {
-            Stage::Over(outcome) => *outcome,
-            Stage::Queued(shared, remote) => remote.cancel(&shared.queue),
+        let outcome = match &self.queued {
+            Err(outcome) => *outcome,
+            Ok((shared, remote)) => remote.cancel(&shared.queue),
         };
         outcome.into_result(self.proof)
     }

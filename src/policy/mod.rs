@@ -90,7 +90,7 @@ impl Policy {
     /// # Ok::<(), syncrep::ParsePolicyError>(())
     /// ```
     pub fn decide(&self, snapshots: &Snapshots) -> Option<Positions> {
-        Tally::of(&self.0, snapshots).decision(self.0.root()?)
+        Tally::of(&self.0, snapshots).1
     }
 
     /// The priority and `sync_state` of each snapshot.

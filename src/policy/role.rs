@@ -39,7 +39,7 @@ pub(crate) struct Role {
 }
 
 pub(super) fn roles(tree: &Tree, snapshots: &Snapshots) -> Vec<Role> {
-    let tally = Tally::of(tree, snapshots);
+    let (tally, _) = Tally::of(tree, snapshots);
     let mut of_groups = vec![SyncState::Sync; tree.groups.len()];
     let mut of_identities = BTreeMap::new();
     let cutoffs: Vec<_> = (0..tree.groups.len()).map(|group| cutoff(tree, &tally, group)).collect();

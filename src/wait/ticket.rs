@@ -51,25 +51,29 @@ impl Ticket {
         self.check(queue).or_else(|| self.0.register(waker))
     }
 
-    /// Polls without yielding the processor, for up to `limit`.
-    pub(crate) fn spin(&self, queue: &Queue, limit: Duration) -> Option<Outcome> {
+    /// Polls without yielding the processor, until the wait ends or `limit` is up.
+    pub(crate) fn spin(&self, queue: &Queue, limit: Duration) {
         let start = Instant::now();
         while start.elapsed() < limit {
             // Reading the clock costs more than many looks at the marks.
             for _ in 0..16 {
-                if let Some(outcome) = self.check(queue) {
-                    return Some(outcome);
+                if self.check(queue).is_some() {
+                    return;
                 }
                 std::hint::spin_loop();
             }
         }
-        None
     }
 
-    /// Ends the wait for `reason`, unless it is over.
+    pub(crate) fn block(mut self, queue: &Queue, deadline: Option<Instant>) -> Outcome {
+        block_on(deadline, |waker| self.poll(queue, waker).map_or(Poll::Pending, Poll::Ready))
+            .unwrap_or_else(|| give_up(queue, &self.0, Outcome::TimedOut, drop))
+    }
+
+    /// Ends the wait, unless it is over.
     #[inline]
-    pub(crate) fn give_up(&self, queue: &Queue, reason: Outcome) -> Outcome {
-        (self.0.outcome()).unwrap_or_else(|| give_up(queue, &self.0, reason, drop))
+    pub(crate) fn cancel(self, queue: &Queue) -> Outcome {
+        self.0.outcome().unwrap_or_else(|| give_up(queue, &self.0, Outcome::Cancelled, drop))
     }
 
     pub(crate) fn remote(&self) -> Remote {

@@ -52,6 +52,7 @@ impl Error for RegisterError {}
 #[derive(Debug)]
 pub(crate) struct Registry {
     term: Arc<Term>,
+    rosters: u64,
     interner: Interner,
     /// By slot, up to the highest that was ever taken.
     owners: Vec<Option<Owner>>,
@@ -69,7 +70,7 @@ struct Owner {
 
 impl Registry {
     pub(crate) fn new(term: Arc<Term>) -> Self {
-        Self { term, interner: Interner::default(), owners: Vec::new() }
+        Self { term, rosters: 0, interner: Interner::default(), owners: Vec::new() }
     }
 
     pub(crate) fn term(&self) -> &Arc<Term> {
@@ -142,7 +143,7 @@ impl Registry {
         owners.filter_map(|(slot, owner)| Some((slot, owner.as_ref()?)))
     }
 
-    pub(crate) fn roster(&self) -> Roster {
+    pub(crate) fn next_roster(&mut self) -> Arc<Roster> {
         let mut listed: Vec<_> = (self.owners())
             .filter_map(|(slot, owner)| {
                 let listed = Listed {
@@ -154,10 +155,12 @@ impl Registry {
             })
             .collect();
         listed.sort_by_key(|&(identity, _)| identity);
-        Roster {
+        self.rosters += 1;
+        Arc::new(Roster {
+            serial: self.rosters,
             term: Arc::clone(&self.term),
             listed: listed.into_iter().map(|(_, listed)| listed).collect(),
-        }
+        })
     }
 
     pub(crate) fn snapshots(&self, slots: &WalSndArray) -> Snapshots {

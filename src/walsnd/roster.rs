@@ -53,6 +53,8 @@ impl Term {
 /// Never changed, only replaced. It keeps strings and idle slots off the reply path.
 #[derive(Debug)]
 pub(crate) struct Roster {
+    /// Higher in each new roster.
+    pub(crate) serial: u64,
     pub(crate) term: Arc<Term>,
     /// The voting, streaming connections that the policy lists. Those of one identity are adjacent.
     pub(crate) listed: Box<[Listed]>,

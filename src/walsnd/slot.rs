@@ -2,7 +2,8 @@
 
 use crossbeam_utils::CachePadded;
 
-use crate::level::{Level, Positions};
+use crate::level::Level;
+use crate::lsn::Lsn;
 use crate::snapshot::SyncRepStandbyData;
 use crate::standby::ConnectionId;
 use crate::sync::{AtomicU64, Mutex, Ordering};
@@ -50,7 +51,7 @@ impl WalSndArray {
     pub(crate) fn store(&self, data: &SyncRepStandbyData) {
         let slot = &self.0[data.slot as usize];
         let mut guard = slot.data.lock();
-        *guard = Some(*data);
+        *guard = Some(SyncRepStandbyData { is_me: false, ..*data });
         for (hint, level) in slot.hints.iter().zip(Level::ALL) {
             hint.store(data.positions.get(level).get(), Ordering::Relaxed);
         }
@@ -60,10 +61,9 @@ impl WalSndArray {
         *self.0[slot as usize].data.lock() = None;
     }
 
-    /// Whether `slot` seems to be beyond `floor` at `level`.
+    /// Where `slot` seems to be at `level`.
     #[inline]
-    pub(crate) fn seems_beyond(&self, slot: u32, level: Level, floor: &Positions) -> bool {
-        let hint = &self.0[slot as usize].hints[level as usize];
-        hint.load(Ordering::Relaxed) > floor.get(level).get()
+    pub(crate) fn hint(&self, slot: u32, level: Level) -> Lsn {
+        self.0[slot as usize].hints[level as usize].load(Ordering::Relaxed).into()
     }
 }
