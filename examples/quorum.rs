@@ -100,7 +100,12 @@ impl Server<'_> {
         let before = count();
         thread::sleep(Duration::from_secs(1));
         println!("== {title}: {} commits in a second", count() - before);
-        println!("{}\n", self.rep.status());
+        let status = self.rep.status();
+        println!("{status}");
+        if let Some(oldest) = status.waits(Level::Flush).oldest() {
+            println!("the commit at {oldest}: {}", self.rep.explain(oldest, Level::Flush));
+        }
+        println!();
     }
 
     fn run<'s>(&'s self, scope: &'s Scope<'s, '_>) -> Result<()> {

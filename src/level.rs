@@ -9,6 +9,8 @@ use crate::text::excerpt;
 
 /// What the standbys must have done with a commit. Each level is decided by itself.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
+#[cfg_attr(feature = "serde", serde(rename_all = "lowercase"))]
 pub enum Level {
     /// Handed to the standby's operating system: `remote_write`.
     Write,
@@ -33,29 +35,55 @@ impl fmt::Display for Level {
     }
 }
 
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
+pub(crate) struct ByLevel<T> {
+    write: T,
+    flush: T,
+    apply: T,
+}
+
+impl<T: Copy> ByLevel<T> {
+    #[inline]
+    pub(crate) fn from_fn(mut at: impl FnMut(Level) -> T) -> Self {
+        Self { write: at(Level::Write), flush: at(Level::Flush), apply: at(Level::Apply) }
+    }
+
+    #[inline]
+    pub(crate) const fn get(&self, level: Level) -> T {
+        match level {
+            Level::Write => self.write,
+            Level::Flush => self.flush,
+            Level::Apply => self.apply,
+        }
+    }
+}
+
 /// One position for each [`Level`]: a standby's reply, a decision, or the watermarks.
 #[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
-pub struct Positions([Lsn; 3]);
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
+#[cfg_attr(feature = "serde", serde(transparent))]
+pub struct Positions(ByLevel<Lsn>);
 
 impl Positions {
     /// Positions in any order: a standby that reconnects may report write below flush.
     pub const fn new(write: Lsn, flush: Lsn, apply: Lsn) -> Self {
-        Self([write, flush, apply])
+        Self(ByLevel { write, flush, apply })
     }
 
     /// The same position at every level.
     pub const fn all(lsn: Lsn) -> Self {
-        Self([lsn; 3])
+        Self::new(lsn, lsn, lsn)
     }
 
     /// The position at `level`.
     pub const fn get(&self, level: Level) -> Lsn {
-        self.0[level as usize]
+        self.0.get(level)
     }
 
     #[inline]
-    pub(crate) fn from_fn(mut at: impl FnMut(Level) -> Lsn) -> Self {
-        Self([at(Level::Write), at(Level::Flush), at(Level::Apply)])
+    pub(crate) fn from_fn(at: impl FnMut(Level) -> Lsn) -> Self {
+        Self(ByLevel::from_fn(at))
     }
 
     /// The higher position at each level.
@@ -79,7 +107,7 @@ impl Positions {
 
 impl fmt::Debug for Positions {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let [write, flush, apply] = &self.0;
+        let ByLevel { write, flush, apply } = &self.0;
         f.debug_struct("Positions")
             .field("write", write)
             .field("flush", flush)

@@ -40,6 +40,8 @@ mod level;
 pub mod limits;
 mod lsn;
 mod policy;
+#[cfg(feature = "serde")]
+mod serde_text;
 mod snapshot;
 mod standby;
 mod sync;
@@ -53,7 +55,10 @@ pub use crate::coordinator::{
 };
 pub use crate::level::{Level, ParseSynchronousCommitError, Positions, SynchronousCommit};
 pub use crate::lsn::{Lsn, ParseLsnError};
-pub use crate::policy::{ParsePolicyError, ParsePolicyErrorKind, Policy, SyncState};
+pub use crate::policy::{
+    Explanation, Lint, Obstacle, ParsePolicyError, ParsePolicyErrorKind, Policy, PromotionRefused,
+    Shortfall, SyncState, choose_promotion,
+};
 pub use crate::snapshot::{Snapshots, SyncRepStandbyData};
 pub use crate::standby::{ConnectionId, Kind, Standby, State};
 pub use crate::wait::{Confirmed, Unconfirmed, WaitCounts};
@@ -62,3 +67,7 @@ pub use crate::walsnd::{PolicyVersion, RegisterError};
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]
 struct Readme;
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/policies.md")]
+struct Policies;

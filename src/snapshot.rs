@@ -13,14 +13,18 @@ use crate::standby::{ConnectionId, Kind, Standby, State};
 /// priority, since that comes from the version of the policy that reads it. It is plain data, so
 /// the standby's name is beside it in [`Snapshots`], not in it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize))]
 pub struct SyncRepStandbyData {
     pub(crate) connection: ConnectionId,
+    #[cfg_attr(feature = "serde", serde(skip))]
     pub(crate) identity: Identity,
+    #[cfg_attr(feature = "serde", serde(flatten))]
     pub(crate) positions: Positions,
     pub(crate) slot: u32,
     pub(crate) kind: Kind,
     pub(crate) state: State,
     pub(crate) voting: bool,
+    #[cfg_attr(feature = "serde", serde(skip))]
     pub(crate) is_me: bool,
 }
 
@@ -78,6 +82,7 @@ pub(crate) struct Identity(ConnectionId);
 
 /// The strings of a connection, which stay out of its slot.
 #[derive(Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize))]
 pub(crate) struct Label {
     pub(crate) name: String,
     pub(crate) identity: String,

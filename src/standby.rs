@@ -62,6 +62,8 @@ impl Standby {
 
 /// What a connection streams. Both kinds vote alike.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
+#[cfg_attr(feature = "serde", serde(rename_all = "lowercase"))]
 #[non_exhaustive]
 pub enum Kind {
     /// The WAL's own bytes.
@@ -81,6 +83,8 @@ impl fmt::Display for Kind {
 
 /// A sender's state, as in `pg_stat_replication`. Only the last two vote.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
+#[cfg_attr(feature = "serde", serde(rename_all = "lowercase"))]
 #[non_exhaustive]
 pub enum State {
     /// Connected, but not streaming.
@@ -115,6 +119,7 @@ impl fmt::Display for State {
 
 /// Names one connection. Unlike a WalSnd slot, it is never reused by its coordinator.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize))]
 pub struct ConnectionId(pub(crate) u64);
 
 impl ConnectionId {

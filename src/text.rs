@@ -42,3 +42,20 @@ pub(crate) fn write_table(f: &mut fmt::Formatter<'_>, rows: &[Vec<String>]) -> f
     });
     f.write_str(&lines.collect::<Vec<_>>().join("\n"))
 }
+
+/// Displays a size in PostgreSQL's units, which go by 1,024.
+pub(crate) struct Bytes(pub(crate) u64);
+
+impl fmt::Display for Bytes {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        const UNITS: [&str; 7] = ["bytes", "kB", "MB", "GB", "TB", "PB", "EB"];
+        let power = self.0.max(1).ilog(1024);
+        match self.0 {
+            1 => write!(f, "1 byte"),
+            bytes => {
+                let size = bytes as f64 / 1024_f64.powi(power as i32);
+                write!(f, "{} {}", (size * 10.0).round() / 10.0, UNITS[power as usize])
+            }
+        }
+    }
+}

@@ -67,7 +67,9 @@ fn the_grammar_is_that_of_postgres() {
 
 /// Where we differ on purpose: the step, from 1, at which wait 1 ends and how; and the last
 /// step's sync states.
-const PINNED: &[(&str, Option<(usize, &str)>, &[&str])] = &[
+type Pin = (&'static str, Option<(usize, &'static str)>, &'static [&'static str]);
+
+const PINNED: &[Pin] = &[
     ("same-name-twice-any", None, &["quorum", "quorum", "quorum"]),
     ("same-name-twice-first", None, &["sync", "sync", "sync"]),
     ("apply-zero-in-earlier-slot", None, &["sync", "sync"]),

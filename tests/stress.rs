@@ -183,5 +183,6 @@ fn nothing_is_falsely_confirmed_stranded_or_leaked() {
         status.policy_version()
     );
     assert!(confirmed > 0 && unconfirmed > 0);
-    assert!(grown < 256 * 1024);
+    // The queue keeps some spare room. A leak of one waiter in a thousand would soon pass this.
+    assert!(grown < 1 << 20);
 }

@@ -214,7 +214,7 @@ fn the_status_counts_waits_by_level_and_outcome() {
     let _a = connect_at(&rep, "a", 40);
     assert_eq!(waiting(Level::Flush), (1, Some(50)));
     rep.set_policy(Policy::empty());
-    let _ = flush_wait(&rep, 60);
+    drop(flush_wait(&rep, 60));
     rep.close();
     let _ = [60, 70, 80].map(|offset| flush_wait(&rep, offset));
 

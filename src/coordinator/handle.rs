@@ -40,7 +40,10 @@ impl SenderHandle {
     pub fn reply(&mut self, positions: Positions) -> Result<(), BeyondWalEnd> {
         let wal_end = self.rep.wal_end();
         if let Some(level) = positions.level_beyond(&Positions::all(wal_end)) {
-            return Err(BeyondWalEnd { level, reported: positions.get(level), wal_end });
+            let error = BeyondWalEnd { level, reported: positions.get(level), wal_end };
+            #[cfg(feature = "tracing")]
+            tracing::warn!(name = ?self.name(), %error, "reply refused");
+            return Err(error);
         }
         let could_vote = self.data.can_vote();
         self.data.positions = positions;
@@ -53,6 +56,9 @@ impl SenderHandle {
         shared.slots.store(&self.data);
         if shared.decide_on_reply(&self.data, could_vote, &mut self.roster) {
             shared.queue.release();
+        }
+        if self.data.can_vote() != could_vote {
+            shared.report_changes();
         }
     }
 

@@ -2,6 +2,8 @@
 
 mod decide;
 mod established;
+#[cfg(feature = "tracing")]
+mod events;
 mod handle;
 mod shared;
 mod status;
@@ -21,7 +23,7 @@ pub use self::wait::{Canceller, Wait};
 use crate::level::Level;
 use crate::limits;
 use crate::lsn::Lsn;
-use crate::policy::Policy;
+use crate::policy::{Explanation, Policy};
 use crate::snapshot::Snapshots;
 use crate::standby::Standby;
 use crate::wait::{Confirmed, Lane, Mark};
@@ -138,6 +140,11 @@ impl SyncRep {
     /// A snapshot of every connection, each taken under its slot's mutex.
     pub fn snapshots(&self) -> Snapshots {
         self.shared.registry.lock().snapshots(&self.shared.slots)
+    }
+
+    /// Why a commit at `lsn` is waiting, or why it is not.
+    pub fn explain(&self, lsn: Lsn, level: Level) -> Explanation {
+        self.shared.explain(lsn, level)
     }
 
     /// The connections as `pg_stat_replication` lists them, with the watermarks and the waits.

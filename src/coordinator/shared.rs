@@ -2,8 +2,9 @@
 
 use std::sync::Arc;
 
+use crate::level::Level;
 use crate::lsn::Lsn;
-use crate::policy::Policy;
+use crate::policy::{Explanation, Policy};
 use crate::sync::{AtomicU64, Mutex, Ordering, Published};
 use crate::wait::{Mark, Marks, Queue};
 use crate::walsnd::{PolicyVersion, Registry, Roster, Term, WalSndArray};
@@ -19,6 +20,8 @@ pub(super) struct Shared {
     roster_serial: AtomicU64,
     policy_version: AtomicU64,
     pub(super) registry: Mutex<Registry>,
+    #[cfg(feature = "tracing")]
+    pub(super) reporter: super::events::Reporter,
 }
 
 impl Shared {
@@ -34,6 +37,8 @@ impl Shared {
             roster: Published::new(roster),
             policy_version: AtomicU64::new(version.get()),
             registry: Mutex::new(registry),
+            #[cfg(feature = "tracing")]
+            reporter: super::events::Reporter::new(),
         }
     }
 
@@ -53,8 +58,8 @@ impl Shared {
 
     #[inline]
     pub(super) fn policy_version(&self) -> PolicyVersion {
-        // Acquire pairs with `set_policy`: the roster is then at least this new.
-        PolicyVersion(self.policy_version.load(Ordering::Acquire))
+        // Relaxed: it guards no data. The slots' mutexes and the end of WAL order it for decisions.
+        PolicyVersion(self.policy_version.load(Ordering::Relaxed))
     }
 
     /// Whether the current policy has by itself confirmed all the WAL that it inherited.
@@ -71,6 +76,8 @@ impl Shared {
         let version = PolicyVersion(registry.term().version.get() + 1);
         registry.set_term(Term::new(policy, version, u64::MAX));
 
+        // First, so that the old policy is out of force before the new one can be read.
+        self.policy_version.store(version.get(), Ordering::Relaxed);
         // In this order, "not required" is never the answer while a real policy can be read.
         if was_empty && !is_empty {
             marks.toggle_policy_empty();
@@ -79,8 +86,6 @@ impl Shared {
         if is_empty && !was_empty {
             marks.toggle_policy_empty();
         }
-        // Release pairs with `policy_version`.
-        self.policy_version.store(version.get(), Ordering::Release);
 
         // Whoever sees WAL beyond this also sees the new version, so no old policy can confirm it.
         let inherited = marks.latest(Mark::WalEnd);
@@ -91,6 +96,7 @@ impl Shared {
         if raised || was_empty != is_empty {
             self.queue.release();
         }
+        self.report_changes();
         version
     }
 
@@ -107,6 +113,27 @@ impl Shared {
         drop(registry);
         if raised {
             self.queue.release();
+        }
+        self.report_changes();
+    }
+
+    #[cfg(not(feature = "tracing"))]
+    pub(super) fn report_changes(&self) {}
+
+    pub(super) fn explain(&self, lsn: Lsn, level: Level) -> Explanation {
+        let registry = self.registry.lock();
+        let (policy, snapshots) = (registry.term().policy.clone(), registry.snapshots(&self.slots));
+        drop(registry);
+        let marks = &self.queue.marks;
+        let wal_end = Lsn::new(marks.get(Mark::WalEnd));
+        if marks.watermarks().get(level) >= lsn {
+            Explanation::Met
+        } else if marks.gate().is_closed() {
+            Explanation::Closed
+        } else if wal_end < lsn && !policy.is_empty() {
+            Explanation::WalEndsAt(wal_end)
+        } else {
+            policy.explain(&snapshots, lsn, level)
         }
     }
 

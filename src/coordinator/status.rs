@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use super::Shared;
-use crate::level::{Level, Positions};
+use crate::level::{ByLevel, Level, Positions};
 use crate::lsn::Lsn;
 use crate::policy::{Policy, Role, SyncState};
 use crate::snapshot::{Label, SyncRepStandbyData};
@@ -14,13 +14,14 @@ use crate::walsnd::PolicyVersion;
 
 /// A coordinator at about one moment. It displays as a table, with names made harmless.
 #[derive(Clone, Debug)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize))]
 pub struct Status {
     policy: Policy,
     policy_version: PolicyVersion,
     established: bool,
     wal_end: Lsn,
     watermarks: Positions,
-    waits: [WaitCounts; 3],
+    waits: ByLevel<WaitCounts>,
     standbys: Vec<StandbyStatus>,
 }
 
@@ -73,7 +74,7 @@ impl Status {
 
     /// The commits that wait at `level`, and how earlier ones ended.
     pub fn waits(&self, level: Level) -> WaitCounts {
-        self.waits[level as usize]
+        self.waits.get(level)
     }
 
     /// The connections, in the order of their WalSnd slots.
@@ -108,9 +109,13 @@ impl fmt::Display for Status {
 
 /// One row of `pg_stat_replication`.
 #[derive(Clone, Debug)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize))]
 pub struct StandbyStatus {
+    #[cfg_attr(feature = "serde", serde(flatten))]
     label: Arc<Label>,
+    #[cfg_attr(feature = "serde", serde(flatten))]
     data: SyncRepStandbyData,
+    #[cfg_attr(feature = "serde", serde(flatten))]
     role: Role,
 }
 

@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 use super::Shared;
 use crate::level::Level;
 use crate::lsn::Lsn;
+use crate::policy::Explanation;
 use crate::wait::{Confirmed, Lane, Outcome, Remote, Ticket, Unconfirmed};
 
 /// Waits for a position to be confirmed. Only `Ok` means that it is replicated.
@@ -52,9 +53,13 @@ impl Queued {
         Ok(Self(Arc::clone(shared), ticket))
     }
 
+    /// One that timed out comes back, so that it can still be explained.
     #[inline(never)]
-    fn block(self, deadline: Option<Instant>) -> Outcome {
-        self.1.block(&self.0.queue, deadline)
+    fn block(mut self, deadline: Option<Instant>) -> Result<Outcome, Self> {
+        match self.1.block(&self.0.queue, deadline) {
+            Outcome::TimedOut => Err(self),
+            outcome => Ok(outcome),
+        }
     }
 
     #[inline(never)]
@@ -72,6 +77,15 @@ impl Wait {
     /// The level at which it is waited for.
     pub fn level(&self) -> Level {
         self.proof.level
+    }
+
+    /// Why the position is unconfirmed now, if the wait is pending or has timed out.
+    ///
+    /// Unlike the other methods this takes locks, as [`SyncRep::status`](crate::SyncRep::status) does.
+    pub fn explain(&self) -> Option<Explanation> {
+        let Queued(shared, ticket) = self.queued.as_ref()?;
+        let unconfirmed = matches!(ticket.check(&shared.queue), None | Some(Outcome::TimedOut));
+        unconfirmed.then(|| shared.explain(self.lsn(), self.level()))
     }
 }
 
@@ -108,7 +122,7 @@ impl<T: Copy> Wait<T> {
     /// If the wait ends without confirmation.
     #[inline]
     pub fn block(&mut self) -> Result<T, Unconfirmed> {
-        self.finish(|queued| queued.block(None))
+        self.block_with(|| None)
     }
 
     /// Like [`block`](Self::block), but ends the wait at `deadline`.
@@ -118,7 +132,7 @@ impl<T: Copy> Wait<T> {
     /// If the wait ends without confirmation, as when it [times out](Unconfirmed::TimedOut).
     #[inline]
     pub fn block_until(&mut self, deadline: Instant) -> Result<T, Unconfirmed> {
-        self.finish(|queued| queued.block(Some(deadline)))
+        self.block_with(|| Some(deadline))
     }
 
     /// Like [`block`](Self::block), but ends the wait after `timeout`.
@@ -128,13 +142,17 @@ impl<T: Copy> Wait<T> {
     /// If the wait ends without confirmation, as when it [times out](Unconfirmed::TimedOut).
     #[inline]
     pub fn block_for(&mut self, timeout: Duration) -> Result<T, Unconfirmed> {
-        self.finish(|queued| queued.block(Instant::now().checked_add(timeout)))
+        self.block_with(|| Instant::now().checked_add(timeout))
     }
 
-    /// Has `end` see the wait to its end, and lets go of the queue.
     #[inline]
-    fn finish(&mut self, end: impl FnOnce(Queued) -> Outcome) -> Result<T, Unconfirmed> {
-        self.outcome = self.queued.take().map_or(self.outcome, end);
+    fn block_with(&mut self, deadline: impl FnOnce() -> Option<Instant>) -> Result<T, Unconfirmed> {
+        if let Some(queued) = self.queued.take() {
+            self.outcome = queued.block(deadline()).unwrap_or_else(|queued| {
+                *self.queued = Some(queued);
+                Outcome::TimedOut
+            });
+        }
         self.outcome.into_result(self.proof)
     }
 
@@ -155,7 +173,8 @@ impl<T: Copy> Wait<T> {
     ///
     /// [`Unconfirmed::Cancelled`], unless the wait had ended. `Ok` means that confirmation won.
     pub fn cancel(&mut self) -> Result<T, Unconfirmed> {
-        self.finish(Queued::cancel)
+        self.outcome = self.queued.take().map_or(self.outcome, Queued::cancel);
+        self.outcome.into_result(self.proof)
     }
 
     /// A handle with which another thread can cancel this wait.

@@ -1,9 +1,12 @@
 //! Policies, and the pure functions of them. Nothing here knows a lock or a slot.
 
 mod error;
+mod explain;
 mod lex;
+mod lint;
 mod parse;
 mod print;
+mod promotion;
 mod role;
 mod tally;
 mod tree;
@@ -13,6 +16,9 @@ use std::str::FromStr;
 use std::sync::Arc;
 
 pub use self::error::{ParsePolicyError, ParsePolicyErrorKind};
+pub use self::explain::{Explanation, Obstacle, Shortfall};
+pub use self::lint::Lint;
+pub use self::promotion::{PromotionRefused, choose_promotion};
 pub(crate) use self::role::Role;
 pub use self::role::SyncState;
 pub(crate) use self::tally::Tally;

@@ -9,6 +9,8 @@ use crate::snapshot::Snapshots;
 
 /// The part that a connection plays in releasing commits. Later variants play a larger one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
+#[cfg_attr(feature = "serde", serde(rename_all = "lowercase"))]
 #[non_exhaustive]
 pub enum SyncState {
     /// It is not listed, not voting, or has reported no flush.
@@ -33,6 +35,7 @@ impl fmt::Display for SyncState {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize))]
 pub(crate) struct Role {
     pub(crate) priority: u32,
     pub(crate) sync_state: SyncState,

@@ -36,14 +36,14 @@ impl Group {
 }
 
 /// A member's place: its group, and its index there.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Seat {
     pub(super) group: usize,
     pub(super) rank: u32,
 }
 
 /// Stands for a listed name, in the one tree that gave it out.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Listing(u32);
 
 #[derive(Debug, Default, PartialEq, Eq)]
@@ -61,7 +61,9 @@ pub(crate) struct Tree {
 }
 
 impl Tree {
-    pub(super) fn new(groups: Vec<Group>) -> Self {
+    pub(super) fn new(mut groups: Vec<Group>) -> Self {
+        // A server may have a policy for each of thousands of logs.
+        groups.shrink_to_fit();
         let mut tree = Self {
             parents: vec![None; groups.len()],
             distinct_members: vec![0; groups.len()],
@@ -83,7 +85,7 @@ impl Tree {
             Member::Name(name) => {
                 let listing = self.listings.entry(name.to_ascii_lowercase());
                 let Listing(listing) = *listing.or_insert_with(|| {
-                    self.seats.push(Vec::new());
+                    self.seats.push(Vec::with_capacity(1));
                     Listing(self.seats.len() as u32 - 1)
                 });
                 let seats = &mut self.seats[listing as usize];
@@ -123,6 +125,11 @@ impl Tree {
     #[inline]
     pub(super) fn seats(&self, listing: Listing) -> &[Seat] {
         &self.seats[listing.0 as usize]
+    }
+
+    /// Whether a standby called `name` takes `seat`, rather than an earlier one in that group.
+    pub(super) fn is_best_seat(&self, name: &str, seat: Seat) -> bool {
+        self.listing(name).is_some_and(|listing| self.seats(listing).binary_search(&seat).is_ok())
     }
 
     /// A lower bound on how many connections must have a position for it to be confirmed.

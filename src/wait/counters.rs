@@ -11,6 +11,7 @@ use crate::lsn::Lsn;
 
 /// The waits at one level. While waits come and go, the figures may be a moment apart.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize))]
 pub struct WaitCounts {
     waiting: u64,
     oldest: Option<Lsn>,

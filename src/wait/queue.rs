@@ -8,7 +8,7 @@ use super::inbox::Inbox;
 use super::marks::{Gate, Lane, Marks};
 use super::node::{Batch, Chain, Entry};
 use super::outcome::Outcome;
-use crate::level::Level;
+use crate::level::ByLevel;
 use crate::sync::{AtomicUsize, Ordering};
 
 #[derive(Debug)]
@@ -60,10 +60,10 @@ impl Queue {
         self.release();
     }
 
-    pub(crate) fn counts(&self) -> [WaitCounts; 3] {
+    pub(crate) fn counts(&self) -> ByLevel<WaitCounts> {
         // Waits are counted as they leave the inbox.
         self.release();
-        Level::ALL.map(|level| self.counters.read(level))
+        ByLevel::from_fn(|level| self.counters.read(level))
     }
 
     fn pass(&self, backlog: &mut Backlog, arrivals: Chain, batch: &mut Batch) -> bool {

@@ -65,7 +65,7 @@ impl Ticket {
         }
     }
 
-    pub(crate) fn block(mut self, queue: &Queue, deadline: Option<Instant>) -> Outcome {
+    pub(crate) fn block(&mut self, queue: &Queue, deadline: Option<Instant>) -> Outcome {
         block_on(deadline, |waker| self.poll(queue, waker).map_or(Poll::Pending, Poll::Ready))
             .unwrap_or_else(|| give_up(queue, &self.0, Outcome::TimedOut, drop))
     }

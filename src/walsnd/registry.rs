@@ -144,6 +144,7 @@ impl Registry {
     }
 
     pub(crate) fn next_roster(&mut self) -> Arc<Roster> {
+        self.rosters += 1;
         let mut listed: Vec<_> = (self.owners())
             .filter_map(|(slot, owner)| {
                 let listed = Listed {
@@ -151,14 +152,15 @@ impl Registry {
                     slot,
                     listing: owner.listing.filter(|_| owner.eligible)?,
                 };
-                Some((owner.identity, listed))
+                Some((owner, listed))
             })
             .collect();
-        listed.sort_by_key(|&(identity, _)| identity);
-        self.rosters += 1;
+        listed.sort_by_key(|(owner, _)| owner.identity);
         Arc::new(Roster {
             serial: self.rosters,
             term: Arc::clone(&self.term),
+            #[cfg(feature = "tracing")]
+            labels: listed.iter().map(|(owner, _)| Arc::clone(&owner.label)).collect(),
             listed: listed.into_iter().map(|(_, listed)| listed).collect(),
         })
     }

@@ -9,6 +9,7 @@ use crate::sync::AtomicU64;
 
 /// Numbers the policies of one coordinator, from 1 for the one that it was built with.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize))]
 pub struct PolicyVersion(pub(crate) u64);
 
 impl PolicyVersion {
@@ -58,6 +59,9 @@ pub(crate) struct Roster {
     pub(crate) term: Arc<Term>,
     /// The voting, streaming connections that the policy lists. Those of one identity are adjacent.
     pub(crate) listed: Box<[Listed]>,
+    /// Their names, in the same order.
+    #[cfg(feature = "tracing")]
+    pub(crate) labels: Box<[Arc<crate::snapshot::Label>]>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

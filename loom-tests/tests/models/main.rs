@@ -5,6 +5,7 @@ mod quarantine;
 mod world;
 
 mod establishment;
+mod events;
 mod liveness;
 mod policy_change;
 mod reconnect;

@@ -34,6 +34,18 @@ fn a_replaced_policy_confirms_no_later_wal() {
 }
 
 #[test]
+fn a_policy_is_out_of_force_once_its_successor_can_be_read() {
+    explore("", Bound::Preemptions(3), || {
+        let world = World::hinted("a");
+        let a = world.connect_at("a", 10);
+        let change = world.spawn(|world| world.set_policy("b"));
+        let replaced = world.rep.policy() == "b".parse().unwrap();
+        let _done = (a.replying(100), change.join().unwrap());
+        assert!(!replaced || world.flushed() == 10);
+    });
+}
+
+#[test]
 fn a_relaxed_policy_releases_without_another_reply() {
     for policy in BOTH {
         explore(policy, Bound::Preemptions(3), move || {
@@ -66,6 +78,8 @@ fn a_policy_emptied_and_set_again_ends_the_waits_before_it_only() {
         let world = World::hinted("a");
         let a = world.connect_at("a", 10);
         let before = world.wait(100);
+        // This moves it from the inbox to the backlog.
+        let a = a.replying(20);
         let change = world.spawn(|world| (world.set_policy(""), world.set_policy("a")));
         let (mut before, mut during) = (Task::new(before), Task::new(world.wait(100)));
         change.join().unwrap();

@@ -1,0 +1,204 @@
+//! Finds policies that are valid but probably not what was meant.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
+
+use super::tree::{Listing, Member, Seat, Tree, WILDCARD};
+use super::{Policy, print};
+use crate::snapshot::Snapshots;
+use crate::text::{Inert, is_invisible};
+
+/// PostgreSQL cuts an `application_name` to this.
+const POSTGRES_NAME_BYTES: usize = 63;
+
+/// The members that the search for the fewest copies may visit in all.
+const SEARCH_BUDGET: usize = 1 << 20;
+
+/// A warning about a policy. It displays as one line.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Lint {
+    /// A group needs more votes than it has members, so commits would wait for ever.
+    #[non_exhaustive]
+    UnreachableCount {
+        /// The group's text.
+        group: String,
+        /// Its members, less repeated names.
+        members: usize,
+    },
+    /// This name is listed twice in a group, where it counts once.
+    RepeatedName(String),
+    /// This name comes after `*`, which has already matched it.
+    AfterWildcard(String),
+    /// This name has an invisible character, or a space at either end.
+    InvisibleCharacter(String),
+    /// This name is not ASCII, so PostgreSQL would never match it.
+    NotAscii(String),
+    /// This name is over 63 bytes, so PostgreSQL would never match it.
+    LongName(String),
+    /// A listed standby is absent, and an unlisted one with almost its name is connected.
+    #[non_exhaustive]
+    Typo {
+        /// The name in the policy.
+        listed: String,
+        /// The standby's name.
+        connected: String,
+    },
+    /// These two listed connections have one identity: they are one copy.
+    SharedIdentity(String, String),
+    /// Groups overlap, so fewer standbys satisfy the policy than its counts add up to.
+    #[non_exhaustive]
+    FewerCopies {
+        /// What it would need if no standby served twice.
+        apparent: usize,
+        /// A number that is enough. With very many shared names, fewer still may be.
+        enough: usize,
+    },
+}
+
+impl Policy {
+    /// Warnings about the policy by itself.
+    pub fn lint(&self) -> Vec<Lint> {
+        let tree = self.tree();
+        let has_wildcard = tree.listing(WILDCARD).is_some();
+        let mut lints = Vec::new();
+        for (index, group) in tree.groups.iter().enumerate() {
+            let members = tree.distinct_members[index];
+            if group.count > members && !has_wildcard {
+                lints.push(Lint::UnreachableCount {
+                    group: print::group(tree, group, " "),
+                    members,
+                });
+            }
+            let mut seen = BTreeSet::new();
+            for name in group.names() {
+                let after_wildcard = seen.contains(WILDCARD);
+                if !seen.insert(name.to_ascii_lowercase()) {
+                    lints.push(Lint::RepeatedName(name.to_owned()));
+                } else if after_wildcard {
+                    lints.push(Lint::AfterWildcard(name.to_owned()));
+                }
+            }
+        }
+        for name in tree.names().collect::<BTreeSet<_>>() {
+            if name.contains(is_invisible) || name.trim() != name {
+                lints.push(Lint::InvisibleCharacter(name.to_owned()));
+            } else if !name.is_ascii() {
+                lints.push(Lint::NotAscii(name.to_owned()));
+            }
+            if name.len() > POSTGRES_NAME_BYTES {
+                lints.push(Lint::LongName(name.to_owned()));
+            }
+        }
+        lints.extend(fewer_copies(tree));
+        lints
+    }
+
+    /// The warnings of [`lint`](Self::lint), and those that take the connected standbys to see.
+    pub fn lint_against(&self, snapshots: &Snapshots) -> Vec<Lint> {
+        let mut lints = self.lint();
+        let listed: BTreeMap<_, _> =
+            self.tree().names().map(|name| (name.to_ascii_lowercase(), name)).collect();
+        let connected: BTreeMap<_, _> =
+            snapshots.iter().map(|(name, _)| (name.to_ascii_lowercase(), name)).collect();
+        let strangers: Vec<_> =
+            connected.iter().filter(|(n, _)| !listed.contains_key(*n)).collect();
+        for (absent, &name) in listed.iter().filter(|(n, _)| !connected.contains_key(*n)) {
+            let similar = strangers.iter().find(|(other, _)| is_one_edit_apart(absent, other));
+            lints.extend(similar.filter(|_| name != WILDCARD).map(|&(_, &connected)| Lint::Typo {
+                listed: name.to_owned(),
+                connected: connected.to_owned(),
+            }));
+        }
+
+        let mut names = BTreeMap::new();
+        for (name, standby) in snapshots.iter() {
+            if standby.voting && self.tree().listing(name).is_some() {
+                let other = names.insert(standby.identity, name);
+                lints.extend(other.map(|other| Lint::SharedIdentity(other.into(), name.into())));
+            }
+        }
+        lints
+    }
+}
+
+/// One character added, dropped or changed, or two neighbours swapped.
+fn is_one_edit_apart(a: &str, b: &str) -> bool {
+    let (mut a, mut b) = (a.chars(), b.chars());
+    while a.clone().next().is_some_and(|next| b.clone().next() == Some(next)) {
+        (_, _) = (a.next(), b.next());
+    }
+    while a.clone().next_back().is_some_and(|last| b.clone().next_back() == Some(last)) {
+        (_, _) = (a.next_back(), b.next_back());
+    }
+    match (a.clone().count(), b.clone().count()) {
+        (2, 2) => a.rev().eq(b),
+        (left, right) => left.max(right) == 1,
+    }
+}
+
+/// The least is hard to find in general, so this tries sets of the shared names within a budget.
+fn fewer_copies(tree: &Tree) -> Option<Lint> {
+    let listings = tree.names().filter_map(|name| tree.listing(name));
+    let shared: BTreeSet<_> = listings.filter(|&listing| tree.seats(listing).len() > 1).collect();
+    let shared: Vec<_> = shared.into_iter().collect();
+    let apparent = copies(tree, &[])?;
+
+    let tries = SEARCH_BUDGET / tree.names().count().max(1);
+    let singles = shared.iter().map(|&listing| vec![listing]).take(tries);
+    let bits = shared.len().min(tries.ilog2() as usize);
+    let subsets = (1..1_usize << bits)
+        .map(|set| (0..bits).filter(|bit| set >> bit & 1 == 1).map(|bit| shared[bit]).collect());
+    let sets = singles.chain(subsets).chain([shared.clone()]);
+    let enough = sets.filter_map(|set| Some(set.len() + copies(tree, &set)?)).min()?;
+    (enough < apparent).then_some(Lint::FewerCopies { apparent, enough })
+}
+
+/// The standbys needed besides the sorted `given`, if none of those others serves twice.
+fn copies(tree: &Tree, given: &[Listing]) -> Option<usize> {
+    let mut needed: Vec<Option<usize>> = Vec::new();
+    for (index, group) in tree.groups.iter().enumerate() {
+        let costs = (0..).zip(&group.members).filter_map(|(rank, member)| match member {
+            Member::Group(inner) => needed[*inner],
+            Member::Name(name) if tree.is_best_seat(name, Seat { group: index, rank }) => {
+                Some(usize::from(given.binary_search(&tree.listing(name)?).is_err()))
+            }
+            Member::Name(_) => None,
+        });
+        let mut costs: Vec<_> = costs.collect();
+        costs.sort_unstable();
+        needed.push(costs.get(..group.count).map(|cheapest| cheapest.iter().sum()));
+    }
+    needed.pop()?
+}
+
+impl fmt::Display for Lint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        const NEVER: &str = "PostgreSQL would never match it";
+        match self {
+            Self::UnreachableCount { group, members } => write!(
+                f,
+                "{} needs more votes than the {members} that its members can give",
+                Inert(group)
+            ),
+            Self::RepeatedName(name) => write!(f, "{name:?} is listed twice, but counts once"),
+            Self::AfterWildcard(name) => write!(f, "{name:?} comes after *, and so has no effect"),
+            Self::InvisibleCharacter(name) => write!(f, "{name:?} has an invisible character"),
+            Self::NotAscii(name) => write!(f, "{name:?} is not ASCII: {NEVER}"),
+            Self::LongName(name) => {
+                write!(f, "{name:?} is over {POSTGRES_NAME_BYTES} bytes: {NEVER}")
+            }
+            Self::Typo { listed, connected } => {
+                write!(f, "{listed:?} is not connected, but {connected:?} is: a typo?")
+            }
+            Self::SharedIdentity(first, second) => {
+                write!(f, "{first:?} and {second:?} are connected under one identity: one copy")
+            }
+            Self::FewerCopies { apparent, enough } => write!(
+                f,
+                "the counts add up to {apparent} copies, but the groups overlap and {enough} can \
+                 satisfy them"
+            ),
+        }
+    }
+}

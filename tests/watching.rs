@@ -1,0 +1,127 @@
+//! Following a coordinator: subscriptions, establishment, serialised status and log events.
+
+mod support;
+
+use std::task::Poll;
+use std::time::Instant;
+
+use support::*;
+use syncrep::{Horizon, Level, Lsn, Policy, Subscription, SyncRep, Unconfirmed};
+
+/// The next value if there is one now, and whether it is confirmed.
+fn next(feed: &mut Subscription) -> Option<(u64, bool)> {
+    let Poll::Ready(horizon) = feed.block_until(Instant::now()) else { return None };
+    let horizon = horizon.expect("the subscription has ended");
+    Some((horizon.lsn().get(), matches!(horizon, Horizon::Confirmed(_))))
+}
+
+#[test]
+fn a_subscription_skips_to_the_latest_and_never_goes_back() {
+    let rep = SyncRep::new(policy("ANY 1 (a, b)"), Lsn::new(500), 4).unwrap();
+    let mut feed = rep.subscribe(Level::Flush);
+    assert_eq!(next(&mut feed), None);
+    let mut a = connect_at(&rep, "a", 50);
+    a.reply(at(100)).unwrap();
+    assert_eq!([next(&mut feed), next(&mut feed)], [Some((100, true)), None]);
+
+    rep.set_policy(Policy::empty());
+    assert_eq!([next(&mut feed), next(&mut feed)], [Some((500, false)), None]);
+    rep.advance_wal_end(Lsn::new(600));
+    assert_eq!(next(&mut feed), Some((600, false)));
+
+    rep.set_policy(policy("a"));
+    rep.advance_wal_end(Lsn::new(700));
+    a.reply(at(600)).unwrap();
+    assert_eq!(next(&mut feed), None);
+    a.reply(at(601)).unwrap();
+    rep.close();
+    assert_eq!(next(&mut feed), Some((601, true)));
+    assert_eq!([feed.block(), feed.block()], [None, None]);
+}
+
+#[tokio::test]
+async fn a_subscription_at_the_highest_position_still_sleeps_and_ends() {
+    let rep = coordinator("");
+    let mut feed = rep.subscribe(Level::Apply);
+    assert_eq!(feed.next().await, Some(Horizon::WalEnd(Lsn::MAX)));
+    let task = tokio::spawn(async move { feed.next().await });
+    tokio::task::yield_now().await;
+    rep.close();
+    assert_eq!(task.await.unwrap(), None);
+}
+
+#[test]
+fn a_policy_is_established_by_its_own_standbys() {
+    let rep = SyncRep::new(policy("a"), Lsn::new(100), 4).unwrap();
+    let mut first = rep.wait_established();
+    let (mut a, mut b) = (connect_at(&rep, "a", 99), connect_at(&rep, "b", 10));
+    assert_eq!((peek(&mut first), rep.is_established()), (None, false));
+    a.reply(at(100)).unwrap();
+    assert_eq!(first.block().unwrap().version().get(), 1);
+
+    let version = rep.set_policy(policy("b"));
+    rep.advance_wal_end(Lsn::new(200));
+    let mut second = rep.wait_established();
+    assert_eq!((peek(&mut second), rep.status().is_established()), (None, false));
+    b.reply(at(100)).unwrap();
+    assert_eq!((second.block().unwrap().version(), rep.status().is_established()), (version, true));
+
+    rep.set_policy(Policy::empty());
+    assert_eq!(rep.wait_established().block(), Err(Unconfirmed::NotRequired));
+}
+
+#[cfg(feature = "serde")]
+#[test]
+fn the_status_serialises_with_stable_names() {
+    use serde_json::{from_value, json, to_value};
+
+    let rep = SyncRep::new(policy("\"a\"\"\""), Lsn::new(255), 4).unwrap();
+    let (_a, _wait) = (connect_at(&rep, "A\"", 16), flush_wait(&rep, 17));
+    let counts = |waiting, oldest| json!({"waiting": waiting, "oldest": oldest, "confirmed": 0, "not_required": 0, "closed": 0, "timed_out": 0, "cancelled": 0});
+    let expected = json!({
+        "policy": "FIRST 1 (\"a\"\"\")", "policy_version": 1, "established": false,
+        "wal_end": "0/FF", "watermarks": {"write": "0/10", "flush": "0/10", "apply": "0/10"},
+        "waits": {"write": counts(0, None), "flush": counts(1, Some("0/11")), "apply": counts(0, None)},
+        "standbys": [{
+            "name": "A\"", "identity": "a\"", "connection": 1, "slot": 0, "kind": "physical",
+            "state": "streaming", "voting": true, "write": "0/10", "flush": "0/10", "apply": "0/10",
+            "priority": 1, "sync_state": "sync",
+        }],
+    });
+    assert_eq!(to_value(rep.status()).unwrap(), expected);
+    assert_eq!(from_value::<Policy>(expected["policy"].clone()).unwrap(), rep.policy());
+    assert_eq!(from_value::<syncrep::Positions>(expected["watermarks"].clone()).unwrap(), at(16));
+    assert!(from_value::<Policy>(json!("pg-1")).unwrap_err().to_string().contains("double quotes"));
+}
+
+#[cfg(feature = "tracing")]
+#[test]
+fn changes_are_logged_once_with_names_inert() {
+    let log = tempfile::NamedTempFile::new().unwrap();
+    let subscriber = tracing_subscriber::fmt().without_time().with_target(false).with_ansi(false);
+    // For the whole process, since tracing caches across threads whether anyone listens.
+    let subscriber = subscriber.with_thread_names(true).with_writer(log.reopen().unwrap());
+    subscriber.init();
+
+    let rep = SyncRep::new(policy("\"a\n\", b"), Lsn::new(100), 4).unwrap();
+    let (a, mut b) = (connect_at(&rep, "a\n", 1), connect_at(&rep, "b", 1));
+    drop(a);
+    b.reply(at(2)).unwrap();
+    b.reply(at(101)).unwrap_err();
+    b.reply(at(0)).unwrap();
+
+    let text = std::fs::read_to_string(log.path()).unwrap();
+    let ours = text.lines().filter_map(|line| line.split_once("with_names_inert "));
+    assert_eq!(
+        Vec::from_iter(ours.map(|(_, event)| event)),
+        [
+            r#"standby is now synchronous name="a\n" connection=1"#,
+            "quorum reached",
+            r#"standby is no longer synchronous name="a\n" connection=1"#,
+            r#"standby is now synchronous name="b" connection=2"#,
+            r#"reply refused name="b" error=the standby reports write at 0/65, beyond the end of WAL at 0/64"#,
+            r#"standby is no longer synchronous name="b" connection=2"#,
+            "quorum lost: commits will wait",
+        ]
+    );
+}
