@@ -35,11 +35,15 @@
 
 #![warn(missing_docs, clippy::missing_errors_doc, clippy::missing_panics_doc)]
 
+mod activity;
 mod coordinator;
 mod level;
 pub mod limits;
 mod lsn;
 mod policy;
+#[cfg(feature = "replslot")]
+pub mod replslot;
+pub mod sender;
 #[cfg(feature = "serde")]
 mod serde_text;
 mod snapshot;
@@ -49,6 +53,7 @@ mod text;
 mod wait;
 mod walsnd;
 
+pub use crate::activity::Feedback;
 pub use crate::coordinator::{
     BeyondWalEnd, Canceller, Established, Horizon, SenderHandle, StandbyStatus, Status,
     Subscription, SyncRep, TooManySlots, Wait,
@@ -71,3 +76,7 @@ struct Readme;
 #[cfg(doctest)]
 #[doc = include_str!("../docs/policies.md")]
 struct Policies;
+
+#[cfg(all(doctest, feature = "replslot"))]
+#[doc = include_str!("../docs/integration.md")]
+struct Integration;

@@ -147,7 +147,7 @@ fn the_table_keeps_names_inert() {
     let _senders = [connect_at(&rep, "a", 16), connect(&rep, "\x1b[2J\u{202e}")];
     let _wait = flush_wait(&rep, 17);
     let expected = r#"policy FIRST 1 (a, "b\n"); WAL ends at 0/FF
-name               state      write  flush  apply  priority  sync_state
+name               state      write  flush  apply  priority  sync_state  flush_lag
 a                  streaming  0/10   0/10   0/10   1         sync
 \u{1b}[2J\u{202e}  streaming  0/0    0/0    0/0    0         async
 (confirmed)                   0/10   0/10   0/10

@@ -85,7 +85,9 @@ fn the_status_serialises_with_stable_names() {
         "standbys": [{
             "name": "A\"", "identity": "a\"", "connection": 1, "slot": 0, "kind": "physical",
             "state": "streaming", "voting": true, "write": "0/10", "flush": "0/10", "apply": "0/10",
-            "priority": 1, "sync_state": "sync",
+            "priority": 1, "sync_state": "sync", "sent": "0/0",
+            "lag_micros": {"write": null, "flush": null, "apply": null},
+            "feedback": {"xmin": null, "catalog_xmin": null},
         }],
     });
     assert_eq!(to_value(rep.status()).unwrap(), expected);

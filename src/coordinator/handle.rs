@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use super::SyncRep;
 use super::decide::KnownRoster;
+use crate::activity::Activity;
 use crate::level::{Level, Positions};
 use crate::lsn::Lsn;
 use crate::snapshot::{Label, SyncRepStandbyData};
@@ -78,6 +79,14 @@ impl SenderHandle {
             let shared = &*self.rep.shared;
             shared.change_connection(data.slot, |registry| registry.update(&shared.slots, &data));
         }
+    }
+
+    pub(crate) fn set_activity(&self, activity: Activity) {
+        self.rep.shared.slots.set_activity(self.data.slot, activity);
+    }
+
+    pub(crate) fn rep(&self) -> &SyncRep {
+        &self.rep
     }
 
     /// The standby's name.

@@ -20,6 +20,7 @@ use self::shared::Shared;
 pub use self::status::{StandbyStatus, Status};
 pub use self::subscription::{Horizon, Subscription};
 pub use self::wait::{Canceller, Wait};
+use crate::activity::Feedback;
 use crate::level::Level;
 use crate::limits;
 use crate::lsn::Lsn;
@@ -150,6 +151,15 @@ impl SyncRep {
     /// The connections as `pg_stat_replication` lists them, with the watermarks and the waits.
     pub fn status(&self) -> Status {
         Status::of(&self.shared)
+    }
+
+    /// The oldest hot standby feedback of all the [senders](crate::sender::Sender) there are now.
+    pub fn oldest_feedback(&self) -> Feedback {
+        let activities = self.shared.registry.lock().activities(&self.shared.slots);
+        activities
+            .iter()
+            .map(|activity| activity.feedback)
+            .fold(Feedback::default(), Feedback::oldest)
     }
 
     /// Shuts down: every wait that is not confirmed, now or later, ends as

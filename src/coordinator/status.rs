@@ -2,8 +2,10 @@
 
 use std::fmt;
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::Shared;
+use crate::activity::{Activity, Feedback};
 use crate::level::{ByLevel, Level, Positions};
 use crate::lsn::Lsn;
 use crate::policy::{Policy, Role, SyncState};
@@ -30,13 +32,19 @@ impl Status {
         let registry = shared.registry.lock();
         let term = Arc::clone(registry.term());
         let snapshots = registry.snapshots(&shared.slots);
+        let activities = registry.activities(&shared.slots);
         drop(registry);
 
         let roles = term.policy.roles(&snapshots);
-        let standbys = snapshots.0.into_iter().zip(roles);
+        let standbys = snapshots.0.into_iter().zip(roles).zip(activities);
         Self {
-            standbys: (standbys.map(|((label, data), role)| StandbyStatus { label, data, role }))
-                .collect(),
+            standbys: (standbys.map(|(((label, data), role), activity)| StandbyStatus {
+                label,
+                data,
+                role,
+                activity,
+            }))
+            .collect(),
             policy: term.policy.clone(),
             policy_version: term.version,
             established: shared.queue.marks.get(Mark::Established) >= term.version.get(),
@@ -89,12 +97,14 @@ impl fmt::Display for Status {
         let policy = if policy.is_empty() { "(empty)" } else { &policy };
         writeln!(f, "policy {}; WAL ends at {}", Inert(policy), self.wal_end)?;
 
-        let header = ["name", "state", "write", "flush", "apply", "priority", "sync_state"];
+        let header =
+            ["name", "state", "write", "flush", "apply", "priority", "sync_state", "flush_lag"];
         let mut rows = vec![header.map(String::from).to_vec()];
         for standby in &self.standbys {
             let mut row = vec![Inert(standby.name()).to_string(), standby.data.state.to_string()];
             row.extend(Level::ALL.map(|level| standby.data.positions.get(level).to_string()));
             row.extend([standby.priority().to_string(), standby.sync_state().to_string()]);
+            row.extend(standby.lag(Level::Flush).map(|lag| format!("{lag:.1?}")));
             rows.push(row);
         }
         let mut summary = |title: &str, cell: &dyn Fn(Level) -> String| {
@@ -117,6 +127,8 @@ pub struct StandbyStatus {
     data: SyncRepStandbyData,
     #[cfg_attr(feature = "serde", serde(flatten))]
     role: Role,
+    #[cfg_attr(feature = "serde", serde(flatten))]
+    activity: Activity,
 }
 
 impl StandbyStatus {
@@ -144,5 +156,21 @@ impl StandbyStatus {
     /// The part that it plays in releasing commits.
     pub fn sync_state(&self) -> SyncState {
         self.role.sync_state
+    }
+
+    /// How far its [`Sender`](crate::sender::Sender) has got, or zero without one.
+    pub fn sent(&self) -> Lsn {
+        self.activity.sent
+    }
+
+    /// How long recent WAL took to be acknowledged at `level`. `None` if the standby is idle or
+    /// does not report that level, or without a [`Sender`](crate::sender::Sender).
+    pub fn lag(&self, level: Level) -> Option<Duration> {
+        self.activity.lag_micros.get(level).map(Duration::from)
+    }
+
+    /// Its last hot standby feedback.
+    pub fn feedback(&self) -> Feedback {
+        self.activity.feedback
     }
 }

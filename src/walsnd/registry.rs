@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use super::roster::{Listed, Roster, Term};
 use super::slot::WalSndArray;
+use crate::activity::Activity;
 use crate::limits;
 use crate::policy::Listing;
 use crate::snapshot::{Identity, Interner, Label, Snapshots, SyncRepStandbyData};
@@ -163,6 +164,11 @@ impl Registry {
             labels: listed.iter().map(|(owner, _)| Arc::clone(&owner.label)).collect(),
             listed: listed.into_iter().map(|(_, listed)| listed).collect(),
         })
+    }
+
+    /// In the order of [`Self::snapshots`].
+    pub(crate) fn activities(&self, slots: &WalSndArray) -> Vec<Activity> {
+        self.owners().map(|(slot, _)| slots.activity(slot)).collect()
     }
 
     pub(crate) fn snapshots(&self, slots: &WalSndArray) -> Snapshots {

@@ -2,6 +2,7 @@
 
 use crossbeam_utils::CachePadded;
 
+use crate::activity::Activity;
 use crate::level::Level;
 use crate::lsn::Lsn;
 use crate::snapshot::SyncRepStandbyData;
@@ -10,13 +11,19 @@ use crate::sync::{AtomicU64, Mutex, Ordering};
 
 #[derive(Debug)]
 struct WalSnd {
-    /// `None` while the slot is free.
-    data: Mutex<Option<SyncRepStandbyData>>,
+    contents: Mutex<Contents>,
     /// The positions again, for a look without the mutex. They may be torn or another owner's, so
     /// they may skip work but never release a commit.
     ///
     /// Relaxed: they are written under the mutex, and ordered by the fence before they are read.
     hints: [AtomicU64; 3],
+}
+
+#[derive(Debug, Default)]
+struct Contents {
+    /// `None` while the slot is free.
+    data: Option<SyncRepStandbyData>,
+    activity: Activity,
 }
 
 #[derive(Debug)]
@@ -25,7 +32,7 @@ pub(crate) struct WalSndArray(Box<[CachePadded<WalSnd>]>);
 impl WalSndArray {
     pub(crate) fn new(slots: usize) -> Self {
         let free = |_| WalSnd {
-            data: Mutex::new(None),
+            contents: Mutex::new(Contents::default()),
             hints: std::array::from_fn(|_| AtomicU64::new(0)),
         };
         Self((0..slots).map(free).map(CachePadded::new).collect())
@@ -42,7 +49,7 @@ impl WalSndArray {
         slot: u32,
         connection: ConnectionId,
     ) -> Option<SyncRepStandbyData> {
-        let copy = *self.0[slot as usize].data.lock();
+        let copy = self.0[slot as usize].contents.lock().data;
         copy.filter(|data| data.connection == connection)
     }
 
@@ -50,15 +57,23 @@ impl WalSndArray {
     #[inline]
     pub(crate) fn store(&self, data: &SyncRepStandbyData) {
         let slot = &self.0[data.slot as usize];
-        let mut guard = slot.data.lock();
-        *guard = Some(SyncRepStandbyData { is_me: false, ..*data });
+        let mut guard = slot.contents.lock();
+        guard.data = Some(SyncRepStandbyData { is_me: false, ..*data });
         for (hint, level) in slot.hints.iter().zip(Level::ALL) {
             hint.store(data.positions.get(level).get(), Ordering::Relaxed);
         }
     }
 
     pub(super) fn clear(&self, slot: u32) {
-        *self.0[slot as usize].data.lock() = None;
+        *self.0[slot as usize].contents.lock() = Contents::default();
+    }
+
+    pub(crate) fn activity(&self, slot: u32) -> Activity {
+        self.0[slot as usize].contents.lock().activity
+    }
+
+    pub(crate) fn set_activity(&self, slot: u32, activity: Activity) {
+        self.0[slot as usize].contents.lock().activity = activity;
     }
 
     /// Where `slot` seems to be at `level`.

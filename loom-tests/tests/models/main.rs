@@ -9,6 +9,8 @@ mod events;
 mod liveness;
 mod policy_change;
 mod reconnect;
+mod replslot;
+mod sender;
 mod slot_reuse;
 mod subscription;
 mod waiting;

@@ -1,0 +1,69 @@
+//! What a sender reports about itself, beside the positions that decisions use.
+
+use std::num::NonZeroU64;
+use std::time::Duration;
+
+use crate::level::ByLevel;
+use crate::lsn::Lsn;
+
+/// Hot standby feedback: the oldest transactions whose rows a standby still needs.
+///
+/// Each is a full transaction id, with its epoch in the high 32 bits, so lower is older.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize))]
+pub struct Feedback {
+    xmin: Option<NonZeroU64>,
+    catalog_xmin: Option<NonZeroU64>,
+}
+
+impl Feedback {
+    /// Ids whose low 32 bits are below 3 name no real transaction, and are taken as `None`.
+    pub fn new(xmin: Option<u64>, catalog_xmin: Option<u64>) -> Self {
+        let real = |id: Option<u64>| NonZeroU64::new(id.filter(|&id| id as u32 >= 3)?);
+        Self { xmin: real(xmin), catalog_xmin: real(catalog_xmin) }
+    }
+
+    /// The oldest that the standby's queries need.
+    pub fn xmin(&self) -> Option<u64> {
+        self.xmin.map(u64::from)
+    }
+
+    /// The oldest that its logical replication slots need, in the catalogs.
+    pub fn catalog_xmin(&self) -> Option<u64> {
+        self.catalog_xmin.map(u64::from)
+    }
+
+    pub(crate) fn oldest(self, other: Self) -> Self {
+        let older = |a: Option<NonZeroU64>, b| a.into_iter().chain(b).min();
+        Self {
+            xmin: older(self.xmin, other.xmin),
+            catalog_xmin: older(self.catalog_xmin, other.catalog_xmin),
+        }
+    }
+}
+
+/// In microseconds, at least one, so that a WalSnd slot with three of them fits its padding.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize))]
+pub(crate) struct Lag(NonZeroU64);
+
+impl From<Duration> for Lag {
+    fn from(lag: Duration) -> Self {
+        let micros = u64::try_from(lag.as_micros()).unwrap_or(u64::MAX);
+        Self(NonZeroU64::new(micros).unwrap_or(NonZeroU64::MIN))
+    }
+}
+
+impl From<Lag> for Duration {
+    fn from(lag: Lag) -> Self {
+        Self::from_micros(lag.0.get())
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize))]
+pub(crate) struct Activity {
+    pub(crate) sent: Lsn,
+    pub(crate) lag_micros: ByLevel<Option<Lag>>,
+    pub(crate) feedback: Feedback,
+}

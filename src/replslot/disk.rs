@@ -1,0 +1,146 @@
+//! The directory of slot files. docs/formats.md gives their layout.
+
+use std::fs::{self, File};
+use std::io::{self, ErrorKind, Read, Write};
+use std::path::{Path, PathBuf};
+
+use super::{Record, SlotError};
+use crate::standby::Kind;
+
+const MAGIC: &[u8; 8] = b"SYNCSLOT";
+const VERSION: u32 = 1;
+/// Far above any slot that we write, so that a stray huge file is not read into memory.
+const MOST_BYTES: u64 = 64 << 20;
+
+#[derive(Debug)]
+pub(super) struct Directory {
+    path: PathBuf,
+    /// The operating system lets go of this however the process ends.
+    _lock: File,
+}
+
+impl Directory {
+    pub(super) fn open(path: &Path) -> Result<Self, SlotError> {
+        let path = std::path::absolute(path).map_err(SlotError::io(path))?;
+        let created: Vec<_> = path.ancestors().take_while(|path| !path.exists()).collect();
+        fs::create_dir_all(&path).map_err(SlotError::io(&path))?;
+        created.iter().filter_map(|path| path.parent()).try_for_each(sync_directory)?;
+
+        let lock_path = path.join("lock");
+        let lock = File::options().create(true).truncate(false).write(true).open(&lock_path);
+        let lock = lock.map_err(SlotError::io(&lock_path))?;
+        match fs4::FileExt::try_lock(&lock) {
+            Ok(()) => Ok(Self { path, _lock: lock }),
+            Err(fs4::TryLockError::WouldBlock) => Err(SlotError::Locked(path)),
+            Err(fs4::TryLockError::Error(error)) => Err(SlotError::io(&lock_path)(error)),
+        }
+    }
+
+    /// The prefix keeps a slot called `con` or `nul` from naming a device on Windows.
+    pub(super) fn file(&self, name: &str, extension: &str) -> PathBuf {
+        self.path.join(format!("slot-{name}.{extension}"))
+    }
+
+    pub(super) fn read_all(&self) -> Result<Vec<(String, Record)>, SlotError> {
+        // A predecessor may have died between a rename and its sync. What we read must stay.
+        sync_directory(&self.path)?;
+        let mut slots = Vec::new();
+        for entry in fs::read_dir(&self.path).map_err(SlotError::io(&self.path))? {
+            let path = entry.map_err(SlotError::io(&self.path))?.path();
+            let file_name = path.file_name().and_then(|name| name.to_str()).unwrap_or_default();
+            if let Some(name) =
+                file_name.strip_prefix("slot-").and_then(|n| n.strip_suffix(".state"))
+            {
+                let mut bytes = Vec::new();
+                let read =
+                    File::open(&path).and_then(|f| f.take(MOST_BYTES).read_to_end(&mut bytes));
+                read.map_err(SlotError::io(&path))?;
+                slots.push((name.to_owned(), decode(&path, name, &bytes)?));
+            }
+        }
+        Ok(slots)
+    }
+
+    /// Replaces a slot's file. Whatever happens, it is whole, and either the old or the new.
+    pub(super) fn write(&self, name: &str, record: &Record) -> Result<(), SlotError> {
+        let (temporary, path) = (self.file(name, "tmp"), self.file(name, "state"));
+        let replace = || {
+            let mut file = File::create(&temporary)?;
+            file.write_all(&encode(name, record))?;
+            file.sync_all()?;
+            fs::rename(&temporary, &path)
+        };
+        if let Err(error) = replace() {
+            let _ = fs::remove_file(&temporary);
+            return Err(SlotError::Io { path: temporary, error });
+        }
+        sync_directory(&self.path)
+    }
+
+    pub(super) fn remove(&self, name: &str) -> Result<(), SlotError> {
+        self.clear_spill(name)?;
+        let path = self.file(name, "state");
+        or_absent(fs::remove_file(&path)).map_err(SlotError::io(&path))?;
+        sync_directory(&self.path)
+    }
+
+    pub(super) fn clear_spill(&self, name: &str) -> Result<(), SlotError> {
+        let path = self.file(name, "spill");
+        or_absent(fs::remove_dir_all(&path)).map_err(SlotError::io(&path))
+    }
+}
+
+fn or_absent(removed: io::Result<()>) -> io::Result<()> {
+    removed.or_else(|error| if error.kind() == ErrorKind::NotFound { Ok(()) } else { Err(error) })
+}
+
+fn sync_directory(path: &Path) -> Result<(), SlotError> {
+    // Windows cannot open a directory as a file.
+    if cfg!(unix) {
+        File::open(path).and_then(|directory| directory.sync_all()).map_err(SlotError::io(path))?;
+    }
+    Ok(())
+}
+
+fn encode(name: &str, record: &Record) -> Vec<u8> {
+    let Record { kind, lost, restart, confirmed, attachment } = record;
+    let mut bytes = [
+        &MAGIC[..],
+        &VERSION.to_be_bytes(),
+        &[u8::from(*kind == Kind::Logical), u8::from(*lost), name.len() as u8],
+        &restart.get().to_be_bytes(),
+        &confirmed.get().to_be_bytes(),
+        name.as_bytes(),
+        attachment,
+    ]
+    .concat();
+    bytes.extend(crc32fast::hash(&bytes).to_be_bytes());
+    bytes
+}
+
+fn decode(path: &Path, name: &str, bytes: &[u8]) -> Result<Record, SlotError> {
+    let damaged = || SlotError::Damaged(path.to_owned());
+    // Every version starts and ends alike, so damage is never mistaken for a later release.
+    let (version, body) = (bytes.split_last_chunk())
+        .filter(|(checked, checksum)| crc32fast::hash(checked).to_be_bytes() == **checksum)
+        .and_then(|(checked, _)| checked.strip_prefix(MAGIC)?.split_first_chunk())
+        .ok_or_else(damaged)?;
+    match u32::from_be_bytes(*version) {
+        VERSION => decode_body(name, body).ok_or_else(damaged),
+        version => Err(SlotError::UnknownVersion { path: path.to_owned(), version }),
+    }
+}
+
+fn decode_body(name: &str, body: &[u8]) -> Option<Record> {
+    let (&[kind, lost, name_bytes], rest) = body.split_first_chunk()?;
+    let (restart, rest) = rest.split_first_chunk()?;
+    let (confirmed, rest) = rest.split_first_chunk()?;
+    let (stored_name, attachment) = rest.split_at_checked(name_bytes.into())?;
+    (stored_name == name.as_bytes()).then_some(Record {
+        kind: *[Kind::Physical, Kind::Logical].get(usize::from(kind))?,
+        lost: lost != 0,
+        restart: u64::from_be_bytes(*restart).into(),
+        confirmed: u64::from_be_bytes(*confirmed).into(),
+        attachment: attachment.into(),
+    })
+}

@@ -1,0 +1,103 @@
+//! The exclusive use of one slot.
+
+use super::store::{Slot, Table};
+use super::{SlotError, SlotInfo, SlotStore};
+use crate::lsn::Lsn;
+use crate::standby::Kind;
+
+/// The right to move one replication slot, until it is dropped or [taken over].
+///
+/// Dropping it does no I/O. A temporary slot goes with it.
+///
+/// [taken over]: SlotStore::take_over
+#[derive(Debug)]
+#[must_use = "dropping the lease frees the slot for others"]
+pub struct Lease {
+    pub(super) store: SlotStore,
+    pub(super) name: String,
+    pub(super) generation: u64,
+}
+
+impl Lease {
+    fn slot<'a>(&self, table: &'a mut Table) -> Result<&'a mut Slot, SlotError> {
+        let slot = table.slots.get_mut(&self.name);
+        slot.filter(|slot| slot.holder.as_ref().is_some_and(|held| held.0 == self.generation))
+            .ok_or_else(|| SlotError::Displaced(self.name.clone()))
+    }
+
+    fn live_slot<'a>(&self, table: &'a mut Table) -> Result<&'a mut Slot, SlotError> {
+        let slot = Some(self.slot(table)?).filter(|slot| !slot.record.lost);
+        slot.ok_or_else(|| SlotError::Lost(self.name.clone()))
+    }
+
+    /// The slot as it is now.
+    ///
+    /// # Errors
+    ///
+    /// If it has been taken over.
+    pub fn info(&self) -> Result<SlotInfo, SlotError> {
+        Ok(self.slot(&mut self.store.0.table.lock())?.info(&self.name))
+    }
+
+    /// Checks that a consumer that has everything up to `from` can go on without a gap.
+    ///
+    /// # Errors
+    ///
+    /// [`SlotError::Gap`] if the WAL there is trimmed or, for a logical slot, the commits there are
+    /// already acknowledged. Also if the slot is lost or has been taken over.
+    pub fn check_resume(&self, from: Lsn) -> Result<(), SlotError> {
+        let mut table = self.store.0.table.lock();
+        let record = &self.live_slot(&mut table)?.record;
+        let oldest = if record.kind == Kind::Logical { record.confirmed } else { table.oldest_wal };
+        if from < oldest { Err(SlotError::Gap { wanted: from, oldest }) } else { Ok(()) }
+    }
+
+    /// Moves the positions forward, in memory. Lower ones are ignored, and `restart` goes no
+    /// further than `confirmed`. For a physical slot, give the standby's flush as both.
+    ///
+    /// # Errors
+    ///
+    /// If the slot is lost or has been taken over.
+    pub fn advance(&self, restart: Lsn, confirmed: Lsn) -> Result<(), SlotError> {
+        let mut table = self.store.0.table.lock();
+        let record = &mut self.live_slot(&mut table)?.record;
+        record.confirmed = record.confirmed.max(confirmed);
+        record.restart = record.restart.max(restart.min(record.confirmed));
+        Ok(())
+    }
+
+    /// Makes the positions durable. Only then do they let WAL go.
+    ///
+    /// # Errors
+    ///
+    /// If the write fails, which leaves the old state whole, or the slot has been taken over.
+    pub fn sync(&self) -> Result<(), SlotError> {
+        let disk = self.store.0.disk.lock();
+        self.slot(&mut self.store.0.table.lock())?;
+        self.store.0.sync(&disk, &self.name)
+    }
+
+    /// Deletes the slot.
+    ///
+    /// # Errors
+    ///
+    /// If its file cannot be removed, or it has been taken over.
+    pub fn remove(self) -> Result<(), SlotError> {
+        let disk = self.store.0.disk.lock();
+        self.slot(&mut self.store.0.table.lock())?;
+        disk.remove(&self.name)?;
+        self.store.0.table.lock().slots.remove(&self.name);
+        Ok(())
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        let mut table = self.store.0.table.lock();
+        let Ok(slot) = self.slot(&mut table) else { return };
+        slot.holder = None;
+        if slot.temporary {
+            table.slots.remove(&self.name);
+        }
+    }
+}

@@ -1,0 +1,126 @@
+//! Replication slots: named positions that keep WAL for a consumer, across restarts.
+//!
+//! They are unrelated to WalSnd slots. The methods that touch the disk block until it has synced.
+//!
+//! ```
+//! use syncrep::Lsn;
+//! use syncrep::replslot::{NewSlot, SlotStore};
+//!
+//! # let directory = tempfile::tempdir()?;
+//! let store = SlotStore::open(&directory, Lsn::ZERO)?;
+//! let lease = store.create(NewSlot::physical("standby_a", Lsn::new(100)), "10.0.0.7")?;
+//!
+//! lease.advance(Lsn::new(300), Lsn::new(300))?;
+//! assert_eq!(store.trim(Lsn::new(500)), Lsn::new(100));
+//! lease.sync()?;
+//! assert_eq!(store.trim(Lsn::new(500)), Lsn::new(300));
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+
+mod disk;
+mod error;
+mod lease;
+mod store;
+
+use std::sync::Arc;
+
+pub use self::error::SlotError;
+pub use self::lease::Lease;
+pub use self::store::SlotStore;
+use crate::lsn::Lsn;
+use crate::standby::Kind;
+
+/// What is stored of a slot.
+#[derive(Clone, Debug, PartialEq, Eq)]
+struct Record {
+    kind: Kind,
+    lost: bool,
+    restart: Lsn,
+    confirmed: Lsn,
+    /// A subscription's state, so that it and the positions are replaced in one step.
+    attachment: Arc<[u8]>,
+}
+
+/// All that a slot is [created](SlotStore::create) with.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct NewSlot {
+    name: String,
+    temporary: bool,
+    record: Record,
+}
+
+impl NewSlot {
+    /// A persistent slot that keeps the WAL from `restart`.
+    ///
+    /// As in PostgreSQL, a name is 1 to 63 lower-case letters, digits and underscores.
+    pub fn physical(name: impl Into<String>, restart: Lsn) -> Self {
+        Self::new(name.into(), Kind::Physical, restart, restart)
+    }
+
+    /// A persistent slot that decodes from `restart`, and delivers the commits after `confirmed`.
+    pub fn logical(name: impl Into<String>, restart: Lsn, confirmed: Lsn) -> Self {
+        Self::new(name.into(), Kind::Logical, restart.min(confirmed), confirmed)
+    }
+
+    fn new(name: String, kind: Kind, restart: Lsn, confirmed: Lsn) -> Self {
+        let record = Record { kind, lost: false, restart, confirmed, attachment: Arc::new([]) };
+        Self { name, temporary: false, record }
+    }
+
+    /// With `true`, the slot is never written to disk, and goes with its lease.
+    pub fn temporary(mut self, temporary: bool) -> Self {
+        self.temporary = temporary;
+        self
+    }
+}
+
+/// A replication slot at one moment.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize))]
+pub struct SlotInfo {
+    name: String,
+    kind: Kind,
+    temporary: bool,
+    lost: bool,
+    restart: Lsn,
+    confirmed: Lsn,
+    holder: Option<String>,
+}
+
+impl SlotInfo {
+    /// The slot's name.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// What its consumer streams.
+    pub fn kind(&self) -> Kind {
+        self.kind
+    }
+
+    /// Whether it goes with its lease.
+    pub fn is_temporary(&self) -> bool {
+        self.temporary
+    }
+
+    /// Whether its WAL has been given up. It can then only be removed.
+    pub fn is_lost(&self) -> bool {
+        self.lost
+    }
+
+    /// The oldest WAL that its consumer needs, synced or not.
+    pub fn restart(&self) -> Lsn {
+        self.restart
+    }
+
+    /// How far its consumer has acknowledged, synced or not.
+    pub fn confirmed(&self) -> Lsn {
+        self.confirmed
+    }
+
+    /// What the holder of its lease called itself.
+    pub fn holder(&self) -> Option<&str> {
+        self.holder.as_deref()
+    }
+}

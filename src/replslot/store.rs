@@ -1,0 +1,221 @@
+//! The set of slots, and the line below which WAL may go.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::sync::Arc;
+
+use super::disk::Directory;
+use super::{Lease, NewSlot, Record, SlotError, SlotInfo};
+use crate::lsn::Lsn;
+use crate::sync::Mutex;
+use crate::text::excerpt;
+
+/// The replication slots of one log, in a directory that it has to itself. Cheap to clone.
+#[derive(Clone, Debug)]
+pub struct SlotStore(pub(super) Arc<Inner>);
+
+#[derive(Debug)]
+pub(super) struct Inner {
+    /// Taken first, and held across a write, a creation, a takeover or a trim. So none of those
+    /// overlap, and a displaced holder's write cannot land late.
+    pub(super) disk: Mutex<Directory>,
+    /// Never held across I/O, so that no reply waits for a sync.
+    pub(super) table: Mutex<Table>,
+}
+
+#[derive(Debug)]
+pub(super) struct Table {
+    pub(super) slots: BTreeMap<String, Slot>,
+    /// The host may have removed the WAL below this.
+    pub(super) oldest_wal: Lsn,
+    cap: Option<u64>,
+    generations: u64,
+}
+
+#[derive(Debug)]
+pub(super) struct Slot {
+    pub(super) record: Record,
+    /// What a crash would go back to.
+    synced: Record,
+    pub(super) temporary: bool,
+    /// The lease's generation, and its holder's name.
+    pub(super) holder: Option<(u64, String)>,
+}
+
+impl Slot {
+    fn new(record: Record, temporary: bool) -> Self {
+        Self { synced: record.clone(), record, temporary, holder: None }
+    }
+
+    fn needs(&self) -> Option<Lsn> {
+        let record = if self.temporary { &self.record } else { &self.synced };
+        (!self.record.lost).then_some(record.restart)
+    }
+
+    pub(super) fn info(&self, name: &str) -> SlotInfo {
+        let Record { kind, lost, restart, confirmed, .. } = self.record;
+        let (name, holder) = (name.to_owned(), self.holder.clone().map(|(_, holder)| holder));
+        SlotInfo { name, kind, temporary: self.temporary, lost, restart, confirmed, holder }
+    }
+}
+
+impl SlotStore {
+    /// Opens `directory`, creating it if need be. The host's log starts at `oldest_wal`; a slot
+    /// that needs more is lost.
+    ///
+    /// # Errors
+    ///
+    /// If the directory is in use, or a slot's file cannot be read. No file is changed.
+    pub fn open(directory: impl AsRef<Path>, oldest_wal: Lsn) -> Result<Self, SlotError> {
+        let directory = Directory::open(directory.as_ref())?;
+        let slots = directory.read_all()?.into_iter().map(|(name, record)| {
+            let lost = record.lost || record.restart < oldest_wal;
+            (name, Slot::new(Record { lost, ..record }, false))
+        });
+        let table = Table { slots: slots.collect(), oldest_wal, cap: None, generations: 0 };
+        Ok(Self(Arc::new(Inner { disk: Mutex::new(directory), table: Mutex::new(table) })))
+    }
+
+    /// Creates a slot, complete and durable in one step, and leases it to `holder`.
+    ///
+    /// # Errors
+    ///
+    /// If the name is invalid or taken, its WAL has been [trimmed](Self::trim), or the write fails.
+    pub fn create(&self, slot: NewSlot, holder: &str) -> Result<Lease, SlotError> {
+        let NewSlot { name, temporary, record } = slot;
+        let is_allowed = |byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'_');
+        if !(1..=63).contains(&name.len()) || !name.bytes().all(is_allowed) {
+            return Err(SlotError::InvalidName(excerpt(&name)));
+        }
+        let disk = self.0.disk.lock();
+        let table = self.0.table.lock();
+        if table.slots.contains_key(&name) {
+            return Err(SlotError::AlreadyExists(name));
+        }
+        if record.restart < table.oldest_wal {
+            return Err(SlotError::Gap { wanted: record.restart, oldest: table.oldest_wal });
+        }
+        drop(table);
+        if !temporary {
+            disk.write(&name, &record).inspect_err(|_| drop(disk.remove(&name)))?;
+        }
+        let mut table = self.0.table.lock();
+        table.slots.insert(name.clone(), Slot::new(record, temporary));
+        self.lease(&mut table, &name, holder, false)
+    }
+
+    /// Leases a slot to `holder`, which is a name for people to read.
+    ///
+    /// # Errors
+    ///
+    /// If there is no such slot, or it is in use.
+    pub fn acquire(&self, name: &str, holder: &str) -> Result<Lease, SlotError> {
+        self.lease(&mut self.0.table.lock(), name, holder, false)
+    }
+
+    /// Leases a slot even if it is in use. Once this returns, the old lease can change nothing.
+    ///
+    /// # Errors
+    ///
+    /// If there is no such slot.
+    pub fn take_over(&self, name: &str, holder: &str) -> Result<Lease, SlotError> {
+        let _no_write_in_flight = self.0.disk.lock();
+        self.lease(&mut self.0.table.lock(), name, holder, true)
+    }
+
+    fn lease(
+        &self,
+        table: &mut Table,
+        name: &str,
+        holder: &str,
+        force: bool,
+    ) -> Result<Lease, SlotError> {
+        let slot = table.slots.get_mut(name).ok_or_else(|| SlotError::NotFound(excerpt(name)))?;
+        if let Some((_, holder)) = slot.holder.as_ref().filter(|_| !force) {
+            return Err(SlotError::InUse { slot: name.to_owned(), holder: holder.clone() });
+        }
+        table.generations += 1;
+        slot.holder = Some((table.generations, holder.to_owned()));
+        Ok(Lease { store: self.clone(), name: name.to_owned(), generation: table.generations })
+    }
+
+    /// Every slot, by name.
+    pub fn list(&self) -> Vec<SlotInfo> {
+        self.0.table.lock().slots.iter().map(|(name, slot)| slot.info(name)).collect()
+    }
+
+    /// Makes every slot's positions durable, leased or not.
+    ///
+    /// # Errors
+    ///
+    /// If a write fails. The other slots are still synced.
+    pub fn sync(&self) -> Result<(), SlotError> {
+        let disk = self.0.disk.lock();
+        let names: Vec<_> = self.0.table.lock().slots.keys().cloned().collect();
+        names.iter().map(|name| self.0.sync(&disk, name)).fold(Ok(()), Result::and)
+    }
+
+    /// Limits how many bytes a slot may keep beyond what [`trim`](Self::trim) is asked to. One
+    /// that needs more is marked lost rather than left to fill the disk. By default there is no cap.
+    pub fn set_cap(&self, bytes: Option<u64>) {
+        self.0.table.lock().cap = bytes;
+    }
+
+    /// Given that the host itself needs nothing below `wanted`, returns the position below which
+    /// it may remove WAL. From then on, no slot can be created below that.
+    ///
+    /// It goes by each slot's last *synced* position, since that is where a crash would put it.
+    #[must_use]
+    pub fn trim(&self, wanted: Lsn) -> Lsn {
+        let disk = self.0.disk.lock();
+        let table = self.0.table.lock();
+        let line = Lsn::new(table.cap.map_or(0, |cap| wanted.get().saturating_sub(cap)));
+        let is_over = |slot: &Slot| slot.needs().is_some_and(|needs| needs < line);
+        let over = table.slots.iter().filter(|(_, slot)| is_over(slot));
+        let over: Vec<_> = over.map(|(name, _)| name.clone()).collect();
+        drop(table);
+
+        // Failed writes must not stop this, as a full disk is what the cap is for. If the mark does
+        // not reach the disk, `open` finds the slot lost by its position.
+        for name in over {
+            let _ = self.0.sync(&disk, &name);
+            if let Some(slot) = self.0.table.lock().slots.get_mut(&name) {
+                slot.record.lost = is_over(slot);
+                #[cfg(feature = "tracing")]
+                if slot.record.lost {
+                    tracing::warn!(slot = name, "replication slot is lost: it passed the cap");
+                }
+            }
+            let _ = self.0.sync(&disk, &name);
+        }
+
+        let mut table = self.0.table.lock();
+        let needed = table.slots.values().filter_map(Slot::needs).fold(wanted, Lsn::min);
+        table.oldest_wal = table.oldest_wal.max(needed);
+        needed
+    }
+}
+
+impl Inner {
+    pub(super) fn sync(&self, disk: &Directory, name: &str) -> Result<(), SlotError> {
+        let table = self.table.lock();
+        let slot =
+            table.slots.get(name).filter(|slot| !slot.temporary && slot.record != slot.synced);
+        let Some(record) = slot.map(|slot| slot.record.clone()) else { return Ok(()) };
+        drop(table);
+        self.write(disk, name, record)
+    }
+
+    pub(super) fn write(
+        &self,
+        disk: &Directory,
+        name: &str,
+        record: Record,
+    ) -> Result<(), SlotError> {
+        disk.write(name, &record)?;
+        if let Some(slot) = self.table.lock().slots.get_mut(name) {
+            slot.synced = record;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,59 @@
+//! Turns a standby's positions into how long ago the sender first had that WAL.
+
+use std::collections::VecDeque;
+use std::time::{Duration, Instant};
+
+use crate::lsn::Lsn;
+
+const MOST_SAMPLES: usize = 512;
+
+/// When the end of the WAL was where, oldest first.
+#[derive(Debug, Default)]
+pub(super) struct History(VecDeque<(Lsn, Instant)>);
+
+impl History {
+    pub(super) fn record(&mut self, wal_end: Lsn, now: Instant) {
+        if self.0.len() == MOST_SAMPLES {
+            // Thinning, unlike dropping the oldest, lets a stuck standby's lag keep growing.
+            let mut keep = [true, false].into_iter().cycle();
+            self.0.retain(|_| keep.next() == Some(true));
+        }
+        self.0.push_back((wal_end, now));
+    }
+
+    /// The lag of a standby that has moved from `before` to `at`, if that says anything new.
+    pub(super) fn lag(&self, before: Lsn, at: Lsn, now: Instant) -> Option<Duration> {
+        let passed = self.0.partition_point(|&(lsn, _)| lsn <= at);
+        let previous = passed.checked_sub(1).map(|index| self.0[index]);
+        let written = match (previous, self.0.get(passed)) {
+            (Some((lsn, time)), _) if lsn > before => time,
+            (Some((low, earlier)), Some(&(high, later))) => {
+                let share = (at.get() - low.get()) as f64 / (high.get() - low.get()) as f64;
+                earlier + later.saturating_duration_since(earlier).mul_f64(share)
+            }
+            (_, next) => next?.1,
+        };
+        now.checked_duration_since(written)
+    }
+
+    /// Keeps one sample at or below `lsn`, to interpolate from.
+    pub(super) fn forget_before(&mut self, lsn: Lsn) {
+        let passed = self.0.partition_point(|&(sample, _)| sample <= lsn);
+        self.0.drain(..passed.saturating_sub(1));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_stuck_standby_costs_bounded_memory_and_keeps_its_lag() {
+        let (mut history, start) = (History::default(), Instant::now());
+        let at = |seconds| start + Duration::from_secs(seconds);
+        (1..100_000).for_each(|n| history.record(Lsn::new(n + 1), at(n)));
+        assert!(history.0.len() <= MOST_SAMPLES);
+        let stuck = Lsn::new(1);
+        assert_eq!(history.lag(stuck, stuck, at(100_001)), Some(Duration::from_secs(100_000)));
+    }
+}

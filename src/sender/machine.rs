@@ -1,0 +1,215 @@
+//! The states of a sender, from startup to stopping.
+
+use std::task::{Poll, Waker};
+use std::time::Instant;
+
+use super::stream::Stream;
+use super::{Config, Disconnect, Output, StandbyMessage, Step};
+use crate::activity::{Activity, Feedback};
+use crate::coordinator::{SenderHandle, Subscription, SyncRep};
+use crate::level::Positions;
+use crate::lsn::Lsn;
+use crate::standby::{Standby, State};
+use crate::walsnd::RegisterError;
+
+/// Runs one standby's connection, and owns its WalSnd slot. See the [module](super).
+#[derive(Debug)]
+pub struct Sender {
+    handle: SenderHandle,
+    config: Config,
+    wal: Subscription,
+    /// The last value of `wal`.
+    sendable: Lsn,
+    stream: Option<Stream>,
+    feedback: Feedback,
+    stopping: bool,
+    disconnect: Option<Disconnect>,
+}
+
+impl Sender {
+    /// Registers `standby`, in the startup state whatever it says.
+    ///
+    /// # Errors
+    ///
+    /// As for [`SyncRep::register`].
+    pub fn new(rep: &SyncRep, standby: Standby, config: Config) -> Result<Self, RegisterError> {
+        let voting = standby.voting && config.held_back_to.is_none();
+        Ok(Self {
+            handle: rep.register(standby.state(State::Startup).voting(voting))?,
+            wal: (config.held_back_to)
+                .map_or_else(|| rep.subscribe_wal_end(), |to| rep.subscribe(to)),
+            config,
+            sendable: Lsn::ZERO,
+            stream: None,
+            feedback: Feedback::default(),
+            stopping: false,
+            disconnect: None,
+        })
+    }
+
+    /// Its hold on the WalSnd slot, for the name and a snapshot.
+    pub fn handle(&self) -> &SenderHandle {
+        &self.handle
+    }
+
+    /// Gives the standby a vote or takes it away. One that is held back never gets one.
+    pub fn set_voting(&mut self, voting: bool) {
+        let may_vote = self.config.held_back_to.is_none() && self.disconnect.is_none();
+        self.handle.set_voting(voting && may_vote);
+    }
+
+    /// Shows the connection as sending a base backup, until [`reset`](Self::reset).
+    pub fn start_backup(&mut self) {
+        self.reset();
+        self.handle.set_state(State::Backup);
+    }
+
+    /// Starts to stream from `from`, in the catch-up state. The timeout runs from `now`.
+    pub fn start(&mut self, from: Lsn, now: Instant) {
+        self.start_until(from, Lsn::MAX, now);
+    }
+
+    /// Like [`start`](Self::start), for a timeline that ends at `until`. Replies count no further.
+    pub fn start_until(&mut self, from: Lsn, until: Lsn, now: Instant) {
+        self.reset();
+        let mut stream = Stream::new(from, until, now);
+        if self.sendable > from {
+            stream.history.record(self.sendable, now);
+        }
+        self.stream = Some(stream);
+        self.handle.set_state(State::Catchup);
+        self.publish_activity();
+    }
+
+    /// Goes back to startup, as after CopyDone. Positions are forgotten: they carry no timeline.
+    pub fn reset(&mut self) {
+        self.stream = None;
+        self.handle.set_state(State::Startup);
+        self.vote(Positions::default());
+        self.publish_activity();
+    }
+
+    /// Shuts down once the standby has all the WAL. Call it after the last WAL is published.
+    ///
+    /// Closing the coordinator does this too, but then the last replies confirm nothing.
+    pub fn stop(&mut self) {
+        self.stopping = true;
+    }
+
+    /// The output for the WAL up to `lsn` is queued, and tells the standby of that position.
+    pub fn sent(&mut self, lsn: Lsn) {
+        self.advance(lsn, true);
+    }
+
+    /// The WAL up to `lsn` is dealt with, but its end gave no output, as an empty transaction
+    /// gives none. The next [`poll`](Self::poll) announces the position.
+    pub fn skipped(&mut self, lsn: Lsn) {
+        self.advance(lsn, false);
+    }
+
+    fn advance(&mut self, lsn: Lsn, with_output: bool) {
+        if let Some(stream) = &mut self.stream {
+            stream.advance(lsn, with_output);
+            self.publish_activity();
+        }
+    }
+
+    /// Takes a message from the standby, and releases what it confirms. Outside a stream, it is
+    /// ignored. If it must end the connection, the next [`poll`](Self::poll) says so.
+    pub fn receive(&mut self, message: StandbyMessage, now: Instant) {
+        let Some(stream) = self.stream.as_mut().filter(|_| self.disconnect.is_none()) else {
+            return;
+        };
+        stream.heard(now);
+        match message {
+            StandbyMessage::Reply { positions, reply_requested, .. } => {
+                stream.replied(positions, reply_requested, now);
+                self.count_reply();
+            }
+            StandbyMessage::Feedback { feedback, .. } => self.feedback = feedback,
+        }
+        self.publish_activity();
+    }
+
+    fn count_reply(&mut self) {
+        if let Some(stream) = &self.stream {
+            let end = if self.config.allow_ahead { self.handle.rep().wal_end() } else { Lsn::MAX };
+            self.vote(stream.reported.min(Positions::all(end.min(stream.until))));
+        }
+    }
+
+    fn vote(&mut self, positions: Positions) {
+        if positions != self.handle.snapshot().positions() {
+            if let Err(error) = self.handle.reply(positions) {
+                self.fail(Disconnect::BeyondWalEnd(error));
+            }
+        }
+    }
+
+    /// The vote goes at once, so that no commit waits for the host to drop us.
+    fn fail(&mut self, why: Disconnect) {
+        self.disconnect.get_or_insert(why);
+        self.handle.set_voting(false);
+    }
+
+    /// Says what to do next. Pass in the messages that have arrived first, or they cannot hold
+    /// off the timeout. `waker` is woken when there is more to send.
+    pub fn poll(&mut self, now: Instant, output: Output, waker: &Waker) -> Step {
+        if self.stream.as_ref().is_some_and(|stream| stream.has_timed_out(&self.config, now)) {
+            self.fail(Disconnect::TimedOut);
+        }
+        self.follow_wal(now, waker);
+        if let Some(why) = &self.disconnect {
+            return Step::Disconnect(why.clone());
+        }
+        let Some(stream) = &mut self.stream else {
+            return if self.stopping {
+                Step::Disconnect(Disconnect::Stopped)
+            } else {
+                Step::Sleep(None)
+            };
+        };
+
+        let unsent = stream.sent..self.sendable.min(stream.until);
+        let is_drained = unsent.is_empty() && output == Output::Ready;
+        if is_drained || self.handle.snapshot().state().may_vote() {
+            self.handle.set_state(if self.stopping { State::Stopping } else { State::Streaming });
+        }
+        let is_shutting_down = self.stopping && is_drained;
+        if is_shutting_down && stream.is_acknowledged() {
+            return Step::Disconnect(Disconnect::Stopped);
+        }
+        match stream.sleep_deadline(&self.config, now, output, is_shutting_down) {
+            Err(reply_requested) => Step::Keepalive { position: stream.sent, reply_requested },
+            Ok(_) if !unsent.is_empty() && output == Output::Ready => Step::Send(unsent),
+            Ok(_) if stream.sent >= stream.until && stream.until != Lsn::MAX => {
+                self.reset();
+                Step::EndOfStream
+            }
+            Ok(deadline) => Step::Sleep(deadline),
+        }
+    }
+
+    fn follow_wal(&mut self, now: Instant, waker: &Waker) {
+        let before = self.sendable;
+        while let Poll::Ready(horizon) = self.wal.poll_with(waker) {
+            let Some(horizon) = horizon else {
+                self.stopping = true;
+                break;
+            };
+            self.sendable = horizon.lsn();
+        }
+        if let Some(stream) = self.stream.as_mut().filter(|_| self.sendable > before) {
+            stream.history.record(self.sendable, now);
+            if self.config.allow_ahead {
+                self.count_reply();
+            }
+        }
+    }
+
+    fn publish_activity(&self) {
+        let progress = self.stream.as_ref().map(|stream| (stream.sent, stream.lags));
+        let (sent, lag_micros) = progress.unwrap_or_default();
+        self.handle.set_activity(Activity { sent, lag_micros, feedback: self.feedback });
+    }
+}

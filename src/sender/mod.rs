@@ -1,0 +1,141 @@
+//! The sender's side of a standby's connection: a state machine with no I/O and no clock.
+//!
+//! The host calls [`Sender::poll`] in a loop and does what each [`Step`] says, and passes in what
+//! the standby sends. That works alike on a thread, in a tokio task or in a simulator.
+//!
+//! ```
+//! use std::{task::Waker, time::Instant};
+//! use syncrep::sender::{Config, Output, Sender, Step};
+//! use syncrep::{Lsn, Standby, SyncRep};
+//!
+//! let rep = SyncRep::new("a".parse()?, Lsn::new(100), 4)?;
+//! let mut sender = Sender::new(&rep, Standby::new("a"), Config::default())?;
+//! let now = Instant::now();
+//! sender.start(Lsn::new(40), now);
+//!
+//! assert_eq!(sender.poll(now, Output::Ready, Waker::noop()), Step::Send(Lsn::new(40)..Lsn::new(100)));
+//! sender.sent(Lsn::new(100));
+//! assert!(matches!(sender.poll(now, Output::Ready, Waker::noop()), Step::Sleep(_)));
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+
+mod lag;
+mod machine;
+mod stream;
+mod wire;
+
+use std::fmt;
+use std::ops::Range;
+use std::time::{Duration, Instant};
+
+pub use self::machine::Sender;
+pub use self::wire::{DecodeError, SenderMessage, StandbyMessage, Timestamp};
+use crate::coordinator::BeyondWalEnd;
+use crate::level::Level;
+use crate::lsn::Lsn;
+
+/// How a [`Sender`] behaves.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[must_use]
+pub struct Config {
+    timeout: Option<Duration>,
+    announcements_request_reply: bool,
+    held_back_to: Option<Level>,
+    allow_ahead: bool,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self {
+            timeout: Some(Duration::from_secs(60)),
+            announcements_request_reply: false,
+            held_back_to: None,
+            allow_ahead: false,
+        }
+    }
+}
+
+impl Config {
+    /// `wal_sender_timeout`, by default a minute. After half of it in silence the standby is
+    /// pinged, and after all of it the connection ends. Zero turns both off.
+    pub fn timeout(mut self, timeout: Duration) -> Self {
+        self.timeout = Some(timeout).filter(|timeout| !timeout.is_zero());
+        self
+    }
+
+    /// Has the keepalives that announce [skipped](Sender::skipped) WAL ask for a reply. Some
+    /// clients, `pg_recvlogical` among them, otherwise ignore them and hold commits up.
+    pub fn announcements_request_reply(mut self, request: bool) -> Self {
+        self.announcements_request_reply = request;
+        self
+    }
+
+    /// Sends only what is confirmed at `level`, as [`subscribe`](crate::SyncRep::subscribe) yields
+    /// it. Such a sender never votes, since it would be waiting for itself.
+    pub fn held_back_to(mut self, level: Level) -> Self {
+        self.held_back_to = Some(level);
+        self
+    }
+
+    /// Counts a reply beyond the end of WAL up to that end, and further as it grows, instead of
+    /// ending the connection.
+    ///
+    /// Only for a host that is itself a copy, and knows that the standby is on the same timeline.
+    pub fn allow_ahead(mut self, allow: bool) -> Self {
+        self.allow_ahead = allow;
+        self
+    }
+}
+
+/// Whether the connection can take more.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Output {
+    /// All earlier output has been handed to the network.
+    Ready,
+    /// Some is still queued. No WAL is offered, but timers run.
+    Blocked,
+}
+
+/// What the host must do next, before it [polls](Sender::poll) again.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[must_use]
+pub enum Step {
+    /// Deal with this WAL, or with its start, and say how far through [`Sender::sent`] or
+    /// [`Sender::skipped`].
+    Send(Range<Lsn>),
+    /// Queue a [keepalive](SenderMessage::Keepalive), behind all earlier output.
+    Keepalive {
+        /// How far the sender has got.
+        position: Lsn,
+        /// Whether the standby should reply at once.
+        reply_requested: bool,
+    },
+    /// Wait for the waker, a message, room to write, or this deadline if there is one.
+    Sleep(Option<Instant>),
+    /// A [bounded stream](Sender::start_until) is complete, and the sender is back in startup.
+    EndOfStream,
+    /// Close the connection, and drop the sender.
+    Disconnect(Disconnect),
+}
+
+/// Why a connection must end.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Disconnect {
+    /// The sender was [stopped](Sender::stop), and the standby has all that was sent.
+    Stopped,
+    /// The standby was silent for the whole [timeout](Config::timeout).
+    TimedOut,
+    /// The standby has another history.
+    BeyondWalEnd(BeyondWalEnd),
+}
+
+impl fmt::Display for Disconnect {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Stopped => write!(f, "the server is shutting down"),
+            Self::TimedOut => write!(f, "the standby did not reply in time"),
+            Self::BeyondWalEnd(error) => error.fmt(f),
+        }
+    }
+}

@@ -1,0 +1,352 @@
+//! The sender's state machine, on a virtual clock.
+
+mod support;
+
+use std::collections::VecDeque;
+use std::time::{Duration, Instant};
+
+use fastrand::Rng;
+use support::*;
+use syncrep::sender::{Config, Disconnect, Output, Sender, StandbyMessage, Step, Timestamp};
+use syncrep::{Feedback, Level, Lsn, Positions, Standby, State, SyncRep};
+
+/// A sender with a timeout of 1,000 ms. Times are in milliseconds from its start.
+struct Rig {
+    rep: SyncRep,
+    sender: Sender,
+    epoch: Instant,
+    wakes: Wakes,
+}
+
+fn config() -> Config {
+    Config::default().timeout(Duration::from_secs(1))
+}
+
+fn keepalive(position: u64, reply_requested: bool) -> Step {
+    Step::Keepalive { position: position.into(), reply_requested }
+}
+
+fn send(from: u64, to: u64) -> Step {
+    Step::Send(from.into()..to.into())
+}
+
+impl Rig {
+    /// The WAL ends at 100, and the stream starts at `from`.
+    fn new(from: u64, config: Config) -> Self {
+        Self::on(&SyncRep::new(policy("a"), Lsn::new(100), 4).unwrap(), "a", from, config)
+    }
+
+    fn on(rep: &SyncRep, name: &str, from: u64, config: Config) -> Self {
+        let (mut sender, epoch) =
+            (Sender::new(rep, Standby::new(name), config).unwrap(), Instant::now());
+        sender.start(from.into(), epoch);
+        Self { rep: rep.clone(), sender, epoch, wakes: Wakes::default() }
+    }
+
+    fn time(&self, millis: u64) -> Instant {
+        self.epoch + Duration::from_millis(millis)
+    }
+
+    fn poll(&mut self, millis: u64) -> Step {
+        self.poll_when(millis, Output::Ready)
+    }
+
+    fn poll_when(&mut self, millis: u64, output: Output) -> Step {
+        self.sender.poll(self.time(millis), output, &self.wakes.waker())
+    }
+
+    #[track_caller]
+    fn sleeps(&mut self, millis: u64, until: u64) {
+        assert_eq!(self.poll(millis), Step::Sleep(Some(self.time(until))));
+    }
+
+    fn reply(&mut self, millis: u64, positions: Positions, reply_requested: bool) {
+        let reply =
+            StandbyMessage::Reply { positions, time: Timestamp::default(), reply_requested };
+        self.sender.receive(reply, self.time(millis));
+    }
+
+    fn state(&self) -> State {
+        self.sender.handle().snapshot().state()
+    }
+}
+
+#[test]
+fn streaming_begins_when_all_is_sent_and_does_not_end_with_new_wal() {
+    let mut rig = Rig::new(40, config());
+    assert_eq!(rig.poll(0), send(40, 100));
+    rig.sender.sent(Lsn::new(100));
+    rig.reply(0, at(100), false);
+    assert!(matches!(rig.poll_when(0, Output::Blocked), Step::Sleep(_)));
+    assert_eq!((rig.state(), flushed(&rig.rep)), (State::Catchup, 0));
+    rig.sleeps(0, 500);
+    assert_eq!((rig.state(), flushed(&rig.rep), rig.wakes.count()), (State::Streaming, 100, 0));
+
+    rig.rep.advance_wal_end(Lsn::new(200));
+    assert_eq!(
+        (rig.wakes.count(), rig.poll(0), rig.state()),
+        (1, send(100, 200), State::Streaming)
+    );
+    rig.sender.start_backup();
+    assert_eq!((rig.poll(9999), rig.state()), (Step::Sleep(None), State::Backup));
+    rig.sender.reset();
+    assert_eq!((rig.state(), rig.sender.handle().snapshot().positions()), (State::Startup, at(0)));
+    rig.rep.close();
+    assert_eq!(rig.poll(9999), Step::Disconnect(Disconnect::Stopped));
+}
+
+#[test]
+fn silence_draws_one_ping_and_then_the_timeout() {
+    let mut rig = Rig::new(100, config());
+    rig.sleeps(499, 500);
+    assert_eq!(rig.poll(500), keepalive(100, true));
+    rig.sleeps(500, 1000);
+    rig.reply(999, at(100), false);
+    rig.sleeps(1000, 1499);
+    assert_eq!(rig.poll_when(1499, Output::Blocked), keepalive(100, true));
+    assert_eq!(rig.poll(1999), Step::Disconnect(Disconnect::TimedOut));
+    assert!(!rig.sender.handle().snapshot().is_voting());
+
+    for never in [Duration::ZERO, Duration::MAX] {
+        let step = Rig::new(100, config().timeout(never)).poll(1 << 40);
+        assert!(matches!(step, Step::Sleep(_)), "{step:?}");
+    }
+}
+
+#[test]
+fn requests_for_a_reply_get_one_answer_when_there_is_room() {
+    let mut rig = Rig::new(100, config());
+    (0..3).for_each(|_| rig.reply(0, at(100), true));
+    assert!(matches!(rig.poll_when(0, Output::Blocked), Step::Sleep(_)));
+    assert_eq!(rig.poll(0), keepalive(100, false));
+    rig.sleeps(0, 500);
+}
+
+#[test]
+fn an_announcement_is_made_once_and_is_no_ping() {
+    for asks in [false, true] {
+        let mut rig = Rig::new(40, config().announcements_request_reply(asks));
+        rig.sender.skipped(Lsn::new(60));
+        assert_eq!([rig.poll(0), rig.poll(0)], [keepalive(60, asks), send(60, 100)]);
+        rig.sender.skipped(Lsn::new(100));
+        assert_eq!(rig.poll_when(0, Output::Blocked), keepalive(100, asks));
+        assert_eq!(rig.poll(1), Step::Sleep(Some(rig.time(500))));
+        assert_eq!(rig.poll(500), keepalive(100, true));
+    }
+}
+
+#[test]
+fn a_reply_beyond_the_wal_ends_the_connection() {
+    let mut rig = Rig::new(100, config());
+    rig.sleeps(0, 500);
+    rig.reply(0, at(101), false);
+    rig.sender.set_voting(true);
+    rig.reply(0, at(100), false);
+    assert!(matches!(rig.poll(0), Step::Disconnect(Disconnect::BeyondWalEnd(_))));
+    assert_eq!(flushed(&rig.rep), 0);
+}
+
+#[test]
+fn a_standby_that_may_be_ahead_counts_as_the_wal_grows() {
+    let mut rig = Rig::new(150, config().allow_ahead(true));
+    rig.reply(0, at(150), false);
+    for (wal_end, confirmed) in [(100, 100), (120, 120), (150, 150)] {
+        rig.rep.advance_wal_end(Lsn::new(wal_end));
+        rig.sleeps(0, 500);
+        assert_eq!(flushed(&rig.rep), confirmed);
+    }
+}
+
+#[test]
+fn a_bounded_stream_ends_and_counts_no_further() {
+    let mut rig = Rig::new(0, config());
+    rig.sender.start_until(Lsn::new(40), Lsn::new(60), rig.epoch);
+    rig.reply(0, at(90), false);
+    assert_eq!(rig.poll(0), send(40, 60));
+    rig.sender.sent(Lsn::new(60));
+    assert_eq!(
+        (rig.poll(0), rig.state(), flushed(&rig.rep)),
+        (Step::EndOfStream, State::Startup, 60)
+    );
+}
+
+#[test]
+fn shutdown_waits_for_the_standby_without_a_storm_of_pings() {
+    for last_reply in [at(100), positions(100, 0, 0)] {
+        let mut rig = Rig::new(40, config());
+        rig.sender.stop();
+        assert_eq!(rig.poll(0), send(40, 100));
+        rig.sender.sent(Lsn::new(100));
+        let mut pings = 0;
+        for millis in 0..1000 {
+            pings += usize::from(rig.poll(millis) == keepalive(100, true));
+            rig.reply(millis, positions(100, 99, 0), false);
+        }
+        assert_eq!((pings, rig.state()), (5, State::Stopping));
+        rig.reply(1000, last_reply, false);
+        assert_eq!(rig.poll(1000), Step::Disconnect(Disconnect::Stopped));
+    }
+}
+
+#[test]
+fn a_held_back_sender_follows_the_watermark_and_cannot_vote() {
+    let rep = SyncRep::new(policy("ANY 1 (*)"), Lsn::new(100), 4).unwrap();
+    let mut rig = Rig::on(&rep, "feed", 0, config().held_back_to(Level::Flush));
+    rig.sender.set_voting(true);
+    rig.reply(0, at(90), false);
+    rig.sleeps(0, 500);
+    let _a = connect_at(&rep, "a", 70);
+    assert_eq!((rig.wakes.count(), rig.poll(0)), (1, send(0, 70)));
+}
+
+#[test]
+fn lag_is_measured_interpolated_and_cleared() {
+    let mut rig = Rig::new(100, config());
+    for (millis, wal_end) in [(0, 100), (100, 200), (200, 300)] {
+        rig.rep.advance_wal_end(Lsn::new(wal_end));
+        let _ = rig.poll(millis);
+        rig.sender.sent(Lsn::new(wal_end));
+    }
+    let mut lags = |millis, positions| {
+        rig.reply(millis, positions, false);
+        let status = rig.rep.status();
+        assert_eq!(status.standbys()[0].sent(), Lsn::new(300));
+        Level::ALL.map(|level| status.standbys()[0].lag(level).map(|lag| lag.as_millis()))
+    };
+    assert_eq!(lags(250, positions(300, 200, 0)), [Some(50), Some(150), None]);
+    assert_eq!(lags(300, positions(300, 250, 0)), [Some(50), Some(150), None]);
+    assert_eq!(lags(400, positions(300, 250, 0)), [Some(50), Some(250), None]);
+    assert_eq!(lags(410, at(300)), [Some(50), Some(210), Some(210)]);
+    assert_eq!(lags(420, at(300)), [None; 3]);
+}
+
+#[test]
+fn the_oldest_feedback_is_that_of_the_senders_that_are_left() {
+    let rep = coordinator("a");
+    let [a, _b] = [(Some(10), None), (Some(1 << 32 | 5), Some(7))].map(|(xmin, catalog)| {
+        let mut rig = Rig::on(&rep, "a", 0, config());
+        let (feedback, time) = (Feedback::new(xmin, catalog), Timestamp::default());
+        rig.sender.receive(StandbyMessage::Feedback { feedback, time }, rig.epoch);
+        rig
+    });
+    assert_eq!(rep.oldest_feedback(), Feedback::new(Some(10), Some(7)));
+    drop(a);
+    let _in_its_slot = connect(&rep, "c");
+    assert_eq!(rep.oldest_feedback(), Feedback::new(Some(1 << 32 | 5), Some(7)));
+}
+
+/// A logical standby behind a slow link. It replies only to what it receives, and its sender is
+/// polled only when the host would poll it.
+struct Link {
+    rig: Rig,
+    /// Arrival times and positions, in order.
+    outbound: VecDeque<(u64, u64)>,
+    inbound: VecDeque<(u64, u64)>,
+    deadline: Option<Instant>,
+    seen_wakes: usize,
+    announced: u64,
+    /// Since when nothing gets through.
+    cut_at: Option<u64>,
+}
+
+impl Link {
+    fn new(rep: &SyncRep, name: &str, held: u64, epoch: Instant, now: u64) -> Self {
+        let mut rig = Rig { epoch, ..Rig::on(rep, name, held, config()) };
+        rig.sender.start(held.into(), rig.time(now));
+        let (outbound, inbound) = (VecDeque::new(), VecDeque::from([(now, held)]));
+        Self {
+            rig,
+            outbound,
+            inbound,
+            deadline: Some(epoch),
+            seen_wakes: 0,
+            announced: 0,
+            cut_at: None,
+        }
+    }
+
+    /// Returns whether the connection goes on.
+    fn tick(&mut self, now: u64, held: &mut u64, rng: &mut Rng) -> bool {
+        let is_up = self.cut_at.is_none();
+        let arrived = |queue: &mut VecDeque<(u64, u64)>| {
+            queue.front().filter(|message| is_up && message.0 <= now)?;
+            queue.pop_front().map(|message| message.1)
+        };
+        while let Some(position) = arrived(&mut self.outbound) {
+            *held = position.max(*held);
+            self.inbound.push_back((now + rng.u64(..50), *held));
+        }
+        let mut awake = self.deadline.is_some_and(|deadline| deadline <= self.rig.time(now))
+            || self.rig.wakes.count() > self.seen_wakes;
+        while let Some(position) = arrived(&mut self.inbound) {
+            self.rig.reply(now, at(position), false);
+            awake = true;
+        }
+        self.seen_wakes = self.rig.wakes.count();
+        for _ in (0..100).filter(|_| awake) {
+            let position = match self.rig.poll(now) {
+                Step::Send(wal) if rng.bool() => {
+                    self.rig.sender.skipped(wal.end);
+                    continue;
+                }
+                Step::Send(wal) => {
+                    self.rig.sender.sent(wal.end);
+                    wal.end.get()
+                }
+                Step::Keepalive { position, reply_requested } => {
+                    assert!(reply_requested || position.get() > self.announced, "announced twice");
+                    self.announced = position.get();
+                    position.get()
+                }
+                Step::Sleep(deadline) => {
+                    assert!(deadline > Some(self.rig.time(now)));
+                    self.deadline = deadline;
+                    return true;
+                }
+                step => {
+                    assert_eq!(step, Step::Disconnect(Disconnect::TimedOut));
+                    assert!(self.cut_at.is_some(), "a healthy standby timed out");
+                    return false;
+                }
+            };
+            self.outbound.push_back((now + rng.u64(..50), position));
+        }
+        assert!(!awake, "the sender never sleeps");
+        assert!(self.cut_at.is_none_or(|cut| now <= cut + 1010), "the timeout was missed");
+        true
+    }
+}
+
+#[test]
+fn simulated_delays_silence_and_disconnects_stall_nothing() {
+    let (mut prompt, mut timeouts) = (0, 0);
+    for seed in 0..30 {
+        let (mut rng, epoch) = (Rng::with_seed(seed), Instant::now());
+        let rep = SyncRep::new(policy("ANY 2 (a, b, c)"), Lsn::new(1), 4).unwrap();
+        let (mut links, mut held) = ([None, None, None], [1; 3]);
+        let (mut written_at, mut troubled_at) = (0, 0);
+        for now in (0..20_000).step_by(5) {
+            if rng.u8(..60) == 0 {
+                rep.advance_wal_end(Lsn::new(rep.wal_end().get() + rng.u64(1..100)));
+                written_at = now;
+            }
+            for ((slot, held), name) in links.iter_mut().zip(&mut held).zip(["a", "b", "c"]) {
+                let link = slot.get_or_insert_with(|| Link::new(&rep, name, *held, epoch, now));
+                link.cut_at = link.cut_at.or((rng.u16(..2000) == 0).then_some(now));
+                let (is_cut, timed_out) = (link.cut_at.is_some(), !link.tick(now, held, &mut rng));
+                timeouts += usize::from(timed_out);
+                if timed_out || rng.u16(..2000) == 0 {
+                    *slot = None;
+                }
+                troubled_at = if is_cut || slot.is_none() { now } else { troubled_at };
+            }
+            assert!(held.iter().filter(|&&held| held >= flushed(&rep)).count() >= 2, "seed {seed}");
+            // A round trip, and far less than the ping that would cover for a stall.
+            if now > written_at.max(troubled_at) + 120 {
+                assert_eq!(rep.watermark(Level::Flush), rep.wal_end(), "seed {seed} at {now}");
+                prompt += 1;
+            }
+        }
+    }
+    assert!(prompt > 10_000 && timeouts > 50);
+}
