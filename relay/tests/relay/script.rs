@@ -1,0 +1,293 @@
+//! A primary and standbys that say exactly what a test tells them to.
+
+use std::io::{self, Read, Write};
+use std::net::{TcpListener, TcpStream};
+use std::time::Duration;
+
+use syncrep::sender::{SenderMessage, StandbyMessage, Timestamp};
+use syncrep::{Level, Lsn, Positions};
+
+use crate::cluster::{Lab, Server, conninfo, free_port};
+
+pub const SEGMENT: u64 = 1 << 20;
+/// Where the scripted log, and the slot on it, start.
+pub const START: u64 = 5 * SEGMENT;
+
+pub fn wal(range: std::ops::Range<u64>) -> Vec<u8> {
+    range.map(|offset| (offset % 251) as u8 + 1).collect()
+}
+
+pub struct Peer(pub TcpStream);
+
+impl Peer {
+    pub fn new(socket: TcpStream) -> Self {
+        // Only so that a hang is a failure.
+        socket.set_read_timeout(Some(Duration::from_secs(60))).unwrap();
+        socket.set_nodelay(true).unwrap();
+        Self(socket)
+    }
+
+    pub fn connect(relay: &Server) -> Self {
+        Self::new(TcpStream::connect(("127.0.0.1", relay.port)).unwrap())
+    }
+
+    pub fn send(&mut self, tag: &[u8], body: &[u8]) {
+        self.0.write_all(&[tag, &(body.len() as u32 + 4).to_be_bytes(), body].concat()).unwrap();
+    }
+
+    fn read_body(&mut self) -> io::Result<Vec<u8>> {
+        let mut length = [0; 4];
+        self.0.read_exact(&mut length)?;
+        let mut body = vec![0; u32::from_be_bytes(length) as usize - 4];
+        self.0.read_exact(&mut body).map(|()| body)
+    }
+
+    /// `None` once the connection has been closed.
+    pub fn read(&mut self) -> Option<(u8, Vec<u8>)> {
+        let mut tag = [0];
+        let message = self.0.read_exact(&mut tag).and_then(|()| self.read_body());
+        let timed_out = matches!(&message, Err(error) if error.kind() == io::ErrorKind::WouldBlock);
+        assert!(!timed_out, "the relay went silent");
+        Some((tag[0], message.ok()?))
+    }
+
+    pub fn log_in(&mut self, name: &str) {
+        self.send(
+            b"",
+            format!("\0\x03\0\0user\0u\0replication\0true\0application_name\0{name}\0\0")
+                .as_bytes(),
+        );
+    }
+
+    /// The bodies up to the next ReadyForQuery or CopyBothResponse, each after its tag.
+    pub fn answer(&mut self) -> String {
+        let mut text = String::new();
+        while let Some((tag, body)) = self.read() {
+            text += &format!("{}:{} ", tag as char, String::from_utf8_lossy(&body));
+            if b"ZW".contains(&tag) {
+                break;
+            }
+        }
+        text
+    }
+
+    pub fn query(&mut self, command: &str) -> String {
+        self.send(b"Q", format!("{command}\0").as_bytes());
+        self.answer()
+    }
+
+    pub fn client(relay: &Server, name: &str) -> Self {
+        let mut peer = Self::connect(relay);
+        peer.log_in(name);
+        assert!(peer.answer().contains("integer_datetimes"));
+        peer
+    }
+
+    /// `slot` is empty, or `SLOT name`.
+    pub fn standby(relay: &Server, name: &str, slot: &str, from: u64) -> Self {
+        let mut peer = Self::client(relay, name);
+        let answer = peer.query(&format!("START_REPLICATION {slot} {}", Lsn::new(from)));
+        assert!(answer.starts_with("W:"), "{answer}");
+        peer
+    }
+
+    pub fn say(&mut self, message: StandbyMessage) {
+        let mut payload = Vec::new();
+        message.encode(&mut payload);
+        self.send(b"d", &payload);
+    }
+
+    /// Replies, and waits until the relay has taken the reply in.
+    pub fn reply(&mut self, [write, flush, apply]: [u64; 3]) {
+        let positions = Positions::new(write.into(), flush.into(), apply.into());
+        self.say(StandbyMessage::Reply {
+            positions,
+            time: Timestamp::default(),
+            reply_requested: true,
+        });
+        while self.read().unwrap().1[0] != b'k' {}
+    }
+
+    /// Reads WAL up to `end`, which must be the scripted log's, in chunks that split no page.
+    pub fn receive_wal(&mut self, mut from: u64, end: u64) {
+        while from < end {
+            if let Ok(SenderMessage::Wal { start, data, wal_end, .. }) =
+                SenderMessage::decode(&self.read().unwrap().1)
+            {
+                let to = from + data.len() as u64;
+                assert!(start.get() == from && data == wal(from..to));
+                assert!(data.len() <= 128 * 1024 && (to == wal_end.get() || to % 8192 == 0));
+                from = to;
+            }
+        }
+    }
+
+    fn tell(&mut self, message: SenderMessage<'_>) {
+        let mut payload = Vec::new();
+        message.encode(&mut payload);
+        self.send(b"d", &payload);
+    }
+
+    pub fn send_bytes(&mut self, start: u64, data: &[u8]) {
+        let wal_end = Lsn::new(start + data.len() as u64);
+        self.tell(SenderMessage::Wal {
+            start: start.into(),
+            wal_end,
+            time: Timestamp::default(),
+            data,
+        });
+    }
+
+    pub fn send_wal(&mut self, from: u64, end: u64) {
+        for start in (from..end).step_by(100_000) {
+            self.send_bytes(start, &wal(start..end.min(start + 100_000)));
+        }
+    }
+
+    pub fn ping(&mut self, position: u64) {
+        let (position, time) = (position.into(), Timestamp::default());
+        self.tell(SenderMessage::Keepalive { position, time, reply_requested: true });
+    }
+
+    pub fn next_message(&mut self) -> Option<StandbyMessage> {
+        self.read().map(|(_, payload)| StandbyMessage::decode(&payload).unwrap())
+    }
+
+    pub fn next_report(&mut self) -> Option<[u64; 3]> {
+        loop {
+            if let StandbyMessage::Reply { positions, .. } = self.next_message()? {
+                return Some(Level::ALL.map(|level| positions.get(level).get()));
+            }
+        }
+    }
+
+    /// Reads reports until one is `expected` twice running. None may be beyond it.
+    #[track_caller]
+    pub fn settles_at(&mut self, expected: [u64; 3]) {
+        let mut repeats = 0;
+        for _ in 0..300 {
+            let report = self.next_report().unwrap();
+            assert!(
+                report.iter().zip(expected).all(|(&got, most)| got <= most),
+                "{report:?} passes {expected:?}"
+            );
+            repeats = if report == expected { repeats + 1 } else { 0 };
+            if repeats == 2 {
+                return;
+            }
+            self.ping(0);
+        }
+        panic!("{expected:?} was never reported");
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Log {
+    pub system: u64,
+    pub timeline: u32,
+    pub slot: u64,
+}
+
+pub const LOG: Log = Log { system: 7, timeline: 1, slot: START };
+/// Timeline 2 branches off here.
+pub const SWITCH: u64 = START + 100;
+
+/// A relay below a scripted primary.
+pub struct Rig {
+    pub relay: Server,
+    pub primary: Peer,
+    listener: TcpListener,
+    pub lab: Lab,
+}
+
+impl Rig {
+    pub fn new(options: &[&str]) -> Self {
+        Self::with(crate::lab(), LOG, options)
+    }
+
+    pub fn with(lab: Lab, log: Log, options: &[&str]) -> Self {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let (relay, primary) = std::thread::scope(|scope| {
+            let primary = scope.spawn(|| (0..2).find_map(|_| serve(&listener, log)));
+            (start(&lab, &listener, options), primary.join().unwrap().unwrap().0)
+        });
+        Self { relay, primary, listener, lab }
+    }
+
+    /// Kills the relay and starts another. Returns where that asks to stream from, if it does.
+    pub fn restart(&mut self, log: Log, options: &[&str]) -> Option<u64> {
+        self.relay.process.stop(crate::cluster::Signal::KILL).unwrap();
+        self.relay = start(&self.lab, &self.listener, options);
+        self.accept(log)
+    }
+
+    pub fn accept(&mut self, log: Log) -> Option<u64> {
+        let (primary, from) = serve(&self.listener, log)?;
+        self.primary = primary;
+        Some(from)
+    }
+
+    pub fn standby(&self, name: &str) -> Peer {
+        Peer::standby(&self.relay, name, "", START)
+    }
+
+    /// Sends WAL, and waits until the relay has it.
+    pub fn write(&mut self, from: u64, end: u64) {
+        self.primary.send_wal(from, end);
+        let mut client = Peer::client(&self.relay, "test");
+        crate::until("the relay has the WAL", || {
+            client.query("IDENTIFY_SYSTEM").contains(&Lsn::new(end).to_string())
+        });
+    }
+
+    pub fn segments(&self) -> Vec<u64> {
+        let names = std::fs::read_dir(self.lab.path("wal"))
+            .unwrap()
+            .map(|entry| entry.unwrap().file_name());
+        let mut numbers: Vec<_> = names
+            .filter_map(|name| u64::from_str_radix(name.to_str()?.get(16..)?, 16).ok())
+            .collect();
+        numbers.sort_unstable();
+        numbers
+    }
+}
+
+fn start(lab: &Lab, listener: &TcpListener, options: &[&str]) -> Server {
+    let upstream = conninfo(listener.local_addr().unwrap().port(), "relay") + " sslmode=disable";
+    lab.relay(&upstream, free_port().unwrap(), options).unwrap()
+}
+
+/// Answers one connection's commands. Returns it, and where from, if it starts to stream.
+fn serve(listener: &TcpListener, log: Log) -> Option<(Peer, u64)> {
+    listener.set_nonblocking(true).unwrap();
+    let (socket, _) =
+        crate::cluster::until("the relay connects", || listener.accept().ok()).unwrap();
+    socket.set_nonblocking(false).unwrap();
+    let mut peer = Peer::new(socket);
+    peer.read_body().unwrap();
+    peer.send(b"R", &[0; 4]);
+    peer.send(b"S", b"server_version\x0015.0\0");
+    loop {
+        peer.send(b"Z", b"I");
+        let command = String::from_utf8(peer.read()?.1).unwrap();
+        let columns = match command.trim_end_matches('\0').split(' ').collect::<Vec<_>>()[..] {
+            ["IDENTIFY_SYSTEM"] => {
+                vec![log.system.to_string(), log.timeline.to_string(), "1/0".into()]
+            }
+            ["SHOW", "wal_segment_size"] => vec!["1MB".into()],
+            ["READ_REPLICATION_SLOT", _] => vec!["physical".into(), Lsn::new(log.slot).to_string()],
+            ["TIMELINE_HISTORY", "2"] => {
+                vec![String::new(), format!("1\t{}\tpromoted\n", Lsn::new(SWITCH))]
+            }
+            ["START_REPLICATION", "SLOT", _, from, ..] => {
+                peer.send(b"W", &[0; 3]);
+                return Some((peer, from.parse::<Lsn>().unwrap().get()));
+            }
+            _ => panic!("unexpected {command}"),
+        };
+        let cells = columns
+            .iter()
+            .flat_map(|cell| [&(cell.len() as u32).to_be_bytes(), cell.as_bytes()].concat());
+        peer.send(b"D", &Vec::from_iter([0, columns.len() as u8].into_iter().chain(cells)));
+    }
+}
