@@ -39,6 +39,8 @@ mod activity;
 mod coordinator;
 mod level;
 pub mod limits;
+#[cfg(feature = "logical")]
+pub mod logical;
 mod lsn;
 mod policy;
 #[cfg(feature = "replslot")]
@@ -80,3 +82,7 @@ struct Policies;
 #[cfg(all(doctest, feature = "replslot"))]
 #[doc = include_str!("../docs/integration.md")]
 struct Integration;
+
+#[cfg(all(doctest, feature = "logical"))]
+#[doc = include_str!("../docs/logical.md")]
+struct Logical;

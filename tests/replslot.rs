@@ -5,18 +5,10 @@ mod child;
 
 use std::fs;
 use std::path::Path;
-use std::sync::{PoisonError, RwLock, RwLockReadGuard};
 
+use child::scratch;
 use syncrep::replslot::{Lease, NewSlot, SlotError, SlotStore};
 use syncrep::{Kind, Lsn};
-use tempfile::TempDir;
-
-/// Until it executes, a child shares the file locks of every test in this process.
-static SPAWNING: RwLock<()> = RwLock::new(());
-
-fn scratch() -> (TempDir, RwLockReadGuard<'static, ()>) {
-    (tempfile::tempdir().unwrap(), SPAWNING.read().unwrap_or_else(PoisonError::into_inner))
-}
 
 fn open(directory: impl AsRef<Path>) -> SlotStore {
     SlotStore::open(directory, Lsn::ZERO).unwrap()
@@ -200,7 +192,7 @@ fn after_kill_9_a_slot_is_where_it_really_was() {
             fleeting.remove().unwrap();
         }
     }
-    let _alone = SPAWNING.write().unwrap_or_else(PoisonError::into_inner);
+    let _alone = child::alone();
     let (directory, mut rng) = (tempfile::tempdir().unwrap(), fastrand::Rng::with_seed(5));
     drop(open(&directory).create(NewSlot::logical("a", 3.into(), 10.into()), "parent").unwrap());
     for _ in 0..200 {

@@ -124,11 +124,13 @@ fn main() -> Result<(), Box<dyn Error>> {
         println!("{{{}}}", ratios.collect::<Vec<_>>().join(", "));
         return Ok(());
     }
+    // First, while the allocator has nothing to tidy up.
+    let idle = all.then(work::idle_cpu::<Parking>).flatten();
     println!("{}", measure::HEADER);
     for &(name, target, rounds, entries) in cases {
         measure::print(name, &race(rounds, entries()), target);
     }
-    if let Some(used) = all.then(work::idle_cpu::<Parking>).flatten() {
+    if let Some(used) = idle {
         println!("\nA thread that waited for half a second used {used:?} of processor time.");
     }
     Ok(())

@@ -9,7 +9,7 @@ use crate::standby::Kind;
 
 const MAGIC: &[u8; 8] = b"SYNCSLOT";
 const VERSION: u32 = 1;
-/// Far above any slot that we write, so that a stray huge file is not read into memory.
+/// Room for a subscription to over two million tables. A stray huge file is not read whole.
 const MOST_BYTES: u64 = 64 << 20;
 
 #[derive(Debug)]
@@ -65,8 +65,12 @@ impl Directory {
     pub(super) fn write(&self, name: &str, record: &Record) -> Result<(), SlotError> {
         let (temporary, path) = (self.file(name, "tmp"), self.file(name, "state"));
         let replace = || {
+            let bytes = encode(name, record);
+            if bytes.len() as u64 > MOST_BYTES {
+                return Err(ErrorKind::FileTooLarge.into());
+            }
             let mut file = File::create(&temporary)?;
-            file.write_all(&encode(name, record))?;
+            file.write_all(&bytes)?;
             file.sync_all()?;
             fs::rename(&temporary, &path)
         };

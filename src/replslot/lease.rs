@@ -91,6 +91,54 @@ impl Lease {
     }
 }
 
+/// What logical decoding keeps in the slot.
+#[cfg(feature = "logical")]
+impl Lease {
+    /// Clears all that earlier holders spilled, and gives a directory that none of them can name.
+    pub(crate) fn fresh_spill_directory(&self) -> Result<std::path::PathBuf, SlotError> {
+        let disk = self.store.0.disk.lock();
+        self.slot(&mut self.store.0.table.lock())?;
+        disk.clear_spill(&self.name)?;
+        let path = disk.file(&self.name, "spill").join(self.generation.to_string());
+        std::fs::create_dir_all(&path).map_err(SlotError::io(&path))?;
+        Ok(path)
+    }
+
+    pub(crate) fn path(&self) -> std::path::PathBuf {
+        self.store.0.disk.lock().file(&self.name, "state")
+    }
+
+    /// The restart position that a crash would leave.
+    pub(crate) fn synced_restart(&self) -> Result<Lsn, SlotError> {
+        let mut table = self.store.0.table.lock();
+        self.slot(&mut table)?.needs().ok_or_else(|| SlotError::Lost(self.name.clone()))
+    }
+
+    pub(crate) fn attachment(&self) -> Result<std::sync::Arc<[u8]>, SlotError> {
+        Ok(self.slot(&mut self.store.0.table.lock())?.record.attachment.clone())
+    }
+
+    /// Replaces the attachment and raises the confirmed position: both durably, or neither.
+    pub(crate) fn attach(&self, attachment: Vec<u8>, confirmed: Lsn) -> Result<(), SlotError> {
+        let attachment = std::sync::Arc::<[u8]>::from(attachment);
+        let change = |record: &mut super::Record| {
+            (record.attachment, record.confirmed) =
+                (attachment.clone(), record.confirmed.max(confirmed));
+        };
+        let disk = self.store.0.disk.lock();
+        let mut table = self.store.0.table.lock();
+        let slot = self.live_slot(&mut table)?;
+        if !slot.temporary {
+            let mut record = slot.record.clone();
+            drop(table);
+            change(&mut record);
+            self.store.0.write(&disk, &self.name, record)?;
+            table = self.store.0.table.lock();
+        }
+        self.slot(&mut table).map(|slot| change(&mut slot.record))
+    }
+}
+
 impl Drop for Lease {
     fn drop(&mut self) {
         let mut table = self.store.0.table.lock();

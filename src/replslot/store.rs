@@ -47,7 +47,8 @@ impl Slot {
         Self { synced: record.clone(), record, temporary, holder: None }
     }
 
-    fn needs(&self) -> Option<Lsn> {
+    /// The oldest WAL that it could need after a crash, unless it is lost.
+    pub(super) fn needs(&self) -> Option<Lsn> {
         let record = if self.temporary { &self.record } else { &self.synced };
         (!self.record.lost).then_some(record.restart)
     }

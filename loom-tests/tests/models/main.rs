@@ -7,6 +7,7 @@ mod world;
 mod establishment;
 mod events;
 mod liveness;
+mod logical;
 mod policy_change;
 mod reconnect;
 mod replslot;

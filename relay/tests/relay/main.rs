@@ -6,6 +6,7 @@ mod cluster;
 mod script;
 
 mod access;
+mod decoding;
 mod failover;
 mod hazards;
 mod postgres;
