@@ -28,7 +28,9 @@ fn every_obstacle_is_named() {
         (Standby::new("base").state(State::Backup), at(0)),
         (Standby::new("mute").voting(false), far),
         (Standby::new("new"), at(0)),
-        (Standby::new("archive"), positions(9, 1 << 19, 0)),
+        (Standby::new("w").identity("1"), far),
+        (Standby::new("w").identity("2"), far),
+        (Standby::new("archive"), positions(0, 1 << 19, 0)),
         (Standby::new("near"), at((1 << 21) - 1)),
         (Standby::new("x\n"), at((1 << 21) - 1023)),
     ]);
@@ -50,6 +52,12 @@ fn every_obstacle_is_named() {
         ),
         ("ANY 3 (a, b, B)", "needs 3 of (a, b, B), has 1: b is not connected"),
         ("ANY 2 (a)", "needs 2 of (a), has 1: no other standby that it lists is connected"),
+        ("a, near", "enough standbys have it"),
+        (
+            "FIRST 2 (near, a, twin2)",
+            "needs the first 2 of (near, a, twin2), has 1: near is 1 byte behind, twin2 is not connected",
+        ),
+        ("ALL (w, b)", "needs all 2 of (w, b), has 1: b is not connected"),
         ("archive", "needs the first 1 of (archive), has 0: archive is 1.5 MB behind"),
         (
             "ANY 1 (\"x\n\", \"\")",
@@ -68,6 +76,7 @@ fn every_obstacle_is_named() {
         assert_eq!(why(text, &snapshots, Level::Flush), expected);
     }
     assert!(why("archive", &snapshots, Level::Apply).ends_with("archive does not report apply"));
+    assert!(why("archive", &snapshots, Level::Write).ends_with("archive is 2 MB behind"));
     assert!(why("*", &Snapshots::default(), Level::Flush).ends_with("nobody else is connected"));
 }
 
@@ -81,6 +90,13 @@ fn a_wait_that_timed_out_says_why() {
     assert_eq!((shortfall.needs(), shortfall.has()), (2, 1));
     let obstacles: Vec<_> = shortfall.obstacles().collect();
     assert_eq!(obstacles, [("b", &Obstacle::NotConnected), ("c", &Obstacle::Behind(40))]);
+
+    let Explanation::Unmet(nobody) =
+        rep.policy().explain(&Snapshots::default(), Lsn::MAX, Level::Flush)
+    else {
+        panic!("no shortfall")
+    };
+    assert_eq!(nobody.has(), 0);
 
     let confirmed = flush_wait(&rep, 70);
     c.reply(at(70)).unwrap();
@@ -126,6 +142,11 @@ fn each_slip_draws_its_warning() {
         ("node1", &["nodel"], "a typo"),
         ("node1", &["ndoe1"], "a typo"),
         ("ANY 2 (*)", &["a", "A"], "\"a\" and \"A\" are connected under one identity"),
+        (
+            "ALL (ANY 1 (a, x), ANY 1 (a, y), ANY 1 (b, z), ANY 1 (b, c), ANY 1 (c, b))",
+            &[],
+            "5 copies, but the groups overlap and 2 can",
+        ),
         (
             "ALL (ANY 1 (a, b), ANY 1 (b, c))",
             &[],

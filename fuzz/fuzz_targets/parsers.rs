@@ -25,7 +25,8 @@ libfuzzer_sys::fuzz_target!(|text: &str| {
     round_trip::<SynchronousCommit>(text);
     if let Some(policy) = round_trip::<Policy>(text) {
         let standby = |(name, at)| (Standby::new(name), Positions::all(Lsn::new(at)));
-        let snapshots: Snapshots = [("a", 1), ("A", 2), ("b", 3)].into_iter().map(standby).collect();
+        let snapshots: Snapshots =
+            [("a", 1), ("A", 2), ("b", 3)].into_iter().map(standby).collect();
         let _ = policy.decide(&snapshots);
     }
 });

@@ -1,0 +1,46 @@
+//! The traits of public types that a listing of the API does not show, and that users rely on.
+
+use std::error::Error;
+use std::fmt::Debug;
+
+use syncrep::*;
+
+fn shareable<T: Send + Sync + Debug + Unpin>() {}
+
+fn error<T: Error + Send + Sync + 'static>() {}
+
+macro_rules! pin_traits {
+    ($check:ident: $($type:ty),*) => { $($check::<$type>();)* };
+}
+
+/// It is the compiler that checks this.
+#[test]
+fn public_types_move_between_threads() {
+    pin_traits!(shareable: SyncRep, SenderHandle, Wait, Wait<Established>, Canceller, Subscription);
+    pin_traits!(shareable: Policy, Snapshots, Status, Standby, Explanation, Lint, Confirmed, Horizon);
+    pin_traits!(shareable: sender::Sender, sender::Config, sender::Step, sender::SenderMessage<'_>);
+    pin_traits!(error: Unconfirmed, BeyondWalEnd, RegisterError, TooManySlots, PromotionRefused);
+    pin_traits!(error: ParsePolicyError, ParseLsnError, ParseSynchronousCommitError, sender::DecodeError);
+    #[cfg(feature = "replslot")]
+    {
+        use replslot::*;
+        pin_traits!(shareable: SlotStore, Lease, NewSlot, SlotInfo);
+        pin_traits!(error: SlotError);
+    }
+    #[cfg(feature = "logical")]
+    {
+        use logical::*;
+        pin_traits!(shareable: ReorderBuffer, Subscriber, Publication, PublicationReader);
+        pin_traits!(shareable: Transaction<'_>, TableCopy<'_>);
+        pin_traits!(error: LogicalError);
+    }
+}
+
+#[test]
+fn a_wait_can_be_spawned_and_a_coordinator_printed() {
+    fn spawnable(_: impl Future + Send) {}
+    let rep = SyncRep::new("a".parse().unwrap(), Lsn::new(16), 1).unwrap();
+    spawnable(rep.wait(Lsn::MAX, Level::Flush));
+    spawnable(rep.subscribe_wal_end().next());
+    assert!(format!("{rep:?}").contains(r#"policy: Policy("FIRST 1 (a)"), wal_end: 0/10"#));
+}
