@@ -102,7 +102,7 @@ impl Worker {
         let config = Config::default().held_back_to(Level::Flush).timeout(Duration::ZERO);
         let mut sender =
             Sender::new(&database.rep, Standby::new("cdc").kind(Kind::Logical), config)?;
-        sender.start(subscriber.position(), Instant::now());
+        sender.start(subscriber.position(), Instant::now())?;
         Ok(Self { subscriber, sender })
     }
 
@@ -188,7 +188,10 @@ pub fn run(seed: u64) -> Result<(usize, usize)> {
                     worker = Worker::start(&database, &slots, &consumer)?;
                     kills += 1;
                 }
-                1 => slots.sync()?,
+                1 => {
+                    slots.sync()?;
+                    database.publication.trim(slots.trim(database.end()));
+                }
                 2..10 => {
                     standby.reply(Positions::all(database.end()))?;
                     worker.copy_tables(&database, &mut consumer, false)?;

@@ -57,8 +57,8 @@ mod walsnd;
 
 pub use crate::activity::Feedback;
 pub use crate::coordinator::{
-    BeyondWalEnd, Canceller, Established, Horizon, SenderHandle, StandbyStatus, Status,
-    Subscription, SyncRep, TooManySlots, Wait,
+    BeyondWalEnd, Canceller, Established, Feed, Horizon, SenderHandle, StandbyStatus, Status,
+    SyncRep, TooManySlots, Wait,
 };
 pub use crate::level::{Level, ParseSynchronousCommitError, Positions, SynchronousCommit};
 pub use crate::lsn::{Lsn, ParseLsnError};

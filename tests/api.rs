@@ -16,7 +16,7 @@ macro_rules! pin_traits {
 /// It is the compiler that checks this.
 #[test]
 fn public_types_move_between_threads() {
-    pin_traits!(shareable: SyncRep, SenderHandle, Wait, Wait<Established>, Canceller, Subscription);
+    pin_traits!(shareable: SyncRep, SenderHandle, Wait, Wait<Established>, Canceller, Feed);
     pin_traits!(shareable: Policy, Snapshots, Status, Standby, Explanation, Lint, Confirmed, Horizon);
     pin_traits!(shareable: sender::Sender, sender::Config, sender::Step, sender::SenderMessage<'_>);
     pin_traits!(error: Unconfirmed, BeyondWalEnd, RegisterError, TooManySlots, PromotionRefused);

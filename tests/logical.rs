@@ -270,6 +270,7 @@ fn an_answer_carries_its_interval_and_the_unknown_is_refused() {
     assert!(matches!(answer(4), Err(LogicalError::Forgotten(_))));
     assert!(matches!(publication.add_table(T, Lsn::new(29)), Err(LogicalError::OutOfOrder { .. })));
     reader.forget_before(Lsn::new(12));
+    publication.trim(Lsn::MAX);
     assert!(matches!(publication.reader(Lsn::new(11)), Err(LogicalError::Forgotten(_))));
 }
 
@@ -364,4 +365,44 @@ fn twenty_tables_added_under_load_and_restarts_all_match() {
     let totals = (0..200).map(|seed| cdc::run(seed).unwrap());
     let (rows, kills) = totals.fold((0, 0), |sum, run| (sum.0 + run.0, sum.1 + run.1));
     assert!(rows > 100_000 && kills > 2000, "{rows} rows, {kills} kills");
+}
+
+#[test]
+fn a_second_commit_at_an_acknowledged_position_is_refused() {
+    let (directory, _guard) = child::scratch();
+    let mut buffer = ReorderBuffer::open(slot(&directory).1, Lsn::ZERO, 0).unwrap();
+    feed(&mut buffer, &[change(1), change(2), commit(1)]).unwrap();
+    buffer.acknowledge(Lsn::new(3)).unwrap();
+    assert!(matches!(buffer.push(Lsn::new(3), commit(2)), Err(LogicalError::OutOfOrder { .. })));
+}
+
+#[test]
+fn a_displaced_buffer_stops_once_it_learns_of_it() {
+    let (directory, _guard) = child::scratch();
+    let (store, lease) = slot(&directory);
+    let mut buffer = ReorderBuffer::open(lease, Lsn::ZERO, BUDGET).unwrap();
+    let _successor = store.take_over("s", "test").unwrap();
+    assert!(buffer.acknowledge(Lsn::ZERO).is_err());
+    assert!(matches!(feed(&mut buffer, &[change(1), commit(1)]), Err(LogicalError::Failed)));
+}
+
+#[test]
+fn a_reader_that_was_away_finds_its_versions() {
+    let publication = Publication::new();
+    let [away, mut other] = [50, 100].map(|from| publication.reader(Lsn::new(from)).unwrap());
+    drop(away);
+    other.forget_before(Lsn::new(200));
+    assert!(publication.reader(Lsn::new(50)).is_ok());
+}
+
+#[test]
+fn a_temporary_slot_leaves_no_spill_however_it_ends() {
+    let (directory, _guard) = child::scratch();
+    let spill = directory.path().join("slot-t.spill");
+    fs::create_dir_all(spill.join("left by a crash")).unwrap();
+    let store = SlotStore::open(&directory, Lsn::ZERO).unwrap();
+    let survived_the_crash = spill.exists();
+    let lease = store.create(NewSlot::logical("t", Lsn::ZERO, Lsn::ZERO).temporary(true), "test");
+    feed(&mut ReorderBuffer::open(lease.unwrap(), Lsn::ZERO, 0).unwrap(), &[change(1)]).unwrap();
+    assert_eq!([survived_the_crash, spill.exists()], [false; 2]);
 }

@@ -90,7 +90,7 @@ fn starting_before_what_is_kept_is_a_gap() {
     let physical = create(&store, "p", 50);
     let logical = store.create(NewSlot::logical("l", 30.into(), 40.into()), "me").unwrap();
     assert_eq!(store.trim(99.into()).get(), 30);
-    assert_eq!([29, 30].map(|from| oldest(physical.check_resume(from.into()))), [Some(30), None]);
+    assert_eq!([49, 50].map(|from| oldest(physical.check_resume(from.into()))), [Some(50), None]);
     assert_eq!([39, 40].map(|from| oldest(logical.check_resume(from.into()))), [Some(40), None]);
 }
 

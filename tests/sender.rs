@@ -39,7 +39,7 @@ impl Rig {
     fn on(rep: &SyncRep, name: &str, from: u64, config: Config) -> Self {
         let (mut sender, epoch) =
             (Sender::new(rep, Standby::new(name), config).unwrap(), Instant::now());
-        sender.start(from.into(), epoch);
+        sender.start(from.into(), epoch).unwrap();
         Self { rep: rep.clone(), sender, epoch, wakes: Wakes::default() }
     }
 
@@ -60,10 +60,11 @@ impl Rig {
         assert_eq!(self.poll(millis), Step::Sleep(Some(self.time(until))));
     }
 
-    fn reply(&mut self, millis: u64, positions: Positions, reply_requested: bool) {
+    /// Returns whether the reply was accepted.
+    fn reply(&mut self, millis: u64, positions: Positions, reply_requested: bool) -> bool {
         let reply =
             StandbyMessage::Reply { positions, time: Timestamp::default(), reply_requested };
-        self.sender.receive(reply, self.time(millis));
+        self.sender.receive(reply, self.time(millis)).is_ok()
     }
 
     fn state(&self) -> State {
@@ -116,7 +117,7 @@ fn silence_draws_one_ping_and_then_the_timeout() {
 #[test]
 fn requests_for_a_reply_get_one_answer_when_there_is_room() {
     let mut rig = Rig::new(100, config());
-    (0..3).for_each(|_| rig.reply(0, at(100), true));
+    assert!((0..3).all(|_| rig.reply(0, at(100), true)));
     assert!(matches!(rig.poll_when(0, Output::Blocked), Step::Sleep(_)));
     assert_eq!(rig.poll(0), keepalive(100, false));
     rig.sleeps(0, 500);
@@ -139,7 +140,7 @@ fn an_announcement_is_made_once_and_is_no_ping() {
 fn a_reply_beyond_the_wal_ends_the_connection() {
     let mut rig = Rig::new(100, config());
     rig.sleeps(0, 500);
-    rig.reply(0, at(101), false);
+    assert!(!rig.reply(0, at(101), false));
     rig.sender.set_voting(true);
     rig.reply(0, at(100), false);
     assert!(matches!(rig.poll(0), Step::Disconnect(Disconnect::BeyondWalEnd(_))));
@@ -160,7 +161,7 @@ fn a_standby_that_may_be_ahead_counts_as_the_wal_grows() {
 #[test]
 fn a_bounded_stream_ends_and_counts_no_further() {
     let mut rig = Rig::new(0, config());
-    rig.sender.start_until(Lsn::new(40), Lsn::new(60), rig.epoch);
+    rig.sender.start_until(Lsn::new(40), Lsn::new(60), rig.epoch).unwrap();
     rig.reply(0, at(90), false);
     assert_eq!(rig.poll(0), send(40, 60));
     rig.sender.sent(Lsn::new(60));
@@ -226,7 +227,7 @@ fn the_oldest_feedback_is_that_of_the_senders_that_are_left() {
     let [a, _b] = [(Some(10), None), (Some(1 << 32 | 5), Some(7))].map(|(xmin, catalog)| {
         let mut rig = Rig::on(&rep, "a", 0, config());
         let (feedback, time) = (Feedback::new(xmin, catalog), Timestamp::default());
-        rig.sender.receive(StandbyMessage::Feedback { feedback, time }, rig.epoch);
+        rig.sender.receive(StandbyMessage::Feedback { feedback, time }, rig.epoch).unwrap();
         rig
     });
     assert_eq!(rep.oldest_feedback(), Feedback::new(Some(10), Some(7)));
@@ -252,7 +253,7 @@ struct Link {
 impl Link {
     fn new(rep: &SyncRep, name: &str, held: u64, epoch: Instant, now: u64) -> Self {
         let mut rig = Rig { epoch, ..Rig::on(rep, name, held, config()) };
-        rig.sender.start(held.into(), rig.time(now));
+        rig.sender.start(held.into(), rig.time(now)).unwrap();
         let (outbound, inbound) = (VecDeque::new(), VecDeque::from([(now, held)]));
         Self {
             rig,
@@ -349,4 +350,36 @@ fn simulated_delays_silence_and_disconnects_stall_nothing() {
         }
     }
     assert!(prompt > 10_000 && timeouts > 50);
+}
+
+#[test]
+fn a_start_beyond_the_wal_confirms_nothing_when_the_wal_gets_there() {
+    let mut rig = Rig::new(100, config());
+    assert!(rig.sender.start(Lsn::new(200), rig.epoch).is_err());
+    let step = rig.poll(0);
+    rig.rep.advance_wal_end(Lsn::new(250));
+    rig.reply(0, at(200), false);
+    assert_eq!(flushed(&rig.rep), 0);
+    assert!(matches!(step, Step::Disconnect(_)));
+}
+
+#[test]
+fn a_held_back_sender_stops_only_after_the_last_wal_or_the_close() {
+    for closes in [false, true] {
+        let rep = SyncRep::new(policy("a"), Lsn::new(200), 4).unwrap();
+        let mut a = connect_at(&rep, "a", 100);
+        let mut rig = Rig::on(&rep, "feed", 100, config().held_back_to(Level::Flush));
+        rig.reply(0, at(100), false);
+        rig.sender.stop();
+        rig.sleeps(0, 500);
+        if closes {
+            rep.close();
+        } else {
+            a.reply(at(200)).unwrap();
+            assert_eq!(rig.poll(0), send(100, 200));
+            rig.sender.sent(Lsn::new(200));
+            rig.reply(0, at(200), false);
+        }
+        assert_eq!(rig.poll(0), Step::Disconnect(Disconnect::Stopped));
+    }
 }

@@ -1,4 +1,4 @@
-//! Following a coordinator: subscriptions, establishment, serialised status and log events.
+//! Following a coordinator: feeds, establishment, serialised status and log events.
 
 mod support;
 
@@ -6,17 +6,17 @@ use std::task::Poll;
 use std::time::Instant;
 
 use support::*;
-use syncrep::{Horizon, Level, Lsn, Policy, Subscription, SyncRep, Unconfirmed};
+use syncrep::{Feed, Horizon, Level, Lsn, Policy, SyncRep, Unconfirmed};
 
 /// The next value if there is one now, and whether it is confirmed.
-fn next(feed: &mut Subscription) -> Option<(u64, bool)> {
+fn next(feed: &mut Feed) -> Option<(u64, bool)> {
     let Poll::Ready(horizon) = feed.block_until(Instant::now()) else { return None };
-    let horizon = horizon.expect("the subscription has ended");
+    let horizon = horizon.expect("the feed has ended");
     Some((horizon.lsn().get(), matches!(horizon, Horizon::Confirmed(_))))
 }
 
 #[test]
-fn a_subscription_skips_to_the_latest_and_never_goes_back() {
+fn a_feed_skips_to_the_latest_and_never_goes_back() {
     let rep = SyncRep::new(policy("ANY 1 (a, b)"), Lsn::new(500), 4).unwrap();
     let mut feed = rep.subscribe(Level::Flush);
     assert_eq!(next(&mut feed), None);
@@ -40,7 +40,7 @@ fn a_subscription_skips_to_the_latest_and_never_goes_back() {
 }
 
 #[tokio::test]
-async fn a_subscription_at_the_highest_position_still_sleeps_and_ends() {
+async fn a_feed_at_the_highest_position_still_sleeps_and_ends() {
     let rep = coordinator("");
     let mut feed = rep.subscribe(Level::Apply);
     assert_eq!(feed.next().await, Some(Horizon::WalEnd(Lsn::MAX)));

@@ -21,8 +21,8 @@ pub struct Relay {
 
 #[derive(Clone)]
 pub struct UpstreamState {
-    /// Why it is not streaming, if it is not.
-    pub problem: Option<String>,
+    /// The end of its WAL as last heard, or why it is not streaming.
+    pub wal_end: Result<Lsn, String>,
     /// Where the upstream's slot stood when we connected: what an earlier run had confirmed.
     pub slot_position: Lsn,
 }

@@ -48,7 +48,7 @@ impl Report {
         let lints = status.policy().lint_against(&relay.rep.snapshots());
         Self {
             oldest_wal: relay.wal.oldest(),
-            upstream_problem: relay.upstream.lock().problem.clone(),
+            upstream_problem: relay.upstream.lock().wal_end.clone().err(),
             why_waiting: why_waiting.collect(),
             no_vote: no_vote.collect(),
             slots: relay.slots.list(),

@@ -65,10 +65,10 @@ pub struct Options {
     /// Serve Prometheus metrics here, with no password.
     #[arg(long, value_name = "HOST:PORT")]
     metrics: Option<String>,
-    /// The most standbys that may stream at once.
+    /// The most standbys that may stream at once, and the most replication slots.
     #[arg(long, value_name = "N", default_value_t = 64)]
     max_standbys: usize,
-    /// Drop a standby that is silent for this long. 0 never does.
+    /// Drop a client that is silent for this long. 0 never does.
     #[arg(long, value_name = "SECONDS", default_value_t = 60)]
     standby_timeout: u32,
     /// Drop a client that takes this long to log in.
@@ -169,7 +169,7 @@ pub async fn run(options: Options) -> Result<()> {
     let slots = SlotStore::open(directory.join("slots"), wal.oldest())?;
     slots.set_cap(options.max_slot_keep);
     rep.advance_wal_end(wal.end());
-    let state = UpstreamState { problem: Some("connecting".into()), slot_position: Lsn::ZERO };
+    let state = UpstreamState { wal_end: Err("connecting".into()), slot_position: Lsn::ZERO };
     let relay = Arc::new(Relay {
         rep,
         wal,

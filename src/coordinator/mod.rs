@@ -4,10 +4,10 @@ mod decide;
 mod established;
 #[cfg(feature = "tracing")]
 mod events;
+mod feed;
 mod handle;
 mod shared;
 mod status;
-mod subscription;
 mod wait;
 
 use std::error::Error;
@@ -15,10 +15,10 @@ use std::fmt;
 use std::sync::Arc;
 
 pub use self::established::Established;
+pub use self::feed::{Feed, Horizon};
 pub use self::handle::{BeyondWalEnd, SenderHandle};
 use self::shared::Shared;
 pub use self::status::{StandbyStatus, Status};
-pub use self::subscription::{Horizon, Subscription};
 pub use self::wait::{Canceller, Wait};
 use crate::activity::Feedback;
 use crate::level::Level;

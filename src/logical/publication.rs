@@ -11,7 +11,8 @@ use crate::sync::Mutex;
 /// A set of tables, versioned by position. Cheap to clone.
 ///
 /// Those who write to the tables never touch it, so changing it blocks none of them. It is kept in
-/// memory: after a restart, the host adds its tables again, each at the position that it had.
+/// memory: after a restart, the host replays its additions and removals, in order and each at the
+/// position that it had.
 #[derive(Clone, Debug, Default)]
 pub struct Publication(Arc<Mutex<History>>);
 
@@ -88,11 +89,25 @@ impl Publication {
         known.end = known.end.max(lsn);
     }
 
-    /// A reader that keeps the versions from `from` on. Keep one for each slot, in use or not.
+    /// Lets the versions before `lsn` go, as far as no reader needs them. Give it what
+    /// [`SlotStore::trim`](crate::replslot::SlotStore::trim) returned, which speaks for the slots
+    /// that have no reader just now.
+    pub fn trim(&self, lsn: Lsn) {
+        let mut history = self.0.lock();
+        let oldest = history.readers.keys().copied().fold(lsn.min(history.known.end), Lsn::min);
+        history.known.start = history.known.start.max(oldest);
+        history.tables.retain(|_, turns| {
+            // In pairs, so that odd still means published.
+            turns.drain(..turns.partition_point(|&turn| turn <= oldest) / 2 * 2);
+            !turns.is_empty()
+        });
+    }
+
+    /// A reader that keeps the versions from `from` on.
     ///
     /// # Errors
     ///
-    /// If other readers have let those versions go.
+    /// If those have been [trimmed](Self::trim).
     pub fn reader(&self, from: Lsn) -> Result<PublicationReader, LogicalError> {
         let mut history = self.0.lock();
         if from < history.known.start {
@@ -109,14 +124,6 @@ impl History {
             *readers -= 1;
         }
         self.readers.retain(|_, readers| *readers > 0);
-        // With no reader left, all stays: the last may come back.
-        let Some(&oldest) = self.readers.keys().next() else { return };
-        self.known.start = oldest;
-        self.tables.retain(|_, turns| {
-            // In pairs, so that odd still means published.
-            turns.drain(..turns.partition_point(|&turn| turn <= oldest) / 2 * 2);
-            !turns.is_empty()
-        });
     }
 }
 
@@ -163,7 +170,7 @@ impl PublicationReader {
         history.tables.iter().filter_map(|(&table, turns)| Some((table, since(turns)?))).collect()
     }
 
-    /// Lets the versions before `lsn` go, once no other reader needs them.
+    /// Stops keeping the versions before `lsn` from being [trimmed](Publication::trim).
     pub fn forget_before(&mut self, lsn: Lsn) {
         if lsn > self.from {
             let mut history = self.publication.0.lock();
@@ -195,7 +202,10 @@ mod tests {
         for turn in 1..=101 {
             publication.set(table, Lsn::new(turn * 10), turn % 2 == 1).unwrap();
         }
-        let versions = || publication.0.lock().tables[&table].len();
+        let versions = || {
+            publication.trim(Lsn::MAX);
+            publication.0.lock().tables[&table].len()
+        };
         fast.forget_before(Lsn::new(2000));
         assert_eq!(versions(), 99);
         drop(slow);

@@ -12,15 +12,16 @@ use crate::standby::Kind;
 /// Takes interleaved records, and gives whole transactions in the order of their commits.
 ///
 /// After any error it refuses everything. Open it again from the slot, which loses nothing.
+/// It owns the lease, so a temporary slot goes with it.
 #[derive(Debug)]
 pub struct ReorderBuffer {
-    /// Before the lease, so that its files are removed while the slot is still ours.
     open: BTreeMap<Xid, Open>,
     /// Commits that are not acknowledged, with where each began. Both columns only grow: one that
     /// began after a later one holds nothing back.
     delivered: VecDeque<(Lsn, Lsn)>,
     position: Lsn,
-    /// The consumer has, or has been given, every commit up to here.
+    last_commit: Option<Lsn>,
+    /// The consumer came with every commit up to here.
     resumed: Lsn,
     memory: usize,
     budget: usize,
@@ -55,6 +56,7 @@ impl ReorderBuffer {
             open: BTreeMap::new(),
             delivered: VecDeque::new(),
             position: slot.restart(),
+            last_commit: None,
             resumed: from,
             memory: 0,
             budget: memory_budget,
@@ -83,7 +85,7 @@ impl ReorderBuffer {
     ///
     /// # Errors
     ///
-    /// If the record is out of order, or spilling fails.
+    /// If the record is out of order, spilling fails, or an earlier call failed.
     #[inline]
     pub fn push(
         &mut self,
@@ -145,7 +147,7 @@ impl ReorderBuffer {
             return Ok(None);
         };
         // Two commits at one position could not be told apart on resuming.
-        if self.delivered.back().is_some_and(|&(last, _)| last == commit) {
+        if self.last_commit.replace(commit) == Some(commit) {
             return Err(LogicalError::OutOfOrder {
                 lsn: commit,
                 earliest: Lsn::new(commit.get().saturating_add(1)),
@@ -173,14 +175,23 @@ impl ReorderBuffer {
     ///
     /// # Errors
     ///
-    /// If the slot is lost or taken over.
+    /// If the slot is lost or taken over, or an earlier call failed.
     pub fn acknowledge(&mut self, lsn: Lsn) -> Result<(), LogicalError> {
-        if self.failed {
+        if std::mem::replace(&mut self.failed, true) {
             return Err(LogicalError::Failed);
         }
         let confirmed = lsn.min(self.position);
         self.delivered.drain(..self.delivered.partition_point(|&(commit, _)| commit <= confirmed));
         let undelivered = self.delivered.front().map_or(confirmed, |&(_, began)| began);
-        Ok(self.lease.advance(undelivered.min(self.oldest_open()), confirmed)?)
+        self.lease.advance(undelivered.min(self.oldest_open()), confirmed)?;
+        self.failed = false;
+        Ok(())
+    }
+}
+
+/// Only to give the space back.
+impl Drop for ReorderBuffer {
+    fn drop(&mut self) {
+        let _ = self.lease.clear_spill();
     }
 }

@@ -125,8 +125,7 @@ impl Subscriber {
     /// As for that method.
     pub fn acknowledge(&mut self, lsn: Lsn) -> Result<(), LogicalError> {
         self.buffer.acknowledge(lsn)?;
-        // A crash would take the slot back to where it was synced, and this reader with it.
-        self.publication.forget_before(self.buffer.lease.synced_restart()?);
+        self.publication.forget_before(self.buffer.lease.info()?.restart());
         Ok(())
     }
 

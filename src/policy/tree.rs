@@ -157,3 +157,27 @@ impl Tree {
         self.groups.iter().all(|group| group.method != Method::First)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use crate::Policy;
+
+    /// These only let replies skip work, so no decision would show that they had gone slack.
+    #[test]
+    fn the_bounds_for_hints_are_tight() {
+        for (text, fewest, is_monotone) in [
+            ("ANY 3 (*)", 3, true),
+            ("FIRST 2 (a, b, c)", 2, false),
+            ("ALL (ANY 2 (a, b, c), ANY 1 (a, d))", 2, true),
+            ("ANY 3 (a, b, ANY 1 (a), FIRST 4 (a, b, c, d))", 2, false),
+        ] {
+            let policy: Policy = text.parse().unwrap();
+            let tree = policy.tree();
+            assert_eq!(
+                (tree.fewest_connections(), tree.is_monotone()),
+                (fewest, is_monotone),
+                "{text}"
+            );
+        }
+    }
+}

@@ -44,21 +44,28 @@ impl Directory {
     pub(super) fn read_all(&self) -> Result<Vec<(String, Record)>, SlotError> {
         // A predecessor may have died between a rename and its sync. What we read must stay.
         sync_directory(&self.path)?;
-        let mut slots = Vec::new();
-        for entry in fs::read_dir(&self.path).map_err(SlotError::io(&self.path))? {
-            let path = entry.map_err(SlotError::io(&self.path))?.path();
-            let file_name = path.file_name().and_then(|name| name.to_str()).unwrap_or_default();
-            if let Some(name) =
-                file_name.strip_prefix("slot-").and_then(|n| n.strip_suffix(".state"))
-            {
-                let mut bytes = Vec::new();
-                let read =
-                    File::open(&path).and_then(|f| f.take(MOST_BYTES).read_to_end(&mut bytes));
-                read.map_err(SlotError::io(&path))?;
-                slots.push((name.to_owned(), decode(&path, name, &bytes)?));
-            }
-        }
-        Ok(slots)
+        let read = |name: String| {
+            let (path, mut bytes) = (self.file(&name, "state"), Vec::new());
+            let read = File::open(&path).and_then(|f| f.take(MOST_BYTES).read_to_end(&mut bytes));
+            read.map_err(SlotError::io(&path))?;
+            decode(&path, &name, &bytes).map(|record| (name, record))
+        };
+        self.names_with(".state")?.into_iter().map(read).collect()
+    }
+
+    /// Those of temporary slots too, which nothing else would ever clear.
+    pub(super) fn clear_all_spills(&self) -> Result<(), SlotError> {
+        self.names_with(".spill")?.iter().try_for_each(|name| self.clear_spill(name))
+    }
+
+    fn names_with(&self, suffix: &str) -> Result<Vec<String>, SlotError> {
+        let entries = fs::read_dir(&self.path).and_then(Iterator::collect::<io::Result<Vec<_>>>);
+        let name = |entry: &fs::DirEntry| {
+            Some(
+                entry.file_name().to_str()?.strip_prefix("slot-")?.strip_suffix(suffix)?.to_owned(),
+            )
+        };
+        Ok(entries.map_err(SlotError::io(&self.path))?.iter().filter_map(name).collect())
     }
 
     /// Replaces a slot's file. Whatever happens, it is whole, and either the old or the new.

@@ -41,14 +41,17 @@ impl Lease {
 
     /// Checks that a consumer that has everything up to `from` can go on without a gap.
     ///
+    /// PostgreSQL's clients go back to the start of a segment. A host that removes only whole
+    /// segments should give the slot's restart position for one that starts in the same segment.
+    ///
     /// # Errors
     ///
-    /// [`SlotError::Gap`] if the WAL there is trimmed or, for a logical slot, the commits there are
-    /// already acknowledged. Also if the slot is lost or has been taken over.
+    /// [`SlotError::Gap`] if that is before a physical slot's restart position, or a logical one's
+    /// confirmed position. Also if the slot is lost or has been taken over.
     pub fn check_resume(&self, from: Lsn) -> Result<(), SlotError> {
         let mut table = self.store.0.table.lock();
         let record = &self.live_slot(&mut table)?.record;
-        let oldest = if record.kind == Kind::Logical { record.confirmed } else { table.oldest_wal };
+        let oldest = if record.kind == Kind::Logical { record.confirmed } else { record.restart };
         if from < oldest { Err(SlotError::Gap { wanted: from, oldest }) } else { Ok(()) }
     }
 
@@ -70,7 +73,8 @@ impl Lease {
     ///
     /// # Errors
     ///
-    /// If the write fails, which leaves the old state whole, or the slot has been taken over.
+    /// If the slot has been taken over, or the write fails. The file then has the old state or
+    /// the new one, whole.
     pub fn sync(&self) -> Result<(), SlotError> {
         let disk = self.store.0.disk.lock();
         self.slot(&mut self.store.0.table.lock())?;
@@ -108,17 +112,17 @@ impl Lease {
         self.store.0.disk.lock().file(&self.name, "state")
     }
 
-    /// The restart position that a crash would leave.
-    pub(crate) fn synced_restart(&self) -> Result<Lsn, SlotError> {
-        let mut table = self.store.0.table.lock();
-        self.slot(&mut table)?.needs().ok_or_else(|| SlotError::Lost(self.name.clone()))
+    pub(crate) fn clear_spill(&self) -> Result<(), SlotError> {
+        let disk = self.store.0.disk.lock();
+        self.slot(&mut self.store.0.table.lock())?;
+        disk.clear_spill(&self.name)
     }
 
     pub(crate) fn attachment(&self) -> Result<std::sync::Arc<[u8]>, SlotError> {
         Ok(self.slot(&mut self.store.0.table.lock())?.record.attachment.clone())
     }
 
-    /// Replaces the attachment and raises the confirmed position: both durably, or neither.
+    /// Replaces the attachment and raises the confirmed position: both or neither, durably.
     pub(crate) fn attach(&self, attachment: Vec<u8>, confirmed: Lsn) -> Result<(), SlotError> {
         let attachment = std::sync::Arc::<[u8]>::from(attachment);
         let change = |record: &mut super::Record| {

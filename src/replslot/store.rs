@@ -27,7 +27,7 @@ pub(super) struct Inner {
 pub(super) struct Table {
     pub(super) slots: BTreeMap<String, Slot>,
     /// The host may have removed the WAL below this.
-    pub(super) oldest_wal: Lsn,
+    oldest_wal: Lsn,
     cap: Option<u64>,
     generations: u64,
 }
@@ -48,7 +48,7 @@ impl Slot {
     }
 
     /// The oldest WAL that it could need after a crash, unless it is lost.
-    pub(super) fn needs(&self) -> Option<Lsn> {
+    fn needs(&self) -> Option<Lsn> {
         let record = if self.temporary { &self.record } else { &self.synced };
         (!self.record.lost).then_some(record.restart)
     }
@@ -66,13 +66,14 @@ impl SlotStore {
     ///
     /// # Errors
     ///
-    /// If the directory is in use, or a slot's file cannot be read. No file is changed.
+    /// If the directory is in use, or a slot's file cannot be read. No slot is changed.
     pub fn open(directory: impl AsRef<Path>, oldest_wal: Lsn) -> Result<Self, SlotError> {
         let directory = Directory::open(directory.as_ref())?;
         let slots = directory.read_all()?.into_iter().map(|(name, record)| {
             let lost = record.lost || record.restart < oldest_wal;
             (name, Slot::new(Record { lost, ..record }, false))
         });
+        directory.clear_all_spills()?;
         let table = Table { slots: slots.collect(), oldest_wal, cap: None, generations: 0 };
         Ok(Self(Arc::new(Inner { disk: Mutex::new(directory), table: Mutex::new(table) })))
     }

@@ -6,7 +6,7 @@ use std::time::Instant;
 use super::stream::Stream;
 use super::{Config, Disconnect, Output, StandbyMessage, Step};
 use crate::activity::{Activity, Feedback};
-use crate::coordinator::{SenderHandle, Subscription, SyncRep};
+use crate::coordinator::{Feed, SenderHandle, SyncRep};
 use crate::level::Positions;
 use crate::lsn::Lsn;
 use crate::standby::{Standby, State};
@@ -17,9 +17,10 @@ use crate::walsnd::RegisterError;
 pub struct Sender {
     handle: SenderHandle,
     config: Config,
-    wal: Subscription,
+    wal: Feed,
     /// The last value of `wal`.
     sendable: Lsn,
+    wal_has_ended: bool,
     stream: Option<Stream>,
     feedback: Feedback,
     stopping: bool,
@@ -40,6 +41,7 @@ impl Sender {
                 .map_or_else(|| rep.subscribe_wal_end(), |to| rep.subscribe(to)),
             config,
             sendable: Lsn::ZERO,
+            wal_has_ended: false,
             stream: None,
             feedback: Feedback::default(),
             stopping: false,
@@ -65,13 +67,27 @@ impl Sender {
     }
 
     /// Starts to stream from `from`, in the catch-up state. The timeout runs from `now`.
-    pub fn start(&mut self, from: Lsn, now: Instant) {
-        self.start_until(from, Lsn::MAX, now);
+    ///
+    /// # Errors
+    ///
+    /// If `from` is beyond the end of the WAL, or the connection must end already.
+    pub fn start(&mut self, from: Lsn, now: Instant) -> Result<(), Disconnect> {
+        self.start_until(from, Lsn::MAX, now)
     }
 
     /// Like [`start`](Self::start), for a timeline that ends at `until`. Replies count no further.
-    pub fn start_until(&mut self, from: Lsn, until: Lsn, now: Instant) {
+    ///
+    /// # Errors
+    ///
+    /// As for [`start`](Self::start).
+    pub fn start_until(&mut self, from: Lsn, until: Lsn, now: Instant) -> Result<(), Disconnect> {
         self.reset();
+        // Once the WAL had grown that far, its replies would confirm what it was never sent.
+        let wal_end = self.handle.rep().wal_end();
+        if from > wal_end && !self.config.allow_ahead {
+            self.fail(Disconnect::StartBeyondWalEnd { start: from, wal_end });
+        }
+        self.check()?;
         let mut stream = Stream::new(from, until, now);
         if self.sendable > from {
             stream.history.record(self.sendable, now);
@@ -79,6 +95,11 @@ impl Sender {
         self.stream = Some(stream);
         self.handle.set_state(State::Catchup);
         self.publish_activity();
+        Ok(())
+    }
+
+    fn check(&self) -> Result<(), Disconnect> {
+        self.disconnect.clone().map_or(Ok(()), Err)
     }
 
     /// Goes back to startup, as after CopyDone. Positions are forgotten: they carry no timeline.
@@ -115,11 +136,15 @@ impl Sender {
     }
 
     /// Takes a message from the standby, and releases what it confirms. Outside a stream, it is
-    /// ignored. If it must end the connection, the next [`poll`](Self::poll) says so.
-    pub fn receive(&mut self, message: StandbyMessage, now: Instant) {
-        let Some(stream) = self.stream.as_mut().filter(|_| self.disconnect.is_none()) else {
-            return;
-        };
+    /// ignored.
+    ///
+    /// # Errors
+    ///
+    /// If the connection must end, as after a reply beyond the end of the WAL. Use nothing of such
+    /// a message: above all, move no replication slot by it. [`poll`](Self::poll) says the same.
+    pub fn receive(&mut self, message: StandbyMessage, now: Instant) -> Result<(), Disconnect> {
+        self.check()?;
+        let Some(stream) = &mut self.stream else { return Ok(()) };
         stream.heard(now);
         match message {
             StandbyMessage::Reply { positions, reply_requested, .. } => {
@@ -129,6 +154,7 @@ impl Sender {
             StandbyMessage::Feedback { feedback, .. } => self.feedback = feedback,
         }
         self.publish_activity();
+        self.check()
     }
 
     fn count_reply(&mut self) {
@@ -153,7 +179,8 @@ impl Sender {
     }
 
     /// Says what to do next. Pass in the messages that have arrived first, or they cannot hold
-    /// off the timeout. `waker` is woken when there is more to send.
+    /// off the timeout. `waker` is woken when the WAL grows. Poll again, too, when blocked output
+    /// has drained.
     pub fn poll(&mut self, now: Instant, output: Output, waker: &Waker) -> Step {
         if self.stream.as_ref().is_some_and(|stream| stream.has_timed_out(&self.config, now)) {
             self.fail(Disconnect::TimedOut);
@@ -175,7 +202,10 @@ impl Sender {
         if is_drained || self.handle.snapshot().state().may_vote() {
             self.handle.set_state(if self.stopping { State::Stopping } else { State::Streaming });
         }
-        let is_shutting_down = self.stopping && is_drained;
+        // One that is held back may have more to send as soon as that is confirmed.
+        let has_all =
+            self.wal_has_ended || stream.sent >= self.handle.rep().wal_end().min(stream.until);
+        let is_shutting_down = self.stopping && is_drained && has_all;
         if is_shutting_down && stream.is_acknowledged() {
             return Step::Disconnect(Disconnect::Stopped);
         }
@@ -194,7 +224,7 @@ impl Sender {
         let before = self.sendable;
         while let Poll::Ready(horizon) = self.wal.poll_with(waker) {
             let Some(horizon) = horizon else {
-                self.stopping = true;
+                (self.stopping, self.wal_has_ended) = (true, true);
                 break;
             };
             self.sendable = horizon.lsn();

@@ -11,7 +11,7 @@
 //! let rep = SyncRep::new("a".parse()?, Lsn::new(100), 4)?;
 //! let mut sender = Sender::new(&rep, Standby::new("a"), Config::default())?;
 //! let now = Instant::now();
-//! sender.start(Lsn::new(40), now);
+//! sender.start(Lsn::new(40), now)?;
 //!
 //! assert_eq!(sender.poll(now, Output::Ready, Waker::noop()), Step::Send(Lsn::new(40)..Lsn::new(100)));
 //! sender.sent(Lsn::new(100));
@@ -77,10 +77,10 @@ impl Config {
         self
     }
 
-    /// Counts a reply beyond the end of WAL up to that end, and further as it grows, instead of
-    /// ending the connection.
+    /// Lets a standby start and reply beyond the end of WAL. It counts up to that end, and further
+    /// as that grows.
     ///
-    /// Only for a host that is itself a copy, and knows that the standby is on the same timeline.
+    /// Only for a host that is itself a copy, and knows that the standby has the same history.
     pub fn allow_ahead(mut self, allow: bool) -> Self {
         self.allow_ahead = allow;
         self
@@ -97,6 +97,8 @@ pub enum Output {
 }
 
 /// What the host must do next, before it [polls](Sender::poll) again.
+///
+/// It is exhaustive on purpose: a host could not ignore a step that it did not know.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[must_use]
 pub enum Step {
@@ -126,8 +128,16 @@ pub enum Disconnect {
     Stopped,
     /// The standby was silent for the whole [timeout](Config::timeout).
     TimedOut,
-    /// The standby has another history.
+    /// The standby replied beyond the end of the WAL: it has another history.
     BeyondWalEnd(BeyondWalEnd),
+    /// The standby asked to start beyond the end of the WAL: it has another history.
+    #[non_exhaustive]
+    StartBeyondWalEnd {
+        /// Where it asked to start.
+        start: Lsn,
+        /// The end of the WAL then.
+        wal_end: Lsn,
+    },
 }
 
 impl fmt::Display for Disconnect {
@@ -136,6 +146,11 @@ impl fmt::Display for Disconnect {
             Self::Stopped => write!(f, "the server is shutting down"),
             Self::TimedOut => write!(f, "the standby did not reply in time"),
             Self::BeyondWalEnd(error) => error.fmt(f),
+            Self::StartBeyondWalEnd { start, wal_end } => {
+                write!(f, "the standby starts at {start}, beyond the end of WAL at {wal_end}")
+            }
         }
     }
 }
+
+impl std::error::Error for Disconnect {}

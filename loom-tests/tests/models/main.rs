@@ -6,6 +6,7 @@ mod world;
 
 mod establishment;
 mod events;
+mod feed;
 mod liveness;
 mod logical;
 mod policy_change;
@@ -13,6 +14,5 @@ mod reconnect;
 mod replslot;
 mod sender;
 mod slot_reuse;
-mod subscription;
 mod waiting;
 mod watermarks;

@@ -39,7 +39,7 @@ fn silent_wal_is_announced_whenever_the_last_reply_came() {
         let (world, now) = (World::with_wal("a", 10), Instant::now());
         let (standby, config) = (Standby::new("a").kind(Kind::Logical), Config::default());
         let mut sender = Sender::new(&world.rep, standby, config.timeout(Duration::ZERO)).unwrap();
-        sender.start(Lsn::new(10), now);
+        sender.start(Lsn::new(10), now).unwrap();
         let (replies, latch) = (Mutex::new(Vec::new()), Notify::new());
         let inbox = Arc::new(Inbox { replies, latch, woken: AtomicBool::new(false) });
         let mut commit = Task::new(world.wait(20));
@@ -67,10 +67,9 @@ fn silent_wal_is_announced_whenever_the_last_reply_came() {
             if let Some(&flush) = replies.iter().max() {
                 let (positions, time) =
                     (Positions::new(Lsn::ZERO, flush, Lsn::ZERO), Timestamp::default());
-                sender.receive(
-                    StandbyMessage::Reply { positions, time, reply_requested: false },
-                    now,
-                );
+                sender
+                    .receive(StandbyMessage::Reply { positions, time, reply_requested: false }, now)
+                    .unwrap();
             }
         }
         others.join().unwrap();

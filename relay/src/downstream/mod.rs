@@ -33,6 +33,18 @@ pub struct Settings {
     pub non_voting: Vec<String>,
 }
 
+impl Settings {
+    /// Outside a stream there are no pings, so this is how a client that has vanished is noticed.
+    async fn patiently<T>(&self, exchange: impl Future<Output = Result<T>>) -> Result<T> {
+        match self.standby_timeout {
+            Duration::ZERO => exchange.await,
+            limit => {
+                tokio::time::timeout(limit, exchange).await.context("the client went silent")?
+            }
+        }
+    }
+}
+
 pub async fn serve(listener: TcpListener, relay: Arc<Relay>, settings: Settings) -> Result<()> {
     let strangers = Arc::new(Semaphore::new(MOST_STRANGERS));
     let sessions = Arc::new(Semaphore::new(settings.max_standbys + SPARE_SESSIONS));

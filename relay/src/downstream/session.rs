@@ -39,26 +39,31 @@ impl Session<'_> {
                 .await?;
         }
         loop {
-            self.wire
-                .send(Backend::ReadyForQuery(ReadyForQuery::new(TransactionStatus::Idle)))
-                .await?;
-            let query = loop {
-                match self.wire.next().await.transpose()? {
-                    Some(Frontend::Query(query)) => break query.query,
-                    // What was in flight when a stream failed.
-                    Some(Frontend::CopyData(_) | Frontend::CopyDone(_)) => {}
-                    Some(Frontend::Terminate(_)) | None => return Ok(()),
-                    Some(_) => {
-                        return Refusal::new("08P01", "expected a simple query")
-                            .end(&mut self.wire)
-                            .await;
-                    }
-                }
+            let Some(query) = self.settings.patiently(self.next_query()).await? else {
+                return Ok(());
             };
             if let Err(error) = self.execute(&query).await {
                 let refusal: Refusal = error.downcast()?;
                 tracing::warn!(name = ?self.name, why = ?refusal.to_string(), "command refused");
                 self.wire.feed(refusal.response("ERROR")).await?;
+            }
+        }
+    }
+
+    /// `None` once the client has left.
+    async fn next_query(&mut self) -> Result<Option<String>> {
+        self.wire.send(Backend::ReadyForQuery(ReadyForQuery::new(TransactionStatus::Idle))).await?;
+        loop {
+            match self.wire.next().await.transpose()? {
+                Some(Frontend::Query(query)) => return Ok(Some(query.query)),
+                // What was in flight when a stream failed.
+                Some(Frontend::CopyData(_) | Frontend::CopyDone(_)) => {}
+                Some(Frontend::Terminate(_)) | None => return Ok(None),
+                Some(_) => {
+                    return Refusal::new("08P01", "expected a simple query")
+                        .end(&mut self.wire)
+                        .await;
+                }
             }
         }
     }
@@ -107,6 +112,13 @@ impl Session<'_> {
                 "TIMELINE_HISTORY"
             }
             Command::CreateSlot { name, temporary } => {
+                let others = relay.slots.list().iter().filter(|slot| slot.name() != name).count();
+                if others >= self.settings.max_standbys {
+                    bail!(Refusal::new(
+                        "53400",
+                        "there are as many slots as --max-standbys allows"
+                    ));
+                }
                 // Not at the end of WAL: an archiver must get the commits that are still waiting.
                 let slot = NewSlot::physical(&name, relay.confirmed()).temporary(temporary);
                 let (slots, holder) = (relay.slots.clone(), self.holder());

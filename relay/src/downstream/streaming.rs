@@ -40,14 +40,16 @@ impl Session<'_> {
             }
             let mut stream = Stream::new(self, lease, from, until)?;
             self.wire
-                .send(Backend::CopyBothResponse(CopyBothResponse::new(0, 0, Vec::new())))
+                .feed(Backend::CopyBothResponse(CopyBothResponse::new(0, 0, Vec::new())))
                 .await?;
             let mut client_is_done = stream.run(&self.relay, &mut self.wire).await?;
             drop(stream);
-            self.wire.send(Backend::CopyDone(CopyDone::new())).await?;
+            self.settings.patiently(self.wire.send(Backend::CopyDone(CopyDone::new()))).await?;
             while !client_is_done {
-                client_is_done =
-                    !matches!(wire::receive(&mut self.wire).await?, Frontend::CopyData(_));
+                client_is_done = !matches!(
+                    self.settings.patiently(wire::receive(&mut self.wire)).await?,
+                    Frontend::CopyData(_)
+                );
             }
         }
         if let Some(switch) = switch {
@@ -67,6 +69,8 @@ struct Stream {
     lease: Option<Arc<Lease>>,
     from: Lsn,
     until: Lsn,
+    /// The furthest that it has said it has.
+    claimed: Lsn,
     is_excluded: bool,
     /// Whether it is known to have the WAL before `from`, or that WAL no longer needs a vote.
     has_earlier_wal: bool,
@@ -94,14 +98,32 @@ impl Stream {
         let config = Config::default().timeout(settings.standby_timeout).allow_ahead(true);
         let sender = Sender::new(&relay.rep, Standby::new(name).voting(false), config);
         let mut sender = sender.map_err(|error| Refusal::new("53300", error))?;
-        sender.start_until(from, until, Instant::now());
+        sender
+            .start_until(from, until, Instant::now())
+            .map_err(|why| Refusal::new("XX000", why))?;
         info!(?name, %peer, %from, "streaming to a standby");
 
         let is_excluded = settings.non_voting.iter().any(|other| other.eq_ignore_ascii_case(name));
         let relay = Arc::clone(relay);
-        let mut stream = Self { relay, sender, lease, from, until, is_excluded, has_earlier_wal };
+        let mut stream =
+            Self { relay, sender, lease, from, until, claimed: from, is_excluded, has_earlier_wal };
+        stream.check_history()?;
         stream.review_vote(Positions::default());
         Ok(stream)
+    }
+
+    /// A standby may be ahead of us, but not of the primary. This comes before each chance to count
+    /// its reply, since it may have connected while the primary's end was unknown.
+    fn check_history(&self) -> Result<(), Refusal> {
+        match (self.claimed, &self.relay.upstream.lock().wal_end) {
+            (claimed, &Ok(end)) if claimed > end => Err(Refusal::new(
+                "XX000",
+                format!(
+                    "the standby is at {claimed}, but the primary's WAL ends at {end}: it has another history"
+                ),
+            )),
+            _ => Ok(()),
+        }
     }
 
     /// A fresh `pg_receivewal` reports all the WAL before its start as flushed. A standby that
@@ -110,18 +132,17 @@ impl Stream {
         if self.sender.handle().snapshot().is_voting() {
             return;
         }
-        self.has_earlier_wal |= reply.get(Level::Apply) != Lsn::ZERO
-            || (self.lease.is_none() && self.from <= self.relay.confirmed());
+        self.has_earlier_wal |=
+            reply.get(Level::Apply) != Lsn::ZERO || self.from <= self.relay.confirmed();
         let why_not = if self.is_excluded {
             Some("it is excluded by --non-voting".to_owned())
         } else {
-            let mark = if self.lease.is_some() {
-                "its slot's position"
-            } else {
-                "the last confirmed position"
-            };
+            let slot = if self.lease.is_some() { "its slot's position and " } else { "" };
             let why = || {
-                format!("it reports no apply position, and started at {}, after {mark}", self.from)
+                format!(
+                    "it reports no apply position, and started at {}, after {slot}the last confirmed position",
+                    self.from
+                )
             };
             (!self.has_earlier_wal).then(why)
         };
@@ -135,7 +156,15 @@ impl Stream {
     }
 
     fn receive(&mut self, message: StandbyMessage) -> Result<()> {
-        self.sender.receive(message, Instant::now());
+        if let StandbyMessage::Reply { positions, .. } = message {
+            let furthest = Level::ALL
+                .map(|level| positions.get(level))
+                .into_iter()
+                .fold(self.claimed, Lsn::max);
+            self.claimed = furthest.min(self.until);
+            self.check_history()?;
+        }
+        self.sender.receive(message, Instant::now())?;
         if let StandbyMessage::Reply { positions, .. } = message {
             self.review_vote(positions);
             // Were the slot to follow a client with a gap, that client could vote next time.
@@ -197,6 +226,7 @@ impl Stream {
                 _ => return Poll::Ready(Err(anyhow::anyhow!("the standby left the stream"))),
             }
         }
+        self.check_history()?;
         match self.sender.poll(Instant::now(), output, cx.waker()) {
             Step::Sleep(None) => Poll::Pending,
             Step::Sleep(Some(deadline)) => {

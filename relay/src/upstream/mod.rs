@@ -7,7 +7,7 @@ use std::fmt;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use syncrep::Lsn;
 use tracing::{info, warn};
 
@@ -40,7 +40,13 @@ impl Upstream {
     pub async fn initialise(&self, directory: &Path) -> Result<Origin> {
         let attempt = async || {
             let (mut client, origin, _) = self.identify().await?;
-            let (mut start, _) = self.slot_position(&mut client).await?;
+            if self.slot_position(&mut client).await?.is_none() {
+                let slot = &self.slot;
+                client
+                    .query(&format!("CREATE_REPLICATION_SLOT \"{slot}\" PHYSICAL (RESERVE_WAL)"))
+                    .await?;
+            }
+            let mut start = self.slot_position(&mut client).await?.context("our slot is gone")?;
             let histories = self.histories(&mut client, origin.timeline).await?;
             if let Some((timeline, content)) = histories.first() {
                 // This timeline's files begin with the segment in which it branched off.
@@ -55,33 +61,35 @@ impl Upstream {
 
     /// Streams for as long as the upstream has the log that we store.
     pub async fn follow(&self, relay: &Relay) -> Result<()> {
-        let note = |problem: &str| relay.upstream.lock().problem = Some(problem.to_owned());
+        let note = |problem: &str| relay.upstream.lock().wal_end = Err(problem.to_owned());
         retry(async || self.stream(relay).await, note).await
     }
 
     async fn stream(&self, relay: &Relay) -> Result<()> {
         let (mut client, origin, upstream_end) = self.identify().await?;
         let (stored, our_end) = (&relay.wal.origin, relay.wal.end());
+        let give_up = |why: String| Fatal(format!("{why}: start again with a new --wal-dir"));
         if !origin.is_same_log(stored) {
-            let both = format!("the upstream is {origin}, but the stored WAL is of {stored}");
-            return Err(Fatal(format!("{both}: start again with a new --wal-dir")).into());
+            Err(give_up(format!("the upstream is {origin}, but the stored WAL is of {stored}")))?;
         }
-        ensure!(
-            our_end <= upstream_end,
-            "its WAL ends at {upstream_end}, before ours at {our_end}"
-        );
+        // It was restored from a backup. Waiting until it had caught up would splice two histories.
+        if upstream_end < our_end {
+            Err(give_up(format!(
+                "the upstream's WAL ends at {upstream_end}, before the stored WAL at {our_end}"
+            )))?;
+        }
+        // The slot is our record of what was confirmed. A new one would claim more.
+        let slot_position = (self.slot_position(&mut client).await?)
+            .ok_or_else(|| give_up(format!("the upstream no longer has the slot {}", self.slot)))?;
 
-        let (position, is_new) = self.slot_position(&mut client).await?;
         let writer = Writer::new(&relay.wal)?;
         let (slot, start, timeline) = (&self.slot, writer.position(), origin.timeline);
         client
             .query(&format!("START_REPLICATION SLOT \"{slot}\" {start} TIMELINE {timeline}"))
             .await?;
         info!(%start, "streaming from the upstream");
-        // A slot that had to be made again says nothing of what was confirmed.
-        let slot_position = if is_new { Lsn::ZERO } else { position };
-        *relay.upstream.lock() = UpstreamState { problem: None, slot_position };
-        streaming::run(relay, client, writer, position, self.shutdown_timeout).await
+        *relay.upstream.lock() = UpstreamState { wal_end: Ok(upstream_end), slot_position };
+        streaming::run(relay, client, writer, slot_position, self.shutdown_timeout).await
     }
 
     async fn identify(&self) -> Result<(Client, Origin, Lsn)> {
@@ -97,18 +105,11 @@ impl Upstream {
         Ok((client, origin.checked()?, row.parse(2)?))
     }
 
-    /// Creates our slot if there is none, and says whether it did.
-    async fn slot_position(&self, client: &mut Client) -> Result<(Lsn, bool)> {
-        let read = format!("READ_REPLICATION_SLOT \"{}\"", self.slot);
-        let is_new = client.query(&read).await?.bytes(0).is_none();
-        if is_new {
-            let create =
-                format!("CREATE_REPLICATION_SLOT \"{}\" PHYSICAL (RESERVE_WAL)", self.slot);
-            client.query(&create).await?;
-        }
-        let position = client.query(&read).await?.parse(1);
-        let hint = "the upstream's slot reserves no WAL: drop it, and the relay will create it";
-        Ok((position.context(hint)?, is_new))
+    /// `None` if we have no slot.
+    async fn slot_position(&self, client: &mut Client) -> Result<Option<Lsn>> {
+        let slot = client.query(&format!("READ_REPLICATION_SLOT \"{}\"", self.slot)).await?;
+        let position = slot.bytes(0).map(|_| slot.parse(1)).transpose();
+        position.context("the upstream's slot reserves no WAL: drop it, and use a new --wal-dir")
     }
 
     /// The history files of `timeline` and its ancestors, its own first.

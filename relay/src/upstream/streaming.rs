@@ -85,6 +85,8 @@ async fn take(
 ) -> Result<Duration> {
     match SenderMessage::decode(payload)? {
         SenderMessage::Wal { start, wal_end, data, .. } => {
+            let end = wal_end.max(Lsn::new(start.get().saturating_add(data.len() as u64)));
+            relay.upstream.lock().wal_end.iter_mut().for_each(|known| *known = end.max(*known));
             writer.append(start, data).await?;
             // Before our own sync, so that the standbys' syncs overlap it. The primary has flushed
             // this WAL, and what we report waits for both.

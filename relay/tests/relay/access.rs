@@ -204,3 +204,14 @@ fn names_stay_text_in_the_log_the_status_and_the_metrics() {
         "{page}"
     );
 }
+
+#[test]
+fn a_client_cannot_idle_or_make_slots_without_end() {
+    let rig = Rig::new(&["--policy", "a", "--max-standbys", "1", "--standby-timeout", "2"]);
+    let mut client = Peer::client(&rig.relay, "x");
+    assert!(client.query("CREATE_REPLICATION_SLOT s TEMPORARY PHYSICAL").contains("C:CREATE"));
+    assert!(
+        client.query("CREATE_REPLICATION_SLOT t TEMPORARY PHYSICAL").contains("--max-standbys")
+    );
+    assert_eq!(client.read(), None);
+}

@@ -38,7 +38,8 @@ fn each_level_is_gated_by_itself() {
 fn a_report_is_repeated_unasked_in_case_the_primary_was_in_catch_up() {
     let mut rig = Rig::new(A);
     rig.write(START, START + 100);
-    rig.standby("a").reply([START + 100; 3]);
+    let mut a = rig.standby("a");
+    a.reply([START + 100; 3]);
     let reports = std::iter::from_fn(|| rig.primary.next_report());
     assert_eq!(reports.take(50).filter(|report| *report == [START + 100; 3]).take(3).count(), 3);
 }
@@ -108,8 +109,8 @@ fn an_archiver_votes_only_if_it_skipped_nothing() {
 
     let text = rig.lab.status(&rig.relay, &[]).unwrap();
     for why in [
-        "started at 0/600000, after the last confirmed",
-        "after its slot's position",
+        "0/600000, after the last confirmed",
+        "after its slot's position and the last",
         "--non-voting",
     ] {
         assert!(text.contains(why), "{text}");
@@ -171,4 +172,34 @@ fn the_oldest_feedback_is_forwarded_and_then_cleared() {
     until_forwarded(Feedback::new(Some(700), Some(800)));
     drop((a, b));
     until_forwarded(Feedback::default());
+}
+
+#[test]
+fn a_standby_that_is_ahead_of_the_primary_has_another_history() {
+    let mut rig = Rig::with(lab(), Log { end: START + 100, ..LOG }, A);
+    rig.write(START, START + 100);
+    let mut a = rig.standby("a");
+    let (positions, time) = (syncrep::Positions::all(Lsn::new(START + 200)), Timestamp::default());
+    a.receive_wal(START, START + 100);
+    a.say(StandbyMessage::Reply { positions, time, reply_requested: true });
+    assert_eq!(a.read().unwrap().0, b'E');
+    let answer = Peer::client(&rig.relay, "a").query("START_REPLICATION 0/600000");
+    assert!(answer.contains("another history"), "{answer}");
+    rig.write(START + 100, START + 300);
+    rig.primary.settles_at([0; 3]);
+}
+
+#[test]
+fn an_archiver_past_its_slot_votes_once_the_wal_between_is_confirmed() {
+    let (late, end) = (START + SEGMENT, START + SEGMENT + 100);
+    let mut rig = Rig::new(&["--policy", "ANY 1 (*)"]);
+    rig.write(START, end);
+    Peer::client(&rig.relay, "test").query("CREATE_REPLICATION_SLOT s PHYSICAL");
+    let mut a = rig.standby("a");
+    a.reply([late; 3]);
+    rig.primary.settles_at([late; 3]);
+    let mut archiver = Peer::standby(&rig.relay, "archiver", "SLOT s", late);
+    archiver.reply([end, end, 0]);
+    assert_eq!(status(&rig.lab, &rig.relay)["slots"][0]["restart"], Lsn::new(end).to_string());
+    rig.primary.settles_at([end, end, late]);
 }

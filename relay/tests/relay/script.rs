@@ -116,7 +116,9 @@ impl Peer {
             {
                 let to = from + data.len() as u64;
                 assert!(start.get() == from && data == wal(from..to));
-                assert!(data.len() <= 128 * 1024 && (to == wal_end.get() || to % 8192 == 0));
+                assert!(
+                    data.len() <= 128 * 1024 && (to == wal_end.get() || to.is_multiple_of(8192))
+                );
                 from = to;
             }
         }
@@ -185,10 +187,12 @@ impl Peer {
 pub struct Log {
     pub system: u64,
     pub timeline: u32,
+    /// 0 if there is none.
     pub slot: u64,
+    pub end: u64,
 }
 
-pub const LOG: Log = Log { system: 7, timeline: 1, slot: START };
+pub const LOG: Log = Log { system: 7, timeline: 1, slot: START, end: 1 << 32 };
 /// Timeline 2 branches off here.
 pub const SWITCH: u64 = START + 100;
 
@@ -272,9 +276,14 @@ fn serve(listener: &TcpListener, log: Log) -> Option<(Peer, u64)> {
         let command = String::from_utf8(peer.read()?.1).unwrap();
         let columns = match command.trim_end_matches('\0').split(' ').collect::<Vec<_>>()[..] {
             ["IDENTIFY_SYSTEM"] => {
-                vec![log.system.to_string(), log.timeline.to_string(), "1/0".into()]
+                vec![
+                    log.system.to_string(),
+                    log.timeline.to_string(),
+                    Lsn::new(log.end).to_string(),
+                ]
             }
             ["SHOW", "wal_segment_size"] => vec!["1MB".into()],
+            ["READ_REPLICATION_SLOT", _] if log.slot == 0 => vec![],
             ["READ_REPLICATION_SLOT", _] => vec!["physical".into(), Lsn::new(log.slot).to_string()],
             ["TIMELINE_HISTORY", "2"] => {
                 vec![String::new(), format!("1\t{}\tpromoted\n", Lsn::new(SWITCH))]

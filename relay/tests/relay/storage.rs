@@ -117,6 +117,8 @@ fn another_system_timeline_or_history_stops_the_relay_and_changes_nothing() {
             Log { timeline: 2, ..LOG },
             "timeline 2 (1 MB segments), but the stored WAL is of system 7, timeline 1",
         ),
+        (Log { end: START - 1, ..LOG }, "ends at 0/4FFFFF, before the stored WAL at 0/500000"),
+        (Log { slot: 0, ..LOG }, "no longer has the slot"),
         (LOG, "differs from the stored WAL at 0/500000"),
     ] {
         if rig.restart(log, KEEP_NOTHING).is_some() {

@@ -11,7 +11,7 @@ use crate::level::Level;
 use crate::lsn::Lsn;
 use crate::wait::{Confirmed, Lane, Mark, Ticket, block_on};
 
-/// How far a [`Subscription`] lets its consumer go.
+/// How far a [`Feed`] lets its consumer go. It is exhaustive, since a consumer must know which it has.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Horizon {
     /// The policy's standbys have the WAL up to here.
@@ -47,7 +47,7 @@ impl Horizon {
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
 #[must_use]
-pub struct Subscription {
+pub struct Feed {
     shared: Arc<Shared>,
     source: Mark,
     last: Lsn,
@@ -59,17 +59,17 @@ impl SyncRep {
     /// Follows the watermark at `level`, so that a consumer never gets what a failover could lose.
     ///
     /// While the policy is empty it follows the end of the WAL instead, as [`Horizon::WalEnd`].
-    pub fn subscribe(&self, level: Level) -> Subscription {
-        Subscription::new(self, Mark::Confirmed(level))
+    pub fn subscribe(&self, level: Level) -> Feed {
+        Feed::new(self, Mark::Confirmed(level))
     }
 
     /// Follows the end of the WAL, as a sender that has sent everything does.
-    pub fn subscribe_wal_end(&self) -> Subscription {
-        Subscription::new(self, Mark::WalEnd)
+    pub fn subscribe_wal_end(&self) -> Feed {
+        Feed::new(self, Mark::WalEnd)
     }
 }
 
-impl Subscription {
+impl Feed {
     fn new(rep: &SyncRep, source: Mark) -> Self {
         let shared = Arc::clone(&rep.shared);
         Self { shared, source, last: Lsn::ZERO, ended: false, ticket: None }
@@ -126,7 +126,7 @@ impl Subscription {
     }
 }
 
-impl Drop for Subscription {
+impl Drop for Feed {
     fn drop(&mut self) {
         if let Some(ticket) = self.ticket.take() {
             ticket.cancel(&self.shared.queue);
@@ -134,9 +134,9 @@ impl Drop for Subscription {
     }
 }
 
-impl fmt::Debug for Subscription {
+impl fmt::Debug for Feed {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let mut fields = f.debug_struct("Subscription");
+        let mut fields = f.debug_struct("Feed");
         fields.field("source", &self.source).field("last", &self.last).finish_non_exhaustive()
     }
 }
