@@ -29,9 +29,16 @@
 //! | Reply | Slot mutexes, one at a time. No other lock; no allocation in steady state. |
 //! | Register, drop a sender, change a state or the policy, read the status | One mutex, which the rows above never take. |
 //!
-//! A thread that stalls inside a slot's mutex delays the decisions that need that slot. One that
-//! stalls while it sorts the waiters delays wake-ups, though not what a poll returns. A slow waker
-//! delays the rest of its own batch, and the thread that runs it.
+//! A thread that stalls inside a slot's mutex delays the decisions that need that slot, and one
+//! that stalls in mid-change of policy delays them all. One that stalls while it sorts the waiters
+//! delays wake-ups, though not what a poll returns. A slow waker delays the rest of its own batch,
+//! and the thread that runs it.
+//!
+//! # Beyond releasing commits
+//!
+//! [`sender`] runs a standby's connection. The `replslot` feature adds durable replication slots,
+//! and `logical` the hand-offs of logical replication. `serde` serialises positions, policies and
+//! the [`Status`], and `tracing` logs changes of the quorum.
 
 #![warn(missing_docs, clippy::missing_errors_doc, clippy::missing_panics_doc)]
 

@@ -134,7 +134,7 @@ impl Shared {
             }
             let Some(decision) = poll.close() else { return false };
             // A policy that was replaced during the scan could confirm WAL written after that.
-            // Whoever replaced it decides again, and sees what we saw. Connections that came or
+            // Whoever replaces it decides again, and sees what we saw. Connections that came or
             // went meanwhile do not matter: a snapshot outlives its sender.
             if self.policy_version() > term.version {
                 return false;

@@ -163,11 +163,11 @@ fn nth_highest(votes: &mut [Vote], n: usize) -> Option<Positions> {
 /// What every member has, each at its best connection; `None` if one of them is absent.
 fn lowest_member(votes: &mut [Vote], members: usize) -> Option<Positions> {
     votes.sort_unstable_by_key(|vote| vote.precedence);
-    let by_member = votes.chunk_by(|a, b| a.precedence.rank == b.precedence.rank);
-    if by_member.clone().count() < members {
+    let by_member = || votes.chunk_by(|a, b| a.precedence.rank == b.precedence.rank);
+    if by_member().count() < members {
         return None;
     }
-    by_member
+    by_member()
         .filter_map(|votes| votes.iter().map(|v| v.positions).reduce(Positions::max))
         .reduce(Positions::min)
 }
