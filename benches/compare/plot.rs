@@ -35,7 +35,10 @@ impl Plot<'_> {
             .margin(28)
             .x_label_area_size(44)
             .y_label_area_size(64)
-            .build_cartesian_2d((left..right).log_scale(), (bottom / 2.0..top * 8.0).log_scale())?;
+            .build_cartesian_2d(
+                (left..right).log_scale(),
+                (bottom / 2.0..top * 40.0).log_scale(),
+            )?;
         (chart.configure_mesh().max_light_lines(0).label_style(("sans-serif", 15)))
             .x_desc(self.x_axis)
             .y_desc(self.y_axis)

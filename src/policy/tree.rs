@@ -145,9 +145,15 @@ impl Tree {
             inner.sort_unstable();
             // Groups may share their standbys with each other and with the names beside them,
             // so each way to split the votes needs only its largest part.
-            let most_groups = inner.len().min(group.count);
-            let with_groups = (1..=most_groups).map(|n| inner[n - 1].max(group.count - n));
-            fewest.push(with_groups.fold(group.count, usize::min));
+            let least_groups = match group.method {
+                Method::All => inner.len(),
+                _ if inner.len() == group.members.len() => group.count,
+                _ => 0,
+            };
+            let splits = (least_groups..=inner.len().min(group.count)).map(|groups| {
+                inner[..groups].last().map_or(0, |&most| most).max(group.count - groups)
+            });
+            fewest.push(splits.min().unwrap_or(usize::MAX));
         }
         fewest.pop().unwrap_or(usize::MAX)
     }
@@ -168,6 +174,7 @@ mod tests {
         for (text, fewest, is_monotone) in [
             ("ANY 3 (*)", 3, true),
             ("FIRST 2 (a, b, c)", 2, false),
+            ("ANY 1 (ANY 3 (a, b, c), ANY 2 (a, d))", 2, true),
             ("ALL (ANY 2 (a, b, c), ANY 1 (a, d))", 2, true),
             ("ANY 3 (a, b, ANY 1 (a), FIRST 4 (a, b, c, d))", 2, false),
         ] {
