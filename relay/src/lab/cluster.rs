@@ -51,6 +51,7 @@ pub fn output(command: &mut Command) -> Result<String> {
 pub struct Process {
     pub child: Child,
     log: PathBuf,
+    last_signal: Signal,
 }
 
 impl Process {
@@ -78,9 +79,7 @@ impl Process {
 
 impl Drop for Process {
     fn drop(&mut self) {
-        // PostgreSQL takes its children with it on this, and the relay exits.
-        let signal = if self.log.ends_with("relay.log") { Signal::KILL } else { Signal::QUIT };
-        if self.stop(signal).is_err() {
+        if self.stop(self.last_signal).is_err() {
             let _ = self.child.kill();
         }
         if std::thread::panicking() {
@@ -137,7 +136,14 @@ impl Lab {
     pub fn spawn(&self, name: &str, command: &mut Command) -> Result<Process> {
         let log = self.path(format!("{name}.log"));
         let file = File::create(&log)?;
-        Ok(Process { child: command.stdout(file.try_clone()?).stderr(file).spawn()?, log })
+        // A server takes its children with it on QUIT. Others may have been started ignoring that.
+        let is_server = Path::new(command.get_program()).ends_with("postgres");
+        let last_signal = if is_server { Signal::QUIT } else { Signal::KILL };
+        Ok(Process {
+            child: command.stdout(file.try_clone()?).stderr(file).spawn()?,
+            log,
+            last_signal,
+        })
     }
 
     /// A primary that waits for no standby yet.
