@@ -174,6 +174,7 @@ mod tests {
         for (text, fewest, is_monotone) in [
             ("ANY 3 (*)", 3, true),
             ("FIRST 2 (a, b, c)", 2, false),
+            ("ALL (ANY 3 (a, b, c), d)", 3, true),
             ("ANY 1 (ANY 3 (a, b, c), ANY 2 (a, d))", 2, true),
             ("ALL (ANY 2 (a, b, c), ANY 1 (a, d))", 2, true),
             ("ANY 3 (a, b, ANY 1 (a), FIRST 4 (a, b, c, d))", 2, false),
