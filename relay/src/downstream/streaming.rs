@@ -42,7 +42,7 @@ impl Session<'_> {
             self.wire
                 .feed(Backend::CopyBothResponse(CopyBothResponse::new(0, 0, Vec::new())))
                 .await?;
-            let mut client_is_done = stream.run(&self.relay, &mut self.wire).await?;
+            let mut client_is_done = stream.run(&mut self.wire).await?;
             drop(stream);
             self.settings.patiently(self.wire.send(Backend::CopyDone(CopyDone::new()))).await?;
             while !client_is_done {
@@ -178,17 +178,14 @@ impl Stream {
     }
 
     /// Streams until the timeline ends, or the client says it is done. Returns whether it did.
-    async fn run(&mut self, relay: &Relay, wire: &mut ServerWire) -> Result<bool> {
+    async fn run(&mut self, wire: &mut ServerWire) -> Result<bool> {
         let mut timer = pin!(tokio::time::sleep_until(Instant::now().into()));
         loop {
             let message = match poll_fn(|cx| self.poll_step(wire, timer.as_mut(), cx)).await? {
                 Some(Step::Send(range)) => {
                     let (start, wal_end, time) = (range.start, range.end, wire::now());
-                    let data = &relay
-                        .wal
-                        .read(range)
-                        .await
-                        .map_err(|error| Refusal::new("58P01", error))?;
+                    let read = self.relay.wal.read(range).await;
+                    let data = &read.map_err(|error| Refusal::new("58P01", error))?;
                     self.sender.sent(Lsn::new(start.get() + data.len() as u64));
                     wire::copy_data(|out| {
                         SenderMessage::Wal { start, wal_end, time, data }.encode(out)
