@@ -66,6 +66,8 @@ impl<T: Copy> ByLevel<T> {
 pub struct Positions(ByLevel<Lsn>);
 
 impl Positions {
+    pub(crate) const MAX: Self = Self::all(Lsn::MAX);
+
     /// Positions in any order: a standby that reconnects may report write below flush.
     pub const fn new(write: Lsn, flush: Lsn, apply: Lsn) -> Self {
         Self(ByLevel { write, flush, apply })

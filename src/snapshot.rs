@@ -1,6 +1,5 @@
 //! Immutable copies of WalSnd slots: the only thing that a decision may look at.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use crate::level::{Level, Positions};
@@ -16,8 +15,6 @@ use crate::standby::{ConnectionId, Kind, Standby, State};
 #[cfg_attr(feature = "serde", derive(serde::Serialize))]
 pub struct SyncRepStandbyData {
     pub(crate) connection: ConnectionId,
-    #[cfg_attr(feature = "serde", serde(skip))]
-    pub(crate) identity: Identity,
     #[cfg_attr(feature = "serde", serde(flatten))]
     pub(crate) positions: Positions,
     pub(crate) slot: u32,
@@ -26,6 +23,9 @@ pub struct SyncRepStandbyData {
     pub(crate) voting: bool,
     #[cfg_attr(feature = "serde", serde(skip))]
     pub(crate) is_me: bool,
+    /// Tells a reply of zeros from none.
+    #[cfg_attr(feature = "serde", serde(skip))]
+    pub(crate) has_replied: bool,
 }
 
 impl SyncRepStandbyData {
@@ -64,21 +64,40 @@ impl SyncRepStandbyData {
         self.is_me
     }
 
-    /// Whether it is a candidate under any policy that lists it.
+    /// Why it is no candidate even under a policy that lists it. This is the only definition.
     #[inline]
-    pub(crate) fn can_vote(&self) -> bool {
-        self.voting && self.state.may_vote() && self.has_flushed()
+    pub(crate) fn disqualification(&self) -> Option<Disqualification> {
+        if !self.voting {
+            Some(Disqualification::NonVoting)
+        } else if !self.state.has_caught_up() {
+            Some(Disqualification::NotStreaming(self.state))
+        } else if self.positions.get(Level::Flush) == Lsn::ZERO {
+            Some(Disqualification::NoFlush)
+        } else {
+            None
+        }
     }
 
     #[inline]
-    pub(crate) fn has_flushed(&self) -> bool {
-        self.positions.get(Level::Flush) != Lsn::ZERO
+    pub(crate) fn is_candidate(&self) -> bool {
+        self.disqualification().is_none()
+    }
+
+    /// Splits a new connection into its strings and the first contents of its slot.
+    pub(crate) fn new(standby: Standby, connection: ConnectionId, slot: u32) -> (Arc<Label>, Self) {
+        let Standby { name, identity, kind, state, voting } = standby;
+        let (positions, is_me, has_replied) = (Positions::default(), false, false);
+        let data = Self { connection, positions, slot, kind, state, voting, is_me, has_replied };
+        (Arc::new(Label { name, identity }), data)
     }
 }
 
-/// An interned identity: the id of the connection that introduced it, so never reused.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct Identity(ConnectionId);
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Disqualification {
+    NonVoting,
+    NotStreaming(State),
+    NoFlush,
+}
 
 /// The strings of a connection, which stay out of its slot.
 #[derive(Debug, PartialEq, Eq)]
@@ -86,49 +105,6 @@ pub(crate) struct Identity(ConnectionId);
 pub(crate) struct Label {
     pub(crate) name: String,
     pub(crate) identity: String,
-}
-
-/// Gives out connection ids, and interns the identities in use.
-#[derive(Debug, Default)]
-pub(crate) struct Interner {
-    connections: u64,
-    identities: BTreeMap<String, (Identity, usize)>,
-}
-
-impl Interner {
-    /// Splits a new connection into its strings and the first contents of its slot.
-    pub(crate) fn admit(
-        &mut self,
-        standby: Standby,
-        slot: u32,
-    ) -> (Arc<Label>, SyncRepStandbyData) {
-        self.connections += 1;
-        let connection = ConnectionId(self.connections);
-        let (identity, users) =
-            self.identities.entry(standby.identity.clone()).or_insert((Identity(connection), 0));
-        *users += 1;
-        let data = SyncRepStandbyData {
-            connection,
-            identity: *identity,
-            positions: Positions::default(),
-            slot,
-            kind: standby.kind,
-            state: standby.state,
-            voting: standby.voting,
-            is_me: false,
-        };
-        let Standby { name, identity, .. } = standby;
-        (Arc::new(Label { name, identity }), data)
-    }
-
-    pub(crate) fn release(&mut self, label: &Label) {
-        if let Some((_, users)) = self.identities.get_mut(&label.identity) {
-            *users -= 1;
-            if *users == 0 {
-                self.identities.remove(&label.identity);
-            }
-        }
-    }
 }
 
 /// A [`SyncRepStandbyData`] for each connection, with its name, in slot order.
@@ -145,14 +121,20 @@ impl Snapshots {
     pub fn iter(&self) -> impl ExactSizeIterator<Item = (&str, &SyncRepStandbyData)> {
         self.0.iter().map(|(label, data)| (&*label.name, data))
     }
+
+    pub(crate) fn at(&self, index: u32) -> (&str, SyncRepStandbyData) {
+        let (label, data) = &self.0[index as usize];
+        (&label.name, *data)
+    }
 }
 
 impl FromIterator<(Standby, Positions)> for Snapshots {
     fn from_iter<I: IntoIterator<Item = (Standby, Positions)>>(standbys: I) -> Self {
-        let mut interner = Interner::default();
         let snapshots = (0..).zip(standbys).map(|(slot, (standby, positions))| {
-            let (label, data) = interner.admit(standby, slot);
-            (label, SyncRepStandbyData { positions, ..data })
+            let connection = ConnectionId(u64::from(slot) + 1);
+            let (label, data) = SyncRepStandbyData::new(standby, connection, slot);
+            let has_replied = positions != Positions::default();
+            (label, SyncRepStandbyData { positions, has_replied, ..data })
         });
         Self(snapshots.collect())
     }

@@ -100,7 +100,8 @@ pub enum State {
 }
 
 impl State {
-    pub(crate) fn may_vote(self) -> bool {
+    #[inline]
+    pub(crate) fn has_caught_up(self) -> bool {
         matches!(self, Self::Streaming | Self::Stopping)
     }
 }

@@ -97,6 +97,39 @@ fn streaming_begins_when_all_is_sent_and_does_not_end_with_new_wal() {
 }
 
 #[test]
+fn a_sender_that_keeps_up_streams_although_the_wal_grows_before_every_poll() {
+    let mut rig = Rig::new(40, config());
+    assert_eq!(rig.poll(0), send(40, 100));
+    rig.sender.sent(Lsn::new(70));
+    rig.rep.advance_wal_end(Lsn::new(110));
+    assert_eq!((rig.poll(0), rig.state()), (send(70, 110), State::Catchup), "it sent only a part");
+
+    rig.sender.sent(Lsn::new(110));
+    rig.reply(0, at(110), false);
+    rig.rep.advance_wal_end(Lsn::new(120));
+    assert!(matches!(rig.poll_when(0, Output::Blocked), Step::Sleep(_)));
+    assert_eq!(rig.state(), State::Catchup, "its output has not drained");
+    rig.rep.advance_wal_end(Lsn::new(130));
+    assert_eq!(rig.poll(0), send(110, 130));
+    assert_eq!((rig.state(), flushed(&rig.rep)), (State::Streaming, 110));
+}
+
+#[test]
+fn on_an_empty_log_the_first_reply_establishes_the_policy() {
+    let rep = SyncRep::new(policy("a"), Lsn::ZERO, 4).unwrap();
+    let mut rig = Rig::on(&rep, "a", 0, config());
+    rig.sleeps(0, 500);
+    assert_eq!((rig.state(), rep.is_established()), (State::Streaming, false));
+    rig.reply(0, at(0), false);
+    assert!(rep.is_established());
+
+    rig.sender.start(Lsn::ZERO, rig.time(0)).unwrap();
+    rig.sleeps(0, 500);
+    rep.set_policy(policy("a"));
+    assert!(!rep.is_established(), "a new stream forgets the replies of the last");
+}
+
+#[test]
 fn silence_draws_one_ping_and_then_the_timeout() {
     let mut rig = Rig::new(100, config());
     rig.sleeps(499, 500);

@@ -64,6 +64,29 @@ fn the_largest_array_fills_and_the_largest_count_decides() {
     rep.set_policy(Policy::empty());
 }
 
+/// Votes for every pair of a group and a connection would take gigabytes.
+#[test]
+fn the_largest_array_decides_under_thousands_of_groups_that_all_name_its_connections() {
+    let groups = policy(&format!("ALL ({})", ["ANY 1 (a)"; 2000].join(", ")));
+    // Work still goes by groups times identities, so those are fewer where they all differ.
+    for (connections, identities) in [(limits::WALSND_SLOTS, 1), (1000, 1000)] {
+        let rep = SyncRep::new(Policy::empty(), Lsn::MAX, connections).unwrap();
+        let connect = |n: usize| {
+            let standby = Standby::new("a").identity((n % identities).to_string());
+            let mut sender = rep.register(standby).unwrap();
+            sender.reply(at(n as u64)).unwrap();
+            sender
+        };
+        let _senders: Vec<_> = (1..=connections).map(connect).collect();
+        rep.set_policy(groups.clone());
+        assert_eq!(flushed(&rep), connections as u64);
+        assert_eq!(roles(&rep), vec![(1, Quorum); connections]);
+        let why = rep.explain(Lsn::MAX, Level::Flush).to_string();
+        assert!(why.starts_with("needs all 2000 of") && why.ends_with("has 0: …]"));
+        rep.set_policy(Policy::empty());
+    }
+}
+
 #[test]
 fn a_reply_beyond_the_wal_is_refused_whole() {
     let rep = SyncRep::new(policy("a"), Lsn::new(50), 1).unwrap();

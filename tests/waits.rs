@@ -139,6 +139,24 @@ fn a_panicking_waker_strands_nobody() {
 }
 
 #[test]
+fn a_waker_whose_panic_panics_when_it_is_dropped_strands_nobody() {
+    struct Bomb;
+    impl Drop for Bomb {
+        fn drop(&mut self) {
+            std::panic::panic_any(Bomb);
+        }
+    }
+    let (rep, wakes) = (coordinator("a"), Wakes::default());
+    let mut bad = flush_wait(&rep, 1);
+    assert!(bad.poll_with(&waker(|| std::panic::panic_any(Bomb))).is_pending());
+    let _next = wakes.watch(flush_wait(&rep, 2));
+    // The test harness could not drop such a payload either.
+    let reply = std::panic::AssertUnwindSafe(|| connect_at(&rep, "a", 2));
+    let escaped = std::panic::catch_unwind(reply).map_err(std::mem::forget).is_err();
+    assert_eq!((wakes.count(), escaped), (1, false));
+}
+
+#[test]
 fn a_waker_may_call_back_whatever_woke_it() {
     type Event = fn(&SyncRep, syncrep::SenderHandle);
     let events: [Event; 5] = [

@@ -70,6 +70,26 @@ fn a_policy_is_established_by_its_own_standbys() {
     assert_eq!(rep.wait_established().block(), Err(Unconfirmed::NotRequired));
 }
 
+#[test]
+fn on_an_empty_log_replies_of_zero_establish_a_policy_and_confirm_nothing() {
+    for text in ["ANY 2 (a, b, c)", "FIRST 2 (c, a, b)", "ALL (a, ANY 1 (b, c))"] {
+        let rep = SyncRep::new(policy(text), Lsn::ZERO, 4).unwrap();
+        let wakes = Wakes::default();
+        let mut established = wakes.watch(rep.wait_established());
+        let (_a, mut b) = (connect_at(&rep, "a", 0), connect(&rep, "b"));
+        assert_eq!((wakes.count(), rep.is_established()), (0, false), "{text}");
+        b.reply(at(0)).unwrap();
+        assert_eq!((wakes.count(), peek(&mut established)), (1, Some(Ok(()))), "{text}");
+
+        rep.set_policy(policy("b"));
+        assert!(rep.is_established(), "the replies count for the next policy too");
+        b.set_voting(false);
+        rep.set_policy(policy("b"));
+        assert!(!rep.is_established(), "only those who may vote count");
+        assert_eq!(rep.status().watermarks(), at(0));
+    }
+}
+
 #[cfg(feature = "serde")]
 #[test]
 fn the_status_serialises_with_stable_names() {

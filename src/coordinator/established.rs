@@ -1,7 +1,13 @@
 //! Tells the host when it may forget earlier policies.
 
-use super::{SyncRep, Wait};
-use crate::wait::{Lane, Mark};
+use super::decide::{Basis, Overtaken};
+use super::{Shared, SyncRep, Wait};
+use crate::level::{Level, Positions};
+use crate::lsn::Lsn;
+use crate::policy::{Tally, Voter};
+use crate::snapshot::SyncRepStandbyData;
+use crate::sync::Ordering;
+use crate::wait::{Mark, Subject};
 use crate::walsnd::PolicyVersion;
 
 /// Proof that the policies before a version no longer matter to a failover.
@@ -23,7 +29,8 @@ impl SyncRep {
     }
 
     /// Waits until the current policy, or one that replaces it, is *established*: its own standbys
-    /// have flushed all the WAL that existed when it was installed.
+    /// have flushed all the WAL that existed when it was installed. If there was none, it is enough
+    /// that they have replied, even with zeros.
     ///
     /// Watermarks survive a change of policy, so a standby that was just listed may lack commits
     /// that are confirmed. Until this wait succeeds, a failover must also reckon with the earlier
@@ -31,7 +38,43 @@ impl SyncRep {
     /// one never gets there: the wait ends as [not required](crate::Unconfirmed::NotRequired).
     pub fn wait_established(&self) -> Wait<Established> {
         let version = self.shared.policy_version();
-        let lane = Lane::Watch(Mark::Established);
-        Wait::new(&self.shared, lane, version.get(), Established(version))
+        let subject = Subject::Watch(Mark::Established);
+        Wait::new(&self.shared.queue, subject, version.get(), Established(version))
+    }
+}
+
+impl Shared {
+    /// Whether the current policy has by itself confirmed all the WAL that it inherited.
+    #[inline]
+    pub(super) fn is_established(&self) -> bool {
+        let current = self.policy_version();
+        self.queue.marks.get(Mark::Established) >= current.get()
+    }
+
+    /// Whether a full scan that came to `decision` establishes its policy.
+    pub(super) fn establishes(
+        &self,
+        basis: Basis<'_>,
+        decision: Option<Positions>,
+    ) -> Result<bool, Overtaken> {
+        let inherited_wal = basis.roster.installed.inherited_wal.load(Ordering::Relaxed);
+        match decision {
+            Some(decision) => Ok(decision.get(Level::Flush).get() >= inherited_wal),
+            None if inherited_wal == 0 && !self.is_established() => self.have_enough_replied(basis),
+            None => Ok(false),
+        }
+    }
+
+    /// A flush of 0 is all that a standby of an empty log can report, and that makes no candidate.
+    /// So this asks whether there would be a decision if all who have replied had flushed something.
+    #[cold]
+    fn have_enough_replied(&self, basis: Basis<'_>) -> Result<bool, Overtaken> {
+        let copy = |voter: &Voter| {
+            let snapshot = self.slots.snapshot(voter.slot, voter.connection)?;
+            let positions = Positions::all(Lsn::new(snapshot.has_replied.into()));
+            Some(SyncRepStandbyData { positions, ..snapshot })
+        };
+        let decision = Tally::new().decide(&basis.roster.voters, copy);
+        Ok(self.validate(basis, decision)?.is_some())
     }
 }

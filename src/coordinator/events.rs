@@ -1,6 +1,8 @@
 //! Tells `tracing` when standbys become or stop being synchronous, and the quorum comes and goes.
 //!
-//! Names are recorded through `Debug`, which quotes and escapes them.
+//! Each thread that makes a change takes a picture of the result, swaps it for the last one, and
+//! logs the difference. Nothing is held while the subscriber runs. Names are recorded through
+//! `Debug`, which quotes and escapes them.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -9,54 +11,50 @@ use super::Shared;
 use crate::policy::SyncState;
 use crate::snapshot::{Label, Snapshots};
 use crate::standby::ConnectionId;
-use crate::sync::{AtomicUsize, Mutex, Ordering};
-
-#[derive(Debug)]
-pub(super) struct Reporter {
-    /// Whoever takes this from zero reports, until it is zero again. So no reply waits to report.
-    requests: AtomicUsize,
-    /// Never contended.
-    reported: Mutex<Picture>,
-}
 
 #[derive(Debug, Default)]
-struct Picture {
+pub(super) struct Picture {
     synchronous: BTreeMap<ConnectionId, Arc<Label>>,
     /// `None` under an empty policy.
     has_quorum: Option<bool>,
 }
 
-impl Reporter {
-    pub(super) fn new() -> Self {
-        Self { requests: AtomicUsize::new(0), reported: Mutex::new(Picture::default()) }
-    }
+enum Event {
+    NowSynchronous(ConnectionId, Arc<Label>),
+    NoLongerSynchronous(ConnectionId, Arc<Label>),
+    QuorumReached,
+    QuorumLost,
 }
 
 impl Shared {
     /// Call this, holding no lock, after the candidates or the policy have changed.
     #[cold]
     pub(super) fn report_changes(&self) {
-        let Reporter { requests, reported } = &self.reporter;
-        // Each of these writes pairs with the next, handing the change to the one who reports.
-        if !tracing::enabled!(tracing::Level::WARN) || requests.fetch_add(1, Ordering::AcqRel) > 0 {
+        if !tracing::enabled!(tracing::Level::WARN) {
             return;
         }
-        let mut taken = 1;
-        while taken > 0 {
-            let (now, mut reported) = (self.picture(), reported.lock());
-            report(&reported, &now);
-            *reported = now;
-            drop(reported);
-            taken = requests.fetch_sub(taken, Ordering::AcqRel) - taken;
+        // A thread that wins the second swap took its picture after our change, and logs it for us.
+        let swap = |_| {
+            let (before, now) = (self.reported.load(), Arc::new(self.picture()));
+            self.reported.replace_if_current(&before, Arc::clone(&now)).then_some((before, now))
+        };
+        let Some((before, now)) = (0..2).find_map(swap) else { return };
+
+        let mut events = before.changes_to(&now);
+        while !events.is_empty() {
+            events.iter().for_each(Event::log);
+            // A later change may have been logged ahead of ours. The last word must be the true one.
+            let latest = self.reported.load();
+            events = events.into_iter().filter_map(|event| latest.correction_of(event)).collect();
         }
     }
 
     fn picture(&self) -> Picture {
-        let roster = Arc::clone(self.roster.reader().current());
-        let snapshots = roster.listed.iter().zip(&roster.labels).filter_map(|(listed, label)| {
-            Some((Arc::clone(label), self.slots.snapshot(listed.slot, listed.connection)?))
+        let roster = self.roster.load();
+        let snapshots = roster.labels.iter().filter_map(|(connection, slot, label)| {
+            Some((Arc::clone(label), self.slots.snapshot(*slot, *connection)?))
         });
-        let (snapshots, policy) = (Snapshots(snapshots.collect()), &roster.term.policy);
+        let (snapshots, policy) = (Snapshots(snapshots.collect()), roster.voters.policy());
         let has_quorum = (!policy.is_empty()).then(|| policy.decide(&snapshots).is_some());
         let synchronous = (policy.roles(&snapshots).into_iter().zip(snapshots.0))
             .filter(|(role, _)| role.sync_state >= SyncState::Quorum)
@@ -65,17 +63,53 @@ impl Shared {
     }
 }
 
-fn report(before: &Picture, now: &Picture) {
-    for (from, to, change) in [(before, now, "no longer"), (now, before, "now")] {
-        for (id, label) in
-            from.synchronous.iter().filter(|(id, _)| !to.synchronous.contains_key(id))
-        {
-            tracing::info!(name = ?label.name, connection = id.get(), "standby is {change} synchronous");
+impl Picture {
+    fn changes_to(&self, now: &Self) -> Vec<Event> {
+        let gone =
+            self.synchronous_but_not_in(now).map(|(id, l)| Event::NoLongerSynchronous(id, l));
+        let come = now.synchronous_but_not_in(self).map(|(id, l)| Event::NowSynchronous(id, l));
+        let quorum = match (self.has_quorum, now.has_quorum) {
+            (Some(true), Some(false)) => Some(Event::QuorumLost),
+            (Some(false) | None, Some(true)) => Some(Event::QuorumReached),
+            _ => None,
+        };
+        gone.chain(come).chain(quorum).collect()
+    }
+
+    fn synchronous_but_not_in(
+        &self,
+        other: &Self,
+    ) -> impl Iterator<Item = (ConnectionId, Arc<Label>)> {
+        let only_here =
+            self.synchronous.iter().filter(|(id, _)| !other.synchronous.contains_key(id));
+        only_here.map(|(&id, label)| (id, Arc::clone(label)))
+    }
+
+    /// The opposite of `event`, if this picture says the opposite.
+    fn correction_of(&self, event: Event) -> Option<Event> {
+        let is_synchronous = |id| self.synchronous.contains_key(&id);
+        match event {
+            Event::NowSynchronous(id, label) if !is_synchronous(id) => {
+                Some(Event::NoLongerSynchronous(id, label))
+            }
+            Event::NoLongerSynchronous(id, label) if is_synchronous(id) => {
+                Some(Event::NowSynchronous(id, label))
+            }
+            Event::QuorumReached if self.has_quorum == Some(false) => Some(Event::QuorumLost),
+            Event::QuorumLost if self.has_quorum == Some(true) => Some(Event::QuorumReached),
+            _ => None,
         }
     }
-    match (before.has_quorum, now.has_quorum) {
-        (Some(true), Some(false)) => tracing::warn!("quorum lost: commits will wait"),
-        (Some(false) | None, Some(true)) => tracing::info!("quorum reached"),
-        _ => {}
+}
+
+impl Event {
+    fn log(&self) {
+        let (id, label, change) = match self {
+            Self::NowSynchronous(id, label) => (id, label, "now"),
+            Self::NoLongerSynchronous(id, label) => (id, label, "no longer"),
+            Self::QuorumReached => return tracing::info!("quorum reached"),
+            Self::QuorumLost => return tracing::warn!("quorum lost: commits will wait"),
+        };
+        tracing::info!(name = ?label.name, connection = id.get(), "standby is {change} synchronous");
     }
 }

@@ -9,7 +9,7 @@ use std::time::Instant;
 use super::{Shared, SyncRep};
 use crate::level::Level;
 use crate::lsn::Lsn;
-use crate::wait::{Confirmed, Lane, Mark, Ticket, block_on};
+use crate::wait::{Confirmed, Era, Mark, Subject, Ticket, block_on};
 
 /// How far a [`Feed`] lets its consumer go. It is exhaustive, since a consumer must know which it has.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -52,6 +52,8 @@ pub struct Feed {
     source: Mark,
     last: Lsn,
     ended: bool,
+    /// The last that it saw, which spares it pinning an epoch on every poll.
+    era: Arc<Era>,
     ticket: Option<Ticket>,
 }
 
@@ -72,7 +74,8 @@ impl SyncRep {
 impl Feed {
     fn new(rep: &SyncRep, source: Mark) -> Self {
         let shared = Arc::clone(&rep.shared);
-        Self { shared, source, last: Lsn::ZERO, ended: false, ticket: None }
+        let era = shared.queue.marks.era();
+        Self { shared, source, last: Lsn::ZERO, ended: false, era, ticket: None }
     }
 
     /// Waits for the next value.
@@ -96,23 +99,28 @@ impl Feed {
 
     /// Takes the next value, or else has `waker` woken when there is one. Lock-free.
     pub fn poll_with(&mut self, waker: &Waker) -> Poll<Option<Horizon>> {
-        let queue = &self.shared.queue;
+        let (queue, marks) = (&self.shared.queue, &self.shared.queue.marks);
         while !self.ended {
+            if !marks.is_current(&self.era) {
+                // The ticket may be of the new era, and yet for the mark that the old one chose.
+                self.ticket.take().into_iter().for_each(Ticket::withdraw);
+                self.era = marks.era();
+            }
             if let Some(ticket) = &mut self.ticket {
-                if ticket.poll(queue, waker).is_none() {
+                if ticket.poll(waker).is_none() {
                     return Poll::Pending;
                 }
                 self.ticket = None;
             }
 
-            let gate = queue.marks.gate();
-            let mark = if gate.is_policy_empty() { Mark::WalEnd } else { self.source };
-            let lsn = Lsn::new(queue.marks.get(mark));
+            let gate = marks.gate();
+            let mark = if gate.is_policy_empty { Mark::WalEnd } else { self.source };
+            let lsn = Lsn::new(marks.get(mark));
             // If a policy was set between the two reads, that WAL may be its to confirm.
-            if queue.marks.gate() != gate {
+            if !marks.is_current(&self.era) {
                 continue;
             }
-            self.ended = gate.is_closed();
+            self.ended = gate.is_closed;
             if lsn > self.last {
                 self.last = lsn;
                 return Poll::Ready(Some(match mark {
@@ -120,7 +128,7 @@ impl Feed {
                     _ => Horizon::WalEnd(lsn),
                 }));
             }
-            self.ticket = Ticket::new(queue, Lane::Watch(mark), self.last.get(), gate).ok();
+            self.ticket = queue.start(Subject::Watch(mark), self.last.get()).ok();
         }
         Poll::Ready(None)
     }
@@ -128,9 +136,7 @@ impl Feed {
 
 impl Drop for Feed {
     fn drop(&mut self) {
-        if let Some(ticket) = self.ticket.take() {
-            ticket.cancel(&self.shared.queue);
-        }
+        self.ticket.take().map(Ticket::cancel);
     }
 }
 

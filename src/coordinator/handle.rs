@@ -5,7 +5,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use super::SyncRep;
-use super::decide::KnownRoster;
+use super::roster_cache::RosterCache;
 use crate::activity::Activity;
 use crate::level::{Level, Positions};
 use crate::lsn::Lsn;
@@ -21,17 +21,24 @@ pub struct SenderHandle {
     label: Arc<Label>,
     /// What the slot holds: nobody else writes it.
     data: SyncRepStandbyData,
-    roster: Option<KnownRoster>,
+    roster: RosterCache,
 }
 
 impl SenderHandle {
     pub(super) fn new(rep: SyncRep, label: Arc<Label>, data: SyncRepStandbyData) -> Self {
-        Self { rep, label, data: SyncRepStandbyData { is_me: true, ..data }, roster: None }
+        Self {
+            rep,
+            label,
+            data: SyncRepStandbyData { is_me: true, ..data },
+            roster: RosterCache::default(),
+        }
     }
 
     /// Records the standby's reply, lower than its last or not, and releases what that confirms.
     ///
-    /// It takes slot mutexes, one at a time and for a copy, and no other lock.
+    /// When it returns, the watermarks have counted the reply. It takes slot mutexes, one at a time
+    /// and for a copy, and no other lock. With `tracing`, it calls the host's subscriber if the reply
+    /// is refused, or changes who is synchronous.
     ///
     /// # Errors
     ///
@@ -46,21 +53,13 @@ impl SenderHandle {
             tracing::warn!(name = ?self.name(), %error, "reply refused");
             return Err(error);
         }
-        let could_vote = self.data.can_vote();
-        self.data.positions = positions;
-        self.store_and_decide(could_vote);
+        self.store(SyncRepStandbyData { positions, has_replied: true, ..self.data });
         Ok(())
     }
 
-    fn store_and_decide(&mut self, could_vote: bool) {
-        let shared = &*self.rep.shared;
-        shared.slots.store(&self.data);
-        if shared.decide_on_reply(&self.data, could_vote, &mut self.roster) {
-            shared.queue.release();
-        }
-        if self.data.can_vote() != could_vote {
-            shared.report_changes();
-        }
+    fn store(&mut self, data: SyncRepStandbyData) {
+        let before = std::mem::replace(&mut self.data, data);
+        self.rep.shared.store_and_decide(&before, &self.data, &mut self.roster);
     }
 
     /// Changes the sender's state. A reply made during catch-up counts once it is streaming.
@@ -73,11 +72,15 @@ impl SenderHandle {
         self.update(SyncRepStandbyData { voting, ..self.data });
     }
 
+    /// Goes back to how it was before its first reply.
+    pub(crate) fn forget_replies(&mut self) {
+        let positions = Positions::default();
+        self.update(SyncRepStandbyData { positions, has_replied: false, ..self.data });
+    }
+
     fn update(&mut self, data: SyncRepStandbyData) {
         if data != self.data {
-            self.data = data;
-            let shared = &*self.rep.shared;
-            shared.change_connection(data.slot, |registry| registry.update(&shared.slots, &data));
+            self.store(data);
         }
     }
 
@@ -103,8 +106,7 @@ impl SenderHandle {
 
 impl Drop for SenderHandle {
     fn drop(&mut self) {
-        let (shared, slot) = (&*self.rep.shared, self.data.slot);
-        shared.change_connection(slot, |registry| registry.remove(&shared.slots, slot));
+        self.rep.shared.disconnect(self.data.slot);
     }
 }
 

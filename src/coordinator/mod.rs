@@ -6,6 +6,8 @@ mod established;
 mod events;
 mod feed;
 mod handle;
+mod hints;
+mod roster_cache;
 mod shared;
 mod status;
 mod wait;
@@ -27,7 +29,7 @@ use crate::lsn::Lsn;
 use crate::policy::{Explanation, Policy};
 use crate::snapshot::Snapshots;
 use crate::standby::Standby;
-use crate::wait::{Confirmed, Lane, Mark};
+use crate::wait::{Confirmed, Mark, Subject};
 use crate::walsnd::{PolicyVersion, RegisterError};
 
 /// Decides when the commits of one log may be acknowledged.
@@ -43,7 +45,7 @@ pub struct SyncRep {
     _close_on_drop: Arc<CloseOnDrop>,
 }
 
-/// Waits keep [`Shared`] alive but not this, so none is left with nobody to end it.
+/// Feeds keep [`Shared`] alive but not this, so no wait is left with nobody to end it.
 struct CloseOnDrop(Arc<Shared>);
 
 impl Drop for CloseOnDrop {
@@ -64,7 +66,7 @@ impl SyncRep {
         if slots > limits::WALSND_SLOTS {
             return Err(TooManySlots(slots));
         }
-        let shared = Arc::new(Shared::new(policy, wal_end, slots));
+        let shared = Shared::new(policy, wal_end, slots);
         Ok(Self { _close_on_drop: Arc::new(CloseOnDrop(Arc::clone(&shared))), shared })
     }
 
@@ -79,7 +81,7 @@ impl SyncRep {
         let (label, data) = registry.insert(&shared.slots, standby)?;
         // It has reported no flush, so there is nothing new to decide.
         if registry.lists(data.slot) {
-            shared.publish_roster(&mut registry);
+            shared.roster.replace(registry.roster());
         }
         Ok(SenderHandle::new(self.clone(), label, data))
     }
@@ -87,12 +89,12 @@ impl SyncRep {
     /// Publishes the end of the WAL. A lower value than before is ignored.
     ///
     /// Call it *before* sending those bytes: a reply beyond the end is [refused](BeyondWalEnd).
+    /// It is lock-free. It runs the wakers of [feeds](Self::subscribe_wal_end) that follow the end of
+    /// WAL, and does no work for waiting commits.
     #[inline]
     pub fn advance_wal_end(&self, wal_end: Lsn) {
         let queue = &self.shared.queue;
-        if queue.marks.raise(Mark::WalEnd, wal_end.get()) {
-            queue.release();
-        }
+        queue.release(queue.marks.raise_wal_end(wal_end.get()));
     }
 
     /// The end of the WAL, as last [published](Self::advance_wal_end).
@@ -101,16 +103,16 @@ impl SyncRep {
         self.shared.queue.marks.get(Mark::WalEnd).into()
     }
 
-    /// Starts to wait until `lsn` is confirmed at `level`. Lock-free.
+    /// Starts to wait until `lsn` is confirmed at `level`. Lock-free, and it runs no waker.
     ///
     /// `lsn` is the *end* of the commit's record. Waits may come in any order, and many for one
     /// position.
     #[inline]
     pub fn wait(&self, lsn: Lsn, level: Level) -> Wait {
-        Wait::new(&self.shared, Lane::Commit(level), lsn.get(), Confirmed { lsn, level })
+        Wait::new(&self.shared.queue, Subject::Commit(level), lsn.get(), Confirmed { lsn, level })
     }
 
-    /// The highest position that is confirmed at `level`. One atomic load.
+    /// The highest position that is confirmed at `level`. Wait-free.
     ///
     /// It starts at zero and never goes back, whatever happens to standbys and policies.
     #[inline]
@@ -118,16 +120,16 @@ impl SyncRep {
         self.shared.queue.marks.get(Mark::Confirmed(level)).into()
     }
 
-    /// Whether `lsn` is at or below the [watermark](Self::watermark). One atomic load.
+    /// Whether `lsn` is at or below the [watermark](Self::watermark). Wait-free.
     #[inline]
     #[must_use]
     pub fn is_confirmed(&self, lsn: Lsn, level: Level) -> bool {
-        lsn <= self.watermark(level)
+        self.shared.queue.marks.has_reached(Mark::Confirmed(level), lsn.get())
     }
 
     /// The policy in force. Lock-free.
     pub fn policy(&self) -> Policy {
-        self.shared.roster.reader().current().term.policy.clone()
+        self.shared.roster.load().voters.policy().clone()
     }
 
     /// Replaces the policy, and decides again from the positions already reported.
@@ -163,14 +165,17 @@ impl SyncRep {
     }
 
     /// Shuts down: every wait that is not confirmed, now or later, ends as
-    /// [closed](crate::Unconfirmed::Closed). No decision starts after this; other calls still work.
+    /// [closed](crate::Unconfirmed::Closed). Other calls still work, but confirm nothing.
+    ///
+    /// A call that overlaps this one may count as having come first, and so raise a watermark just
+    /// after this has returned. It cannot count a reply that began later.
     pub fn close(&self) {
         self.shared.close();
     }
 
     /// Whether it has been [closed](Self::close).
     pub fn is_closed(&self) -> bool {
-        self.shared.queue.marks.gate().is_closed()
+        self.shared.queue.marks.gate().is_closed
     }
 }
 

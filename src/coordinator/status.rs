@@ -30,12 +30,12 @@ pub struct Status {
 impl Status {
     pub(super) fn of(shared: &Shared) -> Self {
         let registry = shared.registry.lock();
-        let term = Arc::clone(registry.term());
+        let installed = Arc::clone(registry.installed());
         let snapshots = registry.snapshots(&shared.slots);
         let activities = registry.activities(&shared.slots);
         drop(registry);
 
-        let roles = term.policy.roles(&snapshots);
+        let roles = installed.policy.roles(&snapshots);
         let standbys = snapshots.0.into_iter().zip(roles).zip(activities);
         Self {
             standbys: (standbys.map(|(((label, data), role), activity)| StandbyStatus {
@@ -45,10 +45,10 @@ impl Status {
                 activity,
             }))
             .collect(),
-            policy: term.policy.clone(),
-            policy_version: term.version,
-            established: shared.queue.marks.get(Mark::Established) >= term.version.get(),
-            waits: shared.queue.counts(),
+            policy: installed.policy.clone(),
+            policy_version: installed.version,
+            established: shared.queue.marks.get(Mark::Established) >= installed.version.get(),
+            waits: ByLevel::from_fn(|level| shared.queue.counts(level)),
             watermarks: shared.queue.marks.watermarks(),
             // Last, so that nothing above is beyond it.
             wal_end: shared.queue.marks.get(Mark::WalEnd).into(),

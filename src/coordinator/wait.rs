@@ -3,15 +3,14 @@
 use std::fmt;
 use std::mem::ManuallyDrop;
 use std::pin::Pin;
-use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
 
-use super::Shared;
+use super::shared::{Shared, explain_by_marks};
 use crate::level::Level;
 use crate::lsn::Lsn;
 use crate::policy::Explanation;
-use crate::wait::{Confirmed, Lane, Outcome, Remote, Ticket, Unconfirmed};
+use crate::wait::{Confirmed, Outcome, Queue, Remote, Subject, Ticket, Unconfirmed};
 
 /// Waits for a position to be confirmed. Only `Ok` means that it is replicated.
 ///
@@ -39,33 +38,8 @@ pub struct Wait<T = Confirmed> {
     /// How it ended, once it is not queued.
     outcome: Outcome,
     /// `drop` takes this. Without drop glue of its own, a wait that is over from the start stays
-    /// in registers and compiles to one load and a branch.
-    queued: ManuallyDrop<Option<Queued>>,
-}
-
-struct Queued(Arc<Shared>, Ticket);
-
-impl Queued {
-    #[inline(never)]
-    fn new(shared: &Arc<Shared>, lane: Lane, beyond: u64) -> Result<Self, Outcome> {
-        let queue = &shared.queue;
-        let ticket = Ticket::new(queue, lane, beyond, queue.marks.gate())?;
-        Ok(Self(Arc::clone(shared), ticket))
-    }
-
-    /// One that timed out comes back, so that it can still be explained.
-    #[inline(never)]
-    fn block(mut self, deadline: Option<Instant>) -> Result<Outcome, Self> {
-        match self.1.block(&self.0.queue, deadline) {
-            Outcome::TimedOut => Err(self),
-            outcome => Ok(outcome),
-        }
-    }
-
-    #[inline(never)]
-    fn cancel(self) -> Outcome {
-        self.1.cancel(&self.0.queue)
-    }
+    /// in registers and compiles to its loads and a branch.
+    ticket: ManuallyDrop<Option<Ticket>>,
 }
 
 impl Wait {
@@ -83,24 +57,30 @@ impl Wait {
     ///
     /// Unlike the other methods this takes locks, as [`SyncRep::status`](crate::SyncRep::status) does.
     pub fn explain(&self) -> Option<Explanation> {
-        let Queued(shared, ticket) = self.queued.as_ref()?;
-        let unconfirmed = matches!(ticket.check(&shared.queue), None | Some(Outcome::TimedOut));
-        unconfirmed.then(|| shared.explain(self.lsn(), self.level()))
+        let ticket = self.ticket.as_ref()?;
+        if !matches!(ticket.check(), None | Some(Outcome::TimedOut)) {
+            return None;
+        }
+        match ticket.host().and_then(|host| host.downcast::<Shared>().ok()) {
+            Some(shared) => Some(shared.explain(self.lsn(), self.level())),
+            None => explain_by_marks(ticket.marks(), self.lsn(), self.level())
+                .or(Some(Explanation::Closed)),
+        }
     }
 }
 
 impl<T: Copy> Wait<T> {
     #[inline]
-    pub(super) fn new(shared: &Arc<Shared>, lane: Lane, position: u64, proof: T) -> Self {
-        let (outcome, queued) = if shared.queue.marks.get(lane.mark()) >= position {
+    pub(super) fn new(queue: &Queue, subject: Subject, position: u64, proof: T) -> Self {
+        let (outcome, ticket) = if queue.marks.has_reached(subject.mark(), position) {
             (Outcome::Reached, None)
         } else {
-            match Queued::new(shared, lane, position - 1) {
-                Ok(queued) => (Outcome::Cancelled, Some(queued)),
+            match queue.start(subject, position - 1) {
+                Ok(ticket) => (Outcome::Cancelled, Some(ticket)),
                 Err(outcome) => (outcome, None),
             }
         };
-        Self { proof, outcome, queued: ManuallyDrop::new(queued) }
+        Self { proof, outcome, ticket: ManuallyDrop::new(ticket) }
     }
 
     /// Says how the wait ended, or else has `waker` woken when it does. Lock-free.
@@ -108,8 +88,8 @@ impl<T: Copy> Wait<T> {
     /// This is for hosts with latches of their own. Only the latest waker is woken.
     #[inline]
     pub fn poll_with(&mut self, waker: &Waker) -> Poll<Result<T, Unconfirmed>> {
-        let outcome = match &mut *self.queued {
-            Some(Queued(shared, ticket)) => ticket.poll(&shared.queue, waker),
+        let outcome = match &mut *self.ticket {
+            Some(ticket) => ticket.poll(waker),
             None => Some(self.outcome),
         };
         outcome.map_or(Poll::Pending, |outcome| Poll::Ready(outcome.into_result(self.proof)))
@@ -147,9 +127,10 @@ impl<T: Copy> Wait<T> {
 
     #[inline]
     fn block_with(&mut self, deadline: impl FnOnce() -> Option<Instant>) -> Result<T, Unconfirmed> {
-        if let Some(queued) = self.queued.take() {
-            self.outcome = queued.block(deadline()).unwrap_or_else(|queued| {
-                *self.queued = Some(queued);
+        if let Some(ticket) = self.ticket.take() {
+            // One that timed out keeps its ticket, so that it can still be explained.
+            self.outcome = ticket.block(deadline()).unwrap_or_else(|timed_out| {
+                *self.ticket = Some(timed_out);
                 Outcome::TimedOut
             });
         }
@@ -161,8 +142,8 @@ impl<T: Copy> Wait<T> {
     /// That saves the cost of waking a thread, but only with a processor to spare for each
     /// committer. With fewer, spinners hold up the very replies that they wait for.
     pub fn spin(&mut self, limit: Duration) -> &mut Self {
-        if let Some(Queued(shared, ticket)) = &*self.queued {
-            ticket.spin(&shared.queue, limit);
+        if let Some(ticket) = &*self.ticket {
+            ticket.spin(limit);
         }
         self
     }
@@ -173,15 +154,14 @@ impl<T: Copy> Wait<T> {
     ///
     /// [`Unconfirmed::Cancelled`], unless the wait had ended. `Ok` means that confirmation won.
     pub fn cancel(&mut self) -> Result<T, Unconfirmed> {
-        self.outcome = self.queued.take().map_or(self.outcome, Queued::cancel);
+        self.outcome = self.ticket.take().map_or(self.outcome, Ticket::cancel);
         self.outcome.into_result(self.proof)
     }
 
     /// A handle with which another thread can cancel this wait.
     pub fn canceller(&self) -> Canceller<T> {
-        let queued = self.queued.as_ref();
-        let queued = queued.map(|Queued(shared, ticket)| (Arc::clone(shared), ticket.remote()));
-        Canceller { proof: self.proof, queued: queued.ok_or(self.outcome) }
+        let queued = self.ticket.as_ref().map(Ticket::remote).ok_or(self.outcome);
+        Canceller { proof: self.proof, queued }
     }
 }
 
@@ -197,15 +177,15 @@ impl<T: Copy + Unpin> Future for Wait<T> {
 impl<T> Drop for Wait<T> {
     #[inline]
     fn drop(&mut self) {
-        self.queued.take().map(Queued::cancel);
+        self.ticket.take().map(Ticket::cancel);
     }
 }
 
 impl<T> fmt::Debug for Wait<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match &*self.queued {
+        match &*self.ticket {
             None => f.debug_tuple("Wait").field(&self.outcome).finish(),
-            Some(Queued(_, ticket)) => f.debug_tuple("Wait").field(ticket).finish(),
+            Some(ticket) => f.debug_tuple("Wait").field(ticket).finish(),
         }
     }
 }
@@ -214,7 +194,7 @@ impl<T> fmt::Debug for Wait<T> {
 #[derive(Clone)]
 pub struct Canceller<T = Confirmed> {
     proof: T,
-    queued: Result<(Arc<Shared>, Remote), Outcome>,
+    queued: Result<Remote, Outcome>,
 }
 
 impl<T: Copy> Canceller<T> {
@@ -226,7 +206,7 @@ impl<T: Copy> Canceller<T> {
     pub fn cancel(&self) -> Result<T, Unconfirmed> {
         let outcome = match &self.queued {
             Err(outcome) => *outcome,
-            Ok((shared, remote)) => remote.cancel(&shared.queue),
+            Ok(remote) => remote.cancel(),
         };
         outcome.into_result(self.proof)
     }

@@ -3,13 +3,14 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
-use super::role::cutoff;
-use super::tally::{Precedence, Tally, Vote};
-use super::tree::{Member, Method, Seat, Tree, WILDCARD};
+use super::tally::{Tally, Votes};
+use super::tree::{Group, Member, Method, WILDCARD, seated_members};
+use super::voters::Voters;
 use super::{Policy, print};
 use crate::level::Level;
+use crate::limits;
 use crate::lsn::Lsn;
-use crate::snapshot::{Snapshots, SyncRepStandbyData};
+use crate::snapshot::{Disqualification, Snapshots};
 use crate::standby::State;
 use crate::text::{Bytes, Inert};
 
@@ -37,6 +38,7 @@ pub struct Shortfall {
     needs: usize,
     has: usize,
     obstacles: Vec<(String, Obstacle)>,
+    is_cut_short: bool,
 }
 
 impl Shortfall {
@@ -51,6 +53,9 @@ impl Shortfall {
     }
 
     /// Those that do not help, each with why: a standby by its name, a group by its text.
+    ///
+    /// One explanation looks at no more than 32,768 connections, counting each once for every group
+    /// that names it. Any others are left out, and its text shows `…` in their place.
     pub fn obstacles(&self) -> impl ExactSizeIterator<Item = (&str, &Obstacle)> {
         self.obstacles.iter().map(|(who, why)| (who.as_str(), why))
     }
@@ -95,100 +100,115 @@ impl Policy {
     /// # Ok::<(), syncrep::ParsePolicyError>(())
     /// ```
     pub fn explain(&self, snapshots: &Snapshots, lsn: Lsn, level: Level) -> Explanation {
-        let tree = self.tree();
-        let Some(root) = tree.root() else { return Explanation::NotRequired };
-        let (tally, decision) = Tally::of(tree, snapshots);
+        let Some(root) = self.tree().root() else { return Explanation::NotRequired };
+        let voters = Voters::among(self, snapshots);
+        let (tally, decision) = Tally::of(&voters, snapshots);
         if decision.is_some_and(|decision| decision.get(level) >= lsn) {
             return Explanation::Met;
         }
-        let mut seated = BTreeMap::<_, Vec<_>>::new();
-        for (name, standby) in snapshots.iter() {
-            for &seat in tree.listing(name).map_or(&[][..], |listing| tree.seats(listing)) {
-                seated.entry(seat).or_default().push((name, standby));
-            }
-        }
-        Explanation::Unmet(Inquiry { tree, tally, seated, lsn, level }.shortfall(root))
+        let (voters, goal, allowance) = (&voters, Goal { lsn, level }, 2 * limits::WALSND_SLOTS);
+        Explanation::Unmet(Inquiry { voters, snapshots, tally, goal, allowance }.shortfall(root))
     }
 }
 
 struct Inquiry<'a> {
-    tree: &'a Tree,
+    voters: &'a Voters,
+    snapshots: &'a Snapshots,
     tally: Tally,
-    seated: BTreeMap<Seat, Vec<(&'a str, &'a SyncRepStandbyData)>>,
-    lsn: Lsn,
-    level: Level,
+    goal: Goal,
+    /// How many more connections may be looked at. Thousands of groups can each name thousands.
+    allowance: usize,
 }
 
 impl Inquiry<'_> {
-    fn shortfall(&self, index: usize) -> Shortfall {
-        let (tree, votes) = (self.tree, self.tally.votes(index));
+    fn shortfall(&mut self, index: usize) -> Shortfall {
+        let (tree, goal) = (self.voters.policy().tree(), self.goal);
         let group = &tree.groups[index];
-        let cutoff = cutoff(tree, &self.tally, index);
-        let by_identity: BTreeMap<_, _> = votes.iter().map(|vote| (vote.identity, vote)).collect();
-        let mut spoken_for = BTreeMap::new();
-
-        let mut obstacles = Vec::new();
-        for (rank, member) in (0..).zip(&group.members) {
-            let seat = Seat { group: index, rank };
-            match (member, self.seated.get(&seat)) {
-                (&Member::Group(inner), _) => {
-                    let vote = votes.iter().find(|vote| vote.precedence.rank == rank);
-                    let obstacle = match vote.map(|vote| self.judge(vote, cutoff)) {
-                        Some(None) => continue,
-                        Some(Some(Obstacle::Outranked)) => Obstacle::Outranked,
-                        _ => Obstacle::Unmet(self.shortfall(inner)),
-                    };
-                    obstacles.push((print::group(tree, &tree.groups[inner], " "), obstacle));
-                }
-                (Member::Name(name), None) if tree.is_best_seat(name, seat) => {
-                    obstacles.push((name.clone(), Obstacle::NotConnected));
-                }
-                (Member::Name(_), connections) => {
-                    for &(name, standby) in connections.into_iter().flatten() {
-                        let obstacle = disqualification(standby).or_else(|| {
-                            match spoken_for.get(&standby.identity) {
-                                Some(&first) => Some(Obstacle::SharesIdentity(String::from(first))),
-                                None => {
-                                    spoken_for.insert(standby.identity, name);
-                                    self.judge(by_identity[&Some(standby.identity)], cutoff)
-                                }
-                            }
-                        });
-                        obstacles.extend(obstacle.map(|obstacle| (name.to_owned(), obstacle)));
-                    }
-                }
-            }
-        }
-
-        let counted = votes.iter().filter(|vote| self.judge(vote, cutoff).is_none());
-        Shortfall {
+        let ballot = self.tally.ballot(tree, index);
+        let counted = ballot.all().iter().enumerate().filter(|&(place, vote)| {
+            vote.positions.get(goal.level) >= goal.lsn && !group.outranks(place)
+        });
+        let mut shortfall = Shortfall {
             method: group.method,
             members: print::members(tree, group, " "),
             needs: group.count,
             // Under ALL, a member's second vote does not make up for another's absence.
             has: counted.count().min(group.count - 1),
-            obstacles,
-        }
-    }
+            obstacles: Vec::new(),
+            is_cut_short: false,
+        };
 
-    fn judge(&self, vote: &Vote, cutoff: Option<Precedence>) -> Option<Obstacle> {
-        match vote.positions.get(self.level) {
-            at if at >= self.lsn => {
-                cutoff.filter(|&last| vote.precedence > last).map(|_| Obstacle::Outranked)
+        let (mut spoken_for, mut unmet_groups) = (BTreeMap::new(), Vec::new());
+        let obstacles = &mut shortfall.obstacles;
+        for (member, seat) in seated_members((index, group)) {
+            let name = match member {
+                Member::Name(name) => name,
+                &Member::Group(inner) => {
+                    let identity = self.voters.identities() + inner as u32;
+                    match goal.obstacle(group, ballot, identity) {
+                        None => continue,
+                        Some(Obstacle::Outranked) => {}
+                        Some(_) => unmet_groups.push((obstacles.len(), inner)),
+                    }
+                    let text = print::group(tree, &tree.groups[inner], " ");
+                    obstacles.push((text, Obstacle::Outranked));
+                    continue;
+                }
+            };
+            let Some(listing) = tree.listing_at(name, seat) else { continue };
+            let connections = self.voters.of_listing(listing);
+            if connections.is_empty() {
+                obstacles.push((name.clone(), Obstacle::NotConnected));
             }
+            let allowed = connections.len().min(self.allowance);
+            self.allowance -= allowed;
+            shortfall.is_cut_short |= allowed < connections.len();
+            for voter in &connections[..allowed] {
+                let (name, standby) = self.snapshots.at(voter.slot);
+                let obstacle = match (standby.disqualification(), spoken_for.get(&voter.identity)) {
+                    (Some(why), _) => Some(Obstacle::of(why)),
+                    (None, Some(&first)) => Some(Obstacle::SharesIdentity(String::from(first))),
+                    (None, None) => {
+                        spoken_for.insert(voter.identity, name);
+                        goal.obstacle(group, ballot, voter.identity)
+                    }
+                };
+                obstacles.extend(obstacle.map(|obstacle| (name.to_owned(), obstacle)));
+            }
+        }
+        // Last, since an inner group needs the ballot for itself.
+        for (place, inner) in unmet_groups {
+            obstacles[place].1 = Obstacle::Unmet(self.shortfall(inner));
+        }
+        shortfall
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Goal {
+    lsn: Lsn,
+    level: Level,
+}
+
+impl Goal {
+    /// Why the vote of `identity` does not help `group`, if it does not.
+    fn obstacle(self, group: &Group, ballot: &Votes, identity: u32) -> Option<Obstacle> {
+        let Some(place) = ballot.place_of(identity) else { return Some(Obstacle::NotConnected) };
+        match ballot.all()[place].positions.get(self.level) {
+            at if at >= self.lsn => group.outranks(place).then_some(Obstacle::Outranked),
             Lsn::ZERO if self.level == Level::Apply => Some(Obstacle::NoApply),
             at => Some(Obstacle::Behind(self.lsn.get() - at.get())),
         }
     }
 }
 
-fn disqualification(standby: &SyncRepStandbyData) -> Option<Obstacle> {
-    if !standby.voting {
-        Some(Obstacle::NonVoting)
-    } else if !standby.state.may_vote() {
-        Some(Obstacle::NotStreaming(standby.state))
-    } else {
-        (!standby.has_flushed()).then_some(Obstacle::NoFlush)
+impl Obstacle {
+    fn of(disqualification: Disqualification) -> Self {
+        match disqualification {
+            Disqualification::NonVoting => Self::NonVoting,
+            Disqualification::NotStreaming(state) => Self::NotStreaming(state),
+            Disqualification::NoFlush => Self::NoFlush,
+        }
     }
 }
 
@@ -212,7 +232,7 @@ impl fmt::Display for Shortfall {
             Method::All => write!(f, "needs all {}", self.needs),
         }?;
         write!(f, " of ({}), has {}", Inert(&self.members), self.has)?;
-        if self.obstacles.is_empty() {
+        if self.obstacles.is_empty() && !self.is_cut_short {
             return write!(f, ": no other standby that it lists is connected");
         }
         for (index, (member, obstacle)) in self.obstacles.iter().enumerate() {
@@ -235,6 +255,9 @@ impl fmt::Display for Shortfall {
                 Obstacle::Outranked => write!(f, "{who} has it but is outranked"),
                 Obstacle::Unmet(inner) => write!(f, "a group is unmet [{inner}]"),
             }?;
+        }
+        if self.is_cut_short {
+            f.write_str(if self.obstacles.is_empty() { ": …" } else { ", …" })?;
         }
         Ok(())
     }

@@ -63,7 +63,7 @@ impl Policy {
         let has_wildcard = tree.listing(WILDCARD).is_some();
         let mut lints = Vec::new();
         for (index, group) in tree.groups.iter().enumerate() {
-            let members = tree.distinct_members[index];
+            let members = tree.sources(index).len();
             if group.count > members && !has_wildcard {
                 lints.push(Lint::UnreachableCount {
                     group: print::group(tree, group, " "),
@@ -112,9 +112,10 @@ impl Policy {
         }
 
         let mut names = BTreeMap::new();
-        for (name, standby) in snapshots.iter() {
+        for (label, standby) in &snapshots.0 {
+            let name = label.name.as_str();
             if standby.voting && self.tree().listing(name).is_some() {
-                let other = names.insert(standby.identity, name);
+                let other = names.insert(&label.identity, name);
                 lints.extend(other.map(|other| Lint::SharedIdentity(other.into(), name.into())));
             }
         }
@@ -160,7 +161,7 @@ fn copies(tree: &Tree, given: &[Listing]) -> Option<usize> {
     for (index, group) in tree.groups.iter().enumerate() {
         let costs = (0..).zip(&group.members).filter_map(|(rank, member)| match member {
             Member::Group(inner) => needed[*inner],
-            Member::Name(name) if tree.is_best_seat(name, Seat { group: index, rank }) => {
+            Member::Name(name) if tree.listing_at(name, Seat { group: index, rank }).is_some() => {
                 Some(usize::from(given.binary_search(&tree.listing(name)?).is_err()))
             }
             Member::Name(_) => None,

@@ -10,6 +10,7 @@ mod promotion;
 mod role;
 mod tally;
 mod tree;
+mod voters;
 
 use std::fmt;
 use std::str::FromStr;
@@ -23,6 +24,7 @@ pub(crate) use self::role::Role;
 pub use self::role::SyncState;
 pub(crate) use self::tally::Tally;
 pub(crate) use self::tree::{Listing, Tree};
+pub(crate) use self::voters::{Voter, Voters};
 use crate::level::Positions;
 use crate::snapshot::Snapshots;
 
@@ -96,12 +98,13 @@ impl Policy {
     /// # Ok::<(), syncrep::ParsePolicyError>(())
     /// ```
     pub fn decide(&self, snapshots: &Snapshots) -> Option<Positions> {
-        Tally::of(&self.0, snapshots).1
+        let voters = Voters::among(self, snapshots);
+        Tally::new().decide(&voters, |voter| Some(snapshots.at(voter.slot).1))
     }
 
     /// The priority and `sync_state` of each snapshot.
     pub(crate) fn roles(&self, snapshots: &Snapshots) -> Vec<Role> {
-        role::roles(&self.0, snapshots)
+        role::roles(self, snapshots)
     }
 
     #[inline]

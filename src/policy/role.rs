@@ -1,11 +1,13 @@
 //! Each connection's priority and `sync_state`, as `pg_stat_replication` reports them.
 
-use std::collections::BTreeMap;
 use std::fmt;
 
-use super::tally::{Precedence, Tally};
+use super::Policy;
+use super::tally::Tally;
 use super::tree::{Method, Seat, Tree};
-use crate::snapshot::Snapshots;
+use super::voters::Voters;
+use crate::snapshot::{Snapshots, SyncRepStandbyData};
+use crate::standby::State;
 
 /// The part that a connection plays in releasing commits. Later variants play a larger one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -41,52 +43,58 @@ pub(crate) struct Role {
     pub(crate) sync_state: SyncState,
 }
 
-pub(super) fn roles(tree: &Tree, snapshots: &Snapshots) -> Vec<Role> {
-    let (tally, _) = Tally::of(tree, snapshots);
-    let mut of_groups = vec![SyncState::Sync; tree.groups.len()];
-    let mut of_identities = BTreeMap::new();
-    let cutoffs: Vec<_> = (0..tree.groups.len()).map(|group| cutoff(tree, &tally, group)).collect();
-    let within = |group: usize, precedence| match tree.groups[group].method {
-        Method::Any => SyncState::Quorum,
-        _ if cutoffs[group].is_some_and(|last| precedence > last) => SyncState::Potential,
-        _ => SyncState::Sync,
-    };
-    // From the root inwards: a member plays no larger part than its group.
-    for group in (0..tree.groups.len()).rev() {
-        if let Some(seat) = tree.parents[group] {
-            let own = within(seat.group, Precedence::of_group(seat));
-            of_groups[group] = own.min(of_groups[seat.group]);
-        }
-        for vote in tally.votes(group) {
-            let state = within(group, vote.precedence).min(of_groups[group]);
-            let best = of_identities.entry(vote.identity).or_insert(state);
-            *best = state.max(*best);
+pub(super) fn roles(policy: &Policy, snapshots: &Snapshots) -> Vec<Role> {
+    let (tree, voters) = (policy.tree(), Voters::among(policy, snapshots));
+    let by_identity = sync_states(&voters, snapshots);
+    let mut roles = vec![Role { priority: 0, sync_state: SyncState::Async }; snapshots.0.len()];
+    for of_one_name in voters.all().chunk_by(|a, b| a.listing == b.listing) {
+        let seats = tree.seats(of_one_name[0].listing).iter();
+        let priority = seats.map(|&seat| priority(tree, seat)).min().unwrap_or_default();
+        for voter in of_one_name {
+            let (_, standby) = snapshots.at(voter.slot);
+            let sync_state = if standby.is_candidate() {
+                by_identity[voter.identity as usize]
+            } else if (SyncRepStandbyData { state: State::Streaming, ..standby }).is_candidate() {
+                SyncState::Potential
+            } else {
+                continue;
+            };
+            roles[voter.slot as usize] = Role { priority, sync_state };
         }
     }
-
-    let roles = snapshots.iter().map(|(name, standby)| {
-        let listing = tree.listing(name);
-        let listing = listing.filter(|_| standby.voting && standby.has_flushed());
-        let seats = listing.map_or(&[][..], |listing| tree.seats(listing));
-        let priority = seats.iter().map(|&seat| priority(tree, seat)).min();
-        Role {
-            priority: priority.unwrap_or(0),
-            sync_state: match priority {
-                None => SyncState::Async,
-                Some(_) if standby.can_vote() => of_identities[&Some(standby.identity)],
-                Some(_) => SyncState::Potential,
-            },
-        }
-    });
-    roles.collect()
+    roles
 }
 
-/// The last vote that a `FIRST` group takes, once it has enough.
-pub(super) fn cutoff(tree: &Tree, tally: &Tally, index: usize) -> Option<Precedence> {
-    let group = &tree.groups[index];
-    let taken = tally.votes(index).get(..group.count)?;
-    let last = taken.iter().map(|vote| vote.precedence).max();
-    last.filter(|_| group.method == Method::First)
+/// The largest part that each identity plays in any group, and after them the part of each group.
+fn sync_states(voters: &Voters, snapshots: &Snapshots) -> Vec<SyncState> {
+    let (tree, identities) = (voters.policy().tree(), voters.identities() as usize);
+    let (mut tally, _) = Tally::of(voters, snapshots);
+    let mut states = vec![SyncState::Async; identities];
+    states.resize(identities + tree.groups.len(), SyncState::Sync);
+
+    // From the root inwards, since a member plays no larger part than its group.
+    for (index, group) in tree.groups.iter().enumerate().rev() {
+        let of_group = states[identities + index];
+        let at_place = |place| match group.method {
+            Method::Any => SyncState::Quorum.min(of_group),
+            _ if group.outranks(place) => SyncState::Potential,
+            _ => of_group,
+        };
+        let ballot = tally.ballot(tree, index);
+        for (place, vote) in ballot.all().iter().enumerate() {
+            if let Some(state) = states[..identities].get_mut(vote.identity as usize) {
+                *state = at_place(place).max(*state);
+            }
+        }
+        // An inner group plays its part even while it has no vote, from where that would stand.
+        for (rank, &source) in (0..).zip(tree.sources(index)) {
+            if let Some(inner) = tree.inner_group(source) {
+                let place = ballot.all().partition_point(|vote| vote.rank < rank);
+                states[identities + inner] = at_place(place);
+            }
+        }
+    }
+    states
 }
 
 /// The place of `seat` in the outermost group, from 1. Only `FIRST` tells places apart.

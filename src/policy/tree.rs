@@ -27,6 +27,11 @@ pub(super) struct Group {
 }
 
 impl Group {
+    /// Whether `FIRST` has enough votes without the one at `place` on its ballot.
+    pub(super) fn outranks(&self, place: usize) -> bool {
+        self.method == Method::First && place >= self.count
+    }
+
     pub(super) fn names(&self) -> impl Iterator<Item = &str> {
         self.members.iter().filter_map(|member| match member {
             Member::Name(name) => Some(name.as_str()),
@@ -46,14 +51,32 @@ pub(super) struct Seat {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Listing(u32);
 
+/// What a group takes votes from: a listed name or an inner group. The names are numbered first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Source(u32);
+
+impl Source {
+    #[inline]
+    pub(super) fn index(self) -> usize {
+        self.0 as usize
+    }
+}
+
+impl From<Listing> for Source {
+    #[inline]
+    fn from(listing: Listing) -> Self {
+        Self(listing.0)
+    }
+}
+
 #[derive(Debug, Default, PartialEq, Eq)]
 pub(crate) struct Tree {
     /// Every group comes after those that it holds, so the root is last.
     pub(super) groups: Vec<Group>,
     /// For each group but the root, where it is a member.
     pub(super) parents: Vec<Option<Seat>>,
-    /// For each group, its members less repeated names.
-    pub(super) distinct_members: Vec<usize>,
+    /// For each group, its members in order, less repeated names.
+    sources: Vec<Box<[Source]>>,
     /// By name in ASCII lower case.
     listings: HashMap<String, Listing>,
     /// For each listing, its best seat in each group that names it.
@@ -64,24 +87,25 @@ impl Tree {
     pub(super) fn new(mut groups: Vec<Group>) -> Self {
         // A server may have a policy for each of thousands of logs.
         groups.shrink_to_fit();
-        let mut tree = Self {
-            parents: vec![None; groups.len()],
-            distinct_members: vec![0; groups.len()],
-            ..Self::default()
-        };
-        for (group, Group { members, .. }) in groups.iter().enumerate() {
-            for (rank, member) in (0..).zip(members) {
-                tree.index(member, Seat { group, rank });
-            }
+        let mut tree = Self { parents: vec![None; groups.len()], ..Self::default() };
+        for (member, seat) in groups.iter().enumerate().flat_map(seated_members) {
+            tree.index(member, seat);
         }
-        Self { groups, ..tree }
+        let sources = |group| {
+            let source = |(member, seat): (&Member, Seat)| match member {
+                &Member::Group(inner) => Some(Source((tree.listings() + inner) as u32)),
+                Member::Name(name) => tree.listing_at(name, seat).map(Source::from),
+            };
+            seated_members(group).filter_map(source).collect()
+        };
+        Self { sources: groups.iter().enumerate().map(sources).collect(), groups, ..tree }
     }
 
     fn index(&mut self, member: &Member, seat: Seat) {
         match member {
             Member::Group(inner) => self.parents[*inner] = Some(seat),
             // The wildcard has already matched this name, at a better rank.
-            Member::Name(_) if self.listings.contains_key(WILDCARD) => return,
+            Member::Name(_) if self.listings.contains_key(WILDCARD) => {}
             Member::Name(name) => {
                 let listing = self.listings.entry(name.to_ascii_lowercase());
                 let Listing(listing) = *listing.or_insert_with(|| {
@@ -89,13 +113,26 @@ impl Tree {
                     Listing(self.seats.len() as u32 - 1)
                 });
                 let seats = &mut self.seats[listing as usize];
-                if seats.last().is_some_and(|last| last.group == seat.group) {
-                    return;
+                if seats.last().is_none_or(|last| last.group != seat.group) {
+                    seats.push(seat);
                 }
-                seats.push(seat);
             }
         }
-        self.distinct_members[seat.group] += 1;
+    }
+
+    /// How many different names it lists.
+    #[inline]
+    pub(super) fn listings(&self) -> usize {
+        self.seats.len()
+    }
+
+    #[inline]
+    pub(super) fn sources(&self, group: usize) -> &[Source] {
+        &self.sources[group]
+    }
+
+    pub(super) fn inner_group(&self, source: Source) -> Option<usize> {
+        source.index().checked_sub(self.listings())
     }
 
     #[inline]
@@ -127,9 +164,9 @@ impl Tree {
         &self.seats[listing.0 as usize]
     }
 
-    /// Whether a standby called `name` takes `seat`, rather than an earlier one in that group.
-    pub(super) fn is_best_seat(&self, name: &str, seat: Seat) -> bool {
-        self.listing(name).is_some_and(|listing| self.seats(listing).binary_search(&seat).is_ok())
+    /// The listing of `name`, if it takes `seat` rather than an earlier one in that group.
+    pub(super) fn listing_at(&self, name: &str, seat: Seat) -> Option<Listing> {
+        self.listing(name).filter(|&listing| self.seats(listing).binary_search(&seat).is_ok())
     }
 
     /// A lower bound on how many connections must have a position for it to be confirmed.
@@ -162,6 +199,12 @@ impl Tree {
     pub(crate) fn is_monotone(&self) -> bool {
         self.groups.iter().all(|group| group.method != Method::First)
     }
+}
+
+pub(super) fn seated_members(
+    (index, group): (usize, &Group),
+) -> impl Iterator<Item = (&Member, Seat)> {
+    group.members.iter().zip((0..).map(move |rank| Seat { group: index, rank }))
 }
 
 #[cfg(test)]

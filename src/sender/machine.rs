@@ -106,7 +106,7 @@ impl Sender {
     pub fn reset(&mut self) {
         self.stream = None;
         self.handle.set_state(State::Startup);
-        self.vote(Positions::default());
+        self.handle.forget_replies();
         self.publish_activity();
     }
 
@@ -158,14 +158,11 @@ impl Sender {
     }
 
     fn count_reply(&mut self) {
-        if let Some(stream) = &self.stream {
-            let end = if self.config.allow_ahead { self.handle.rep().wal_end() } else { Lsn::MAX };
-            self.vote(stream.reported.min(Positions::all(end.min(stream.until))));
-        }
-    }
-
-    fn vote(&mut self, positions: Positions) {
-        if positions != self.handle.snapshot().positions() {
+        let Some(Stream { reported: Some(reported), until, .. }) = self.stream else { return };
+        let end = if self.config.allow_ahead { self.handle.rep().wal_end() } else { Lsn::MAX };
+        let positions = reported.min(Positions::all(end.min(until)));
+        let last = self.handle.snapshot();
+        if positions != last.positions() || !last.has_replied {
             if let Err(error) = self.handle.reply(positions) {
                 self.fail(Disconnect::BeyondWalEnd(error));
             }
@@ -199,7 +196,10 @@ impl Sender {
 
         let unsent = stream.sent..self.sendable.min(stream.until);
         let is_drained = unsent.is_empty() && output == Output::Ready;
-        if is_drained || self.handle.snapshot().state().may_vote() {
+        // What was offered, not what there is now: under load, the WAL grows before every poll.
+        let has_sent_its_offer = stream.offered.is_some_and(|end| stream.sent >= end);
+        let has_caught_up = is_drained || (has_sent_its_offer && output == Output::Ready);
+        if has_caught_up || self.handle.snapshot().state().has_caught_up() {
             self.handle.set_state(if self.stopping { State::Stopping } else { State::Streaming });
         }
         // One that is held back may have more to send as soon as that is confirmed.
@@ -211,7 +211,10 @@ impl Sender {
         }
         match stream.sleep_deadline(&self.config, now, output, is_shutting_down) {
             Err(reply_requested) => Step::Keepalive { position: stream.sent, reply_requested },
-            Ok(_) if !unsent.is_empty() && output == Output::Ready => Step::Send(unsent),
+            Ok(_) if !unsent.is_empty() && output == Output::Ready => {
+                stream.offered = Some(unsent.end);
+                Step::Send(unsent)
+            }
             Ok(_) if stream.sent >= stream.until && stream.until != Lsn::MAX => {
                 self.reset();
                 Step::EndOfStream

@@ -17,8 +17,10 @@ pub(super) struct Stream {
     /// The furthest that the standby has been told of, by data or by a keepalive.
     told: Lsn,
     pub(super) until: Lsn,
+    /// The end of the last range that the host was asked to send.
+    pub(super) offered: Option<Lsn>,
     /// The last reply, before any cap.
-    pub(super) reported: Positions,
+    pub(super) reported: Option<Positions>,
     pub(super) history: History,
     pub(super) lags: ByLevel<Option<Lag>>,
     heard_at: Instant,
@@ -34,7 +36,8 @@ impl Stream {
             sent: from,
             told: from,
             until,
-            reported: Positions::default(),
+            offered: None,
+            reported: None,
             history: History::default(),
             lags: ByLevel::default(),
             heard_at: now,
@@ -57,7 +60,7 @@ impl Stream {
 
     pub(super) fn replied(&mut self, positions: Positions, reply_requested: bool, now: Instant) {
         self.owes_answer |= reply_requested;
-        let before = std::mem::replace(&mut self.reported, positions);
+        let before = self.reported.replace(positions).unwrap_or_default();
         // A level that stays at 0 is one that this kind of client does not report.
         let reported = Level::ALL.map(|level| positions.get(level)).into_iter();
         let slowest = reported.filter(|&lsn| lsn != Lsn::ZERO).min().unwrap_or_default();
@@ -72,8 +75,9 @@ impl Stream {
 
     /// Whether the standby has all that was sent: flushed, or written if it reports no flush.
     pub(super) fn is_acknowledged(&self) -> bool {
-        match self.reported.get(Level::Flush) {
-            Lsn::ZERO => self.reported.get(Level::Write) >= self.sent,
+        let reported = self.reported.unwrap_or_default();
+        match reported.get(Level::Flush) {
+            Lsn::ZERO => reported.get(Level::Write) >= self.sent,
             flush => flush >= self.sent,
         }
     }

@@ -2,6 +2,7 @@
 //!
 //! The switch is a private cfg: `cfg(loom)` would break users who run loom on their own code.
 
+mod once;
 #[cfg(syncrep_loom)]
 #[path = "modelled.rs"]
 mod primitives;
@@ -9,6 +10,13 @@ mod primitives;
 #[path = "real.rs"]
 mod primitives;
 mod published;
+mod role;
 
+use std::sync::Arc;
+
+pub(crate) use self::once::OnceBox;
+#[cfg(syncrep_loom)]
+pub use self::primitives::live_segments;
 pub(crate) use self::primitives::*;
 pub(crate) use self::published::Published;
+pub(crate) use self::role::{Requests, Role};

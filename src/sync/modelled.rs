@@ -6,7 +6,19 @@ use std::time::Duration;
 
 pub(crate) use loom::cell::UnsafeCell;
 use loom::sync::atomic;
-pub(crate) use loom::sync::atomic::{Ordering, fence};
+pub(crate) use loom::sync::atomic::Ordering;
+
+/// As std's, for a `const` initialiser, but with a value for each of loom's threads.
+macro_rules! modelled_thread_local {
+    ($(#[$doc:meta])* static $name:ident: $type:ty = const $value:block;) => {
+        loom::thread_local!($(#[$doc])* static $name: $type = $value);
+    };
+}
+pub(crate) use modelled_thread_local as thread_local;
+
+pub(crate) fn fence_after_rmw() {
+    atomic::fence(Ordering::SeqCst);
+}
 
 /// Loom looks for a write's races in the one access before it. After "load, then write", that is
 /// the thread's own load, so schedules in which the write comes before *another* thread's load are
@@ -58,15 +70,40 @@ impl<T> Mutex<T> {
     }
 }
 
+/// A check that races with the free is a data race to loom. One that comes after finds the canary
+/// dead, since the models' allocator leaves freed memory as it was.
 #[derive(Debug)]
-pub(crate) struct LeakCheck {
-    _tracked: loom::alloc::Track<()>,
+pub(crate) struct Canary {
+    is_alive: UnsafeCell<bool>,
+    _leak_check: loom::alloc::Track<()>,
 }
 
-impl LeakCheck {
+std::thread_local!(static CANARIES: std::cell::Cell<usize> = const { std::cell::Cell::new(0) });
+
+/// How many segments of waits are allocated in the model that this thread is running.
+pub fn live_segments() -> usize {
+    CANARIES.get()
+}
+
+#[allow(unsafe_code)]
+impl Canary {
     pub(crate) fn new() -> Self {
-        let _tracked = loom::alloc::Track::new(());
-        Self { _tracked }
+        CANARIES.set(CANARIES.get() + 1);
+        Self { is_alive: UnsafeCell::new(true), _leak_check: loom::alloc::Track::new(()) }
+    }
+
+    pub(crate) fn check(&self) {
+        // SAFETY: loom runs one thread at a time.
+        assert!(self.is_alive.with(|alive| unsafe { alive.read_volatile() }), "used after free");
+    }
+}
+
+#[allow(unsafe_code)]
+impl Drop for Canary {
+    fn drop(&mut self) {
+        CANARIES.set(CANARIES.get() - 1);
+        // SAFETY: as in `check`. Volatile, or a store just before the free would be left out.
+        self.is_alive.with_mut(|alive| unsafe { alive.write_volatile(false) });
     }
 }
 
@@ -94,13 +131,16 @@ pub(crate) fn park_timeout(_: Duration) {
 }
 
 /// Loom cannot see into an ordinary build of crossbeam-epoch, and cannot finish the larger models
-/// with an instrumented one. This stand-in has the real cell's loads and swaps, and frees nothing
-/// until the cell goes. The `epoch_cell` model checks reclamation on the real crate.
-#[allow(unsafe_code)]
+/// with an instrumented one. This stand-in frees nothing until long after the execution has ended.
+/// The `epoch_cell` model checks reclamation on the real crate.
 pub(crate) mod epoch {
-    use std::marker::PhantomData;
+    use std::cell::RefCell;
+    use std::collections::VecDeque;
 
-    use super::{AtomicPtr, Ordering};
+    /// More than any one execution defers.
+    const KEPT: usize = 256;
+
+    std::thread_local!(static DEFERRED: RefCell<VecDeque<Box<dyn FnOnce()>>> = RefCell::default());
 
     pub(crate) struct Guard;
 
@@ -108,74 +148,14 @@ pub(crate) mod epoch {
         Guard
     }
 
-    pub(crate) unsafe fn unprotected() -> &'static Guard {
-        &Guard
-    }
-
     impl Guard {
-        pub(crate) unsafe fn defer_destroy<T>(&self, _: Shared<'_, T>) {}
+        pub(crate) fn defer(&self, free: impl FnOnce() + 'static) {
+            DEFERRED.with_borrow_mut(|deferred| {
+                deferred.push_front(Box::new(free));
+                deferred.truncate(KEPT);
+            });
+        }
 
         pub(crate) fn flush(&self) {}
-    }
-
-    pub(crate) struct Owned<T>(Box<T>);
-
-    impl<T> Owned<T> {
-        pub(crate) fn new(value: T) -> Self {
-            Self(Box::new(value))
-        }
-    }
-
-    pub(crate) struct Shared<'g, T>(*mut T, PhantomData<&'g T>);
-
-    impl<'g, T> Shared<'g, T> {
-        pub(crate) unsafe fn deref(&self) -> &'g T {
-            // SAFETY: the `Atomic` keeps every value that it ever held, and outlives its readers.
-            unsafe { &*self.0 }
-        }
-
-        pub(crate) unsafe fn into_owned(self) -> Owned<T> {
-            // SAFETY: the caller has the only reference to the current value.
-            Owned(unsafe { Box::from_raw(self.0) })
-        }
-    }
-
-    #[derive(Debug)]
-    pub(crate) struct Atomic<T> {
-        current: AtomicPtr<T>,
-        retired: std::sync::Mutex<Vec<std::sync::atomic::AtomicPtr<T>>>,
-    }
-
-    impl<T> Atomic<T> {
-        pub(crate) fn new(value: T) -> Self {
-            Self {
-                current: AtomicPtr::new(Box::into_raw(Box::new(value))),
-                retired: Default::default(),
-            }
-        }
-
-        pub(crate) fn load<'g>(&self, order: Ordering, _: &'g Guard) -> Shared<'g, T> {
-            Shared(self.current.load(order), PhantomData)
-        }
-
-        pub(crate) fn swap<'g>(
-            &self,
-            new: Owned<T>,
-            order: Ordering,
-            _: &'g Guard,
-        ) -> Shared<'g, T> {
-            let old = self.current.swap(Box::into_raw(new.0), order);
-            self.retired.lock().unwrap().push(old.into());
-            Shared(old, PhantomData)
-        }
-    }
-
-    impl<T> Drop for Atomic<T> {
-        fn drop(&mut self) {
-            for old in self.retired.get_mut().unwrap().drain(..) {
-                // SAFETY: each came from a `Box`, was retired once, and has no readers left.
-                drop(unsafe { Box::from_raw(old.into_inner()) });
-            }
-        }
     }
 }

@@ -2,57 +2,82 @@
 
 #![allow(unsafe_code)]
 
-use super::{Ordering, epoch};
+use std::marker::PhantomData;
 
-/// A cell whose readers never wait. Old values are freed through crossbeam-epoch.
+use super::{Arc, AtomicPtr, Ordering, epoch};
+
+/// An `Arc` that can be replaced while others clone it.
+///
+/// A reader is in danger only between loading the pointer and counting its reference. It is pinned
+/// meanwhile, and the cell's own reference to an old value is dropped through crossbeam-epoch.
 #[derive(Debug)]
-pub(crate) struct Published<T>(epoch::Atomic<T>);
-
-/// Keeps every value that it has loaded alive.
-pub(crate) struct Reader<'a, T> {
-    cell: &'a Published<T>,
-    guard: epoch::Guard,
+pub(crate) struct Published<T> {
+    /// From `Arc::into_raw`.
+    current: AtomicPtr<T>,
+    _owns: PhantomData<Arc<T>>,
 }
 
 impl<T: Send + Sync + 'static> Published<T> {
-    pub(crate) fn new(value: T) -> Self {
-        Self(epoch::Atomic::new(value))
+    pub(crate) fn new(value: Arc<T>) -> Self {
+        Self { current: AtomicPtr::new(Arc::into_raw(value).cast_mut()), _owns: PhantomData }
     }
 
+    pub(crate) fn load(&self) -> Arc<T> {
+        let _pinned = epoch::pin();
+        // Acquire pairs with the replacement that stored this value.
+        let current = self.current.load(Ordering::Acquire);
+        // SAFETY: the cell had a reference when we loaded it. Our pin holds off `retire`'s drop of
+        // that, and our borrow the cell's own.
+        unsafe {
+            Arc::increment_strong_count(current);
+            Arc::from_raw(current)
+        }
+    }
+
+    /// Whether `value`, which came from this cell, is still in it. This needs no pin: the caller's
+    /// reference keeps any other value from having that address.
     #[inline]
-    pub(crate) fn reader(&self) -> Reader<'_, T> {
-        let guard = epoch::pin();
-        Reader { cell: self, guard }
+    pub(crate) fn is_current(&self, value: &Arc<T>) -> bool {
+        // Acquire pairs with a replacement: to see it is to see what came before it.
+        std::ptr::eq(self.current.load(Ordering::Acquire), Arc::as_ptr(value))
     }
 
-    pub(crate) fn replace(&self, value: T) {
-        let guard = epoch::pin();
-        // Release pairs with `Reader::current`. Acquire pairs with the previous `replace`, whose
-        // value we are about to have destroyed.
-        let old = self.0.swap(epoch::Owned::new(value), Ordering::AcqRel, &guard);
-        // SAFETY: only threads that are pinned now can reach `old`, and only this swap took it
-        // out. `T: Send + 'static`, so any thread may drop it at any later time.
-        unsafe { guard.defer_destroy(old) };
-        // Values can be large and replaced rarely: do not sit on them until a bag is full.
-        guard.flush();
+    pub(crate) fn replace(&self, value: Arc<T>) {
+        // Release pairs with `load` and `is_current`. Acquire pairs with the previous replacement,
+        // whose value we are about to drop.
+        let old = self.current.swap(Arc::into_raw(value).cast_mut(), Ordering::AcqRel);
+        // SAFETY: this swap took the cell's reference out.
+        retire(unsafe { Arc::from_raw(old) });
+    }
+
+    /// Replaces `old`, unless something else has. Returns whether it did.
+    #[cfg(feature = "tracing")]
+    pub(crate) fn replace_if_current(&self, old: &Arc<T>, value: Arc<T>) -> bool {
+        let (old, new) = (Arc::as_ptr(old).cast_mut(), Arc::into_raw(value).cast_mut());
+        // The orderings are those of `replace`, and on failure that of `is_current`.
+        let swapped = self.current.compare_exchange(old, new, Ordering::AcqRel, Ordering::Acquire);
+        match swapped {
+            // SAFETY: this swap took the cell's reference out.
+            Ok(old) => retire(unsafe { Arc::from_raw(old) }),
+            // SAFETY: the cell never took this reference.
+            Err(_) => drop(unsafe { Arc::from_raw(new) }),
+        }
+        swapped.is_ok()
     }
 }
 
-impl<T> Reader<'_, T> {
-    #[inline]
-    pub(crate) fn current(&self) -> &T {
-        // Acquire pairs with the swap in `Published::replace`.
-        let value = self.cell.0.load(Ordering::Acquire, &self.guard);
-        // SAFETY: the pointer is never null. The guard holds off `replace`'s destruction, and the
-        // borrow of the cell holds off `drop`.
-        unsafe { value.deref() }
-    }
+/// Drops `old` once every thread that is pinned now has unpinned.
+fn retire<T: Send + Sync + 'static>(old: Arc<T>) {
+    let guard = epoch::pin();
+    guard.defer(move || drop(old));
+    // Values can be large and replaced rarely: do not sit on them until a bag is full.
+    guard.flush();
 }
 
 impl<T> Drop for Published<T> {
     fn drop(&mut self) {
-        // SAFETY: `&mut self` rules out readers, and the current value was never retired.
-        // Relaxed: whatever gave us `&mut self` is ordered after every `replace`.
-        drop(unsafe { self.0.load(Ordering::Relaxed, epoch::unprotected()).into_owned() });
+        // SAFETY: `&mut self` rules out readers, and the reference is the cell's own.
+        // Relaxed: whatever gave us `&mut self` is ordered after every replacement.
+        drop(unsafe { Arc::from_raw(self.current.load(Ordering::Relaxed)) });
     }
 }

@@ -1,13 +1,48 @@
 //! The primitives that ship.
 
 use std::sync::Arc;
-pub(crate) use std::sync::atomic::{AtomicPtr, AtomicU8, AtomicU64, AtomicUsize, Ordering, fence};
+pub(crate) use std::sync::atomic::{
+    AtomicPtr, AtomicU8, AtomicU64, AtomicUsize, Ordering,
+};
 use std::task::{Wake, Waker};
 use std::thread::{self, Thread};
 pub(crate) use std::thread::{park, park_timeout};
+pub(crate) use std::thread_local;
 
-pub(crate) use crossbeam_epoch as epoch;
 pub(crate) use parking_lot::Mutex;
+
+/// A `SeqCst` fence, for a thread that has made an atomic read-modify-write, and no store that
+/// matters to the fence since.
+///
+/// Two threads that each write and then read what the other writes need a fence in between, or both
+/// may read the old value. On x86-64 every read-modify-write is a locked instruction, which is such
+/// a fence already, and a second would cost as much again. So there, only the compiler is held back.
+/// That rests on the processor's manual rather than on Rust's memory model, and
+/// `--cfg syncrep_portable` turns it off.
+#[inline]
+pub(crate) fn fence_after_rmw() {
+    if cfg!(all(target_arch = "x86_64", not(any(syncrep_portable, miri)))) {
+        std::sync::atomic::compiler_fence(Ordering::SeqCst);
+    } else {
+        std::sync::atomic::fence(Ordering::SeqCst);
+    }
+}
+
+pub(crate) mod epoch {
+    use std::sync::LazyLock;
+
+    use crossbeam_epoch::{Collector, Guard, LocalHandle};
+
+    /// Pinning a collector runs whatever was deferred to it. The default one is shared with the
+    /// host, whose destructors may call us or stall, so this stands in its place.
+    static COLLECTOR: LazyLock<Collector> = LazyLock::new(Collector::new);
+
+    pub(crate) fn pin() -> Guard {
+        thread_local!(static HANDLE: LocalHandle = COLLECTOR.register());
+        // The thread-local is gone if this runs in the destructor of another.
+        HANDLE.try_with(LocalHandle::pin).unwrap_or_else(|_| COLLECTOR.register().pin())
+    }
+}
 
 /// [`std::cell::UnsafeCell`], with the interface that lets loom see each access.
 #[derive(Debug)]
@@ -25,15 +60,18 @@ impl<T> UnsafeCell<T> {
     }
 }
 
-/// Under loom, fails the model unless it is dropped.
+/// Under loom, fails the model if what holds it is leaked, or used after it is freed.
 #[derive(Debug)]
-pub(crate) struct LeakCheck;
+pub(crate) struct Canary;
 
-impl LeakCheck {
+impl Canary {
     #[inline]
     pub(crate) fn new() -> Self {
         Self
     }
+
+    #[inline]
+    pub(crate) fn check(&self) {}
 }
 
 struct Unpark(Thread);

@@ -1,43 +1,55 @@
-//! The waiters of one lane, in order of position. Only the holder of the draining role sees it.
+//! The waits of one shard, in order of position. Only the holder of the role sees it.
 
 use std::cmp::Ordering;
 use std::collections::{BinaryHeap, VecDeque};
 
-use super::node::Entry;
-
-/// Room that a line keeps however idle it is.
-const SPARE_ROOM: usize = 1024;
+/// Room that a backlog keeps however idle it is.
+const SPARE_ROOM: usize = 256;
 
 /// Commits mostly arrive in the order of their positions, which a deque serves in constant time.
 /// Only the stragglers pay for a heap.
-#[derive(Debug, Default)]
-pub(super) struct Line {
-    in_order: VecDeque<Waiter>,
-    stragglers: BinaryHeap<Waiter>,
-    /// Arrivals since the line last filled a quarter of its room.
+pub(super) struct Backlog<T> {
+    in_order: VecDeque<Item<T>>,
+    stragglers: BinaryHeap<Item<T>>,
+    /// Those that must all be looked at again.
+    unsorted: Vec<Item<T>>,
+    /// Arrivals since it last filled a quarter of its room.
     roomy_arrivals: usize,
+    /// How many waits had been given up at the last sweep.
+    swept: u64,
+    /// How many duties have begun, which tells a thread that another has taken over from it.
+    pub(super) duties: u64,
 }
 
-/// The target is repeated here so that sorting touches no node.
-#[derive(Debug)]
-struct Waiter {
+/// The position is repeated here so that sorting touches no wait's cell.
+struct Item<T> {
     beyond: u64,
-    entry: Entry,
+    entry: T,
 }
 
-impl Line {
+impl<T> Backlog<T> {
+    pub(super) fn new() -> Self {
+        Self {
+            in_order: VecDeque::new(),
+            stragglers: BinaryHeap::new(),
+            unsorted: Vec::new(),
+            roomy_arrivals: 0,
+            swept: 0,
+            duties: 0,
+        }
+    }
+
     #[inline]
-    pub(super) fn len(&self) -> usize {
+    fn len(&self) -> usize {
         self.in_order.len() + self.stragglers.len()
     }
 
     #[inline]
-    pub(super) fn push(&mut self, entry: Entry) {
-        let beyond = entry.target().beyond;
-        let waiter = Waiter { beyond, entry };
+    pub(super) fn push(&mut self, beyond: u64, entry: T) {
+        let item = Item { beyond, entry };
         match self.in_order.back() {
-            Some(last) if last.beyond > beyond => self.stragglers.push(waiter),
-            _ => self.in_order.push_back(waiter),
+            Some(last) if last.beyond > beyond => self.stragglers.push(item),
+            _ => self.in_order.push_back(item),
         }
         self.trim();
     }
@@ -65,63 +77,83 @@ impl Line {
     }
 
     #[inline]
-    fn first(&self) -> Option<&Waiter> {
+    fn first(&self) -> Option<&Item<T>> {
         self.in_order.front().max(self.stragglers.peek())
     }
 
     #[inline]
     pub(super) fn lowest(&self) -> Option<u64> {
-        self.first().map(|waiter| waiter.beyond)
+        self.first().map(|item| item.beyond)
     }
 
-    /// Takes the lowest waiter, if `mark` has passed it or its wait is already over.
+    /// Takes an unsorted wait, or else the lowest if `should_go` says so.
     #[inline]
-    pub(super) fn pop_finished(&mut self, mark: u64) -> Option<Entry> {
-        let first = self.first()?;
-        if first.beyond >= mark && first.entry.outcome().is_none() {
-            return None;
+    pub(super) fn pop_if(&mut self, should_go: impl FnOnce(u64, &T) -> bool) -> Option<T> {
+        if !self.unsorted.is_empty() {
+            return self.pop_unsorted();
         }
-        let waiter = if self.in_order.front() > self.stragglers.peek() {
+        self.first().filter(|first| should_go(first.beyond, &first.entry))?;
+        let item = if self.in_order.front() > self.stragglers.peek() {
             self.in_order.pop_front()
         } else {
             self.stragglers.pop()
         };
-        waiter.map(|waiter| waiter.entry)
+        item.map(|item| item.entry)
     }
 
-    /// Frees the waiters whose waits are over.
-    pub(super) fn sweep(&mut self) {
-        let pending = |waiter: &Waiter| waiter.entry.outcome().is_none();
-        self.in_order.retain(pending);
-        self.stragglers.retain(pending);
+    #[cold]
+    fn pop_unsorted(&mut self) -> Option<T> {
+        let item = self.unsorted.pop()?;
+        if self.unsorted.is_empty() {
+            self.unsorted = Vec::new();
+        }
+        Some(item.entry)
+    }
+
+    /// Has [`Self::pop_if`] yield every wait that is here now, whatever its position.
+    #[cold]
+    pub(super) fn unsort(&mut self) {
+        self.unsorted.extend(std::mem::take(&mut self.stragglers));
+        self.unsorted.extend(std::mem::take(&mut self.in_order).into_iter().rev());
+    }
+
+    /// Frees the waits that are over, given how many have ever been `abandoned`. Doing so only when
+    /// they may be half of all spreads the cost over them.
+    #[inline]
+    pub(super) fn sweep_if_half_abandoned(&mut self, abandoned: u64, is_over: impl Fn(&T) -> bool) {
+        if abandoned - self.swept > self.len() as u64 / 2 {
+            self.swept = abandoned;
+            self.sweep(is_over);
+        }
+    }
+
+    #[cold]
+    fn sweep(&mut self, is_over: impl Fn(&T) -> bool) {
+        self.in_order.retain(|item| !is_over(&item.entry));
+        self.stragglers.retain(|item| !is_over(&item.entry));
         self.shrink();
-    }
-
-    pub(super) fn into_entries(self) -> impl Iterator<Item = Entry> {
-        let waiters = self.in_order.into_iter().chain(self.stragglers);
-        waiters.map(|waiter| waiter.entry)
     }
 }
 
 /// The lowest position is the greatest, which puts it on top of the heap and above `None`.
-impl Ord for Waiter {
+impl<T> Ord for Item<T> {
     #[inline]
     fn cmp(&self, other: &Self) -> Ordering {
         other.beyond.cmp(&self.beyond)
     }
 }
 
-impl PartialOrd for Waiter {
+impl<T> PartialOrd for Item<T> {
     #[inline]
     fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
         Some(self.cmp(other))
     }
 }
 
-impl PartialEq for Waiter {
+impl<T> PartialEq for Item<T> {
     fn eq(&self, other: &Self) -> bool {
         self.beyond == other.beyond
     }
 }
 
-impl Eq for Waiter {}
+impl<T> Eq for Item<T> {}

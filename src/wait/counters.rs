@@ -1,12 +1,10 @@
 //! Counts commits' waits for the status listing.
 //!
-//! Nothing is decided from these, so every access is Relaxed, and loom is not shown them.
+//! No outcome or wake-up depends on these, so every access is Relaxed, and loom is not shown them.
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use super::marks::Lane;
 use super::outcome::Outcome;
-use crate::level::Level;
 use crate::lsn::Lsn;
 
 /// The waits at one level. While waits come and go, the figures may be a moment apart.
@@ -34,7 +32,7 @@ impl WaitCounts {
     }
 
     /// The waits that had to wait, and were then confirmed. One that is confirmed from the start
-    /// is a single load, which counting would make many times dearer.
+    /// takes only loads, which counting would make many times dearer.
     pub fn confirmed(&self) -> u64 {
         self.confirmed
     }
@@ -60,19 +58,51 @@ impl WaitCounts {
     }
 }
 
-#[derive(Debug, Default)]
-pub(super) struct Counters([LevelCounters; 3]);
+impl WaitCounts {
+    fn add(&mut self, outcome: Outcome, count: u64) {
+        *match outcome {
+            Outcome::Reached => &mut self.confirmed,
+            Outcome::NotRequired => &mut self.not_required,
+            Outcome::Closed => &mut self.closed,
+            Outcome::TimedOut => &mut self.timed_out,
+            Outcome::Cancelled => &mut self.cancelled,
+        } += count;
+    }
+}
 
+/// The waits of one level that were never queued.
 #[derive(Debug, Default)]
-struct LevelCounters {
-    // Only the holder of the draining role writes these three, and needs no atomic addition.
-    admitted: AtomicU64,
+pub(super) struct EndedAtOnce {
+    not_required: AtomicU64,
+    closed: AtomicU64,
+}
+
+impl EndedAtOnce {
+    pub(super) fn count(&self, outcome: Outcome) {
+        match outcome {
+            Outcome::NotRequired => _ = self.not_required.fetch_add(1, Relaxed),
+            Outcome::Closed => _ = self.closed.fetch_add(1, Relaxed),
+            _ => {}
+        }
+    }
+
+    pub(super) fn read(&self) -> WaitCounts {
+        let (not_required, closed) = (self.not_required.load(Relaxed), self.closed.load(Relaxed));
+        WaitCounts { not_required, closed, ..WaitCounts::default() }
+    }
+}
+
+/// Every cell that is claimed is counted once as taken in, and once as ended or unused.
+#[derive(Debug, Default)]
+pub(super) struct ShardCounters {
+    // Only the holder of the role writes these three, and needs no atomic addition.
+    taken_in: AtomicU64,
     /// Zero, which nobody waits for, if nobody waits.
     oldest: AtomicU64,
-    ended_by_drain: ByOutcome,
+    ended_by_pass: ByOutcome,
 
     ended_by_waiter: ByOutcome,
-    ended_at_once: ByOutcome,
+    unused: AtomicU64,
 }
 
 #[derive(Debug, Default)]
@@ -83,68 +113,56 @@ impl ByOutcome {
     fn of(&self, outcome: Outcome) -> &AtomicU64 {
         &self.0[outcome as usize - 1]
     }
-
-    fn total(&self) -> u64 {
-        self.0.iter().map(|count| count.load(Relaxed)).sum()
-    }
 }
 
 #[inline]
-fn increment_alone(count: &AtomicU64) {
-    count.store(count.load(Relaxed) + 1, Relaxed);
+fn add_alone(count: &AtomicU64, more: u64) {
+    count.store(count.load(Relaxed) + more, Relaxed);
 }
 
-impl Counters {
+impl ShardCounters {
     #[inline]
-    fn update(&self, lane: Lane, update: impl FnOnce(&LevelCounters)) {
-        if let Lane::Commit(level) = lane {
-            update(&self.0[level as usize]);
+    pub(super) fn taken_in(&self, cells: usize) {
+        add_alone(&self.taken_in, cells as u64);
+    }
+
+    #[inline]
+    pub(super) fn set_oldest(&self, beyond: Option<u64>) {
+        self.oldest.store(beyond.map_or(0, |lsn| lsn.saturating_add(1)), Relaxed);
+    }
+
+    #[inline]
+    pub(super) fn ended_by_pass(&self, outcome: Outcome) {
+        add_alone(self.ended_by_pass.of(outcome), 1);
+    }
+
+    /// Returns how many have now ended so.
+    pub(super) fn ended_by_waiter(&self, outcome: Outcome) -> u64 {
+        self.ended_by_waiter.of(outcome).fetch_add(1, Relaxed) + 1
+    }
+
+    #[cold]
+    pub(super) fn left_unused(&self) {
+        self.unused.fetch_add(1, Relaxed);
+    }
+
+    /// How many waits have ever been given up.
+    #[inline]
+    pub(super) fn abandoned(&self) -> u64 {
+        let count = |outcome| self.ended_by_waiter.of(outcome).load(Relaxed);
+        count(Outcome::TimedOut) + count(Outcome::Cancelled)
+    }
+
+    pub(super) fn add_to(&self, counts: &mut WaitCounts) {
+        let mut gone = self.unused.load(Relaxed);
+        for outcome in (1..).map_while(Outcome::from_bits) {
+            let tables = [&self.ended_by_pass, &self.ended_by_waiter];
+            let ended = tables.iter().map(|table| table.of(outcome).load(Relaxed)).sum();
+            counts.add(outcome, ended);
+            gone += ended;
         }
-    }
-
-    #[inline]
-    pub(super) fn admitted(&self, lane: Lane) {
-        self.update(lane, |level| increment_alone(&level.admitted));
-    }
-
-    #[inline]
-    pub(super) fn set_oldest(&self, lane: Lane, beyond: Option<u64>) {
-        self.update(lane, |level| level.oldest.store(beyond.map_or(0, |lsn| lsn + 1), Relaxed));
-    }
-
-    #[inline]
-    pub(super) fn ended_by_drain(&self, lane: Lane, outcome: Outcome) {
-        self.update(lane, |level| increment_alone(level.ended_by_drain.of(outcome)));
-    }
-
-    pub(super) fn ended_by_waiter(&self, lane: Lane, outcome: Outcome) {
-        self.update(lane, |level| {
-            level.ended_by_waiter.of(outcome).fetch_add(1, Relaxed);
-        });
-    }
-
-    pub(super) fn ended_at_once(&self, lane: Lane, outcome: Outcome) {
-        self.update(lane, |level| {
-            level.ended_at_once.of(outcome).fetch_add(1, Relaxed);
-        });
-    }
-
-    pub(super) fn read(&self, level: Level) -> WaitCounts {
-        let level = &self.0[level as usize];
-        let (by_drain, by_waiter) = (&level.ended_by_drain, &level.ended_by_waiter);
-        let ended = |outcome| {
-            let tables = [by_drain, by_waiter, &level.ended_at_once];
-            tables.iter().map(|by| by.of(outcome).load(Relaxed)).sum()
-        };
-        let (admitted, oldest) = (level.admitted.load(Relaxed), level.oldest.load(Relaxed));
-        WaitCounts {
-            waiting: admitted.saturating_sub(by_drain.total() + by_waiter.total()),
-            oldest: (oldest != 0).then_some(Lsn::new(oldest)),
-            confirmed: ended(Outcome::Reached),
-            not_required: ended(Outcome::NotRequired),
-            closed: ended(Outcome::Closed),
-            timed_out: ended(Outcome::TimedOut),
-            cancelled: ended(Outcome::Cancelled),
-        }
+        counts.waiting += self.taken_in.load(Relaxed).saturating_sub(gone);
+        let oldest = Some(Lsn::new(self.oldest.load(Relaxed))).filter(|&lsn| lsn != Lsn::ZERO);
+        counts.oldest = counts.oldest.into_iter().chain(oldest).min();
     }
 }

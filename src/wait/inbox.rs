@@ -1,107 +1,206 @@
-//! A lock-free stack of new waiters, and the role of the one thread that may empty it.
+//! New waits, in the order of their arrival, and the role of the one thread that may read them.
 //!
-//! The top of the stack and the role share a word, and everyone *writes* that word: a waiter to
-//! push, a releaser to ask for a drain. That settles their race without a fence. If the releaser
-//! writes later, the drain sees the waiter. If the waiter does, it sees the releaser's marks.
+//! The inbox is a list of segments, and `tail` points to the last cell that was claimed. A waiter
+//! claims the next by moving `tail` with one compare-and-swap. If the segment is full, it swaps in a
+//! new one instead, linked back to the old. It touches no segment until it owns a cell there, so
+//! none can be freed under it.
+//!
+//! The holder of the role *takes in* all the cells up to the tail of that moment: it follows the
+//! links back to what it has seen, and turns them round. It then reads them at its own pace.
 
 #![allow(unsafe_code)]
 
 use std::ptr;
 
-use super::node::{Chain, Entry, Node};
-use crate::sync::{AtomicPtr, Ordering, UnsafeCell};
+use super::backlog::Backlog;
+use super::segment::{Claim, Entry, Place, Segment};
+use super::sizes::SEGMENT_CELLS;
+use crate::sync::{AtomicPtr, Ordering, Requests, Role, fence_after_rmw};
 
-/// A thread holds the draining role.
-const HELD: usize = 1;
-/// A drain was asked for since the holder's pass began, so the holder owes another.
-const AGAIN: usize = 2;
-/// The last pass left waiters in the backlog.
-const BACKLOG: usize = 4;
-const FLAGS: usize = HELD | AGAIN | BACKLOG;
-
-const _: () = assert!(align_of::<Node>() > FLAGS);
-
-#[derive(Debug)]
-pub(super) struct Inbox<B> {
-    word: AtomicPtr<Node>,
-    /// Belongs to the holder of the role.
-    backlog: UnsafeCell<B>,
+/// It must be [emptied](Reader::let_go) before it is dropped, or it leaks its last segment.
+pub(super) struct Inbox<H> {
+    tail: AtomicPtr<Segment<H>>,
+    /// The tail when it was last taken in. It is only ever compared.
+    taken_in: AtomicPtr<Segment<H>>,
+    role: Role<Held<H>>,
 }
 
-// SAFETY: the role gives the backlog to one thread at a time, as a mutex would.
-unsafe impl<B: Send> Sync for Inbox<B> {}
-
-fn flags(word: *mut Node) -> usize {
-    word.addr() & FLAGS
+/// What belongs to the holder of the role.
+struct Held<H> {
+    cursor: Option<Cursor<H>>,
+    backlog: Backlog<Entry<H>>,
 }
 
-fn top(word: *mut Node) -> *mut Node {
-    word.map_addr(|address| address & !FLAGS)
+// SAFETY: every entry of this inbox's segments is in here, so they all change threads together.
+unsafe impl<H: Send + Sync> Send for Held<H> {}
+
+struct Cursor<H> {
+    /// It keeps its segment alive. Those after it each still have their first entry's share.
+    at: Entry<H>,
+    /// Whether `at` is still to be read, rather than the last cell that was.
+    is_unread: bool,
+    /// The last cell that was taken in.
+    end: Place<H>,
 }
 
-fn with_flags(word: *mut Node, flags: usize) -> *mut Node {
-    word.map_addr(|address| address | flags)
-}
-
-impl<B> Inbox<B> {
-    pub(super) fn new(backlog: B) -> Self {
-        Self { word: AtomicPtr::new(ptr::null_mut()), backlog: UnsafeCell::new(backlog) }
-    }
-
-    /// Replaces the word, even with an equal one, and returns the old one.
-    #[inline]
-    fn update(&self, mut new: impl FnMut(*mut Node) -> *mut Node) -> *mut Node {
-        // Each update pairs with all later ones. That hands pushed nodes and raised marks to the
-        // holder, raised marks to later pushers, and the backlog to the next holder. Relaxed reads
-        // are only guesses at what to compare with.
-        let word = &self.word;
-        let updated = word.fetch_update(Ordering::AcqRel, Ordering::Relaxed, |old| Some(new(old)));
-        updated.unwrap_or_else(|old| old)
-    }
-
-    #[inline]
-    pub(super) fn push(&self, entry: Entry) {
-        let entry = entry.into_raw();
-        self.update(|word| {
-            // SAFETY: the entry is not shared until an update succeeds, after this last call.
-            unsafe { Entry::link(entry, top(word)) };
-            with_flags(entry, flags(word))
-        });
-    }
-
-    /// Has `pass` run on the backlog and the new arrivals: here, or else by the role's holder.
-    /// It never waits. `pass` returns whether any waiters are left, and must not panic.
-    #[inline]
-    pub(super) fn drain(&self, mut pass: impl FnMut(&mut B, Chain) -> bool) {
-        let held = with_flags(ptr::null_mut(), HELD);
-        let mut taken = self.update(|word| match flags(word) & HELD {
-            HELD => with_flags(word, AGAIN),
-            _ if word.is_null() => word,
-            _ => held,
-        });
-        if flags(taken) & HELD != 0 || taken.is_null() {
-            return;
+impl<H> Inbox<H> {
+    pub(super) fn new() -> Self {
+        Self {
+            tail: AtomicPtr::new(ptr::null_mut()),
+            taken_in: AtomicPtr::new(ptr::null_mut()),
+            role: Role::new(Held { cursor: None, backlog: Backlog::new() }),
         }
+    }
+
+    /// Takes the next cell. `header` is called only for a new segment.
+    ///
+    /// Either a release that overlaps this sees the cell, or the caller sees that release's marks.
+    #[inline]
+    pub(super) fn claim(&self, header: impl Fn() -> H) -> Claim<H> {
+        // Relaxed, here and on failure: they are only guesses at what to compare with.
+        let mut tail = self.tail.load(Ordering::Relaxed);
         loop {
-            // SAFETY: our update took these entries off the stack, where `push` had linked them.
-            let arrivals = unsafe { Chain::from_raw(top(taken)) };
-            // SAFETY: we hold the role.
-            let left = (self.backlog).with_mut(|backlog| pass(unsafe { &mut *backlog }, arrivals));
-            taken = self.update(|word| match flags(word) & AGAIN {
-                AGAIN => held,
-                _ => with_flags(top(word), if left { BACKLOG } else { 0 }),
-            });
-            if flags(taken) & AGAIN == 0 {
-                return;
+            let last = Place::from_raw(tail);
+            let next = last.and_then(Place::next);
+            let place = next.unwrap_or_else(|| open_segment(&header, last));
+            // Each claim pairs with all later ones and with `take_in`, which hands on new segments.
+            let (success, failure) = (Ordering::AcqRel, Ordering::Relaxed);
+            match self.tail.compare_exchange(tail, place.to_raw(), success, failure) {
+                Ok(_) => {
+                    // Pairs with the fence in `Queue::release`.
+                    fence_after_rmw();
+                    // SAFETY: the tail passes each cell once, and we moved it to this one.
+                    return unsafe { Claim::new(place) };
+                }
+                Err(actual) => tail = actual,
+            }
+            if next.is_none() {
+                // SAFETY: nobody else has seen the segment that we opened.
+                unsafe { place.free() }
             }
         }
     }
+
+    /// Whether cells have been claimed that were not taken in.
+    #[inline]
+    pub(super) fn has_arrivals(&self) -> bool {
+        // The tail first. `taken_in` moves off a segment before that is freed, so it cannot then be
+        // mistaken for a later segment at the same address. Acquire pairs with `claim` and `take_in`.
+        self.tail.load(Ordering::Acquire) != self.taken_in.load(Ordering::Acquire)
+    }
+
+    /// As [`Role::work_or_leave`]. No entry may be taken out of `work`, except into the backlog.
+    #[inline]
+    pub(super) fn work_or_leave(
+        &self,
+        requests: Requests,
+        work: impl FnOnce(Reader<'_, H>, &mut Backlog<Entry<H>>) -> bool,
+    ) -> Option<Requests> {
+        self.role.work_or_leave(requests, |Held { cursor, backlog }| {
+            work(Reader { inbox: self, cursor }, backlog)
+        })
+    }
+
+    pub(super) fn is_held(&self) -> bool {
+        self.role.is_held()
+    }
+
+    #[inline]
+    pub(super) fn is_congested(&self) -> bool {
+        self.role.is_congested()
+    }
 }
 
-impl<B> Drop for Inbox<B> {
-    fn drop(&mut self) {
-        // SAFETY: `&mut self` rules out pushers and holders, so the stack is ours.
-        // Relaxed: whatever gave us `&mut self` is ordered after them all.
-        drop(unsafe { Chain::from_raw(top(self.word.load(Ordering::Relaxed))) });
+#[cold]
+fn open_segment<H>(header: impl Fn() -> H, previous: Option<Place<H>>) -> Place<H> {
+    Place::of_new_segment(header(), previous)
+}
+
+/// The inbox, as the holder of the role sees it.
+pub(super) struct Reader<'a, H> {
+    inbox: &'a Inbox<H>,
+    cursor: &'a mut Option<Cursor<H>>,
+}
+
+pub(super) enum Arrival<H> {
+    Cell(Entry<H>),
+    /// A whole segment, whose waits are all over and dropped.
+    Deserted,
+}
+
+impl<H> Arrival<H> {
+    #[inline]
+    pub(super) fn cells(&self) -> usize {
+        if matches!(self, Self::Deserted) { SEGMENT_CELLS } else { 1 }
+    }
+}
+
+impl<H> Reader<'_, H> {
+    /// Makes every cell that has been claimed so far one to be read.
+    #[inline]
+    pub(super) fn take_in(&mut self) {
+        // Acquire pairs with `claim`.
+        let Some(end) = Place::from_raw(self.inbox.tail.load(Ordering::Acquire)) else { return };
+        let old_end = self.cursor.as_ref().map(|cursor| cursor.end);
+        let (mut segment, mut following) = (Some(end), None);
+        while let Some(new) =
+            segment.filter(|&s| old_end.is_none_or(|old| !old.is_in_segment_of(s)))
+        {
+            // SAFETY: we hold the role, and the cursor has not come to this segment.
+            segment = unsafe { new.replace_link(following) };
+            following = Some(new);
+        }
+        match (&mut *self.cursor, following) {
+            (Some(cursor), _) => {
+                // SAFETY: we hold the role, and the cursor has not left the segment of its end.
+                unsafe { cursor.end.replace_link(following) };
+                cursor.end = end;
+            }
+            (None, first) => {
+                // SAFETY: without a cursor, nothing has come to this segment.
+                let at = first.map(|first| unsafe { Entry::first(first) });
+                *self.cursor = at.map(|at| Cursor { at, is_unread: true, end });
+            }
+        }
+        // Release pairs with `has_arrivals`.
+        self.inbox.taken_in.store(end.to_raw(), Ordering::Release);
+    }
+
+    #[inline]
+    pub(super) fn next(&mut self) -> Option<Arrival<H>> {
+        let cursor = self.cursor.as_mut().filter(|cursor| !cursor.is_at_end())?;
+        if !std::mem::take(&mut cursor.is_unread) && !cursor.at.advance() {
+            // SAFETY: we hold the role, and `take_in` has linked the segment to the next one, whose
+            // first entry only the cursor takes.
+            cursor.at = unsafe { Entry::first(cursor.at.place().replace_link(None)?) };
+            if !cursor.at.place().is_in_segment_of(cursor.end) && cursor.at.is_segment_deserted() {
+                while cursor.at.advance() {}
+                return Some(Arrival::Deserted);
+            }
+        }
+        Some(Arrival::Cell(cursor.at.clone()))
+    }
+
+    /// Gives up the last segment, unless it has cells that are claimed and unread.
+    pub(super) fn let_go(&mut self) {
+        let Some(end) = self.cursor.as_ref().filter(|c| c.is_at_end()).map(|c| c.end) else {
+            return;
+        };
+        // Relaxed: a claim that finds no tail starts a list of its own, and needs nothing from us.
+        let (tail, order) = (&self.inbox.tail, Ordering::Relaxed);
+        if tail.compare_exchange(end.to_raw(), ptr::null_mut(), order, order).is_ok() {
+            // Release pairs with `has_arrivals`.
+            self.inbox.taken_in.store(ptr::null_mut(), Ordering::Release);
+            // SAFETY: the cells after the tail can no longer be claimed, so their references are ours.
+            unsafe { end.release(end.cells_after()) };
+            *self.cursor = None;
+        }
+    }
+}
+
+impl<H> Cursor<H> {
+    #[inline]
+    fn is_at_end(&self) -> bool {
+        !self.is_unread && self.at.place() == self.end
     }
 }

@@ -1,10 +1,13 @@
 //! The numbers that waits are measured against, and the gate that ends waits early.
 
+use std::ops::BitOr;
+use std::sync::{Arc, OnceLock};
+
 use crossbeam_utils::CachePadded;
 
 use super::outcome::Outcome;
 use crate::level::{Level, Positions};
-use crate::sync::{AtomicU64, Ordering};
+use crate::sync::{AtomicU8, AtomicU64, Ordering, Published};
 
 /// A number that only grows.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -16,33 +19,78 @@ pub(crate) enum Mark {
     WalEnd,
 }
 
-/// A line of waiters. Commits have their own, so that the status reports on them alone.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Lane {
-    Commit(Level),
-    Watch(Mark),
-}
-
-impl Lane {
-    pub(super) const ALL: [Self; 8] = [
-        Self::Commit(Level::Write),
-        Self::Commit(Level::Flush),
-        Self::Commit(Level::Apply),
-        Self::Watch(Mark::Confirmed(Level::Write)),
-        Self::Watch(Mark::Confirmed(Level::Flush)),
-        Self::Watch(Mark::Confirmed(Level::Apply)),
-        Self::Watch(Mark::Established),
-        Self::Watch(Mark::WalEnd),
+impl Mark {
+    const ALL: [Self; 5] = [
+        Self::Confirmed(Level::Write),
+        Self::Confirmed(Level::Flush),
+        Self::Confirmed(Level::Apply),
+        Self::Established,
+        Self::WalEnd,
     ];
 
     /// Its place in [`Self::ALL`].
     #[inline]
-    pub(super) fn index(self) -> usize {
+    const fn index(self) -> usize {
+        match self {
+            Self::Confirmed(level) => level as usize,
+            Self::Established => 3,
+            Self::WalEnd => 4,
+        }
+    }
+}
+
+/// The marks that a call has raised. Their waiters are that call's to release.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[must_use]
+pub(crate) struct MarkSet(u8);
+
+impl MarkSet {
+    pub(crate) const NONE: Self = Self(0);
+    const WATERMARKS: Self = Self(0b111);
+
+    #[inline]
+    fn only_if(self, is_raised: bool) -> Self {
+        if is_raised { self } else { Self::NONE }
+    }
+
+    /// A bit for each [`Subject`] that is measured against one of these marks, by its index.
+    #[inline]
+    pub(super) fn subjects(self) -> u8 {
+        (self.0 & Self::WATERMARKS.0) | (self.0 << Level::ALL.len())
+    }
+}
+
+impl From<Mark> for MarkSet {
+    #[inline]
+    fn from(mark: Mark) -> Self {
+        Self(1 << mark.index())
+    }
+}
+
+impl BitOr for MarkSet {
+    type Output = Self;
+
+    #[inline]
+    fn bitor(self, other: Self) -> Self {
+        Self(self.0 | other.0)
+    }
+}
+
+/// What a wait is for. Commits are kept apart, so that the status reports on them alone.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Subject {
+    Commit(Level),
+    Watch(Mark),
+}
+
+impl Subject {
+    pub(super) const COUNT: usize = Level::ALL.len() + Mark::ALL.len();
+
+    #[inline]
+    pub(super) const fn index(self) -> usize {
         match self {
             Self::Commit(level) => level as usize,
-            Self::Watch(Mark::Confirmed(level)) => 3 + level as usize,
-            Self::Watch(Mark::Established) => 6,
-            Self::Watch(Mark::WalEnd) => 7,
+            Self::Watch(mark) => Level::ALL.len() + mark.index(),
         }
     }
 
@@ -61,40 +109,38 @@ impl Lane {
     }
 }
 
-/// Whether the coordinator is closed, and how often its policy has become or stopped being empty.
-///
-/// It never has the same value twice, so a waiter cannot miss a policy that was emptied and then
-/// set again.
+/// The two conditions under which a wait ends without its position.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Gate(u64);
+pub(crate) struct Gate {
+    pub(crate) is_closed: bool,
+    pub(crate) is_policy_empty: bool,
+}
 
 impl Gate {
-    const CLOSED: u64 = 1;
-    /// The lowest bit of the count.
-    const EMPTY: u64 = 2;
-
-    #[inline]
-    pub(crate) fn is_closed(self) -> bool {
-        self.0 & Self::CLOSED != 0
+    fn to_bits(self) -> u8 {
+        u8::from(self.is_closed) | u8::from(self.is_policy_empty) << 1
     }
 
     #[inline]
-    pub(crate) fn is_policy_empty(self) -> bool {
-        self.0 & Self::EMPTY != 0
+    fn from_bits(bits: u8) -> Self {
+        Self { is_closed: bits & 1 != 0, is_policy_empty: bits & 2 != 0 }
     }
 }
 
-/// What one waiter is waiting for.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Target {
-    pub(super) lane: Lane,
-    /// The mark must get beyond this. Unlike "reach", that can be asked of the highest value too.
-    pub(super) beyond: u64,
-    /// The gate when the wait started.
-    pub(super) gate: Gate,
+/// The time between two changes of the gate. Each wait belongs to one, and is over when that ends.
+///
+/// A wait may be looked at long after. If the policy was emptied and set again meanwhile, the marks
+/// as they are then would confirm a wait that had already ended as not required.
+#[derive(Debug, Default)]
+pub(crate) struct Era(OnceLock<Ending>);
+
+#[derive(Debug)]
+struct Ending {
+    marks: [u64; Mark::ALL.len()],
+    /// That of the waits which those marks had not reached.
+    outcome: Outcome,
 }
 
-/// Whoever changes a mark or the gate must then call [`Queue::release`](super::Queue::release).
 #[derive(Debug)]
 pub(crate) struct Marks {
     decided: CachePadded<Decided>,
@@ -104,17 +150,23 @@ pub(crate) struct Marks {
 
 #[derive(Debug)]
 struct Decided {
-    watermarks: [AtomicU64; 3],
+    /// A watermark is the higher of its own cell and `all_levels`. So a decision that is the same at
+    /// every level takes one atomic write, not three.
+    by_level: [AtomicU64; 3],
+    all_levels: AtomicU64,
     established: AtomicU64,
-    gate: AtomicU64,
+    gate: AtomicU8,
+    era: Published<Era>,
 }
 
 impl Marks {
-    pub(crate) fn new(policy_is_empty: bool, wal_end: u64) -> Self {
+    pub(crate) fn new(is_policy_empty: bool, wal_end: u64) -> Self {
         let decided = Decided {
-            watermarks: std::array::from_fn(|_| AtomicU64::new(0)),
+            by_level: std::array::from_fn(|_| AtomicU64::new(0)),
+            all_levels: AtomicU64::new(0),
             established: AtomicU64::new(0),
-            gate: AtomicU64::new(if policy_is_empty { Gate::EMPTY } else { 0 }),
+            gate: AtomicU8::new(Gate { is_closed: false, is_policy_empty }.to_bits()),
+            era: Published::new(Arc::default()),
         };
         Self {
             decided: CachePadded::new(decided),
@@ -123,67 +175,124 @@ impl Marks {
     }
 
     #[inline]
-    fn cell(&self, mark: Mark) -> &AtomicU64 {
+    pub(crate) fn get(&self, mark: Mark) -> u64 {
         match mark {
-            Mark::Confirmed(level) => &self.decided.watermarks[level as usize],
-            Mark::Established => &self.decided.established,
-            Mark::WalEnd => &self.wal_end,
+            Mark::Confirmed(level) => {
+                load(&self.decided.by_level[level as usize]).max(load(&self.decided.all_levels))
+            }
+            Mark::Established => load(&self.decided.established),
+            Mark::WalEnd => load(&self.wal_end),
         }
     }
 
+    /// Whether `mark` is at or beyond `position`.
     #[inline]
-    pub(crate) fn get(&self, mark: Mark) -> u64 {
-        // Acquire pairs with `raise`.
-        self.cell(mark).load(Ordering::Acquire)
+    pub(crate) fn has_reached(&self, mark: Mark, position: u64) -> bool {
+        self.get(mark) >= position
     }
 
     #[inline]
     pub(crate) fn watermarks(&self) -> Positions {
-        Positions::from_fn(|level| self.get(Mark::Confirmed(level)).into())
+        let all_levels = load(&self.decided.all_levels);
+        Positions::from_fn(|l| load(&self.decided.by_level[l as usize]).max(all_levels).into())
     }
 
-    /// Returns whether this call raised the mark.
     #[inline]
-    pub(crate) fn raise(&self, mark: Mark, to: u64) -> bool {
-        // Release pairs with `get`. Acquire pairs with `latest`.
-        self.get(mark) < to && self.cell(mark).fetch_max(to, Ordering::AcqRel) < to
+    pub(crate) fn raise_watermarks(&self, decision: Positions) -> MarkSet {
+        let [write, flush, apply] = Level::ALL.map(|level| decision.get(level).get());
+        if write == flush && flush == apply {
+            return MarkSet::WATERMARKS.only_if(raise(&self.decided.all_levels, flush));
+        }
+        let all_levels = load(&self.decided.all_levels);
+        let raise_level = |level: Level, to| {
+            let is_raised = to > all_levels && raise(&self.decided.by_level[level as usize], to);
+            MarkSet::from(Mark::Confirmed(level)).only_if(is_raised)
+        };
+        raise_level(Level::Write, write)
+            | raise_level(Level::Flush, flush)
+            | raise_level(Level::Apply, apply)
     }
 
-    /// Reads a mark such that whoever sees a higher value also sees all that we did before.
-    pub(crate) fn latest(&self, mark: Mark) -> u64 {
+    pub(crate) fn raise_established(&self, version: u64) -> MarkSet {
+        MarkSet::from(Mark::Established).only_if(raise(&self.decided.established, version))
+    }
+
+    #[inline]
+    pub(crate) fn raise_wal_end(&self, to: u64) -> MarkSet {
+        MarkSet::from(Mark::WalEnd).only_if(raise(&self.wal_end, to))
+    }
+
+    /// Reads the end of WAL such that whoever sees a later one also sees all that we did before.
+    pub(crate) fn latest_wal_end(&self) -> u64 {
         // A write, so that the next `raise` has something to acquire.
-        self.cell(mark).fetch_add(0, Ordering::AcqRel)
+        self.wal_end.fetch_add(0, Ordering::AcqRel)
     }
 
     #[inline]
     pub(crate) fn gate(&self) -> Gate {
-        // Acquire pairs with `close` and `toggle_policy_empty`.
-        Gate(self.decided.gate.load(Ordering::Acquire))
+        // Acquire pairs with `set_gate`: to see the gate shut is to see the last watermarks.
+        Gate::from_bits(self.decided.gate.load(Ordering::Acquire))
     }
 
-    pub(crate) fn close(&self) {
-        // Release pairs with `gate`: to see the gate shut is to see the last watermarks.
-        self.decided.gate.fetch_or(Gate::CLOSED, Ordering::Release);
+    /// Changes the gate and ends the era. Calls must not overlap, and each must be followed by
+    /// [`Queue::release_ended_eras`](super::Queue::release_ended_eras).
+    pub(crate) fn set_gate(&self, gate: Gate) {
+        // Release pairs with `gate`.
+        self.decided.gate.store(gate.to_bits(), Ordering::Release);
+        let outcome = if gate.is_closed { Outcome::Closed } else { Outcome::NotRequired };
+        self.era()
+            .0
+            .get_or_init(|| Ending { marks: Mark::ALL.map(|mark| self.get(mark)), outcome });
+        self.decided.era.replace(Arc::default());
     }
 
-    pub(crate) fn toggle_policy_empty(&self) {
-        // Release pairs with `gate`, as in `close`.
-        self.decided.gate.fetch_add(Gate::EMPTY, Ordering::Release);
+    pub(crate) fn era(&self) -> Arc<Era> {
+        self.decided.era.load()
     }
 
-    /// How a wait for `target` ends, if it is over.
     #[inline]
-    pub(super) fn verdict(&self, target: Target) -> Option<Outcome> {
+    pub(crate) fn is_current(&self, era: &Arc<Era>) -> bool {
+        self.decided.era.is_current(era)
+    }
+
+    /// How a wait that started now would end, if it would end at once.
+    ///
+    /// The mark must get *beyond* a position. Unlike "reach", that can be asked of the highest too.
+    #[inline]
+    pub(super) fn verdict_now(&self, subject: Subject, beyond: u64) -> Option<Outcome> {
         // The gate first, so that a confirmation from before it changed still wins.
         let gate = self.gate();
-        if self.get(target.lane.mark()) > target.beyond {
+        if self.get(subject.mark()) > beyond {
             Some(Outcome::Reached)
-        } else if gate.is_closed() {
+        } else if gate.is_closed {
             Some(Outcome::Closed)
-        } else if gate != target.gate || (gate.is_policy_empty() && target.lane.needs_policy()) {
-            Some(Outcome::NotRequired)
         } else {
-            None
+            (gate.is_policy_empty && subject.needs_policy()).then_some(Outcome::NotRequired)
         }
     }
+
+    /// How a wait that started in `era` ends, if it is over.
+    #[inline]
+    pub(super) fn verdict(&self, era: &Arc<Era>, subject: Subject, beyond: u64) -> Option<Outcome> {
+        let verdict = self.verdict_now(subject, beyond);
+        // The era last: if it has not ended yet, those marks were its own.
+        if self.is_current(era) {
+            return verdict;
+        }
+        let Ending { marks, outcome } = era.0.get()?;
+        Some(if marks[subject.mark().index()] > beyond { Outcome::Reached } else { *outcome })
+    }
+}
+
+#[inline]
+fn load(cell: &AtomicU64) -> u64 {
+    // Acquire pairs with `raise`.
+    cell.load(Ordering::Acquire)
+}
+
+/// Returns whether this call raised it, in which case it made an atomic read-modify-write.
+#[inline]
+fn raise(cell: &AtomicU64, to: u64) -> bool {
+    // Release pairs with `load`. Acquire pairs with `latest_wal_end`.
+    load(cell) < to && cell.fetch_max(to, Ordering::AcqRel) < to
 }

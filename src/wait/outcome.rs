@@ -57,7 +57,7 @@ impl fmt::Display for Unconfirmed {
 
 impl Error for Unconfirmed {}
 
-/// The same, small enough to share an atomic byte. Zero is left for "pending".
+/// The same, small enough to share an atomic byte. They are numbered from 1.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Outcome {
     Reached = 1,

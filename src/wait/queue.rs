@@ -1,129 +1,131 @@
-//! The releaser's side: finds the waits that are over, and wakes them.
+//! All the waits of one coordinator: where they start, and what a releaser calls.
 
-use crossbeam_utils::CachePadded;
+use std::any::Any;
+use std::sync::{Arc, Weak};
 
-use super::backlog::Line;
-use super::counters::{Counters, WaitCounts};
-use super::inbox::Inbox;
-use super::marks::{Gate, Lane, Marks};
-use super::node::{Batch, Chain, Entry};
+use smallvec::SmallVec;
+
+use super::counters::{EndedAtOnce, WaitCounts};
+use super::lane::Lane;
+use super::marks::{MarkSet, Marks, Subject};
 use super::outcome::Outcome;
-use crate::level::ByLevel;
-use crate::sync::{AtomicUsize, Ordering};
+use super::shard::{Duty, Shard};
+use super::sizes::SHARDS;
+use super::ticket::Ticket;
+use crate::level::Level;
+use crate::sync::{AtomicU8, Ordering, fence_after_rmw};
 
-#[derive(Debug)]
+/// Whoever raises a mark or changes the gate must then release, holding no lock: that runs wakers.
 pub(crate) struct Queue {
-    pub(crate) marks: Marks,
-    pub(super) inbox: CachePadded<Inbox<Backlog>>,
-    /// The waits ever given up, wrapping. Relaxed: the drain that follows each addition hands it
-    /// to the holder of the role.
-    abandoned: AtomicUsize,
-    pub(super) counters: Counters,
-}
-
-#[derive(Debug)]
-pub(super) struct Backlog {
-    lines: [Line; Lane::ALL.len()],
-    /// A bit for each line that has waiters.
-    occupied: u8,
-    /// The gate under which every waiter in the lines started.
-    gate: Gate,
-    /// [`Queue::abandoned`] at the last sweep.
-    swept: usize,
+    pub(crate) marks: Arc<Marks>,
+    /// A bit for each lane that has ever had a wait, so that a release looks at no other.
+    ///
+    /// Relaxed: it is set before the lane's shard is, which publishes it to all who claim cells there.
+    used_lanes: AtomicU8,
+    lanes: [Lane; Subject::COUNT],
+    ended_at_once: [EndedAtOnce; 3],
+    host: Weak<dyn Any + Send + Sync>,
 }
 
 impl Queue {
-    pub(crate) fn new(marks: Marks) -> Self {
-        let backlog =
-            Backlog { lines: Default::default(), occupied: 0, gate: marks.gate(), swept: 0 };
+    /// A ticket can find `host` again, but does not keep it alive.
+    pub(crate) fn new(marks: Marks, host: Weak<dyn Any + Send + Sync>) -> Self {
         Self {
-            marks,
-            inbox: CachePadded::new(Inbox::new(backlog)),
-            abandoned: AtomicUsize::new(0),
-            counters: Counters::default(),
+            marks: Arc::new(marks),
+            used_lanes: AtomicU8::new(0),
+            lanes: std::array::from_fn(|_| Lane::new()),
+            ended_at_once: Default::default(),
+            host,
         }
     }
 
-    /// Ends and wakes every wait that the marks now decide, or leaves that to a thread that is
-    /// already at it. This runs the host's wakers, so the caller must hold no lock.
+    /// Queues a wait for the subject's mark to get beyond a position, unless it is over already.
+    /// It runs no waker, and does no work for other waits.
+    #[inline(never)]
+    pub(crate) fn start(&self, subject: Subject, beyond: u64) -> Result<Ticket, Outcome> {
+        let marks = &*self.marks;
+        loop {
+            if let Some(outcome) = marks.verdict_now(subject, beyond) {
+                if let Subject::Commit(level) = subject {
+                    self.ended_at_once[level as usize].count(outcome);
+                }
+                return Err(outcome);
+            }
+            let lane = &self.lanes[subject.index()];
+            let shard = lane.choose(subject, marks.get(subject.mark()), || self.new_shard(subject));
+            let claim = shard.claim();
+            // A release just before our claim did not see it, so the marks must be read again.
+            if marks.verdict_now(subject, beyond).is_none() && claim.header().is_of_current_era() {
+                if let Some(owner) = claim.publish(beyond) {
+                    return Ok(Ticket::new(owner));
+                }
+            }
+            shard.counters.left_unused();
+        }
+    }
+
+    #[cold]
+    fn new_shard(&self, subject: Subject) -> Arc<Shard> {
+        self.used_lanes.fetch_or(1 << subject.index(), Ordering::Relaxed);
+        Shard::new(subject, Arc::clone(&self.marks), Weak::clone(&self.host))
+    }
+
+    /// Ends and wakes the waits that the `raised` marks have reached, or leaves that to a thread
+    /// that is already at it.
     #[inline]
-    pub(crate) fn release(&self) {
-        let mut batch = Batch::new();
-        self.inbox.drain(|backlog, arrivals| self.pass(backlog, arrivals, &mut batch));
-        // The role is given up by now, so a slow waker delays this batch alone.
-        batch.wake();
+    pub(crate) fn release(&self, raised: MarkSet) {
+        if raised == MarkSet::NONE {
+            return;
+        }
+        // Raising was the read-modify-write. This pairs with the fence in `Inbox::claim`: either we
+        // see a new wait, or it sees our mark.
+        fence_after_rmw();
+        let lanes = raised.subjects() & self.used_lanes.load(Ordering::Relaxed);
+        if lanes != 0 {
+            let is_due = |shard: &Shard| shard.may_have_due(self.marks.get(shard.subject.mark()));
+            self.serve(lanes, Duty::LOOK, is_due);
+        }
     }
 
-    /// Reclaims a wait that was given up, since no reply may ever come to do so.
-    pub(super) fn reclaim_abandoned(&self) {
-        self.abandoned.fetch_add(1, Ordering::Relaxed);
-        self.release();
+    /// The same for the waits that [`Marks::set_gate`] has ended.
+    pub(crate) fn release_ended_eras(&self) {
+        // As in `release`. Replacing the era was the read-modify-write.
+        fence_after_rmw();
+        self.serve(u8::MAX, Duty::LOOK_AT_ALL, |shard| shard.may_have_due(u64::MAX));
     }
 
-    pub(crate) fn counts(&self) -> ByLevel<WaitCounts> {
-        // Waits are counted as they leave the inbox.
-        self.release();
-        ByLevel::from_fn(|level| self.counters.read(level))
+    /// The commits at `level`. This may run wakers too.
+    pub(crate) fn counts(&self, level: Level) -> WaitCounts {
+        let lane = Subject::Commit(level).index();
+        // Waits are counted as they are taken in. If a pass is under way, that one will do.
+        self.serve(1 << lane, Duty::LOOK, |shard| !shard.is_being_worked_on());
+        let mut counts = self.ended_at_once[level as usize].read();
+        self.lanes[lane].for_each_shard(|shard| shard.counters.add_to(&mut counts));
+        counts
     }
 
-    fn pass(&self, backlog: &mut Backlog, arrivals: Chain, batch: &mut Batch) -> bool {
-        let mut settle = |entry: Entry, outcome| {
-            let lane = entry.target().lane;
-            if batch.settle(entry, outcome) {
-                self.counters.ended_by_drain(lane, outcome);
-            }
-        };
-
-        let gate = self.marks.gate();
-        if backlog.gate != gate {
-            backlog.gate = gate;
-            for entry in std::mem::take(&mut backlog.lines).into_iter().flat_map(Line::into_entries)
-            {
-                let verdict = self.marks.verdict(entry.target());
-                settle(entry, verdict.unwrap_or(Outcome::NotRequired));
-            }
+    /// Gives the shards a pass each in turn, so that a short one is not held up by a long one.
+    #[inline(never)]
+    fn serve(&self, mut lanes: u8, duty: Duty, needs_it: impl Fn(&Shard) -> bool) {
+        let mut unfinished = SmallVec::<[_; SHARDS]>::new();
+        while lanes != 0 {
+            self.lanes[lanes.trailing_zeros() as usize].for_each_shard(|shard| {
+                if let Some(rest) = needs_it(shard).then(|| shard.take_turn(duty)).flatten() {
+                    unfinished.push((shard, rest));
+                }
+            });
+            lanes &= lanes - 1;
         }
-
-        for entry in arrivals.reversed() {
-            let target = entry.target();
-            self.counters.admitted(target.lane);
-            if let Some(outcome) = self.marks.verdict(target) {
-                settle(entry, outcome);
-            } else {
-                backlog.occupied |= 1 << target.lane.index();
-                backlog.lines[target.lane.index()].push(entry);
-            }
+        while !unfinished.is_empty() {
+            unfinished
+                .retain(|(shard, duty)| shard.take_turn(*duty).map(|rest| *duty = rest).is_some());
         }
-
-        let mut waiters = 0;
-        for index in set_bits(backlog.occupied) {
-            let (lane, line) = (Lane::ALL[index], &mut backlog.lines[index]);
-            let mark = self.marks.get(lane.mark());
-            while let Some(entry) = line.pop_finished(mark) {
-                // This leaves a wait that is already over as it is.
-                settle(entry, Outcome::Reached);
-            }
-            self.counters.set_oldest(lane, line.lowest());
-            waiters += line.len();
-            if line.len() == 0 {
-                backlog.occupied &= !(1 << index);
-            }
-        }
-
-        // Sweeping only when half may be dead spreads its cost over the waits that were given up.
-        let abandoned = self.abandoned.load(Ordering::Relaxed);
-        if abandoned.wrapping_sub(backlog.swept) > waiters / 2 {
-            backlog.swept = abandoned;
-            backlog.lines.iter_mut().for_each(Line::sweep);
-        }
-        backlog.occupied != 0
     }
 }
 
-fn set_bits(mut bits: u8) -> impl Iterator<Item = usize> {
-    std::iter::from_fn(move || {
-        let lowest = (bits != 0).then(|| bits.trailing_zeros() as usize)?;
-        bits &= bits - 1;
-        Some(lowest)
-    })
+impl Drop for Queue {
+    /// The coordinator has been closed, so this pass makes each shard let go of its last segment.
+    fn drop(&mut self) {
+        self.serve(u8::MAX, Duty::LOOK, |_| true);
+    }
 }

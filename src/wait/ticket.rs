@@ -1,63 +1,54 @@
 //! The waiter's side: starts, polls, blocks on and gives up a wait. None of it takes a lock.
 
+use std::any::Any;
 use std::fmt;
+use std::sync::Arc;
 use std::task::{Poll, Waker};
 use std::time::{Duration, Instant};
 
-use super::marks::{Gate, Lane, Target};
-use super::node::{self, NodeRef, Owner};
+use super::batch;
+use super::marks::Marks;
 use super::outcome::Outcome;
-use super::queue::Queue;
+use super::segment::{CellRef, Owner};
+use super::shard::{Duty, Header};
+use super::sizes::ABANDONS_PER_PASS;
 use crate::sync;
 
-/// A place in a queue, which every method must be given. Its holder must see it end.
-pub(crate) struct Ticket(Owner);
+/// A place in the queue. Its holder must see the wait end, or cancel it.
+pub(crate) struct Ticket(Owner<Header>);
 
 impl fmt::Debug for Ticket {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Target { lane, beyond, .. } = self.0.target();
-        write!(f, "{lane:?} beyond {beyond:#X}: {:?}", self.0.outcome())
+        let (subject, waiter) = (self.0.header().shard.subject, self.0.waiter());
+        write!(f, "{subject:?} beyond {:#X}: {:?}", waiter.beyond(), waiter.outcome())
     }
 }
 
 impl Ticket {
-    /// Queues a wait that lasts while the gate stays as `gate`, unless it is over already.
     #[inline]
-    pub(crate) fn new(queue: &Queue, lane: Lane, beyond: u64, gate: Gate) -> Result<Self, Outcome> {
-        let target = Target { lane, beyond, gate };
-        if let Some(outcome) = queue.marks.verdict(target) {
-            if outcome != Outcome::Reached {
-                queue.counters.ended_at_once(lane, outcome);
-            }
-            return Err(outcome);
-        }
-        let (owner, entry) = node::new(target);
-        queue.inbox.push(entry);
-        Ok(Self(owner))
+    pub(super) fn new(owner: Owner<Header>) -> Self {
+        Self(owner)
     }
 
-    /// How the wait ended, if it has.
+    /// How the wait ended, if it has. It does not depend on the queue having come to it.
     #[inline]
-    pub(crate) fn check(&self, queue: &Queue) -> Option<Outcome> {
-        // A release just before our push did not see us, so the marks must be read again.
-        self.0.outcome().or_else(|| {
-            let verdict = queue.marks.verdict(self.0.target())?;
-            Some(settle(queue, &self.0, verdict, drop))
-        })
+    pub(crate) fn check(&self) -> Option<Outcome> {
+        let waiter = self.0.waiter();
+        waiter.outcome().or_else(|| Some(settle(&self.0, self.0.header().verdict(waiter)?, drop)))
     }
 
     #[inline]
-    pub(crate) fn poll(&mut self, queue: &Queue, waker: &Waker) -> Option<Outcome> {
-        self.check(queue).or_else(|| self.0.register(waker))
+    pub(crate) fn poll(&mut self, waker: &Waker) -> Option<Outcome> {
+        self.check().or_else(|| self.0.register(waker))
     }
 
     /// Polls without yielding the processor, until the wait ends or `limit` is up.
-    pub(crate) fn spin(&self, queue: &Queue, limit: Duration) {
+    pub(crate) fn spin(&self, limit: Duration) {
         let start = Instant::now();
         while start.elapsed() < limit {
             // Reading the clock costs more than many looks at the marks.
             for _ in 0..16 {
-                if self.check(queue).is_some() {
+                if self.check().is_some() {
                     return;
                 }
                 std::hint::spin_loop();
@@ -65,47 +56,68 @@ impl Ticket {
         }
     }
 
-    pub(crate) fn block(&mut self, queue: &Queue, deadline: Option<Instant>) -> Outcome {
-        block_on(deadline, |waker| self.poll(queue, waker).map_or(Poll::Pending, Poll::Ready))
-            .unwrap_or_else(|| give_up(queue, &self.0, Outcome::TimedOut, drop))
+    /// A ticket that timed out comes back.
+    #[inline(never)]
+    pub(crate) fn block(mut self, deadline: Option<Instant>) -> Result<Outcome, Self> {
+        let poll = |waker: &Waker| self.poll(waker).map_or(Poll::Pending, Poll::Ready);
+        match block_on(deadline, poll).unwrap_or_else(|| give_up(&self.0, Outcome::TimedOut, drop))
+        {
+            Outcome::TimedOut => Err(self),
+            outcome => Ok(outcome),
+        }
     }
 
     /// Ends the wait, unless it is over.
-    #[inline]
-    pub(crate) fn cancel(self, queue: &Queue) -> Outcome {
-        self.0.outcome().unwrap_or_else(|| give_up(queue, &self.0, Outcome::Cancelled, drop))
+    #[inline(never)]
+    pub(crate) fn cancel(self) -> Outcome {
+        self.0.waiter().outcome().unwrap_or_else(|| give_up(&self.0, Outcome::Cancelled, drop))
+    }
+
+    /// Ends the wait without running any waker. It is freed by the next pass.
+    pub(crate) fn withdraw(self) {
+        settle(&self.0, Outcome::NotRequired, drop);
     }
 
     pub(crate) fn remote(&self) -> Remote {
-        Remote(NodeRef::clone(&self.0))
+        Remote(CellRef::clone(&self.0))
+    }
+
+    pub(crate) fn marks(&self) -> &Marks {
+        &self.0.header().shard.marks
+    }
+
+    /// What the queue was made for, unless that is gone.
+    pub(crate) fn host(&self) -> Option<Arc<dyn Any + Send + Sync>> {
+        self.0.header().shard.host.upgrade()
     }
 }
 
 /// Lets another thread cancel a [`Ticket`].
-#[derive(Clone, Debug)]
-pub(crate) struct Remote(NodeRef);
+#[derive(Clone)]
+pub(crate) struct Remote(CellRef<Header>);
 
 impl Remote {
-    pub(crate) fn cancel(&self, queue: &Queue) -> Outcome {
-        give_up(queue, &self.0, Outcome::Cancelled, node::wake)
+    pub(crate) fn cancel(&self) -> Outcome {
+        give_up(&self.0, Outcome::Cancelled, batch::wake)
     }
 }
 
-fn give_up(queue: &Queue, node: &NodeRef, reason: Outcome, waker: fn(Option<Waker>)) -> Outcome {
-    let outcome = queue.marks.verdict(node.target()).unwrap_or(reason);
-    settle(queue, node, outcome, waker)
+fn give_up(cell: &CellRef<Header>, reason: Outcome, dispose: fn(Waker)) -> Outcome {
+    settle(cell, cell.header().verdict(cell.waiter()).unwrap_or(reason), dispose)
 }
 
 /// Ends a wait that is still queued, and returns the one outcome that everybody agrees on.
-fn settle(queue: &Queue, node: &NodeRef, outcome: Outcome, dispose: fn(Option<Waker>)) -> Outcome {
-    let waker = match node.settle(outcome) {
+fn settle(cell: &CellRef<Header>, outcome: Outcome, dispose: fn(Waker)) -> Outcome {
+    let waker = match cell.waiter().settle(outcome) {
         Ok(waker) => waker,
         Err(earlier) => return earlier,
     };
-    queue.counters.ended_by_waiter(node.target().lane, outcome);
-    dispose(waker);
-    if matches!(outcome, Outcome::TimedOut | Outcome::Cancelled) {
-        queue.reclaim_abandoned();
+    let shard = &cell.header().shard;
+    let count = shard.counters.ended_by_waiter(outcome);
+    waker.into_iter().for_each(dispose);
+    // No reply may ever come to free the waits that are given up, so those who give them up do.
+    if matches!(outcome, Outcome::TimedOut | Outcome::Cancelled) && count % ABANDONS_PER_PASS == 0 {
+        shard.fulfil(Duty::LOOK);
     }
     outcome
 }

@@ -7,5 +7,5 @@ mod slot;
 pub use self::registry::RegisterError;
 pub(crate) use self::registry::Registry;
 pub use self::roster::PolicyVersion;
-pub(crate) use self::roster::{Listed, Roster, Term};
+pub(crate) use self::roster::{Installed, Roster};
 pub(crate) use self::slot::WalSndArray;

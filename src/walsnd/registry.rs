@@ -1,15 +1,16 @@
 //! Who owns which slot. It sits behind the one mutex that replies and committers never take.
 
+use std::collections::BTreeMap;
 use std::error::Error;
 use std::fmt;
 use std::sync::Arc;
 
-use super::roster::{Listed, Roster, Term};
+use super::roster::{Installed, Roster};
 use super::slot::WalSndArray;
 use crate::activity::Activity;
 use crate::limits;
-use crate::policy::Listing;
-use crate::snapshot::{Identity, Interner, Label, Snapshots, SyncRepStandbyData};
+use crate::policy::{Listing, Voters};
+use crate::snapshot::{Label, Snapshots, SyncRepStandbyData};
 use crate::standby::{ConnectionId, Standby};
 
 /// A standby could not be registered. Nothing has changed.
@@ -52,9 +53,11 @@ impl Error for RegisterError {}
 
 #[derive(Debug)]
 pub(crate) struct Registry {
-    term: Arc<Term>,
-    rosters: u64,
-    interner: Interner,
+    installed: Arc<Installed>,
+    /// How many connections there have ever been.
+    connections: u64,
+    /// Each identity in use: the connection that introduced it, and how many have it now.
+    identities: BTreeMap<String, (ConnectionId, usize)>,
     /// By slot, up to the highest that was ever taken.
     owners: Vec<Option<Owner>>,
 }
@@ -63,26 +66,26 @@ pub(crate) struct Registry {
 struct Owner {
     label: Arc<Label>,
     connection: ConnectionId,
-    identity: Identity,
-    /// Under [`Registry::term`].
+    /// Stands for the label's identity, so that making a roster compares no strings.
+    identity: ConnectionId,
+    /// Under the installed policy.
     listing: Option<Listing>,
-    eligible: bool,
 }
 
 impl Registry {
-    pub(crate) fn new(term: Arc<Term>) -> Self {
-        Self { term, rosters: 0, interner: Interner::default(), owners: Vec::new() }
+    pub(crate) fn new(installed: Arc<Installed>) -> Self {
+        Self { installed, connections: 0, identities: BTreeMap::new(), owners: Vec::new() }
     }
 
-    pub(crate) fn term(&self) -> &Arc<Term> {
-        &self.term
+    pub(crate) fn installed(&self) -> &Arc<Installed> {
+        &self.installed
     }
 
-    pub(crate) fn set_term(&mut self, term: Arc<Term>) {
+    pub(crate) fn install(&mut self, installed: Arc<Installed>) {
         for owner in self.owners.iter_mut().flatten() {
-            owner.listing = term.policy.tree().listing(&owner.label.name);
+            owner.listing = installed.policy.tree().listing(&owner.label.name);
         }
-        self.term = term;
+        self.installed = installed;
     }
 
     /// Gives `standby` the lowest free slot, as PostgreSQL does: `FIRST` breaks ties by slot.
@@ -106,30 +109,28 @@ impl Registry {
             }
             None => return Err(RegisterError::NoFreeSlot { slots: slots.len() }),
         };
-        let (label, data) = self.interner.admit(standby, slot as u32);
+        self.connections += 1;
+        let connection = ConnectionId(self.connections);
+        let (label, data) = SyncRepStandbyData::new(standby, connection, slot as u32);
+        let (identity, users) =
+            self.identities.entry(label.identity.clone()).or_insert((connection, 0));
+        *users += 1;
         self.owners[slot] = Some(Owner {
-            listing: self.term.policy.tree().listing(&label.name),
+            listing: self.installed.policy.tree().listing(&label.name),
             label: Arc::clone(&label),
-            connection: data.connection,
-            identity: data.identity,
-            eligible: false,
+            connection,
+            identity: *identity,
         });
-        self.update(slots, &data);
+        slots.store(&data);
         Ok((label, data))
-    }
-
-    /// Stores a connection's new state or voting.
-    pub(crate) fn update(&mut self, slots: &WalSndArray, data: &SyncRepStandbyData) {
-        slots.store(data);
-        if let Some(owner) = &mut self.owners[data.slot()] {
-            owner.eligible = data.voting && data.state.may_vote();
-        }
     }
 
     pub(crate) fn remove(&mut self, slots: &WalSndArray, slot: u32) {
         slots.clear(slot);
-        if let Some(owner) = self.owners[slot as usize].take() {
-            self.interner.release(&owner.label);
+        let Some(Owner { label, .. }) = self.owners[slot as usize].take() else { return };
+        match self.identities.get_mut(&label.identity) {
+            Some((_, users)) if *users > 1 => *users -= 1,
+            _ => _ = self.identities.remove(&label.identity),
         }
     }
 
@@ -144,25 +145,17 @@ impl Registry {
         owners.filter_map(|(slot, owner)| Some((slot, owner.as_ref()?)))
     }
 
-    pub(crate) fn next_roster(&mut self) -> Arc<Roster> {
-        self.rosters += 1;
-        let mut listed: Vec<_> = (self.owners())
-            .filter_map(|(slot, owner)| {
-                let listed = Listed {
-                    connection: owner.connection,
-                    slot,
-                    listing: owner.listing.filter(|_| owner.eligible)?,
-                };
-                Some((owner, listed))
-            })
-            .collect();
-        listed.sort_by_key(|(owner, _)| owner.identity);
+    pub(crate) fn roster(&self) -> Arc<Roster> {
+        let listed = self.owners().filter_map(|(slot, owner)| {
+            Some((owner.connection, slot, owner.listing?, owner.identity))
+        });
         Arc::new(Roster {
-            serial: self.rosters,
-            term: Arc::clone(&self.term),
+            installed: Arc::clone(&self.installed),
+            voters: Voters::new(self.installed.policy.clone(), listed),
             #[cfg(feature = "tracing")]
-            labels: listed.iter().map(|(owner, _)| Arc::clone(&owner.label)).collect(),
-            listed: listed.into_iter().map(|(_, listed)| listed).collect(),
+            labels: (self.owners().filter(|(_, owner)| owner.listing.is_some()))
+                .map(|(slot, owner)| (owner.connection, slot, Arc::clone(&owner.label)))
+                .collect(),
         })
     }
 

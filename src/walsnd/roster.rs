@@ -3,8 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use crate::policy::{Listing, Policy};
-use crate::standby::ConnectionId;
+use crate::policy::{Policy, Voters};
 use crate::sync::AtomicU64;
 
 /// Numbers the policies of one coordinator, from 1 for the one that it was built with.
@@ -25,9 +24,9 @@ impl fmt::Display for PolicyVersion {
     }
 }
 
-/// One policy's time in force.
+/// A policy, as one call of `set_policy` installed it.
 #[derive(Debug)]
-pub(crate) struct Term {
+pub(crate) struct Installed {
     pub(crate) policy: Policy,
     pub(crate) version: PolicyVersion,
     /// The end of the WAL that earlier policies may have confirmed; the maximum until it is known.
@@ -35,11 +34,11 @@ pub(crate) struct Term {
     /// Relaxed: the decision that follows the store takes each listed slot's mutex, and so either
     /// sees that slot's reply or is seen by it.
     pub(crate) inherited_wal: AtomicU64,
-    pub(crate) fewest_connections: usize,
-    pub(crate) is_monotone: bool,
+    fewest_connections: usize,
+    is_monotone: bool,
 }
 
-impl Term {
+impl Installed {
     pub(crate) fn new(policy: Policy, version: PolicyVersion, inherited_wal: u64) -> Arc<Self> {
         Arc::new(Self {
             fewest_connections: policy.tree().fewest_connections(),
@@ -51,22 +50,28 @@ impl Term {
     }
 }
 
-/// Never changed, only replaced. It keeps strings and idle slots off the reply path.
+/// The policy and the connections that it lists. Never changed, only replaced.
+///
+/// It keeps strings and idle slots off the reply path.
 #[derive(Debug)]
 pub(crate) struct Roster {
-    /// Higher in each new roster.
-    pub(crate) serial: u64,
-    pub(crate) term: Arc<Term>,
-    /// The voting, streaming connections that the policy lists. Those of one identity are adjacent.
-    pub(crate) listed: Box<[Listed]>,
-    /// Their names, in the same order.
+    pub(crate) installed: Arc<Installed>,
+    pub(crate) voters: Voters,
+    /// The names of the voters, in the order of their slots.
     #[cfg(feature = "tracing")]
-    pub(crate) labels: Box<[Arc<crate::snapshot::Label>]>,
+    pub(crate) labels: Box<[(crate::ConnectionId, u32, Arc<crate::snapshot::Label>)]>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Listed {
-    pub(crate) connection: ConnectionId,
-    pub(crate) slot: u32,
-    pub(crate) listing: Listing,
+impl Roster {
+    /// A lower bound on how many connections must have a position for it to be confirmed.
+    #[inline]
+    pub(crate) fn fewest_connections(&self) -> usize {
+        self.installed.fewest_connections
+    }
+
+    /// Whether leaving out a vote can only lower a decision. Under `FIRST` it can promote another.
+    #[inline]
+    pub(crate) fn is_monotone(&self) -> bool {
+        self.installed.is_monotone
+    }
 }

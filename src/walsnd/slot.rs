@@ -3,20 +3,29 @@
 use crossbeam_utils::CachePadded;
 
 use crate::activity::Activity;
-use crate::level::Level;
+use crate::level::{Level, Positions};
 use crate::lsn::Lsn;
 use crate::snapshot::SyncRepStandbyData;
 use crate::standby::ConnectionId;
-use crate::sync::{AtomicU64, Mutex, Ordering};
+use crate::sync::{AtomicU64, Mutex, Ordering, fence_after_rmw};
 
 #[derive(Debug)]
 struct WalSnd {
     contents: Mutex<Contents>,
-    /// The positions again, for a look without the mutex. They may be torn or another owner's, so
-    /// they may skip work but never release a commit.
+    /// A candidate's positions again, and otherwise zeros, for a look without the mutex. They may be
+    /// torn or another owner's, so they may skip work but never release a commit.
     ///
-    /// Relaxed: they are written under the mutex, and ordered by the fence before they are read.
+    /// Relaxed: the fence in [`WalSndArray::store`] orders them.
     hints: [AtomicU64; 3],
+}
+
+impl WalSnd {
+    #[inline]
+    fn set_hints(&self, positions: Positions) {
+        for (hint, level) in self.hints.iter().zip(Level::ALL) {
+            hint.store(positions.get(level).get(), Ordering::Relaxed);
+        }
+    }
 }
 
 #[derive(Debug, Default)]
@@ -57,15 +66,17 @@ impl WalSndArray {
     #[inline]
     pub(crate) fn store(&self, data: &SyncRepStandbyData) {
         let slot = &self.0[data.slot as usize];
-        let mut guard = slot.contents.lock();
-        guard.data = Some(SyncRepStandbyData { is_me: false, ..*data });
-        for (hint, level) in slot.hints.iter().zip(Level::ALL) {
-            hint.store(data.positions.get(level).get(), Ordering::Relaxed);
-        }
+        slot.set_hints(if data.is_candidate() { data.positions } else { Positions::default() });
+        slot.contents.lock().data = Some(SyncRepStandbyData { is_me: false, ..*data });
+        // Taking the mutex was the read-modify-write. This pairs with the same fence in another
+        // store: without it, two replies that together make a quorum could each miss the other's hint.
+        fence_after_rmw();
     }
 
     pub(super) fn clear(&self, slot: u32) {
-        *self.0[slot as usize].contents.lock() = Contents::default();
+        let slot = &self.0[slot as usize];
+        slot.set_hints(Positions::default());
+        *slot.contents.lock() = Contents::default();
     }
 
     pub(crate) fn activity(&self, slot: u32) -> Activity {

@@ -4,6 +4,7 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
+use std::str::SplitWhitespace;
 
 use fastrand::Rng;
 
@@ -32,6 +33,27 @@ pub fn random_name(rng: &mut Rng) -> String {
 }
 
 impl Rule {
+    /// Reads a group with upper-case keywords and unquoted names. The empty policy is `None`.
+    pub fn parse(text: &str) -> Option<Self> {
+        let spaced = text.replace(['(', ','], " ").replace(')', " ) ");
+        Self::next_member(&mut spaced.split_whitespace())
+    }
+
+    fn next_member(words: &mut SplitWhitespace<'_>) -> Option<Self> {
+        let word = words.next().filter(|&word| word != ")")?;
+        let count = match word {
+            "ANY" | "FIRST" => words.next().unwrap().parse().unwrap(),
+            "ALL" => 0,
+            name => return Some(Self::Name(name.to_owned())),
+        };
+        let members = std::iter::from_fn(|| Self::next_member(words)).collect();
+        Some(match word {
+            "ANY" => Self::Any(count, members),
+            "FIRST" => Self::First(count, members),
+            _ => Self::All(members),
+        })
+    }
+
     pub fn random(rng: &mut Rng) -> Self {
         let depth = rng.choice([0, 0, 1, 2]).unwrap();
         Self::random_group(rng, depth, depth == 0)

@@ -112,12 +112,12 @@ fn a_dropped_wait_takes_nobody_with_it() {
 fn cancelled_waits_are_freed_without_a_reply() {
     explore("", Bound::Preemptions(3), || {
         let world = World::new("a");
-        let (first, second) = (world.wait(100), world.wait(200));
+        // Two to a segment. The last segment always stays, for the next wait.
+        let [first, second, _third] = [100, 200, 300].map(|offset| world.wait(offset));
         let other = loom::thread::spawn(move || drop(first));
         drop(second);
         other.join().unwrap();
-        // Dropping it would free what is still queued, and hide that from loom.
-        std::mem::forget(world);
+        assert_eq!(syncrep_modelled::live_segments(), 1);
     });
 }
 

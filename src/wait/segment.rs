@@ -1,0 +1,320 @@
+//! The memory of waits: cells are allocated a segment at a time, and never used twice.
+//!
+//! A segment starts with one reference for each of its cells and one for the queue, so handing out
+//! a cell needs no count to change.
+//!
+//! | Pointer | Keeps the segment alive by | Alone may |
+//! | --- | --- | --- |
+//! | [`Claim`] | its cell's reference | publish the wait, and become its `Owner` |
+//! | [`Owner`] | the same | set the waker |
+//! | [`CellRef`] | a reference of its own | nothing: it can settle the wait, or read how it ended |
+//! | [`Entry`] | a share of the queue's reference | link the segment to others |
+
+#![allow(unsafe_code)]
+
+use std::ops::Deref;
+use std::ptr::NonNull;
+use std::task::Waker;
+
+use super::outcome::Outcome;
+use super::sizes::SEGMENT_CELLS;
+use super::waiter::Waiter;
+use crate::sync::{AtomicUsize, Canary, Ordering, UnsafeCell};
+
+/// `H` is a header, with what all its waits have in common.
+#[repr(align(16))]
+pub(super) struct Segment<H> {
+    references: AtomicUsize,
+    /// How many entries share the queue's reference. It and `link` belong to the queue's role.
+    entries: UnsafeCell<usize>,
+    link: UnsafeCell<Option<Place<H>>>,
+    header: H,
+    cells: [Waiter; SEGMENT_CELLS],
+    canary: Canary,
+}
+
+const _: () =
+    assert!(SEGMENT_CELLS.is_power_of_two() && SEGMENT_CELLS <= align_of::<Segment<()>>());
+
+/// A segment's address, with the index of a cell in its low bits. It keeps nothing alive.
+pub(super) struct Place<H>(NonNull<Segment<H>>);
+
+impl<H> Clone for Place<H> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<H> Copy for Place<H> {}
+
+impl<H> PartialEq for Place<H> {
+    #[inline]
+    fn eq(&self, other: &Self) -> bool {
+        self.0 == other.0
+    }
+}
+
+impl<H> Place<H> {
+    /// The first cell of a new segment. The queue's reference is shared by one entry, for
+    /// [`Entry::first`] to take.
+    pub(super) fn of_new_segment(header: H, link: Option<Self>) -> Self {
+        Self(NonNull::from(Box::leak(Box::new(Segment {
+            references: AtomicUsize::new(SEGMENT_CELLS + 1),
+            entries: UnsafeCell::new(1),
+            link: UnsafeCell::new(link),
+            header,
+            cells: std::array::from_fn(|_| Waiter::new()),
+            canary: Canary::new(),
+        }))))
+    }
+
+    #[inline]
+    pub(super) fn from_raw(raw: *mut Segment<H>) -> Option<Self> {
+        NonNull::new(raw).map(Self)
+    }
+
+    #[inline]
+    pub(super) fn to_raw(self) -> *mut Segment<H> {
+        self.0.as_ptr()
+    }
+
+    /// The next cell of the same segment.
+    #[inline]
+    pub(super) fn next(self) -> Option<Self> {
+        let next = || Self(self.0.map_addr(|address| address.saturating_add(1)));
+        (self.cells_after() > 0).then(next)
+    }
+
+    #[inline]
+    pub(super) fn cells_after(self) -> usize {
+        SEGMENT_CELLS - 1 - self.index()
+    }
+
+    #[inline]
+    fn index(self) -> usize {
+        self.0.addr().get() % SEGMENT_CELLS
+    }
+
+    #[inline]
+    fn base(self) -> *mut Segment<H> {
+        self.to_raw().map_addr(|address| address - self.index())
+    }
+
+    #[inline]
+    pub(super) fn is_in_segment_of(self, other: Self) -> bool {
+        self.base() == other.base()
+    }
+
+    /// # Safety
+    ///
+    /// The segment must stay alive for `'a`.
+    #[inline]
+    unsafe fn segment<'a>(self) -> &'a Segment<H> {
+        // SAFETY: by this function's contract.
+        let segment = unsafe { &*self.base() };
+        segment.canary.check();
+        segment
+    }
+
+    /// Sets the segment's link, and returns the old one.
+    ///
+    /// # Safety
+    ///
+    /// The queue's reference must still stand, and the caller must hold the queue's role.
+    #[inline]
+    pub(super) unsafe fn replace_link(self, link: Option<Self>) -> Option<Self> {
+        // SAFETY: by this function's contract.
+        unsafe { self.segment().link.with_mut(|cell| cell.replace(link)) }
+    }
+
+    /// # Safety
+    ///
+    /// The caller must own `count` references, which it gives up.
+    #[inline]
+    pub(super) unsafe fn release(self, count: usize) {
+        // SAFETY: those references keep it alive until the subtraction.
+        let references = unsafe { &self.segment().references };
+        // Acquire pairs with the Release of the others, so their last accesses precede the free.
+        if references.fetch_sub(count, Ordering::AcqRel) == count {
+            // SAFETY: these were the last references.
+            unsafe { self.free() }
+        }
+    }
+
+    /// # Safety
+    ///
+    /// Nothing may use the segment again.
+    #[inline(never)]
+    pub(super) unsafe fn free(self) {
+        // SAFETY: `of_new_segment` leaked it from a `Box`.
+        drop(unsafe { Box::from_raw(self.base()) });
+    }
+}
+
+/// A counted reference to one cell.
+pub(super) struct CellRef<H>(Place<H>);
+
+// SAFETY: it gives access only to the header, a `Waiter` and the count, which are all `Sync`. It may
+// drop the header, which is `Send`.
+unsafe impl<H: Send + Sync> Send for CellRef<H> {}
+// SAFETY: as for `Send`.
+unsafe impl<H: Send + Sync> Sync for CellRef<H> {}
+
+impl<H> CellRef<H> {
+    #[inline]
+    fn segment(&self) -> &Segment<H> {
+        // SAFETY: our reference keeps it alive.
+        unsafe { self.0.segment() }
+    }
+
+    #[inline]
+    pub(super) fn header(&self) -> &H {
+        &self.segment().header
+    }
+
+    #[inline]
+    pub(super) fn waiter(&self) -> &Waiter {
+        &self.segment().cells[self.0.index()]
+    }
+}
+
+impl<H> Clone for CellRef<H> {
+    fn clone(&self) -> Self {
+        // Relaxed: the reference that we copy keeps the segment alive, and nothing is handed over.
+        if self.segment().references.fetch_add(1, Ordering::Relaxed) > isize::MAX as usize {
+            // Only by leaking references. Wrapping would free the segment while it is in use.
+            std::process::abort();
+        }
+        Self(self.0)
+    }
+}
+
+impl<H> Drop for CellRef<H> {
+    #[inline]
+    fn drop(&mut self) {
+        // SAFETY: we own one reference.
+        unsafe { self.0.release(1) }
+    }
+}
+
+/// A cell that is not yet a wait.
+pub(super) struct Claim<H>(CellRef<H>);
+
+impl<H> Claim<H> {
+    /// # Safety
+    ///
+    /// This takes the reference that the cell started with, which nobody else may have done.
+    #[inline]
+    pub(super) unsafe fn new(place: Place<H>) -> Self {
+        Self(CellRef(place))
+    }
+
+    #[inline]
+    pub(super) fn header(&self) -> &H {
+        self.0.header()
+    }
+
+    /// Fails if the queue has come to the cell first.
+    #[inline]
+    pub(super) fn publish(self, beyond: u64) -> Option<Owner<H>> {
+        self.0.waiter().publish(beyond).then_some(Owner(self.0))
+    }
+}
+
+/// The waiter's own reference.
+pub(super) struct Owner<H>(CellRef<H>);
+
+impl<H> Owner<H> {
+    /// Has `waker` woken when the wait ends, unless it already has.
+    #[inline]
+    pub(super) fn register(&mut self, waker: &Waker) -> Option<Outcome> {
+        // SAFETY: publishing a cell made its one owner, which we have borrowed mutably.
+        unsafe { self.waiter().register(waker) }
+    }
+}
+
+impl<H> Deref for Owner<H> {
+    type Target = CellRef<H>;
+
+    #[inline]
+    fn deref(&self) -> &CellRef<H> {
+        &self.0
+    }
+}
+
+/// The queue's pointer to one cell. As with `Rc`, its count is not atomic.
+pub(super) struct Entry<H>(Place<H>);
+
+impl<H> Entry<H> {
+    /// # Safety
+    ///
+    /// This takes the share that the segment started with, which nobody else may have done. All
+    /// the entries of a segment must stay with the holder of the queue's role.
+    #[inline]
+    pub(super) unsafe fn first(segment: Place<H>) -> Self {
+        // SAFETY: a segment's address is not null.
+        Self(Place(unsafe { NonNull::new_unchecked(segment.base()) }))
+    }
+
+    #[inline]
+    fn segment(&self) -> &Segment<H> {
+        // SAFETY: our share of the queue's reference keeps it alive.
+        unsafe { self.0.segment() }
+    }
+
+    #[inline]
+    pub(super) fn place(&self) -> Place<H> {
+        self.0
+    }
+
+    #[inline]
+    pub(super) fn header(&self) -> &H {
+        &self.segment().header
+    }
+
+    #[inline]
+    pub(super) fn waiter(&self) -> &Waiter {
+        &self.segment().cells[self.0.index()]
+    }
+
+    /// Moves to the next cell, unless this is the segment's last. Returns whether it did.
+    #[inline]
+    pub(super) fn advance(&mut self) -> bool {
+        self.0.next().inspect(|&next| self.0 = next).is_some()
+    }
+
+    /// Whether every cell has been handed out and given back.
+    #[inline]
+    pub(super) fn is_segment_deserted(&self) -> bool {
+        // Relaxed: the cells are then left unread, and `release` orders the free.
+        self.segment().references.load(Ordering::Relaxed) == 1
+    }
+
+    /// Changes the count of entries, and returns the new one.
+    #[inline]
+    fn count(&self, change: isize) -> usize {
+        // SAFETY: only entries touch it, and they are all with one thread.
+        self.segment().entries.with_mut(|count| unsafe {
+            *count = (*count).wrapping_add_signed(change);
+            *count
+        })
+    }
+}
+
+impl<H> Clone for Entry<H> {
+    #[inline]
+    fn clone(&self) -> Self {
+        self.count(1);
+        Self(self.0)
+    }
+}
+
+impl<H> Drop for Entry<H> {
+    #[inline]
+    fn drop(&mut self) {
+        if self.count(-1) == 0 {
+            // SAFETY: this was the last share of the queue's reference.
+            unsafe { self.0.release(1) }
+        }
+    }
+}

@@ -1,0 +1,202 @@
+//! One inbox and its backlog, and the passes that end their waits.
+//!
+//! A thread that needs a pass has a [`Duty`]. Its first pass takes in the waits that have arrived,
+//! and it goes on, a bounded pass at a time, until none of them is due. Between passes the role is
+//! free. A thread that takes it then takes the whole duty over, and one that finds it held leaves a
+//! request, which becomes the holder's duty. So exactly one thread is always responsible.
+
+use std::any::Any;
+use std::sync::{Arc, Weak};
+
+use super::backlog::Backlog;
+use super::batch::Batch;
+use super::counters::ShardCounters;
+use super::inbox::{Arrival, Inbox, Reader};
+use super::marks::{Era, Marks, Subject};
+use super::outcome::Outcome;
+use super::segment::{self, Claim};
+use super::sizes::PASS_STEPS;
+use super::waiter::Waiter;
+use crate::sync::{AtomicU64, Ordering, Requests};
+
+/// A mark has risen, waits were given up, or the counts are wanted.
+const LOOK: Requests = Requests::kind(0);
+/// An era has ended, so any wait in the backlog may be over.
+const LOOK_AT_ALL: Requests = Requests::kind(1);
+
+type Entry = segment::Entry<Header>;
+
+/// What the waits of one segment have in common.
+pub(super) struct Header {
+    pub(super) shard: Arc<Shard>,
+    era: Arc<Era>,
+}
+
+impl Header {
+    /// How the wait in `waiter` ends, if it is over.
+    #[inline]
+    pub(super) fn verdict(&self, waiter: &Waiter) -> Option<Outcome> {
+        self.shard.marks.verdict(&self.era, self.shard.subject, waiter.beyond())
+    }
+
+    #[inline]
+    pub(super) fn is_of_current_era(&self) -> bool {
+        self.shard.marks.is_current(&self.era)
+    }
+}
+
+#[derive(Clone, Copy)]
+#[must_use]
+pub(super) enum Duty {
+    Begin(Requests),
+    /// Unless another duty has begun since the one with this number.
+    Continue(u64),
+}
+
+impl Duty {
+    pub(super) const LOOK: Self = Self::Begin(LOOK);
+    pub(super) const LOOK_AT_ALL: Self = Self::Begin(LOOK_AT_ALL);
+}
+
+/// A shard and its last segment keep each other alive, until a pass finds the coordinator closed.
+pub(super) struct Shard {
+    inbox: Inbox<Header>,
+    /// No wait that was taken in is due until its mark gets beyond this. It is the maximum only if
+    /// there are none, and zero while some are unsorted.
+    ///
+    /// Relaxed: `Reader::take_in` publishes the zero, and a later value is right without it.
+    lowest: AtomicU64,
+    pub(super) subject: Subject,
+    pub(super) marks: Arc<Marks>,
+    pub(super) counters: ShardCounters,
+    /// Whatever the queue is part of.
+    pub(super) host: Weak<dyn Any + Send + Sync>,
+}
+
+impl Shard {
+    pub(super) fn new(
+        subject: Subject,
+        marks: Arc<Marks>,
+        host: Weak<dyn Any + Send + Sync>,
+    ) -> Arc<Self> {
+        let (inbox, lowest) = (Inbox::new(), AtomicU64::new(u64::MAX));
+        Arc::new(Self { inbox, lowest, subject, marks, counters: ShardCounters::default(), host })
+    }
+
+    #[inline]
+    pub(super) fn claim(self: &Arc<Self>) -> Claim<Header> {
+        self.inbox.claim(|| Header { shard: Arc::clone(self), era: self.marks.era() })
+    }
+
+    #[inline]
+    pub(super) fn is_congested(&self) -> bool {
+        self.inbox.is_congested()
+    }
+
+    pub(super) fn is_being_worked_on(&self) -> bool {
+        self.inbox.is_held()
+    }
+
+    /// Whether a pass might find a wait that is due with the mark at `mark`.
+    #[inline]
+    pub(super) fn may_have_due(&self, mark: u64) -> bool {
+        self.inbox.has_arrivals() || self.lowest.load(Ordering::Relaxed) < mark
+    }
+
+    pub(super) fn fulfil(&self, mut duty: Duty) {
+        while let Some(rest) = self.take_turn(duty) {
+            duty = rest;
+        }
+    }
+
+    /// Makes one pass and runs its wakers, or leaves `duty` to another thread. Returns what is
+    /// still this thread's to do.
+    #[inline(never)]
+    pub(super) fn take_turn(&self, duty: Duty) -> Option<Duty> {
+        let requests = match duty {
+            Duty::Begin(requests) => requests | LOOK,
+            Duty::Continue(_) => LOOK,
+        };
+        let (mut batch, mut rest) = (Batch::new(), None);
+        let left = self.inbox.work_or_leave(requests, |mut reader, backlog| {
+            match duty {
+                Duty::Begin(requests) => self.begin(requests, &mut reader, backlog),
+                Duty::Continue(number) if number == backlog.duties => {}
+                Duty::Continue(_) => return false,
+            }
+            let is_finished = self.pass(&mut reader, backlog, &mut batch);
+            rest = (!is_finished).then_some(Duty::Continue(backlog.duties));
+            is_finished
+        })?;
+        // The role is free by now, so a slow waker delays only this thread's duty.
+        batch.wake();
+        if left == Requests::NONE { rest } else { Some(Duty::Begin(left)) }
+    }
+
+    #[inline]
+    fn begin(
+        &self,
+        requests: Requests,
+        reader: &mut Reader<'_, Header>,
+        backlog: &mut Backlog<Entry>,
+    ) {
+        backlog.duties += 1;
+        self.lowest.store(0, Ordering::Relaxed);
+        reader.take_in();
+        if requests.includes(LOOK_AT_ALL) {
+            backlog.unsort();
+        }
+    }
+
+    /// Returns whether every wait that was taken in is now either ended, or sorted and not due.
+    #[inline]
+    fn pass(
+        &self,
+        reader: &mut Reader<'_, Header>,
+        backlog: &mut Backlog<Entry>,
+        batch: &mut Batch,
+    ) -> bool {
+        let mark = self.marks.get(self.subject.mark());
+        let is_over = |entry: &Entry| entry.waiter().outcome().is_some();
+        for _ in 0..PASS_STEPS {
+            if let Some(entry) = backlog.pop_if(|beyond, entry| beyond < mark || is_over(entry)) {
+                self.end_or_keep(entry, backlog, batch);
+            } else if let Some(arrival) = reader.next() {
+                self.counters.taken_in(arrival.cells());
+                match arrival {
+                    Arrival::Cell(entry) if entry.waiter().is_published_or_skip() => {
+                        self.end_or_keep(entry, backlog, batch);
+                    }
+                    Arrival::Cell(_) | Arrival::Deserted => {}
+                }
+            } else {
+                backlog.sweep_if_half_abandoned(self.counters.abandoned(), is_over);
+                let lowest = backlog.lowest();
+                self.counters.set_oldest(lowest);
+                let lowest = lowest.map_or(u64::MAX, |beyond| beyond.min(u64::MAX - 1));
+                self.lowest.store(lowest, Ordering::Relaxed);
+                if self.marks.gate().is_closed {
+                    reader.let_go();
+                }
+                return true;
+            }
+        }
+        false
+    }
+
+    #[inline]
+    fn end_or_keep(&self, entry: Entry, backlog: &mut Backlog<Entry>, batch: &mut Batch) {
+        let waiter = entry.waiter();
+        if waiter.outcome().is_some() {
+            return;
+        }
+        let Some(outcome) = self.marks.verdict(&entry.header().era, self.subject, waiter.beyond())
+        else {
+            return backlog.push(waiter.beyond(), entry);
+        };
+        if let Ok(waker) = waiter.settle(outcome) {
+            self.counters.ended_by_pass(outcome);
+            waker.into_iter().for_each(|waker| batch.push(waker));
+        }
+    }
+}

@@ -1,0 +1,21 @@
+//! The sizes that the queue is tuned with. Under loom they are tiny, so that a model with a few
+//! waits reaches what would otherwise take hundreds.
+
+const fn size(real: usize, modelled: usize) -> usize {
+    if cfg!(syncrep_loom) { modelled } else { real }
+}
+
+/// Waits in one allocation. More would allocate less often, but one long wait would keep more alive.
+pub(super) const SEGMENT_CELLS: usize = size(16, 2);
+
+/// Waits that one pass deals with, and so the most wakers in a batch.
+pub(super) const PASS_STEPS: usize = size(128, 2);
+
+/// Of the waits that are given up in a shard, one in this many frees the others.
+pub(super) const ABANDONS_PER_PASS: u64 = size(32, 1) as u64;
+
+/// A thread that starts this many waits while their mark stands still gets a shard of its own.
+pub(super) const BULK_WAITS: usize = size(256, 4);
+
+/// The most shards in a lane. Beyond that, busy threads share.
+pub(super) const SHARDS: usize = size(32, 4);

@@ -1,0 +1,128 @@
+//! One wait's cell: its position, its state and its waker.
+//!
+//! ```text
+//! CLAIMED --owner--> PENDING <--owner--> WAKER_SET
+//!    |                  '------anyone-------'--> an outcome, for good
+//!    '--the queue--> SKIPPED
+//! ```
+//!
+//! The waker belongs to the owner under `PENDING`, and to nobody under `WAKER_SET`. It passes to
+//! whoever settles the wait from `WAKER_SET`, and otherwise stays with the owner.
+
+#![allow(unsafe_code)]
+
+use std::task::Waker;
+
+use super::outcome::Outcome;
+use crate::sync::{AtomicU8, AtomicU64, Ordering, UnsafeCell};
+
+const CLAIMED: u8 = 0;
+const PENDING: u8 = Outcome::COUNT as u8 + 1;
+const WAKER_SET: u8 = PENDING + 1;
+const SKIPPED: u8 = PENDING + 2;
+
+#[derive(Debug)]
+pub(super) struct Waiter {
+    /// Relaxed: it is written once, before `publish` changes the state.
+    beyond: AtomicU64,
+    state: AtomicU8,
+    waker: UnsafeCell<Option<Waker>>,
+}
+
+// SAFETY: one thread at a time has the waker, as the module's header lays out.
+unsafe impl Sync for Waiter {}
+
+impl Waiter {
+    #[inline]
+    pub(super) fn new() -> Self {
+        let (beyond, state) = (AtomicU64::new(0), AtomicU8::new(CLAIMED));
+        Self { beyond, state, waker: UnsafeCell::new(None) }
+    }
+
+    /// Makes it a pending wait. Returns `false` if the queue has already skipped it.
+    #[inline]
+    pub(super) fn publish(&self, beyond: u64) -> bool {
+        self.beyond.store(beyond, Ordering::Relaxed);
+        self.transition(CLAIMED, PENDING).is_ok()
+    }
+
+    /// Whether it has been published. If not, it now never will be: the queue cannot wait for it.
+    #[inline]
+    pub(super) fn is_published_or_skip(&self) -> bool {
+        self.state() != CLAIMED || self.transition(CLAIMED, SKIPPED).is_err()
+    }
+
+    /// The position that its mark must get beyond.
+    #[inline]
+    pub(super) fn beyond(&self) -> u64 {
+        self.beyond.load(Ordering::Relaxed)
+    }
+
+    #[inline]
+    pub(super) fn outcome(&self) -> Option<Outcome> {
+        Outcome::from_bits(self.state())
+    }
+
+    /// Ends the wait and hands over its waker, or says how it had already ended.
+    #[inline]
+    pub(super) fn settle(&self, outcome: Outcome) -> Result<Option<Waker>, Outcome> {
+        let mut state = self.state();
+        loop {
+            if let Some(earlier) = Outcome::from_bits(state) {
+                return Err(earlier);
+            }
+            match self.transition(state, outcome as u8) {
+                // SAFETY: we settled the wait from `WAKER_SET`.
+                Ok(()) if state == WAKER_SET => return Ok(unsafe { self.take_waker() }),
+                Ok(()) => return Ok(None),
+                Err(actual) => state = actual,
+            }
+        }
+    }
+
+    /// Has `waker` woken when the wait ends, unless it already has.
+    ///
+    /// # Safety
+    ///
+    /// It must be published, and calls of this must not overlap.
+    #[inline]
+    pub(super) unsafe fn register(&self, waker: &Waker) -> Option<Outcome> {
+        if self.state() != PENDING {
+            if let Err(state) = self.transition(WAKER_SET, PENDING) {
+                return Outcome::from_bits(state);
+            }
+        }
+        // SAFETY: we saw or set `PENDING`, so the waker is ours until we set `WAKER_SET`.
+        let old = unsafe { self.take_waker() };
+        // The host's `clone` and `drop` may panic, so they run while the cell is empty.
+        let waker = (old.filter(|old| old.will_wake(waker))).unwrap_or_else(|| waker.clone());
+        // SAFETY: as above.
+        self.waker.with_mut(|cell| unsafe { cell.write(Some(waker)) });
+
+        let state = self.transition(PENDING, WAKER_SET).err()?;
+        // SAFETY: the wait was settled from `PENDING`, which leaves the waker with us.
+        drop(unsafe { self.take_waker() });
+        Outcome::from_bits(state)
+    }
+
+    #[inline]
+    fn state(&self) -> u8 {
+        // Acquire pairs with `transition`: to see an outcome is to see the marks behind it.
+        self.state.load(Ordering::Acquire)
+    }
+
+    #[inline]
+    fn transition(&self, from: u8, to: u8) -> Result<(), u8> {
+        // Each transition pairs with the next, handing over the waker, and with `state`.
+        self.state.compare_exchange(from, to, Ordering::AcqRel, Ordering::Acquire).map(drop)
+    }
+
+    /// # Safety
+    ///
+    /// The waker must be the caller's.
+    #[inline]
+    unsafe fn take_waker(&self) -> Option<Waker> {
+        // SAFETY: by this function's contract.
+        self.waker.with_mut(|cell| unsafe { (*cell).take() })
+    }
+}
