@@ -76,7 +76,7 @@ pub use crate::policy::{
 pub use crate::snapshot::{Snapshots, SyncRepStandbyData};
 pub use crate::standby::{ConnectionId, Kind, Standby, State};
 #[cfg(syncrep_loom)]
-pub use crate::sync::live_segments;
+pub use crate::sync::{alone, live_segments};
 pub use crate::wait::{Confirmed, Unconfirmed, WaitCounts};
 pub use crate::walsnd::{PolicyVersion, RegisterError};
 

@@ -1,31 +1,42 @@
-//! Threads and tokio tasks commit while standbys churn, policies change and waits time out.
+//! Threads and tokio tasks commit while standbys churn, policies change, and waits time out,
+//! are abandoned and are pipelined.
 //!
 //! It runs for `SYNCREP_STRESS_SECONDS`, by default one: see scripts/stress.
 
 #[path = "support/counting.rs"]
 mod counting;
+#[path = "support/oracle.rs"]
+mod oracle;
+#[path = "support/reference.rs"]
+mod reference;
 mod support;
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
+use std::task::Waker;
 use std::thread;
 use std::time::{Duration, Instant};
 
 use fastrand::Rng;
-use support::{at, policy};
-use syncrep::{Confirmed, Level, Lsn, Standby, State, SyncRep, Unconfirmed, Wait};
+use oracle::{Oracle, Watched};
+use support::policy;
+use syncrep::{Confirmed, Level, Lsn, State, SyncRep, Unconfirmed, Wait};
 
 #[global_allocator]
 static ALLOCATOR: counting::Counting = counting::Counting;
 
-/// No policy lists `z`, and each needs two of the others. `c` is slow to come back.
+/// No policy lists `z`. `c` is slow to come back.
 const NAMES: [&str; 4] = ["a", "b", "c", "z"];
-const POLICIES: [&str; 5] = [
+const POLICIES: [&str; 8] = [
     "ANY 2 (a, b, c)",
+    "FIRST 1 (a, b, c)",
+    "FIRST 1 (c, b, a)",
     "FIRST 2 (a, b, c)",
     "FIRST 2 (c, b, a)",
     "ALL (a, ANY 1 (b, c))",
     "ANY 1 (ALL (a, b), ALL (b, c))",
+    "FIRST 1 (ALL (a, c), b)",
 ];
 /// Only a lost wake-up takes this long. It is a guard against a hang, not a measure of speed.
 const STRANDED: Duration = Duration::from_secs(120);
@@ -33,8 +44,7 @@ const STRANDED: Duration = Duration::from_secs(120);
 struct Stress {
     rep: SyncRep,
     wal_end: AtomicU64,
-    /// What each standby has really received, recorded before it replies.
-    held: [AtomicU64; 4],
+    oracle: Oracle,
     stop_committing: AtomicBool,
     stop_replying: AtomicBool,
     confirmed: AtomicU64,
@@ -53,9 +63,7 @@ impl Stress {
             self.unconfirmed.fetch_add(1, SeqCst);
             return;
         };
-        let copies =
-            self.held[..3].iter().filter(|held| held.load(SeqCst) >= confirmed.lsn().get());
-        assert!(copies.count() >= 2, "false confirmation: {confirmed:?}");
+        assert!(confirmed.lsn() <= self.oracle.ceiling(), "false confirmation: {confirmed:?}");
         self.confirmed.fetch_add(1, SeqCst);
     }
 
@@ -65,14 +73,37 @@ impl Stress {
             self.record(match rng.u8(..10) {
                 0 => wait.block_for(Duration::from_micros(rng.u64(..200))),
                 1 => wait.spin(Duration::from_micros(2)).cancel(),
-                _ => {
-                    // Waking at the deadline would find the watermark, and hide the loss.
-                    let deadline = Instant::now() + STRANDED;
-                    let outcome = wait.block_until(deadline);
-                    assert!(Instant::now() < deadline, "stranded: {wait:?}");
-                    outcome
-                }
+                _ => block(&mut wait),
             });
+        }
+    }
+
+    /// Keeps hundreds of commits pending, and sees each through.
+    fn pipeline(&self, mut rng: Rng) {
+        let (mut pending, depth) = (VecDeque::new(), rng.usize(100..1000));
+        while !self.stop_committing.load(SeqCst) {
+            pending.push_back(self.commit(&mut rng));
+            if pending.len() > depth {
+                self.record(block(&mut pending.pop_front().unwrap()));
+            }
+        }
+        pending.iter_mut().for_each(|wait| self.record(block(wait)));
+    }
+
+    /// Starts waits in bursts, some of them beyond the WAL, and drops them in any order.
+    fn abandon(&self, mut rng: Rng) {
+        while !self.stop_committing.load(SeqCst) {
+            let start = |_| {
+                let lsn = self.wal_end.load(SeqCst) + rng.u64(..100);
+                let mut wait = self.rep.wait(lsn.into(), Level::Flush);
+                let _ = rng.bool().then(|| wait.poll_with(Waker::noop()));
+                wait
+            };
+            let mut burst: Vec<_> = (0..600).map(start).collect();
+            rng.shuffle(&mut burst);
+            drop(burst);
+            // It never blocks otherwise, and would leave the others little of the processors.
+            thread::sleep(Duration::from_micros(100));
         }
     }
 
@@ -102,14 +133,18 @@ impl Stress {
     fn standby(&self, index: usize, mut rng: Rng) {
         let mut _lingering = None;
         while !self.stop_replying.load(SeqCst) {
-            let standby = Standby::new(NAMES[index]).state(State::Catchup);
-            let mut sender = self.rep.register(standby).unwrap();
+            let mut sender = Watched::connect(&self.oracle, NAMES[index]);
             let mut wal = self.rep.subscribe_wal_end();
             for reply in 0..rng.u32(2..200) {
                 let Some(end) = wal.block() else { return };
-                self.held[index].fetch_max(end.lsn().get(), SeqCst);
-                sender.reply(at(end.lsn().get())).unwrap();
-                if reply == 0 {
+                match rng.u8(..20) {
+                    0 => sender.reply(0),
+                    1 => sender.reply(end.lsn().get() / 2),
+                    2 => sender.set_state(State::Catchup),
+                    _ => {}
+                }
+                sender.reply(end.lsn().get());
+                if reply == 0 || !sender.is_streaming() {
                     sender.set_state(State::Streaming);
                 }
             }
@@ -122,22 +157,31 @@ impl Stress {
 
     fn operate(&self, rng: &mut Rng) {
         if rng.u8(..20) == 0 {
-            self.rep.set_policy(policy(""));
+            self.oracle.set_policy("");
         }
-        self.rep.set_policy(policy(rng.choice(POLICIES).unwrap()));
+        self.oracle.set_policy(rng.choice(POLICIES).unwrap());
         let status = self.rep.status();
         assert!(status.watermarks().get(Level::Flush) <= status.wal_end());
         thread::sleep(Duration::from_micros(rng.u64(..2000)));
     }
 }
 
+fn block(wait: &mut Wait) -> Result<Confirmed, Unconfirmed> {
+    // Waking at the deadline would find the watermark, and hide the loss.
+    let deadline = Instant::now() + STRANDED;
+    let outcome = wait.block_until(deadline);
+    assert!(Instant::now() < deadline, "stranded: {wait:?}");
+    outcome
+}
+
 #[test]
 fn nothing_is_falsely_confirmed_stranded_or_leaked() {
     let seconds = std::env::var("SYNCREP_STRESS_SECONDS").map_or(1, |n| n.parse().unwrap());
+    let rep = SyncRep::new(policy(POLICIES[0]), Lsn::ZERO, 8).unwrap();
     let stress = &Arc::new(Stress {
-        rep: SyncRep::new(policy(POLICIES[0]), Lsn::ZERO, 8).unwrap(),
+        oracle: Oracle::new(&rep, POLICIES[0]),
+        rep,
         wal_end: AtomicU64::new(0),
-        held: Default::default(),
         stop_committing: AtomicBool::new(false),
         stop_replying: AtomicBool::new(false),
         confirmed: AtomicU64::new(0),
@@ -157,7 +201,12 @@ fn nothing_is_falsely_confirmed_stranded_or_leaked() {
     let mut live_bytes = Vec::with_capacity(seconds as usize * 50 + 20);
     while start.elapsed().as_secs() < seconds || live_bytes.len() < 20 {
         stress.stop_committing.store(false, SeqCst);
-        let threads = [0; 4].map(|n| on_thread(&mut rng, |s, _, rng| s.commit_on_thread(rng), n));
+        let commit = |stress: &Stress, index, rng| match index {
+            0 => stress.pipeline(rng),
+            1 => stress.abandon(rng),
+            _ => stress.commit_on_thread(rng),
+        };
+        let threads = [0, 1, 2, 3, 4, 5].map(|index| on_thread(&mut rng, commit, index));
         let tasks = [(); 64].map(|()| runtime.spawn(Arc::clone(stress).commit_on_task(rng.fork())));
         (0..25).for_each(|_| stress.operate(&mut rng));
         stress.stop_committing.store(true, SeqCst);
@@ -170,8 +219,10 @@ fn nothing_is_falsely_confirmed_stranded_or_leaked() {
     let status = stress.rep.status();
     assert_eq!(Level::ALL.map(|level| status.waits(level).waiting()), [0; 3]);
     stress.stop_replying.store(true, SeqCst);
-    stress.rep.close();
+    stress.oracle.close();
     standbys.into_iter().for_each(|thread| thread.join().unwrap());
+    let faults = stress.oracle.faults();
+    assert!(faults.is_empty(), "{faults:#?}");
 
     // The lowest of several rounds, since garbage waits a moment for its epoch.
     let (early, late) = (&live_bytes[..10], &live_bytes[live_bytes.len() - 10..]);

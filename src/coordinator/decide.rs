@@ -77,37 +77,34 @@ impl Shared {
         if is_change(before, me) {
             return self.decide_after_own_change(me, cache);
         }
-        match self.try_decide_by_hints(me, cache) {
-            Some(raised) => self.queue.release(raised),
-            None => self.decide_after_reply(me, cache),
-        }
+        let by_hints = self.try_decide_by_hints(me, cache);
+        self.queue.release(by_hints.unwrap_or_else(|| self.decide_after_reply(me, cache)));
     }
 
     #[cold]
     fn decide_after_own_change(&self, me: &SyncRepStandbyData, cache: &mut RosterCache) {
         // A policy that lists us later scans our slot itself.
         if cache.with_current(&self.roster, me.connection, |_| ()).is_some() {
-            self.decide_after_change();
+            self.queue.release(self.decide_after_change());
+            self.report_changes();
         }
     }
 
     #[inline(never)]
-    fn decide_after_reply(&self, me: &SyncRepStandbyData, cache: &mut RosterCache) {
+    fn decide_after_reply(&self, me: &SyncRepStandbyData, cache: &mut RosterCache) -> MarkSet {
         let changes = self.changes.count();
         let decide = |roster: &_| self.try_decide_in_full(Basis { changes, roster }, Some(me));
         match cache.with_current(&self.roster, me.connection, decide) {
-            Some(Ok(raised)) => self.queue.release(raised),
+            Some(Ok(raised)) => raised,
             Some(Err(Overtaken)) => self.decide_until_valid(changes),
-            None => {}
+            None => MarkSet::NONE,
         }
     }
 
-    /// Counts a change that has been stored, and decides. Call it holding no lock.
-    pub(super) fn decide_after_change(&self) {
+    /// Counts a change that has been stored, and decides. The caller must release what is returned.
+    pub(super) fn decide_after_change(&self) -> MarkSet {
         // Release pairs with `Changes::count`. Acquire pairs with earlier changes, for our own scan.
-        let count = self.changes.counted.fetch_add(1, Ordering::AcqRel) + 1;
-        self.decide_until_valid(count);
-        self.report_changes();
+        self.decide_until_valid(self.changes.counted.fetch_add(1, Ordering::AcqRel) + 1)
     }
 
     /// `first_count` was read after our own store, so any scan based on a higher one has seen that.
@@ -115,14 +112,15 @@ impl Shared {
     /// Each thread overtakes us in at most one call: that does not return until a scan has succeeded
     /// which will do for us too. Connecting, which only adds to the roster, is the exception, and
     /// there are only so many slots.
-    fn decide_until_valid(&self, first_count: u64) {
+    fn decide_until_valid(&self, first_count: u64) -> MarkSet {
         // Acquire pairs with `try_decide_in_full`: we return only once its watermarks can be seen.
         while self.changes.decided.load(Ordering::Acquire) <= first_count {
             let (changes, roster) = (self.changes.count(), &self.roster.load());
             if let Ok(raised) = self.try_decide_in_full(Basis { changes, roster }, None) {
-                return self.queue.release(raised);
+                return raised;
             }
         }
+        MarkSet::NONE
     }
 
     fn try_decide_in_full(

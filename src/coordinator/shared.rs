@@ -69,12 +69,15 @@ impl Shared {
         }
         // Whoever sees WAL beyond this also sees the new roster, so no old policy can confirm it.
         registry.installed().inherited_wal.store(marks.latest_wal_end(), Ordering::Relaxed);
+        // Under the mutex, so that no policy is replaced before it has had its decision.
+        let raised = self.decide_after_change();
         drop(registry);
 
         if gate != before {
             self.queue.release_ended_eras();
         }
-        self.decide_after_change();
+        self.queue.release(raised);
+        self.report_changes();
         version
     }
 
@@ -84,8 +87,10 @@ impl Shared {
         registry.remove(&self.slots, slot);
         if was_listed {
             self.roster.replace(registry.roster());
+            let raised = self.decide_after_change();
             drop(registry);
-            self.decide_after_change();
+            self.queue.release(raised);
+            self.report_changes();
         }
     }
 

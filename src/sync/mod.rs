@@ -15,8 +15,8 @@ mod role;
 use std::sync::Arc;
 
 pub(crate) use self::once::OnceBox;
-#[cfg(syncrep_loom)]
-pub use self::primitives::live_segments;
 pub(crate) use self::primitives::*;
+#[cfg(syncrep_loom)]
+pub use self::primitives::{alone, live_segments};
 pub(crate) use self::published::Published;
 pub(crate) use self::role::{Requests, Role};

@@ -1,5 +1,6 @@
 //! The primitives of `real.rs` as loom sees them. Only `loom-tests` compiles this file.
 
+use std::cell::Cell;
 use std::sync::Arc;
 use std::task::{Wake, Waker};
 use std::time::Duration;
@@ -20,32 +21,59 @@ pub(crate) fn fence_after_rmw() {
     atomic::fence(Ordering::SeqCst);
 }
 
+/// The most threads that race in a model.
+const THREADS: usize = 3;
+
+std::thread_local!(static IS_ALONE: Cell<bool> = const { Cell::new(false) });
+
+/// Runs a part of a model in which there is no other thread, without the cost of the witnesses.
+pub fn alone<R>(run: impl FnOnce() -> R) -> R {
+    IS_ALONE.set(true);
+    let result = run();
+    IS_ALONE.set(false);
+    result
+}
+
+/// Tells apart the threads of one execution.
+fn thread_number() -> Option<usize> {
+    std::thread_local!(static STARTED: Cell<usize> = const { Cell::new(0) });
+    loom::thread_local!(static NUMBER: usize = STARTED.replace(STARTED.get() + 1));
+    (!IS_ALONE.get()).then(|| NUMBER.with(|&number| number))
+}
+
 /// Loom looks for a write's races in the one access before it. After "load, then write", that is
 /// the thread's own load, so schedules in which the write comes before *another* thread's load are
-/// never tried. A store to a witness makes loom reorder loads too. It orders no memory.
+/// never tried. So each thread has a witness, which it stores to when it loads, and which the others
+/// store to when they write. Loom then sees those two race. It orders no memory.
 macro_rules! witnessed {
     ($atomic:ident $(<$t:ident>)?, $value:ty) => {
         #[derive(Debug)]
         pub(crate) struct $atomic$(<$t>)? {
             atomic: atomic::$atomic$(<$t>)?,
-            witness: atomic::AtomicBool,
+            witnesses: [atomic::AtomicBool; THREADS],
         }
 
         impl$(<$t>)? $atomic$(<$t>)? {
             pub(crate) fn new(value: $value) -> Self {
-                Self { atomic: atomic::$atomic::new(value), witness: false.into() }
+                Self { atomic: atomic::$atomic::new(value), witnesses: Default::default() }
             }
 
             pub(crate) fn load(&self, order: Ordering) -> $value {
-                self.witness.store(true, Ordering::Relaxed);
+                if let Some(me) = thread_number() {
+                    self.witnesses[me % THREADS].store(true, Ordering::Relaxed);
+                }
                 self.atomic.load(order)
             }
         }
 
+        /// Every other operation writes.
         impl$(<$t>)? std::ops::Deref for $atomic$(<$t>)? {
             type Target = atomic::$atomic$(<$t>)?;
 
             fn deref(&self) -> &Self::Target {
+                for other in thread_number().map_or(0..0, |me| me + 1..me + THREADS) {
+                    self.witnesses[other % THREADS].store(true, Ordering::Relaxed);
+                }
                 &self.atomic
             }
         }
@@ -78,7 +106,7 @@ pub(crate) struct Canary {
     _leak_check: loom::alloc::Track<()>,
 }
 
-std::thread_local!(static CANARIES: std::cell::Cell<usize> = const { std::cell::Cell::new(0) });
+std::thread_local!(static CANARIES: Cell<usize> = const { Cell::new(0) });
 
 /// How many segments of waits are allocated in the model that this thread is running.
 pub fn live_segments() -> usize {

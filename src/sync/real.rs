@@ -1,9 +1,7 @@
 //! The primitives that ship.
 
 use std::sync::Arc;
-pub(crate) use std::sync::atomic::{
-    AtomicPtr, AtomicU8, AtomicU64, AtomicUsize, Ordering,
-};
+pub(crate) use std::sync::atomic::{AtomicPtr, AtomicU8, AtomicU64, AtomicUsize, Ordering};
 use std::task::{Wake, Waker};
 use std::thread::{self, Thread};
 pub(crate) use std::thread::{park, park_timeout};

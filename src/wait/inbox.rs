@@ -186,9 +186,11 @@ impl<H> Reader<'_, H> {
         let Some(end) = self.cursor.as_ref().filter(|c| c.is_at_end()).map(|c| c.end) else {
             return;
         };
-        // Relaxed: a claim that finds no tail starts a list of its own, and needs nothing from us.
-        let (tail, order) = (&self.inbox.tail, Ordering::Relaxed);
-        if tail.compare_exchange(end.to_raw(), ptr::null_mut(), order, order).is_ok() {
+        // Release pairs with `has_arrivals`, which might otherwise compare this null with the one that
+        // `taken_in` began as, and see nothing of the backlog.
+        let (success, failure) = (Ordering::Release, Ordering::Relaxed);
+        if self.inbox.tail.compare_exchange(end.to_raw(), ptr::null_mut(), success, failure).is_ok()
+        {
             // Release pairs with `has_arrivals`.
             self.inbox.taken_in.store(ptr::null_mut(), Ordering::Release);
             // SAFETY: the cells after the tail can no longer be claimed, so their references are ours.

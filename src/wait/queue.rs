@@ -77,7 +77,7 @@ impl Queue {
         if raised == MarkSet::NONE {
             return;
         }
-        // Raising was the read-modify-write. This pairs with the fence in `Inbox::claim`: either we
+        // Raising was a read-modify-write. This pairs with the fence in `Inbox::claim`: either we
         // see a new wait, or it sees our mark.
         fence_after_rmw();
         let lanes = raised.subjects() & self.used_lanes.load(Ordering::Relaxed);

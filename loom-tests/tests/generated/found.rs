@@ -61,3 +61,29 @@ fn a_wait_that_was_not_required_is_not_confirmed_afterwards() {
             .check();
     }
 }
+
+/// The answers show that the looser policy came first, so it must have had its decision.
+#[test]
+fn a_policy_that_is_replaced_at_once_has_still_decided() {
+    Program::new("", 30)
+        .setup([
+            AdvanceWal(100),
+            Connect(A),
+            Reply(A, [0, 10, 0]),
+            Connect(B),
+            Reply(B, [0, 50, 0]),
+        ])
+        .thread([SetPolicy("ALL (a, b)")])
+        .thread([SetPolicy("ANY 1 (a, b)")])
+        .check();
+}
+
+/// The cancellation's pass lets go of the last segment while `close` looks for waits to end.
+#[test]
+fn closing_finds_the_waits_of_a_shard_that_has_let_go_of_its_segment() {
+    Program::new("ANY 1 (a, b)", 0)
+        .setup([Wait(0, 20), Wait(1, 21)])
+        .thread([Close])
+        .thread([Cancel(0)])
+        .check();
+}

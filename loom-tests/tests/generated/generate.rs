@@ -68,7 +68,7 @@ pub fn program(seed: u64) -> Program {
 
     let lengths = match rng.u8(..8) {
         0 => vec![1, rng.usize(1..=2)],
-        1..6 => vec![1, 3],
+        1..7 => vec![1, 3],
         _ => vec![1, 1, 1],
     };
     // Each thread has a connection of its own, and the last has all that are left.

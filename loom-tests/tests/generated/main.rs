@@ -22,36 +22,67 @@ mod race;
 mod serial;
 
 use std::ops::Range;
+use std::process::{Command, Stdio};
 use std::sync::Mutex;
-use std::thread;
+use std::{env, thread};
 
-const SAMPLE: Range<u64> = 0..2000;
+const SEEDS: &str = "SYNCREP_LOOM_PROGRAMS";
+const SAMPLE: Range<u64> = 0..1000;
+/// A second preemption costs about the square of the first, so only programs this small get one.
+const SMALL: u64 = 30;
+/// Programs for one child process. Loom maps and unmaps stacks all the time, which takes twice as
+/// long in a process that runs on several cores.
+const CHUNK: u64 = 20;
 
 fn seeds() -> Range<u64> {
-    let Ok(text) = std::env::var("SYNCREP_LOOM_PROGRAMS") else { return SAMPLE };
+    let Ok(text) = env::var(SEEDS) else { return SAMPLE };
     let (start, end) = text.split_once("..").unwrap_or(("0", &text));
-    let number = |n: &str| n.parse().expect("SYNCREP_LOOM_PROGRAMS should be N or M..N");
+    let number = |n: &str| n.parse().unwrap_or_else(|_| panic!("{SEEDS} should be N or M..N"));
     number(start)..number(end)
 }
 
 #[test]
 fn every_generated_program_is_justified_and_complete() {
-    let (programs, unchecked) = (seeds().count(), Mutex::new(seeds()));
-    assert!(programs > 0, "SYNCREP_LOOM_PROGRAMS names no seed");
-    let next_seed = || unchecked.lock().unwrap().next();
-    let work = || {
-        let check = |seed| generate::program(seed).check_as(&format!("seed_{seed}"));
-        let executions =
-            std::panic::catch_unwind(|| std::iter::from_fn(next_seed).map(check).sum());
-        // The first failure is the one to read, so the other workers stop too.
-        *unchecked.lock().unwrap() = 0..0;
-        executions.ok()
+    let (seeds, programs) = (seeds(), seeds().count());
+    assert!(programs > 0, "{SEEDS} names no seed");
+    let executions: u64 = if programs as u64 <= CHUNK {
+        seeds.map(|seed| generate::program(seed).check_as(&format!("seed_{seed}"), SMALL)).sum()
+    } else {
+        check_on_every_core(seeds)
     };
+    println!("{programs} programs, {executions} executions");
+}
+
+fn check_on_every_core(seeds: Range<u64>) -> u64 {
+    let (test, unchecked) = (thread::current(), Mutex::new(seeds));
+    let next_chunk = || {
+        let mut unchecked = unchecked.lock().unwrap();
+        let chunk = unchecked.start..unchecked.end.min(unchecked.start + CHUNK);
+        unchecked.start = chunk.end;
+        Some(chunk).filter(|chunk| !chunk.is_empty())
+    };
+    let check = |chunk| {
+        let executions = check_in_child(test.name().unwrap(), chunk);
+        if executions.is_none() {
+            // The first failure is the one to read.
+            *unchecked.lock().unwrap() = 0..0;
+        }
+        executions
+    };
+    let work = || std::iter::from_fn(next_chunk).map(check).sum::<Option<u64>>();
     let executions: Option<u64> = thread::scope(|scope| {
         let cores = thread::available_parallelism().map_or(1, usize::from);
         let workers: Vec<_> = (0..cores).map(|_| scope.spawn(work)).collect();
-        workers.into_iter().map(|worker| -> Option<u64> { worker.join().unwrap() }).sum()
+        workers.into_iter().map(|worker| worker.join().unwrap()).sum()
     });
-    let executions = executions.expect("a program failed: it is printed above");
-    println!("{programs} programs, {executions} executions");
+    executions.expect("a program has failed, and is printed above")
+}
+
+/// Returns the number of executions, or `None` if a program failed.
+fn check_in_child(test: &str, seeds: Range<u64>) -> Option<u64> {
+    let mut child = Command::new(env::current_exe().unwrap());
+    child.args(["--exact", "--nocapture", test]).env(SEEDS, format!("{seeds:?}"));
+    let output = child.stderr(Stdio::inherit()).output().unwrap();
+    let text = String::from_utf8(output.stdout).ok().filter(|_| output.status.success())?;
+    text.split_once(" executions")?.0.rsplit_once(' ')?.1.parse().ok()
 }

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Once};
 use std::task::{Poll, Wake, Waker};
 
-use syncrep_modelled::{Level, Lsn, Positions, SenderHandle, Standby, SyncRep, Wait};
+use syncrep_modelled::{Level, Lsn, Positions, SenderHandle, Standby, SyncRep, Wait, alone};
 
 use crate::explore::{Bound, count_executions};
 use crate::judge::{Execution, Seen, judge};
@@ -18,11 +18,12 @@ thread_local!(static RUNNING: RefCell<String> = const { RefCell::new(String::new
 
 impl Program {
     pub fn check(self) {
-        assert!(self.check_as("this_program") > 1, "nothing in this program races");
+        assert!(self.check_as("this_program", u64::MAX) > 1, "nothing in this program races");
     }
 
+    /// Explores it with one preemption, and with two if that took at most `small` executions.
     /// Returns the number of executions. A failure prints the program as a test called `name`.
-    pub fn check_as(self, name: &str) -> u64 {
+    pub fn check_as(self, name: &str, small: u64) -> u64 {
         // A hook, since loom may abort the process before a panic could be caught.
         static HOOK: Once = Once::new();
         HOOK.call_once(|| {
@@ -37,15 +38,19 @@ impl Program {
              #[test]\nfn {name}() {{\n{self}        .check();\n}}\n\n"
         ));
 
-        let orders = orders(&self);
-        let bound = Bound::Preemptions(if self.threads.len() > 2 { 1 } else { 2 });
-        let executions = count_executions(bound, move || {
-            let (execution, _host) = execute(&self);
-            if let Err(fault) = judge(&self, &orders, &execution) {
-                panic!("{fault}\n{execution:?}");
-            }
-        });
+        let explore = |preemptions| {
+            let (program, orders) = (self.clone(), orders(&self));
+            count_executions(Bound::Preemptions(preemptions), move || {
+                let execution = execute(&program);
+                if let Err(fault) = judge(&program, &orders, &execution) {
+                    panic!("{fault}\n{execution:?}");
+                }
+            })
+        };
+        let executions = explore(1);
+        let executions = if executions <= small { explore(2) } else { executions };
         RUNNING.take();
+
         executions
     }
 }
@@ -60,39 +65,45 @@ struct Host {
     finished: Option<Vec<loom::sync::atomic::AtomicUsize>>,
 }
 
-fn execute(program: &Program) -> (Execution, Rc<Host>) {
-    let clock = |_| loom::sync::atomic::AtomicUsize::new(0);
-    let host = Rc::new(Host {
-        rep: SyncRep::new(program.policy.parse().unwrap(), program.wal_end.into(), 4).unwrap(),
-        senders: RefCell::default(),
-        tasks: RefCell::default(),
-        finished: program.is_clocked.then(|| program.threads.iter().map(clock).collect()),
-    });
-    program.setup.iter().for_each(|&call| _ = host.call(call));
-
+fn execute(program: &Program) -> Execution {
+    let host = Rc::new(alone(|| Host::new(program)));
     let spawn = |(thread, calls): (usize, &Vec<Call>)| {
         let (host, calls) = (Rc::clone(&host), calls.clone());
         loom::thread::spawn(move || host.run(thread, &calls))
     };
-    let others: Vec<_> = program.threads.iter().enumerate().skip(1).map(spawn).collect();
-    let mut calls = vec![host.run(0, &program.threads[0])];
-    calls.extend(others.into_iter().map(|thread| thread.join().unwrap()));
-
-    // The wake-ups first, since any further call might make up for one that was lost.
-    let tasks = host.tasks.borrow().clone();
-    let wakes = tasks.iter().map(|(&id, task)| (id, task.wakes.0.load(Ordering::Relaxed)));
-    let execution = Execution {
-        calls,
-        wakes: wakes.collect(),
-        first_polls: tasks.iter().map(|(&id, task)| (id, task.first_poll)).collect(),
-        outcomes: tasks.iter().map(|(&id, task)| (id, task.poll())).collect(),
-        watermarks: Level::ALL.map(|level| host.rep.watermark(level).get()),
-        is_established: host.rep.is_established(),
-    };
-    (execution, host)
+    // This thread runs none of them, so that any may start first without a preemption.
+    let threads: Vec<_> = program.threads.iter().enumerate().map(spawn).collect();
+    let calls = threads.into_iter().map(|thread| thread.join().unwrap()).collect();
+    alone(|| Rc::into_inner(host).unwrap().finish(calls))
 }
 
 impl Host {
+    fn new(program: &Program) -> Self {
+        let clock = |_| loom::sync::atomic::AtomicUsize::new(0);
+        let host = Self {
+            rep: SyncRep::new(program.policy.parse().unwrap(), program.wal_end.into(), 4).unwrap(),
+            senders: RefCell::default(),
+            tasks: RefCell::default(),
+            finished: program.is_clocked.then(|| program.threads.iter().map(clock).collect()),
+        };
+        program.setup.iter().for_each(|&call| _ = host.call(call));
+        host
+    }
+
+    fn finish(self, calls: Vec<Vec<Seen>>) -> Execution {
+        let tasks = self.tasks.take();
+        // The wake-ups first, since any further call might make up for one that was lost.
+        let wakes = tasks.iter().map(|(&id, task)| (id, task.wakes.0.load(Ordering::Relaxed)));
+        Execution {
+            calls,
+            wakes: wakes.collect(),
+            first_polls: tasks.iter().map(|(&id, task)| (id, task.first_poll)).collect(),
+            outcomes: tasks.iter().map(|(&id, task)| (id, task.poll())).collect(),
+            watermarks: Level::ALL.map(|level| self.rep.watermark(level).get()),
+            is_established: self.rep.is_established(),
+        }
+    }
+
     fn run(&self, thread: usize, calls: &[Call]) -> Vec<Seen> {
         let clocks = self.finished.as_deref().unwrap_or_default();
         let run = |(index, &call)| {

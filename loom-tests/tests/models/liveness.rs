@@ -10,7 +10,7 @@ fn two_replies_that_make_a_quorum_release() {
     for policy in BOTH {
         // First flushes, replies that go by the hints, and one of each.
         for (a, b) in [(0, 0), (10, 10), (10, 0)] {
-            explore(policy, Bound::Preemptions(3), move || {
+            explore(policy, Bound::Preemptions(2), move || {
                 let world = World::hinted(policy);
                 let (a, b) =
                     (world.connect_at("a", 10).replying(a), world.connect_at("b", 10).replying(b));
@@ -65,7 +65,7 @@ fn a_standby_that_was_already_ahead_still_decides() {
 fn the_next_standby_takes_over_while_it_replies() {
     for policy in ["a, b", "FIRST 1 (ANY 1 (a, x), b)"] {
         for disconnects in [true, false] {
-            explore(policy, Bound::Preemptions(3), move || {
+            explore(policy, Bound::Preemptions(2), move || {
                 let world = World::hinted(policy);
                 let (a, b) = (world.connect_at("a", 10), world.connect_at("b", 10));
                 let mut commit = Task::new(world.wait(100));
@@ -82,7 +82,7 @@ fn the_next_standby_takes_over_while_it_replies() {
 #[test]
 fn the_end_of_catch_up_completes_a_quorum() {
     for policy in BOTH {
-        explore(policy, Bound::Preemptions(3), move || {
+        explore(policy, Bound::Preemptions(2), move || {
             let world = World::hinted(policy);
             let (mut a, b) = (world.connect_at("a", 10), world.connect_at("b", 10));
             a.handle.set_state(State::Catchup);

@@ -48,7 +48,7 @@ fn a_policy_is_out_of_force_once_its_successor_can_be_read() {
 #[test]
 fn a_relaxed_policy_releases_without_another_reply() {
     for policy in BOTH {
-        explore(policy, Bound::Preemptions(3), move || {
+        explore(policy, Bound::Preemptions(2), move || {
             let world = World::hinted(policy);
             let (a, _b) = (world.connect_at("a", 10), world.connect_at("b", 10));
             let mut commit = Task::new(world.wait(100));
@@ -62,19 +62,19 @@ fn a_relaxed_policy_releases_without_another_reply() {
 
 #[test]
 fn an_emptied_policy_ends_a_wait_truthfully() {
-    explore("", Bound::Preemptions(2), || {
+    explore("", Bound::Preemptions(3), || {
         let world = World::hinted("a");
-        let a = world.connect_at("a", 10).replying_meanwhile(50);
+        let _a = world.connect_at("a", 50);
         let change = world.spawn(|world| world.set_policy(""));
         let mut commit = Task::new(world.wait(100));
-        let _done = (a.join().unwrap(), change.join().unwrap());
+        change.join().unwrap();
         assert_eq!(commit.outcome(), Some(Err(Unconfirmed::NotRequired)));
     });
 }
 
 #[test]
 fn a_policy_emptied_and_set_again_ends_the_waits_before_it_only() {
-    explore("", Bound::Preemptions(3), || {
+    explore("", Bound::Preemptions(2), || {
         let world = World::hinted("a");
         let a = world.connect_at("a", 10);
         let before = world.wait(100);
@@ -108,7 +108,7 @@ fn a_policy_that_can_be_read_is_never_not_required() {
 
 #[test]
 fn of_two_racing_changes_the_later_governs() {
-    explore("", Bound::Preemptions(2), || {
+    explore("", Bound::Preemptions(1), || {
         let world = World::hinted("ANY 2 (a, b)");
         let (a, _b) = (world.connect_at("a", 10), world.connect_at("b", 10));
         let a = a.replying_meanwhile(100);

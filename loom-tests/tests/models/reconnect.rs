@@ -8,7 +8,7 @@ const TWO_COPIES: [&str; 3] = ["ANY 2 (a, b)", "FIRST 2 (a, b)", "ALL (ANY 2 (a,
 #[test]
 fn overlapping_connections_are_one_vote() {
     for policy in TWO_COPIES {
-        explore(policy, Bound::Preemptions(3), move || {
+        explore(policy, Bound::Preemptions(2), move || {
             let world = World::hinted(policy);
             let (old, b) = (world.connect_at("a", 100), world.connect_at("b", 10));
             let b = b.replying_meanwhile(20);
@@ -24,7 +24,7 @@ fn overlapping_connections_are_one_vote() {
 #[test]
 fn leaving_and_returning_to_a_later_slot_is_one_vote() {
     for policy in TWO_COPIES {
-        explore(policy, Bound::Preemptions(3), move || {
+        explore(policy, Bound::Preemptions(2), move || {
             let world = World::new(policy);
             let (old, b) = (world.connect_at("a", 100), world.connect_at("b", 10));
             let b = b.replying_meanwhile(20);

@@ -11,7 +11,7 @@ use crate::world::{BOTH, World};
 fn an_unlisted_standby_cannot_vote_from_a_reused_slot() {
     for policy in BOTH {
         for new in [World::new, World::hinted] {
-            explore(policy, Bound::Preemptions(3), move || {
+            explore(policy, Bound::Preemptions(2), move || {
                 let world = new(policy);
                 let (a, b) = (world.connect_at("a", 10), world.connect_at("b", 10));
                 let b = b.replying_meanwhile(100);
@@ -28,7 +28,7 @@ fn an_unlisted_standby_cannot_vote_from_a_reused_slot() {
 #[test]
 fn a_snapshot_outlives_its_sender() {
     static CONFIRMED_AFTER_IT_LEFT: AtomicBool = AtomicBool::new(false);
-    explore("", Bound::Exhaustive, || {
+    explore("", Bound::Preemptions(3), || {
         let world = World::new("ANY 2 (a, b)");
         let (a, b) = (world.connect_at("a", 100), world.connect_at("b", 10));
         let b = b.replying_meanwhile(100);

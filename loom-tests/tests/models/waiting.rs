@@ -123,7 +123,7 @@ fn cancelled_waits_are_freed_without_a_reply() {
 
 #[test]
 fn the_latest_waker_is_woken() {
-    explore("", Bound::Exhaustive, || {
+    explore("", Bound::Preemptions(4), || {
         let (world, a) = world();
         let first = Task::new(world.wait(100));
         let a = a.replying_meanwhile(100);

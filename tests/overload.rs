@@ -1,0 +1,43 @@
+//! However busy other threads keep the coordinator, a commit is woken and memory stays flat.
+//!
+//! These count waits and bytes. benches/overload.rs has the times.
+
+#[path = "support/counting.rs"]
+mod counting;
+#[path = "support/overload.rs"]
+mod overload;
+
+use std::sync::atomic::{AtomicIsize, Ordering::Relaxed};
+
+use counting::{Counting, live_bytes};
+use overload::{Load, Overload};
+
+#[global_allocator]
+static ALLOCATOR: Counting = Counting;
+
+const COMMITS: u64 = 50;
+const MIB: isize = 1 << 20;
+
+/// One test, since live bytes are the whole process's.
+#[test]
+fn commits_are_woken_while_the_load_lasts_and_memory_follows_what_is_pending() {
+    for (load, threads) in [
+        (Load::Abandon(0), 2),
+        (Load::Abandon(0), 8),
+        (Load::Abandon(1000), 8),
+        (Load::Pipeline(10_000), 8),
+    ] {
+        let (Load::Abandon(depth) | Load::Pipeline(depth)) = load;
+        let allowed = 8 * MIB + 256 * (depth * threads) as isize;
+        let (before, peak, overload) = (live_bytes(), AtomicIsize::new(0), Overload::new());
+        // The load does not end until the commits are through, unless it runs out of memory.
+        overload.run(load, threads, |busy_waits, commits| {
+            let used = live_bytes() - before;
+            peak.fetch_max(used, Relaxed).max(used) > allowed
+                || (commits >= COMMITS && busy_waits >= 2_000_000)
+        });
+        let (peak, left) = (peak.into_inner(), live_bytes() - before);
+        assert!(peak <= allowed, "{load:?} on {threads} threads took {peak} bytes");
+        assert!(left < 4 * MIB, "{load:?} on {threads} threads left {left} bytes");
+    }
+}
