@@ -2,6 +2,8 @@
 
 use hdrhistogram::Histogram;
 
+use crate::cases::Target;
+
 /// Returns nanoseconds, and may record single latencies as well.
 type Sample = Box<dyn FnMut(&mut Histogram<u64>) -> f64>;
 
@@ -52,8 +54,13 @@ pub const HEADER: &str = "\
 | Case | Contender | Median | Spread | p99 | p99.9 | Time over ours | Target |
 | --- | --- | ---: | ---: | ---: | ---: | ---: | --- |";
 
-/// Ours comes first, and the contender that `target` is set against second.
-pub fn print(case: &str, figures: &[Figure], target: Option<f64>) {
+pub fn best_rival(figures: &[Figure], target: Target) -> &Figure {
+    let rivals = figures.iter().filter(|figure| target.rivals.contains(&&*figure.name));
+    rivals.min_by(|a, b| a.median.total_cmp(&b.median)).expect("a target names no contender")
+}
+
+/// Ours comes first.
+pub fn print(case: &str, figures: &[Figure], target: Option<Target>) {
     for (row, Figure { name, median, spread, latencies }) in figures.iter().enumerate() {
         let case = if row == 0 { format!("`{case}`") } else { String::new() };
         let [p99, p999] = [0.99, 0.999].map(|quantile| match latencies.len() {
@@ -61,8 +68,9 @@ pub fn print(case: &str, figures: &[Figure], target: Option<f64>) {
             _ => duration(latencies.value_at_quantile(quantile) as f64),
         });
         let ratio = median / figures[0].median;
-        let verdict = target.filter(|_| row == 1).map_or(String::new(), |target| {
-            format!("{target}: {}", if ratio >= target { "met" } else { "missed" })
+        let target = target.filter(|&target| best_rival(figures, target).name == *name);
+        let verdict = target.map_or(String::new(), |Target { ratio: aim, .. }| {
+            format!("{aim}: {}", if ratio >= aim { "met" } else { "missed" })
         });
         let (median, spread) = (duration(*median), spread * 100.0);
         println!(

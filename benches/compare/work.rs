@@ -2,9 +2,9 @@
 
 use std::hint::black_box;
 use std::pin::Pin;
-use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::{Arc, Barrier};
 use std::task::Context;
 use std::thread;
 use std::time::{Duration, Instant};
@@ -20,6 +20,12 @@ fn nanos_each(start: Instant, count: u64) -> f64 {
     start.elapsed().as_nanos() as f64 / count as f64
 }
 
+/// For workloads that time replies or waits alone. Each reply is still checked against the end.
+fn with_endless_wal<C: Contender>(cluster: (C, Vec<C::Sender>)) -> (C, Vec<C::Sender>) {
+    cluster.0.advance_wal_end(u64::MAX);
+    cluster
+}
+
 #[derive(Clone, Copy)]
 pub enum Pace {
     /// Each reply passes all the others, so each advances the watermark.
@@ -29,11 +35,8 @@ pub enum Pace {
 }
 
 /// Time for each reply, with nobody waiting. The watermark ends `behind` the last position.
-pub fn decide_with<C: Contender>(
-    (server, mut senders): (C, Vec<C::Sender>),
-    pace: Pace,
-    behind: u64,
-) -> Entry {
+pub fn decide_with<C: Contender>(cluster: (C, Vec<C::Sender>), pace: Pace, behind: u64) -> Entry {
+    let (server, mut senders) = with_endless_wal(cluster);
     let rounds = 20_000 / senders.len() as u64;
     let mut lsn = 0;
     Entry::new(C::NAME, move |_| {
@@ -59,7 +62,7 @@ pub fn decide<C: Contender>(shape: Shape, pace: Pace) -> Entry {
 /// Time for each reply, while two standbys of `ANY 2` of three reply as fast as they can.
 pub fn two_repliers<C: Contender>() -> Entry {
     const REPLIES: u64 = 100_000;
-    let (server, mut senders) = C::new(Shape::TWO_OF_THREE);
+    let (server, mut senders) = with_endless_wal(C::new(Shape::TWO_OF_THREE));
     let mut end = 0;
     Entry::new(C::NAME, move |_| {
         let (server, lsns, start) = (&server, end + 1..=end + REPLIES, Instant::now());
@@ -78,7 +81,7 @@ pub fn two_repliers<C: Contender>() -> Entry {
 /// Time for a wait that is already confirmed.
 pub fn confirmed<C: Blocking>() -> Entry {
     const WAITS: u64 = 500_000;
-    let (server, mut senders) = C::new(Shape::ONE);
+    let (server, mut senders) = with_endless_wal(C::new(Shape::ONE));
     server.reply(&mut senders[0], WAITS);
     Entry::new(C::NAME, move |_| {
         let start = Instant::now();
@@ -87,16 +90,52 @@ pub fn confirmed<C: Blocking>() -> Entry {
     })
 }
 
-/// Median time from just before a reply until the committer runs, 50 µs into its wait.
-pub fn wake<C: Blocking>() -> Entry {
-    Entry::new(C::NAME, |latencies| {
+/// Time for a commit from end to end on one thread: new WAL, a wait, six replies and the wake-up.
+///
+/// As PostgreSQL's do, each standby reports the write and then the flush, with apply one behind.
+pub fn whole_commit<C: Awaiting>() -> Entry {
+    const COMMITS: u64 = 5000;
+    let (server, mut senders) = C::new(Shape::TWO_OF_THREE);
+    let (mut lsn, mut woken) = (1, Vec::new());
+    Entry::new(C::NAME, move |_| {
+        let (start, waker) = (Instant::now(), executor::waker(0));
+        for _ in 0..COMMITS {
+            let previous = lsn;
+            lsn = black_box(lsn + 1);
+            server.advance_wal_end(lsn);
+            let mut wait = server.wait(lsn);
+            let mut poll = || Pin::new(&mut wait).poll(&mut Context::from_waker(&waker));
+            assert!(poll().is_pending(), "{} released early", C::NAME);
+            for flush in [previous, lsn] {
+                senders.iter_mut().for_each(|sender| server.report(sender, [lsn, flush, previous]));
+                executor::take_woken(&mut woken);
+                assert_eq!(woken.len(), usize::from(flush == lsn), "{}", C::NAME);
+            }
+            assert!(poll().is_ready(), "{} stranded a waiter", C::NAME);
+        }
+        nanos_each(start, COMMITS)
+    })
+}
+
+/// Median time from just before a reply until the committer runs, 50 µs into its wait, while
+/// `others` stay parked for a later position.
+pub fn wake<C: Blocking>(others: usize) -> Entry {
+    Entry::new(C::NAME, move |latencies| {
         const WAKES: u64 = 400;
         let (server, mut senders) = C::new(Shape::ONE);
-        let waiting_for = CachePadded::new(AtomicU64::new(0));
+        let (waiting_for, started) =
+            (CachePadded::new(AtomicU64::new(0)), Barrier::new(others + 1));
         let mut round = Histogram::<u64>::new(3).unwrap();
         thread::scope(|scope| {
+            for _ in 0..others {
+                scope.spawn(|| (started.wait(), server.block(WAKES + 1)));
+            }
+            started.wait();
+            // Time for them to park.
+            thread::sleep(Duration::from_micros(50) * others as u32);
             let committer = scope.spawn(|| {
                 let commit = |lsn| {
+                    server.advance_wal_end(lsn);
                     waiting_for.store(lsn, Release);
                     server.block(lsn);
                     Instant::now()
@@ -118,19 +157,32 @@ pub fn wake<C: Blocking>() -> Entry {
                 let latency = woken.checked_duration_since(replied).expect("released early");
                 round += latency.as_nanos() as u64;
             }
+            server.advance_wal_end(WAKES + 1);
+            server.reply(&mut senders[0], WAKES + 1);
         });
         *latencies += &round;
         round.value_at_quantile(0.5) as f64
     })
 }
 
+#[derive(Clone, Copy, PartialEq)]
+pub enum Arrival {
+    InOrder,
+    Shuffled,
+    /// In order, each after advancing the end of WAL to its position.
+    WithNewWal,
+}
+
 /// Time for each waiter: `waiters` start and are polled, then replies release eight at a time.
-pub fn waiters<C: Awaiting>(waiters: usize, shuffled: bool, at_least: usize) -> Entry {
+pub fn waiters<C: Awaiting>(waiters: usize, arrival: Arrival, at_least: usize) -> Entry {
     let mut arrivals: Vec<usize> = (0..waiters).collect();
-    if shuffled {
+    if arrival == Arrival::Shuffled {
         fastrand::Rng::with_seed(1).shuffle(&mut arrivals);
     }
     let (server, mut senders) = C::new(Shape::ONE);
+    if arrival != Arrival::WithNewWal {
+        server.advance_wal_end(u64::MAX);
+    }
     let (mut base, mut woken) = (0, Vec::new());
     Entry::new(C::NAME, move |_| {
         let mut tasks: Vec<_> = arrivals.iter().map(|_| None).collect();
@@ -141,7 +193,11 @@ pub fn waiters<C: Awaiting>(waiters: usize, shuffled: bool, at_least: usize) -> 
         let (waves, start) = (at_least.div_ceil(waiters), Instant::now());
         for _ in 0..waves {
             for &index in &arrivals {
-                tasks[index] = Some(server.wait(base + index as u64 + 1));
+                let lsn = base + index as u64 + 1;
+                if arrival == Arrival::WithNewWal {
+                    server.advance_wal_end(lsn);
+                }
+                tasks[index] = Some(server.wait(lsn));
                 assert!(!poll(&mut tasks[index], index), "{} released early", C::NAME);
             }
             let mut released = 0;
@@ -174,7 +230,9 @@ pub fn on_tokio<C: Awaiting>(runtime: Arc<tokio::runtime::Runtime>) -> Entry {
             let shared = Arc::clone(&shared);
             runtime.spawn(async move {
                 for _ in 0..COMMITS / TASKS {
-                    shared.0.wait(shared.1.fetch_add(1, Relaxed) + 1).await;
+                    let lsn = shared.1.fetch_add(1, Relaxed) + 1;
+                    shared.0.advance_wal_end(lsn);
+                    shared.0.wait(lsn).await;
                 }
             })
         };
@@ -184,6 +242,8 @@ pub fn on_tokio<C: Awaiting>(runtime: Arc<tokio::runtime::Runtime>) -> Entry {
             match shared.1.load(Relaxed).min(replied + 8) {
                 lsn if lsn == replied => thread::yield_now(),
                 lsn => {
+                    // The task that wrote this may not have published it yet.
+                    shared.0.advance_wal_end(lsn);
                     shared.0.reply(&mut senders[0], lsn);
                     replied = lsn;
                 }
@@ -203,6 +263,7 @@ pub fn commits<C: Blocking>() -> Entry {
             let mut waited = Histogram::<u64>::new_with_bounds(1, 1 << 34, 2).unwrap();
             while !stop.load(Relaxed) {
                 let (lsn, start) = (wal_end.fetch_add(1, Relaxed) + 1, Instant::now());
+                server.advance_wal_end(lsn);
                 server.block(lsn);
                 assert!(server.flushed() >= lsn, "{} released early", C::NAME);
                 waited.saturating_record(start.elapsed().as_nanos() as u64);
@@ -214,11 +275,14 @@ pub fn commits<C: Blocking>() -> Entry {
             let (first, start) = (wal_end.load(Relaxed), Instant::now());
             while start.elapsed() < Duration::from_millis(200) {
                 let sent = wal_end.load(Relaxed);
+                // The thread that wrote this may not have published it yet.
+                server.advance_wal_end(sent);
                 thread::sleep(Duration::from_micros(100));
                 senders.iter_mut().for_each(|sender| server.reply(sender, sent));
             }
             let each = nanos_each(start, wal_end.load(Relaxed) - first);
             stop.store(true, Relaxed);
+            server.advance_wal_end(u64::MAX);
             senders.iter_mut().for_each(|sender| server.reply(sender, u64::MAX));
             committers.into_iter().for_each(|thread| *latencies += thread.join().unwrap());
             each
@@ -234,7 +298,7 @@ pub fn idle_cpu<C: Blocking>() -> Option<Duration> {
         let statistics = std::fs::read_to_string("/proc/thread-self/schedstat").ok()?;
         statistics.split(' ').next()?.parse().ok().map(Duration::from_nanos)
     };
-    let (server, mut senders) = C::new(Shape::ONE);
+    let (server, mut senders) = with_endless_wal(C::new(Shape::ONE));
     thread::scope(|scope| {
         scope.spawn(|| {
             thread::sleep(Duration::from_millis(500));

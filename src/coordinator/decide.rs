@@ -22,17 +22,18 @@
 //! Of two events that race, each stores before it copies, so the slots' mutexes make at least one
 //! see both. A scan that fails step 4 is made again, until it or a later one succeeds.
 
-use std::cell::RefCell;
 use std::sync::Arc;
 
 use super::Shared;
 use super::roster_cache::RosterCache;
-use crate::level::Positions;
-use crate::policy::{Tally, Voter};
+use super::spare_tally;
+use crate::level::{Level, Positions};
+use crate::lsn::Lsn;
+use crate::policy::{NeedsTally, Voter, lowest_of_enough};
 use crate::snapshot::SyncRepStandbyData;
 use crate::sync::{AtomicU64, Ordering};
 use crate::wait::MarkSet;
-use crate::walsnd::Roster;
+use crate::walsnd::{Roster, WalSndArray};
 
 #[derive(Debug)]
 pub(super) struct Changes {
@@ -65,26 +66,48 @@ pub(super) struct Basis<'a> {
 pub(super) struct Overtaken;
 
 impl Shared {
-    /// Step 1, for a connection whose slot held `before`, and then all the other steps.
-    #[inline]
-    pub(super) fn store_and_decide(
+    /// All five steps, for a reply. `me` is what the sender's slot holds.
+    #[inline(always)]
+    pub(super) fn reply(
         &self,
-        before: &SyncRepStandbyData,
-        me: &SyncRepStandbyData,
+        me: &mut SyncRepStandbyData,
+        positions: Positions,
         cache: &mut RosterCache,
     ) {
-        self.slots.store(me);
-        if is_change(before, me) {
-            return self.decide_after_own_change(me, cache);
+        if !me.is_candidate() || me.positions.level_beyond(&positions).is_some() {
+            return self.unusual_reply(me, Level::ALL.map(|level| positions.get(level)), cache);
         }
+        me.positions = positions;
+        self.slots.store_positions(me.slot, positions);
         let by_hints = self.try_decide_by_hints(me, cache);
         self.queue.release(by_hints.unwrap_or_else(|| self.decide_after_reply(me, cache)));
     }
 
-    #[cold]
-    fn decide_after_own_change(&self, me: &SyncRepStandbyData, cache: &mut RosterCache) {
+    #[inline(never)]
+    fn unusual_reply(
+        &self,
+        me: &mut SyncRepStandbyData,
+        [w, f, a]: [Lsn; 3],
+        cache: &mut RosterCache,
+    ) {
+        let positions = Positions::new(w, f, a);
+        self.update(me, SyncRepStandbyData { positions, has_replied: true, ..*me }, cache);
+    }
+
+    /// All five steps, for anything else that a sender does to its slot.
+    pub(super) fn update(
+        &self,
+        me: &mut SyncRepStandbyData,
+        new: SyncRepStandbyData,
+        cache: &mut RosterCache,
+    ) {
+        let before = std::mem::replace(me, new);
+        self.slots.store(me);
+        let is_change = before.is_candidate()
+            || before.disqualification() != me.disqualification()
+            || before.has_replied != me.has_replied;
         // A policy that lists us later scans our slot itself.
-        if cache.with_current(&self.roster, me.connection, |_| ()).is_some() {
+        if is_change && cache.with_current(&self.roster, me.connection, |_| ()).is_some() {
             self.queue.release(self.decide_after_change());
             self.report_changes();
         }
@@ -128,7 +151,7 @@ impl Shared {
         basis: Basis<'_>,
         me: Option<&SyncRepStandbyData>,
     ) -> Result<MarkSet, Overtaken> {
-        let decision = self.scan(basis, me, |_| true)?;
+        let decision = self.validate(basis, self.copier(basis, me, |_: &Voter| true).tally())?;
         let establishes = self.establishes(basis, decision)?;
         let mut raised = self.raise(decision);
         if establishes {
@@ -142,23 +165,45 @@ impl Shared {
         Ok(raised)
     }
 
-    /// Steps 2 to 4. `me` is what the caller's own slot holds, which only the caller can change.
+    /// Steps 2 to 5, but for the waiters, copying only the slots that `is_worth_copying` where the
+    /// policy allows that.
     #[inline(always)]
-    pub(super) fn scan(
+    pub(super) fn try_decide_in_part(
         &self,
         basis: Basis<'_>,
-        me: Option<&SyncRepStandbyData>,
+        me: &SyncRepStandbyData,
+        is_worth_copying: impl Fn(&Voter) -> bool + Copy,
+    ) -> Result<MarkSet, Overtaken> {
+        let copier = self.copier(basis, Some(me), is_worth_copying);
+        match lowest_of_enough(
+            &basis.roster.voters,
+            #[inline(always)]
+            |voter| copier.copy(voter),
+        ) {
+            Ok(decision) => Ok(self.raise(self.validate(basis, decision)?)),
+            Err(NeedsTally) => self.try_decide_in_part_by_tally(basis, me, is_worth_copying),
+        }
+    }
+
+    #[inline(never)]
+    fn try_decide_in_part_by_tally(
+        &self,
+        basis: Basis<'_>,
+        me: &SyncRepStandbyData,
         is_worth_copying: impl Fn(&Voter) -> bool,
-    ) -> Result<Option<Positions>, Overtaken> {
-        // Under FIRST, leaving a standby out would give its seat to the next in line.
-        let may_leave_out = basis.roster.is_monotone();
-        let copy = |voter: &Voter| match me {
-            Some(me) if me.connection == voter.connection => Some(*me),
-            _ if may_leave_out && !is_worth_copying(voter) => None,
-            _ => self.slots.snapshot(voter.slot, voter.connection),
-        };
-        let decision = with_tally(|tally| tally.decide(&basis.roster.voters, &copy));
-        self.validate(basis, decision)
+    ) -> Result<MarkSet, Overtaken> {
+        let decision = self.copier(basis, Some(me), is_worth_copying).tally();
+        Ok(self.raise(self.validate(basis, decision)?))
+    }
+
+    #[inline(always)]
+    fn copier<'a, F>(
+        &'a self,
+        basis: Basis<'a>,
+        me: Option<&'a SyncRepStandbyData>,
+        is_worth_copying: F,
+    ) -> Copier<'a, F> {
+        Copier { slots: &self.slots, roster: basis.roster, me, is_worth_copying }
     }
 
     /// Step 4. If the scan copied a reply that was made after some call had returned, that slot's
@@ -181,31 +226,41 @@ impl Shared {
     /// Step 5, but for the waiters.
     #[inline(always)]
     pub(super) fn raise(&self, decision: Option<Positions>) -> MarkSet {
-        decision.map_or(MarkSet::NONE, |decision| self.queue.marks.raise_watermarks(decision))
+        match decision {
+            Some(decision) => self.queue.marks.raise_watermarks(decision),
+            None => MarkSet::NONE,
+        }
     }
 }
 
-/// Whether a slot's new contents could make a decision on the old ones too high.
-#[inline]
-fn is_change(before: &SyncRepStandbyData, now: &SyncRepStandbyData) -> bool {
-    before.disqualification() != now.disqualification()
-        || before.positions.level_beyond(&now.positions).is_some()
-        || before.has_replied != now.has_replied
+/// Step 2.
+struct Copier<'a, F> {
+    slots: &'a WalSndArray,
+    me: Option<&'a SyncRepStandbyData>,
+    roster: &'a Roster,
+    is_worth_copying: F,
 }
 
-/// Lends this thread's working memory, which keeps nothing between decisions but its room.
-///
-/// One for each sender would take memory by the square of their number.
-#[inline(always)]
-fn with_tally<R>(decide: impl Fn(&mut Tally) -> R) -> R {
-    thread_local!(static SPARE: RefCell<Tally> = const { RefCell::new(Tally::new()) });
-    // It is gone if a sender is dropped by the destructor of another thread-local, and in use if
-    // loom is running several threads on this one.
-    let lent = SPARE.try_with(|spare| Some(decide(&mut *spare.try_borrow_mut().ok()?)));
-    lent.ok().flatten().unwrap_or_else(|| with_new_tally(decide))
-}
+impl<F: Fn(&Voter) -> bool> Copier<'_, F> {
+    #[inline(always)]
+    fn tally(&self) -> Option<Positions> {
+        let mut tally = spare_tally::take();
+        let decision = tally.decide(
+            &self.roster.voters,
+            #[inline(always)]
+            |voter| self.copy(voter),
+        );
+        spare_tally::put_back(tally);
+        decision
+    }
 
-#[cold]
-fn with_new_tally<R>(decide: impl Fn(&mut Tally) -> R) -> R {
-    decide(&mut Tally::new())
+    #[inline(always)]
+    fn copy(&self, voter: &Voter) -> Option<SyncRepStandbyData> {
+        match self.me {
+            Some(me) if me.slot == voter.slot => Some(*me),
+            // Under FIRST, leaving a standby out would give its seat to the next in line.
+            _ if self.roster.is_monotone && !(self.is_worth_copying)(voter) => None,
+            _ => self.slots.snapshot(voter.slot, voter.connection),
+        }
+    }
 }

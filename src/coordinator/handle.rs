@@ -53,13 +53,15 @@ impl SenderHandle {
             tracing::warn!(name = ?self.name(), %error, "reply refused");
             return Err(error);
         }
-        self.store(SyncRepStandbyData { positions, has_replied: true, ..self.data });
+        let [write, flush, apply] = Level::ALL.map(|level| positions.get(level));
+        self.store_reply(write, flush, apply);
         Ok(())
     }
 
-    fn store(&mut self, data: SyncRepStandbyData) {
-        let before = std::mem::replace(&mut self.data, data);
-        self.rep.shared.store_and_decide(&before, &self.data, &mut self.roster);
+    /// The positions come in registers: passing them through memory costs as much as a mutex does.
+    fn store_reply(&mut self, write: Lsn, flush: Lsn, apply: Lsn) {
+        let positions = Positions::new(write, flush, apply);
+        self.rep.shared.reply(&mut self.data, positions, &mut self.roster);
     }
 
     /// Changes the sender's state. A reply made during catch-up counts once it is streaming.
@@ -80,7 +82,7 @@ impl SenderHandle {
 
     fn update(&mut self, data: SyncRepStandbyData) {
         if data != self.data {
-            self.store(data);
+            self.rep.shared.update(&mut self.data, data, &mut self.roster);
         }
     }
 

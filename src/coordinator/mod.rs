@@ -9,6 +9,7 @@ mod handle;
 mod hints;
 mod roster_cache;
 mod shared;
+mod spare_tally;
 mod status;
 mod wait;
 

@@ -32,7 +32,7 @@ impl RosterCache {
             Some(cached) if published.is_current(&cached.roster) => cached,
             _ => self.fetch(published, me),
         };
-        let result = lists_me.then(|| with(roster));
+        let result = if *lists_me { Some(with(roster)) } else { None };
         if roster.voters.all().len() > KEPT_VOTERS {
             self.0 = None;
         }

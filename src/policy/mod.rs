@@ -22,7 +22,7 @@ pub use self::lint::Lint;
 pub use self::promotion::{PromotionRefused, choose_promotion};
 pub(crate) use self::role::Role;
 pub use self::role::SyncState;
-pub(crate) use self::tally::Tally;
+pub(crate) use self::tally::{NeedsTally, Tally, lowest_of_enough};
 pub(crate) use self::tree::{Listing, Tree};
 pub(crate) use self::voters::{Voter, Voters};
 use crate::level::Positions;
@@ -98,8 +98,7 @@ impl Policy {
     /// # Ok::<(), syncrep::ParsePolicyError>(())
     /// ```
     pub fn decide(&self, snapshots: &Snapshots) -> Option<Positions> {
-        let voters = Voters::among(self, snapshots);
-        Tally::new().decide(&voters, |voter| Some(snapshots.at(voter.slot).1))
+        Tally::of(&Voters::among(self, snapshots), snapshots).1
     }
 
     /// The priority and `sync_state` of each snapshot.

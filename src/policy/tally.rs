@@ -37,44 +37,9 @@ impl Tally {
 
     /// The positions that the policy confirms, or `None` if there are too few votes.
     ///
-    /// `copy` is asked at most once for each voter's snapshot. Nothing else has a say.
+    /// `copy` is asked once for each voter's snapshot. Nothing else has a say.
     #[inline(always)]
     pub(crate) fn decide(
-        &mut self,
-        voters: &Voters,
-        copy: impl FnMut(&Voter) -> Option<SyncRepStandbyData>,
-    ) -> Option<Positions> {
-        match voters.flat {
-            Some((method, count)) => self.decide_flat(voters, method, count, copy),
-            None => self.decide_by_groups(voters, copy),
-        }
-    }
-
-    /// The common case, in which each candidate is one vote in the only group.
-    #[inline(always)]
-    fn decide_flat(
-        &mut self,
-        voters: &Voters,
-        method: Method,
-        count: usize,
-        mut copy: impl FnMut(&Voter) -> Option<SyncRepStandbyData>,
-    ) -> Option<Positions> {
-        let (ballot, mut lowest) = (&mut self.ballot.votes, Positions::MAX);
-        ballot.clear();
-        for voter in voters.all() {
-            let Some(vote) = vote_of(voter, copy(voter)) else { continue };
-            ballot.push(vote);
-            lowest = lowest.min(vote.positions);
-            if method == Method::First && ballot.len() == count {
-                break;
-            }
-        }
-        if ballot.len() == count { Some(lowest) } else { nth_highest(ballot, count) }
-    }
-
-    /// Unlike [`Self::decide`], this always leaves the tally ready for [`Self::ballot`].
-    #[inline(never)]
-    fn decide_by_groups(
         &mut self,
         voters: &Voters,
         mut copy: impl FnMut(&Voter) -> Option<SyncRepStandbyData>,
@@ -86,48 +51,77 @@ impl Tally {
         self.cast_by.clear();
         self.cast_by.resize(tree.listings(), 0..0);
 
-        for of_one_name in voters.all().chunk_by(|a, b| a.listing == b.listing) {
-            let start = self.cast.votes.len();
-            for voter in of_one_name {
-                if let Some(vote) = vote_of(voter, copy(voter)) {
-                    self.cast.add(vote, start);
-                }
-            }
-            self.cast_by[Source::from(of_one_name[0].listing).index()] =
-                start..self.cast.votes.len();
+        for voter in voters.all() {
+            let Some(vote) = vote_of(voter, copy(voter)) else { continue };
+            // The voters of one name are side by side, and so their votes are too.
+            let range = &mut self.cast_by[Source::from(voter.listing).index()];
+            let start = if range.end == 0 { self.cast.votes.len() } else { range.start };
+            self.cast.add(vote, start);
+            *range = start..self.cast.votes.len();
         }
 
         let mut decision = None;
         for (group, identity) in (0..tree.groups.len()).zip(voters.identities()..) {
-            decision = self.decide_group(tree, group);
+            decision = self.decide_group(voters, group);
             let start = self.cast.votes.len();
-            self.cast.votes.extend(decision.map(|positions| Vote { identity, rank: 0, positions }));
+            if let Some(positions) = decision {
+                self.cast.votes.push(Vote { identity, rank: 0, positions });
+            }
             self.cast_by.push(start..self.cast.votes.len());
         }
         decision
     }
 
-    fn decide_group(&mut self, tree: &Tree, index: usize) -> Option<Positions> {
+    #[inline(always)]
+    fn decide_group(&mut self, voters: &Voters, index: usize) -> Option<Positions> {
+        let tree = voters.policy().tree();
+        let (Group { method, count, .. }, sources) = (&tree.groups[index], tree.sources(index));
+        // The first two need no ballot, since no identity could make a difference to them.
+        match method {
+            Method::Any if *count == 1 => {
+                let mut highest = None;
+                for &source in sources {
+                    for vote in self.cast_by(source) {
+                        highest = Some(vote.positions.max(highest.unwrap_or_default()));
+                    }
+                }
+                highest
+            }
+            Method::All if *count == sources.len() && !voters.share_identities() => {
+                self.lowest_member(sources)
+            }
+            _ => self.decide_by_ballot(tree, index),
+        }
+    }
+
+    #[inline(never)]
+    fn decide_by_ballot(&mut self, tree: &Tree, index: usize) -> Option<Positions> {
         let Group { method, count, .. } = tree.groups[index];
         self.ballot(tree, index);
         match method {
             Method::Any => nth_highest(&mut self.ballot.votes, count),
             Method::First => positions(self.ballot.votes.get(..count)?).reduce(Positions::min),
             Method::All => {
-                let mut decision = nth_highest(&mut self.ballot.votes, count)?;
-                for &source in tree.sources(index) {
-                    let best = positions(self.cast_by(source)).reduce(Positions::max)?;
-                    decision = decision.min(best);
-                }
-                Some(decision)
+                let each_member = self.lowest_member(tree.sources(index))?;
+                Some(each_member.min(nth_highest(&mut self.ballot.votes, count)?))
             }
         }
+    }
+
+    /// What every member has, each at its best connection; `None` if one of them is absent.
+    #[inline(always)]
+    fn lowest_member(&self, sources: &[Source]) -> Option<Positions> {
+        let mut lowest = Positions::MAX;
+        for &source in sources {
+            lowest = lowest.min(positions(self.cast_by(source)).reduce(Positions::max)?);
+        }
+        Some(lowest)
     }
 
     /// The finished tally of `snapshots`, from which `voters` were taken, and its decision.
     pub(super) fn of(voters: &Voters, snapshots: &Snapshots) -> (Self, Option<Positions>) {
         let mut tally = Self::new();
-        let decision = tally.decide_by_groups(voters, |voter| Some(snapshots.at(voter.slot).1));
+        let decision = tally.decide(voters, |voter| Some(snapshots.at(voter.slot).1));
         (tally, decision)
     }
 
@@ -147,6 +141,29 @@ impl Tally {
     fn cast_by(&self, source: Source) -> &[Vote] {
         &self.cast.votes[self.cast_by[source.index()].clone()]
     }
+}
+
+/// A flat `ANY n` has more than n votes, or the policy is not flat: it takes a [`Tally`].
+pub(crate) struct NeedsTally;
+
+/// [`Tally::decide`] for the usual reply, without working memory. With exactly n votes under `ANY n`,
+/// or the first n under `FIRST n`, the decision is the lowest of them.
+#[inline(always)]
+pub(crate) fn lowest_of_enough(
+    voters: &Voters,
+    mut copy: impl FnMut(&Voter) -> Option<SyncRepStandbyData>,
+) -> Result<Option<Positions>, NeedsTally> {
+    let (method, mut needed) = voters.flat.ok_or(NeedsTally)?;
+    let mut lowest = Positions::MAX;
+    for voter in voters.all() {
+        let Some(vote) = vote_of(voter, copy(voter)) else { continue };
+        needed = needed.checked_sub(1).ok_or(NeedsTally)?;
+        lowest = lowest.min(vote.positions);
+        if needed == 0 && method == Method::First {
+            break;
+        }
+    }
+    Ok((needed == 0).then_some(lowest))
 }
 
 #[inline(always)]
@@ -210,19 +227,13 @@ fn positions(votes: &[Vote]) -> impl Iterator<Item = Positions> {
 }
 
 /// At each level by itself. With votes at 30, 20 and 10, the second highest is 20.
-#[inline]
 fn nth_highest(votes: &mut [Vote], n: usize) -> Option<Positions> {
-    match votes.len().checked_sub(n)? {
-        0 => positions(votes).reduce(Positions::min),
-        _ if n == 1 => positions(votes).reduce(Positions::max),
-        surplus => Some(select(votes, surplus)),
+    let surplus = votes.len().checked_sub(n)?;
+    if surplus == 0 {
+        return positions(votes).reduce(Positions::min);
     }
-}
-
-#[inline(never)]
-fn select(votes: &mut [Vote], lower_votes: usize) -> Positions {
-    Positions::from_fn(|level| {
+    Some(Positions::from_fn(|level| {
         let at_level = |vote: &Vote| vote.positions.get(level);
-        at_level(votes.select_nth_unstable_by_key(lower_votes, at_level).1)
-    })
+        at_level(votes.select_nth_unstable_by_key(surplus, at_level).1)
+    }))
 }

@@ -76,6 +76,11 @@ impl Voters {
     }
 
     #[inline]
+    pub(super) fn share_identities(&self) -> bool {
+        (self.identities as usize) < self.voters.len()
+    }
+
+    #[inline]
     pub(super) fn identities(&self) -> u32 {
         self.identities
     }

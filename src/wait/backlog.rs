@@ -14,9 +14,9 @@ pub(super) struct Backlog<T> {
     /// Those that must all be looked at again.
     unsorted: Vec<Item<T>>,
     /// Arrivals since it last filled a quarter of its room.
-    roomy_arrivals: usize,
-    /// How many waits had been given up at the last sweep.
-    swept: u64,
+    arrivals: usize,
+    /// Of the waits that were ever given up, how many are known to be gone.
+    abandoned_freed: u64,
     /// How many duties have begun, which tells a thread that another has taken over from it.
     pub(super) duties: u64,
 }
@@ -33,8 +33,8 @@ impl<T> Backlog<T> {
             in_order: VecDeque::new(),
             stragglers: BinaryHeap::new(),
             unsorted: Vec::new(),
-            roomy_arrivals: 0,
-            swept: 0,
+            arrivals: 0,
+            abandoned_freed: 0,
             duties: 0,
         }
     }
@@ -51,21 +51,7 @@ impl<T> Backlog<T> {
             Some(last) if last.beyond > beyond => self.stragglers.push(item),
             _ => self.in_order.push_back(item),
         }
-        self.trim();
-    }
-
-    /// Gives back the room that a burst took, once as many waiters again have done without it.
-    /// Sooner, and a load that comes in waves would allocate on every wave.
-    #[inline]
-    fn trim(&mut self) {
-        let room = self.in_order.capacity() + self.stragglers.capacity();
-        if room <= 2 * SPARE_ROOM || self.len() > room / 4 {
-            self.roomy_arrivals = 0;
-        } else if self.roomy_arrivals < room {
-            self.roomy_arrivals += 1;
-        } else {
-            self.shrink();
-        }
+        self.arrivals += 1;
     }
 
     #[cold]
@@ -73,7 +59,7 @@ impl<T> Backlog<T> {
         let (in_order, stragglers) = (self.in_order.len(), self.stragglers.len());
         self.in_order.shrink_to(SPARE_ROOM.max(2 * in_order));
         self.stragglers.shrink_to(SPARE_ROOM.max(2 * stragglers));
-        self.roomy_arrivals = 0;
+        self.arrivals = 0;
     }
 
     #[inline]
@@ -92,12 +78,14 @@ impl<T> Backlog<T> {
         if !self.unsorted.is_empty() {
             return self.pop_unsorted();
         }
-        self.first().filter(|first| should_go(first.beyond, &first.entry))?;
-        let item = if self.in_order.front() > self.stragglers.peek() {
-            self.in_order.pop_front()
-        } else {
-            self.stragglers.pop()
-        };
+        let is_straggler_first = self.stragglers.peek() > self.in_order.front();
+        let first =
+            if is_straggler_first { self.stragglers.peek() } else { self.in_order.front() }?;
+        if !should_go(first.beyond, &first.entry) {
+            return None;
+        }
+        let item =
+            if is_straggler_first { self.stragglers.pop() } else { self.in_order.pop_front() };
         item.map(|item| item.entry)
     }
 
@@ -117,14 +105,29 @@ impl<T> Backlog<T> {
         self.unsorted.extend(std::mem::take(&mut self.in_order).into_iter().rev());
     }
 
-    /// Frees the waits that are over, given how many have ever been `abandoned`. Doing so only when
-    /// they may be half of all spreads the cost over them.
+    /// Gives back memory, given how many waits have ever been `abandoned`.
     #[inline]
-    pub(super) fn sweep_if_half_abandoned(&mut self, abandoned: u64, is_over: impl Fn(&T) -> bool) {
-        if abandoned - self.swept > self.len() as u64 / 2 {
-            self.swept = abandoned;
+    pub(super) fn tidy(&mut self, abandoned: u64, is_over: impl Fn(&T) -> bool) {
+        // The room that a burst took goes once as many waiters again have done without it. Sooner,
+        // and a load that comes in waves would allocate on every wave.
+        let room = self.in_order.capacity() + self.stragglers.capacity();
+        if room <= 2 * SPARE_ROOM || self.len() > room / 4 {
+            self.arrivals = 0;
+        } else if self.arrivals >= room {
+            self.shrink();
+        }
+        // Sweeping only when half may be dead spreads its cost over the waits that were given up.
+        if abandoned.saturating_sub(self.abandoned_freed) > self.len() as u64 / 2 {
+            self.abandoned_freed = abandoned;
             self.sweep(is_over);
         }
+        // A wait that was given up just before a sweep, and taken in after it, is counted twice.
+        self.abandoned_freed = self.abandoned_freed.min(abandoned);
+    }
+
+    #[inline]
+    pub(super) fn note_abandoned_freed(&mut self) {
+        self.abandoned_freed += 1;
     }
 
     #[cold]

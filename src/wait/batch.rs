@@ -26,7 +26,9 @@ impl Batch {
     /// Runs the wakers, in the order in which their waits were settled.
     #[inline]
     pub(super) fn wake(&mut self) {
-        self.0.drain(..).for_each(wake);
+        for waker in self.0.drain(..) {
+            wake(waker);
+        }
     }
 }
 

@@ -13,6 +13,13 @@ use crate::sync::{AtomicUsize, OnceBox, Ordering, thread_local};
 /// Shard 0 is for threads with few waits, and shard 1 for those while it is congested.
 const FIRST_BULK_SHARD: usize = 2;
 
+/// The threads that a shard is meant for.
+#[derive(Clone, Copy)]
+pub(super) enum Users {
+    Ordinary,
+    Bulk,
+}
+
 pub(super) struct Lane {
     first: OnceBox<Arc<Shard>>,
     /// Most lanes never need these.
@@ -116,13 +123,14 @@ impl Lane {
         }
     }
 
-    /// The shard of the threads with few waits comes first.
+    /// Those of ordinary threads come first.
     #[inline]
-    pub(super) fn for_each_shard<'a>(&'a self, mut visit: impl FnMut(&'a Shard)) {
-        self.first.get().into_iter().for_each(|shard| visit(shard));
-        if let Some(Others { shards, len, .. }) = self.others.get() {
-            let in_use = &shards[..len.load(Ordering::Relaxed)];
-            in_use.iter().filter_map(OnceBox::get).for_each(|shard| visit(shard));
+    pub(super) fn for_each_shard<'a>(&'a self, mut visit: impl FnMut(&'a Shard, Users)) {
+        self.first.get().into_iter().for_each(|shard| visit(shard, Users::Ordinary));
+        let Some(Others { shards, len, .. }) = self.others.get() else { return };
+        for (index, shard) in (1..).zip(&shards[..len.load(Ordering::Relaxed)]) {
+            let users = if index < FIRST_BULK_SHARD { Users::Ordinary } else { Users::Bulk };
+            shard.get().into_iter().for_each(|shard| visit(shard, users));
         }
     }
 }

@@ -134,6 +134,19 @@ impl Gate {
 #[derive(Debug, Default)]
 pub(crate) struct Era(OnceLock<Ending>);
 
+impl Era {
+    /// How a wait of this era ended. The era must no longer be current.
+    #[cold]
+    pub(super) fn outcome(&self, subject: Subject, beyond: u64) -> Outcome {
+        let ending = self.0.get().expect("an era is given its ending before it is replaced");
+        if ending.marks[subject.mark().index()] > beyond {
+            Outcome::Reached
+        } else {
+            ending.outcome
+        }
+    }
+}
+
 #[derive(Debug)]
 struct Ending {
     marks: [u64; Mark::ALL.len()],
@@ -141,46 +154,42 @@ struct Ending {
     outcome: Outcome,
 }
 
+/// What moves with every commit has a cache line to itself, so that reading the rest costs nothing.
 #[derive(Debug)]
 pub(crate) struct Marks {
-    decided: CachePadded<Decided>,
-    /// Apart from the rest, since the host's WAL writer moves it at its own pace.
+    watermarks: CachePadded<Watermarks>,
     wal_end: CachePadded<AtomicU64>,
-}
-
-#[derive(Debug)]
-struct Decided {
-    /// A watermark is the higher of its own cell and `all_levels`. So a decision that is the same at
-    /// every level takes one atomic write, not three.
-    by_level: [AtomicU64; 3],
-    all_levels: AtomicU64,
     established: AtomicU64,
     gate: AtomicU8,
     era: Published<Era>,
 }
 
+/// A watermark is the higher of its own cell and `all_levels`. So a decision that is the same at every
+/// level takes one atomic write, not three.
+#[derive(Debug)]
+struct Watermarks {
+    by_level: [AtomicU64; 3],
+    all_levels: AtomicU64,
+}
+
 impl Marks {
     pub(crate) fn new(is_policy_empty: bool, wal_end: u64) -> Self {
-        let decided = Decided {
-            by_level: std::array::from_fn(|_| AtomicU64::new(0)),
-            all_levels: AtomicU64::new(0),
+        let by_level = std::array::from_fn(|_| AtomicU64::new(0));
+        Self {
+            watermarks: CachePadded::new(Watermarks { by_level, all_levels: AtomicU64::new(0) }),
+            wal_end: CachePadded::new(AtomicU64::new(wal_end)),
             established: AtomicU64::new(0),
             gate: AtomicU8::new(Gate { is_closed: false, is_policy_empty }.to_bits()),
             era: Published::new(Arc::default()),
-        };
-        Self {
-            decided: CachePadded::new(decided),
-            wal_end: CachePadded::new(AtomicU64::new(wal_end)),
         }
     }
 
     #[inline]
     pub(crate) fn get(&self, mark: Mark) -> u64 {
+        let Watermarks { by_level, all_levels } = &*self.watermarks;
         match mark {
-            Mark::Confirmed(level) => {
-                load(&self.decided.by_level[level as usize]).max(load(&self.decided.all_levels))
-            }
-            Mark::Established => load(&self.decided.established),
+            Mark::Confirmed(level) => load(&by_level[level as usize]).max(load(all_levels)),
+            Mark::Established => load(&self.established),
             Mark::WalEnd => load(&self.wal_end),
         }
     }
@@ -193,19 +202,19 @@ impl Marks {
 
     #[inline]
     pub(crate) fn watermarks(&self) -> Positions {
-        let all_levels = load(&self.decided.all_levels);
-        Positions::from_fn(|l| load(&self.decided.by_level[l as usize]).max(all_levels).into())
+        let all_levels = load(&self.watermarks.all_levels);
+        Positions::from_fn(|l| load(&self.watermarks.by_level[l as usize]).max(all_levels).into())
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn raise_watermarks(&self, decision: Positions) -> MarkSet {
         let [write, flush, apply] = Level::ALL.map(|level| decision.get(level).get());
         if write == flush && flush == apply {
-            return MarkSet::WATERMARKS.only_if(raise(&self.decided.all_levels, flush));
+            return MarkSet::WATERMARKS.only_if(raise(&self.watermarks.all_levels, flush));
         }
-        let all_levels = load(&self.decided.all_levels);
+        let all_levels = load(&self.watermarks.all_levels);
         let raise_level = |level: Level, to| {
-            let is_raised = to > all_levels && raise(&self.decided.by_level[level as usize], to);
+            let is_raised = to > all_levels && raise(&self.watermarks.by_level[level as usize], to);
             MarkSet::from(Mark::Confirmed(level)).only_if(is_raised)
         };
         raise_level(Level::Write, write)
@@ -214,7 +223,7 @@ impl Marks {
     }
 
     pub(crate) fn raise_established(&self, version: u64) -> MarkSet {
-        MarkSet::from(Mark::Established).only_if(raise(&self.decided.established, version))
+        MarkSet::from(Mark::Established).only_if(raise(&self.established, version))
     }
 
     #[inline]
@@ -231,34 +240,34 @@ impl Marks {
     #[inline]
     pub(crate) fn gate(&self) -> Gate {
         // Acquire pairs with `set_gate`: to see the gate shut is to see the last watermarks.
-        Gate::from_bits(self.decided.gate.load(Ordering::Acquire))
+        Gate::from_bits(self.gate.load(Ordering::Acquire))
     }
 
     /// Changes the gate and ends the era. Calls must not overlap, and each must be followed by
     /// [`Queue::release_ended_eras`](super::Queue::release_ended_eras).
     pub(crate) fn set_gate(&self, gate: Gate) {
         // Release pairs with `gate`.
-        self.decided.gate.store(gate.to_bits(), Ordering::Release);
+        self.gate.store(gate.to_bits(), Ordering::Release);
         let outcome = if gate.is_closed { Outcome::Closed } else { Outcome::NotRequired };
         self.era()
             .0
             .get_or_init(|| Ending { marks: Mark::ALL.map(|mark| self.get(mark)), outcome });
-        self.decided.era.replace(Arc::default());
+        self.era.replace(Arc::default());
     }
 
     pub(crate) fn era(&self) -> Arc<Era> {
-        self.decided.era.load()
+        self.era.load()
     }
 
     #[inline]
     pub(crate) fn is_current(&self, era: &Arc<Era>) -> bool {
-        self.decided.era.is_current(era)
+        self.era.is_current(era)
     }
 
     /// How a wait that started now would end, if it would end at once.
     ///
     /// The mark must get *beyond* a position. Unlike "reach", that can be asked of the highest too.
-    #[inline]
+    #[inline(always)]
     pub(super) fn verdict_now(&self, subject: Subject, beyond: u64) -> Option<Outcome> {
         // The gate first, so that a confirmation from before it changed still wins.
         let gate = self.gate();
@@ -272,15 +281,11 @@ impl Marks {
     }
 
     /// How a wait that started in `era` ends, if it is over.
-    #[inline]
+    #[inline(always)]
     pub(super) fn verdict(&self, era: &Arc<Era>, subject: Subject, beyond: u64) -> Option<Outcome> {
         let verdict = self.verdict_now(subject, beyond);
         // The era last: if it has not ended yet, those marks were its own.
-        if self.is_current(era) {
-            return verdict;
-        }
-        let Ending { marks, outcome } = era.0.get()?;
-        Some(if marks[subject.mark().index()] > beyond { Outcome::Reached } else { *outcome })
+        if self.is_current(era) { verdict } else { Some(era.outcome(subject, beyond)) }
     }
 }
 

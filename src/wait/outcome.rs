@@ -82,6 +82,12 @@ impl Outcome {
         }
     }
 
+    /// Whether the waiter gave up, so that no mark will bring a pass to it.
+    #[inline]
+    pub(super) fn is_abandoned(self) -> bool {
+        matches!(self, Self::TimedOut | Self::Cancelled)
+    }
+
     #[inline]
     pub(crate) fn into_result<T>(self, proof: T) -> Result<T, Unconfirmed> {
         match self {

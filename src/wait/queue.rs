@@ -6,8 +6,8 @@ use std::sync::{Arc, Weak};
 use smallvec::SmallVec;
 
 use super::counters::{EndedAtOnce, WaitCounts};
-use super::lane::Lane;
-use super::marks::{MarkSet, Marks, Subject};
+use super::lane::{Lane, Users};
+use super::marks::{Mark, MarkSet, Marks, Subject};
 use super::outcome::Outcome;
 use super::shard::{Duty, Shard};
 use super::sizes::SHARDS;
@@ -43,6 +43,20 @@ impl Queue {
     /// It runs no waker, and does no work for other waits.
     #[inline(never)]
     pub(crate) fn start(&self, subject: Subject, beyond: u64) -> Result<Ticket, Outcome> {
+        match subject {
+            // A copy for commits alone is spared looking at the kind of mark at every step.
+            Subject::Commit(level) => self.start_inline(Subject::Commit(level), beyond),
+            Subject::Watch(mark) => self.start_watch(mark, beyond),
+        }
+    }
+
+    #[inline(never)]
+    fn start_watch(&self, mark: Mark, beyond: u64) -> Result<Ticket, Outcome> {
+        self.start_inline(Subject::Watch(mark), beyond)
+    }
+
+    #[inline(always)]
+    fn start_inline(&self, subject: Subject, beyond: u64) -> Result<Ticket, Outcome> {
         let marks = &*self.marks;
         loop {
             if let Some(outcome) = marks.verdict_now(subject, beyond) {
@@ -100,19 +114,21 @@ impl Queue {
         // Waits are counted as they are taken in. If a pass is under way, that one will do.
         self.serve(1 << lane, Duty::LOOK, |shard| !shard.is_being_worked_on());
         let mut counts = self.ended_at_once[level as usize].read();
-        self.lanes[lane].for_each_shard(|shard| shard.counters.add_to(&mut counts));
+        self.lanes[lane].for_each_shard(|shard, _| shard.counters.add_to(&mut counts));
         counts
     }
 
-    /// Gives the shards a pass each in turn, so that a short one is not held up by a long one.
+    /// Ordinary threads are served first. The others get a pass each in turn, so that a short
+    /// backlog is not held up by a long one.
     #[inline(never)]
     fn serve(&self, mut lanes: u8, duty: Duty, needs_it: impl Fn(&Shard) -> bool) {
         let mut unfinished = SmallVec::<[_; SHARDS]>::new();
         while lanes != 0 {
-            self.lanes[lanes.trailing_zeros() as usize].for_each_shard(|shard| {
-                if let Some(rest) = needs_it(shard).then(|| shard.take_turn(duty)).flatten() {
-                    unfinished.push((shard, rest));
-                }
+            let lane = &self.lanes[lanes.trailing_zeros() as usize];
+            lane.for_each_shard(|shard, users| match users {
+                _ if !needs_it(shard) => {}
+                Users::Ordinary => shard.fulfil(duty),
+                Users::Bulk => unfinished.extend(shard.take_turn(duty).map(|rest| (shard, rest))),
             });
             lanes &= lanes - 1;
         }

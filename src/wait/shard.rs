@@ -158,45 +158,61 @@ impl Shard {
     ) -> bool {
         let mark = self.marks.get(self.subject.mark());
         let is_over = |entry: &Entry| entry.waiter().outcome().is_some();
-        for _ in 0..PASS_STEPS {
-            if let Some(entry) = backlog.pop_if(|beyond, entry| beyond < mark || is_over(entry)) {
-                self.end_or_keep(entry, backlog, batch);
-            } else if let Some(arrival) = reader.next() {
-                self.counters.taken_in(arrival.cells());
-                match arrival {
-                    Arrival::Cell(entry) if entry.waiter().is_published_or_skip() => {
-                        self.end_or_keep(entry, backlog, batch);
-                    }
-                    Arrival::Cell(_) | Arrival::Deserted => {}
-                }
-            } else {
-                backlog.sweep_if_half_abandoned(self.counters.abandoned(), is_over);
-                let lowest = backlog.lowest();
-                self.counters.set_oldest(lowest);
-                let lowest = lowest.map_or(u64::MAX, |beyond| beyond.min(u64::MAX - 1));
-                self.lowest.store(lowest, Ordering::Relaxed);
-                if self.marks.gate().is_closed {
-                    reader.let_go();
-                }
-                return true;
+        let mut steps = PASS_STEPS;
+        while let Some(entry) = backlog.pop_if(|beyond, entry| beyond < mark || is_over(entry)) {
+            self.end_or_keep(entry, mark, backlog, batch);
+            steps -= 1;
+            if steps == 0 {
+                return false;
             }
         }
-        false
+        while let Some(arrival) = reader.next() {
+            self.counters.taken_in(arrival.cells());
+            match arrival {
+                Arrival::Cell(entry) if entry.waiter().is_published_or_skip() => {
+                    self.end_or_keep(entry, mark, backlog, batch);
+                }
+                Arrival::Cell(_) | Arrival::Deserted => {}
+            }
+            steps -= 1;
+            if steps == 0 {
+                return false;
+            }
+        }
+
+        backlog.tidy(self.counters.abandoned(), is_over);
+        let lowest = backlog.lowest();
+        self.counters.set_oldest(lowest);
+        let lowest = lowest.map_or(u64::MAX, |beyond| beyond.min(u64::MAX - 1));
+        self.lowest.store(lowest, Ordering::Relaxed);
+        if self.marks.gate().is_closed {
+            reader.let_go();
+        }
+        true
     }
 
-    #[inline]
-    fn end_or_keep(&self, entry: Entry, backlog: &mut Backlog<Entry>, batch: &mut Batch) {
-        let waiter = entry.waiter();
-        if waiter.outcome().is_some() {
-            return;
-        }
-        let Some(outcome) = self.marks.verdict(&entry.header().era, self.subject, waiter.beyond())
-        else {
-            return backlog.push(waiter.beyond(), entry);
+    /// `mark` is where the subject's mark stood when this pass began.
+    #[inline(always)]
+    fn end_or_keep(
+        &self,
+        entry: Entry,
+        mark: u64,
+        backlog: &mut Backlog<Entry>,
+        batch: &mut Batch,
+    ) {
+        let (waiter, era) = (entry.waiter(), &entry.header().era);
+        let outcome = match waiter.outcome() {
+            Some(outcome) if outcome.is_abandoned() => return backlog.note_abandoned_freed(),
+            Some(_) => return,
+            None if !self.marks.is_current(era) => era.outcome(self.subject, waiter.beyond()),
+            None if waiter.beyond() < mark => Outcome::Reached,
+            None => return backlog.push(waiter.beyond(), entry),
         };
         if let Ok(waker) = waiter.settle(outcome) {
             self.counters.ended_by_pass(outcome);
-            waker.into_iter().for_each(|waker| batch.push(waker));
+            if let Some(waker) = waker {
+                batch.push(waker);
+            }
         }
     }
 }

@@ -68,9 +68,18 @@ impl Ticket {
     }
 
     /// Ends the wait, unless it is over.
-    #[inline(never)]
+    #[inline]
     pub(crate) fn cancel(self) -> Outcome {
-        self.0.waiter().outcome().unwrap_or_else(|| give_up(&self.0, Outcome::Cancelled, drop))
+        match self.0.waiter().outcome() {
+            Some(outcome) => outcome,
+            None => self.cancel_pending(),
+        }
+    }
+
+    /// It takes the ticket by value, so that a caller can keep one in a register.
+    #[inline(never)]
+    fn cancel_pending(self) -> Outcome {
+        give_up(&self.0, Outcome::Cancelled, drop)
     }
 
     /// Ends the wait without running any waker. It is freed by the next pass.
@@ -116,7 +125,7 @@ fn settle(cell: &CellRef<Header>, outcome: Outcome, dispose: fn(Waker)) -> Outco
     let count = shard.counters.ended_by_waiter(outcome);
     waker.into_iter().for_each(dispose);
     // No reply may ever come to free the waits that are given up, so those who give them up do.
-    if matches!(outcome, Outcome::TimedOut | Outcome::Cancelled) && count % ABANDONS_PER_PASS == 0 {
+    if outcome.is_abandoned() && count % ABANDONS_PER_PASS == 0 {
         shard.fulfil(Duty::LOOK);
     }
     outcome

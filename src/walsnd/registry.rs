@@ -151,6 +151,8 @@ impl Registry {
         });
         Arc::new(Roster {
             installed: Arc::clone(&self.installed),
+            fewest_connections: self.installed.fewest_connections,
+            is_monotone: self.installed.is_monotone,
             voters: Voters::new(self.installed.policy.clone(), listed),
             #[cfg(feature = "tracing")]
             labels: (self.owners().filter(|(_, owner)| owner.listing.is_some()))

@@ -34,8 +34,9 @@ pub(crate) struct Installed {
     /// Relaxed: the decision that follows the store takes each listed slot's mutex, and so either
     /// sees that slot's reply or is seen by it.
     pub(crate) inherited_wal: AtomicU64,
-    fewest_connections: usize,
-    is_monotone: bool,
+    /// Worked out once, for each roster to copy.
+    pub(super) fewest_connections: usize,
+    pub(super) is_monotone: bool,
 }
 
 impl Installed {
@@ -57,21 +58,11 @@ impl Installed {
 pub(crate) struct Roster {
     pub(crate) installed: Arc<Installed>,
     pub(crate) voters: Voters,
+    /// A lower bound on how many connections must have a position for it to be confirmed.
+    pub(crate) fewest_connections: usize,
+    /// Whether leaving out a vote can only lower a decision. Under `FIRST` it can promote another.
+    pub(crate) is_monotone: bool,
     /// The names of the voters, in the order of their slots.
     #[cfg(feature = "tracing")]
     pub(crate) labels: Box<[(crate::ConnectionId, u32, Arc<crate::snapshot::Label>)]>,
-}
-
-impl Roster {
-    /// A lower bound on how many connections must have a position for it to be confirmed.
-    #[inline]
-    pub(crate) fn fewest_connections(&self) -> usize {
-        self.installed.fewest_connections
-    }
-
-    /// Whether leaving out a vote can only lower a decision. Under `FIRST` it can promote another.
-    #[inline]
-    pub(crate) fn is_monotone(&self) -> bool {
-        self.installed.is_monotone
-    }
 }

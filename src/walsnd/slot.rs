@@ -4,35 +4,51 @@ use crossbeam_utils::CachePadded;
 
 use crate::activity::Activity;
 use crate::level::{Level, Positions};
-use crate::lsn::Lsn;
 use crate::snapshot::SyncRepStandbyData;
-use crate::standby::ConnectionId;
+use crate::standby::{ConnectionId, Kind, State};
 use crate::sync::{AtomicU64, Mutex, Ordering, fence_after_rmw};
 
+/// The order of the fields, here and in [`Contents`], keeps all that a reply writes in one cache line.
 #[derive(Debug)]
+#[repr(C)]
 struct WalSnd {
-    contents: Mutex<Contents>,
     /// A candidate's positions again, and otherwise zeros, for a look without the mutex. They may be
     /// torn or another owner's, so they may skip work but never release a commit.
     ///
-    /// Relaxed: the fence in [`WalSndArray::store`] orders them.
+    /// Relaxed: the fence in [`Self::write`] orders them.
     hints: [AtomicU64; 3],
-}
-
-impl WalSnd {
-    #[inline]
-    fn set_hints(&self, positions: Positions) {
-        for (hint, level) in self.hints.iter().zip(Level::ALL) {
-            hint.store(positions.get(level).get(), Ordering::Relaxed);
-        }
-    }
+    contents: Mutex<Contents>,
 }
 
 #[derive(Debug, Default)]
+#[repr(C)]
 struct Contents {
+    positions: Positions,
     /// `None` while the slot is free.
-    data: Option<SyncRepStandbyData>,
+    occupant: Option<Occupant>,
     activity: Activity,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Occupant {
+    connection: ConnectionId,
+    kind: Kind,
+    state: State,
+    voting: bool,
+    has_replied: bool,
+}
+
+impl WalSnd {
+    #[inline(always)]
+    fn write(&self, hints: Positions, change: impl FnOnce(&mut Contents)) {
+        for (hint, level) in self.hints.iter().zip(Level::ALL) {
+            hint.store(hints.get(level).get(), Ordering::Relaxed);
+        }
+        change(&mut self.contents.lock());
+        // Taking the mutex was the read-modify-write. This pairs with the same fence in another
+        // write: without it, two replies that together make a quorum could each miss the other's hint.
+        fence_after_rmw();
+    }
 }
 
 #[derive(Debug)]
@@ -41,8 +57,8 @@ pub(crate) struct WalSndArray(Box<[CachePadded<WalSnd>]>);
 impl WalSndArray {
     pub(crate) fn new(slots: usize) -> Self {
         let free = |_| WalSnd {
-            contents: Mutex::new(Contents::default()),
             hints: std::array::from_fn(|_| AtomicU64::new(0)),
+            contents: Mutex::new(Contents::default()),
         };
         Self((0..slots).map(free).map(CachePadded::new).collect())
     }
@@ -52,31 +68,56 @@ impl WalSndArray {
     }
 
     /// Copies `slot`, unless `connection` has left it.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn snapshot(
         &self,
         slot: u32,
         connection: ConnectionId,
     ) -> Option<SyncRepStandbyData> {
-        let copy = self.0[slot as usize].contents.lock().data;
-        copy.filter(|data| data.connection == connection)
+        let Contents { positions, occupant, .. } = *self.0[slot as usize].contents.lock();
+        let Occupant { kind, state, voting, has_replied, .. } =
+            occupant.filter(|occupant| occupant.connection == connection)?;
+        let is_me = false;
+        Some(SyncRepStandbyData {
+            connection,
+            positions,
+            slot,
+            kind,
+            state,
+            voting,
+            is_me,
+            has_replied,
+        })
     }
 
     /// Overwrites the slot of the connection that owns `data`.
-    #[inline]
     pub(crate) fn store(&self, data: &SyncRepStandbyData) {
-        let slot = &self.0[data.slot as usize];
-        slot.set_hints(if data.is_candidate() { data.positions } else { Positions::default() });
-        slot.contents.lock().data = Some(SyncRepStandbyData { is_me: false, ..*data });
-        // Taking the mutex was the read-modify-write. This pairs with the same fence in another
-        // store: without it, two replies that together make a quorum could each miss the other's hint.
-        fence_after_rmw();
+        let SyncRepStandbyData {
+            connection,
+            positions,
+            slot,
+            kind,
+            state,
+            voting,
+            has_replied,
+            ..
+        } = *data;
+        let hints = if data.is_candidate() { positions } else { Positions::default() };
+        self.0[slot as usize].write(hints, |contents| {
+            contents.positions = positions;
+            contents.occupant = Some(Occupant { connection, kind, state, voting, has_replied });
+        });
+    }
+
+    /// The same for a candidate of which nothing else has changed.
+    #[inline(always)]
+    pub(crate) fn store_positions(&self, slot: u32, positions: Positions) {
+        self.0[slot as usize].write(positions, |contents| contents.positions = positions);
     }
 
     pub(super) fn clear(&self, slot: u32) {
-        let slot = &self.0[slot as usize];
-        slot.set_hints(Positions::default());
-        *slot.contents.lock() = Contents::default();
+        self.0[slot as usize]
+            .write(Positions::default(), |contents| *contents = Contents::default());
     }
 
     pub(crate) fn activity(&self, slot: u32) -> Activity {
@@ -87,9 +128,12 @@ impl WalSndArray {
         self.0[slot as usize].contents.lock().activity = activity;
     }
 
-    /// Where `slot` seems to be at `level`.
-    #[inline]
-    pub(crate) fn hint(&self, slot: u32, level: Level) -> Lsn {
-        self.0[slot as usize].hints[level as usize].load(Ordering::Relaxed).into()
+    /// Whether `slot` seems to be beyond `floor` at any level.
+    #[inline(always)]
+    pub(crate) fn seems_beyond(&self, slot: u32, floor: Positions) -> bool {
+        let hints = &self.0[slot as usize].hints;
+        let is_beyond =
+            |level| hints[level as usize].load(Ordering::Relaxed) > floor.get(level).get();
+        is_beyond(Level::Write) || is_beyond(Level::Flush) || is_beyond(Level::Apply)
     }
 }

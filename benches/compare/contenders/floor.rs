@@ -21,7 +21,7 @@ impl Contender for BareUnpark {
         (Self { flushed: AtomicU64::new(0), waiter: OnceLock::new() }, vec![()])
     }
 
-    fn reply(&self, (): &mut (), lsn: u64) {
+    fn report(&self, (): &mut (), [_, lsn, _]: [u64; 3]) {
         self.flushed.store(lsn, Release);
         // Pairs with the fence in `block`, for the waiter's very first wait.
         fence(SeqCst);

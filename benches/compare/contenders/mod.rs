@@ -9,7 +9,7 @@ mod raft;
 
 pub use self::floor::BareUnpark;
 pub use self::one_mutex::{Heap, MutexCondvar, Watch};
-pub use self::ours::{Ours, Spinning};
+pub use self::ours::{Parking, Spinning};
 pub use self::pg::Pg;
 #[cfg(feature = "raft")]
 pub use self::raft::Raft;
@@ -25,6 +25,8 @@ pub struct Shape {
 impl Shape {
     pub const ONE: Self = Self { needed: 1, standbys: 1, slots: 10 };
     pub const TWO_OF_THREE: Self = Self { needed: 2, standbys: 3, slots: 10 };
+    pub const THREE_OF_FIVE: Self = Self { needed: 3, standbys: 5, slots: 10 };
+    pub const MAJORITY_OF_64: Self = Self { needed: 33, standbys: 64, slots: 64 };
 }
 
 pub trait Contender: Send + Sync + Sized + 'static {
@@ -33,8 +35,18 @@ pub trait Contender: Send + Sync + Sized + 'static {
 
     fn new(shape: Shape) -> (Self, Vec<Self::Sender>);
 
+    /// Publishes the end of WAL. Only we check replies against it, so the others do nothing.
+    #[inline]
+    fn advance_wal_end(&self, _lsn: u64) {}
+
+    /// Reports write, flush and apply.
+    fn report(&self, sender: &mut Self::Sender, positions: [u64; 3]);
+
     /// Reports `lsn` at all three levels.
-    fn reply(&self, sender: &mut Self::Sender, lsn: u64);
+    #[inline]
+    fn reply(&self, sender: &mut Self::Sender, lsn: u64) {
+        self.report(sender, [lsn; 3]);
+    }
 
     fn flushed(&self) -> u64;
 }

@@ -29,11 +29,12 @@ impl Quorum {
     }
 
     /// Returns whether the flush watermark rose.
-    fn reply(&mut self, standby: usize, lsn: u64) -> bool {
+    fn reply(&mut self, standby: usize, write: u64, flush: u64, apply: u64) -> bool {
         let before = self.flushed();
-        self.positions[standby] = [lsn; 3];
+        let reply = [write, flush, apply];
+        self.positions[standby] = reply;
         for (level, watermark) in self.watermarks.iter_mut().enumerate() {
-            if lsn > *watermark {
+            if reply[level] > *watermark {
                 self.scratch.clear();
                 self.scratch.extend(self.positions.iter().map(|positions| positions[level]));
                 *watermark = (*watermark).max(*self.scratch.select_nth_unstable(self.surplus).1);
@@ -81,10 +82,11 @@ impl Contender for Heap {
         (Self(Mutex::new((Quorum::new(shape), BinaryHeap::new()))), senders.collect())
     }
 
-    fn reply(&self, (standby, due): &mut Self::Sender, lsn: u64) {
+    #[inline]
+    fn report(&self, (standby, due): &mut Self::Sender, [write, flush, apply]: [u64; 3]) {
         {
             let (quorum, waiters) = &mut *self.0.lock();
-            quorum.reply(*standby, lsn);
+            quorum.reply(*standby, write, flush, apply);
             while waiters.peek().is_some_and(|first| first.0 <= quorum.flushed()) {
                 due.extend(waiters.pop().map(|waiter| waiter.1));
             }
@@ -123,9 +125,10 @@ impl Contender for Watch {
         (Self(Mutex::new(Quorum::new(shape)), watch::Sender::new(0)), (0..shape.standbys).collect())
     }
 
-    fn reply(&self, standby: &mut usize, lsn: u64) {
+    #[inline]
+    fn report(&self, standby: &mut usize, [write, flush, apply]: [u64; 3]) {
         let mut quorum = self.0.lock();
-        if quorum.reply(*standby, lsn) {
+        if quorum.reply(*standby, write, flush, apply) {
             self.1.send_replace(quorum.flushed());
         }
     }
@@ -152,8 +155,9 @@ impl Contender for MutexCondvar {
         (Self(Mutex::new(Quorum::new(shape)), Condvar::new()), (0..shape.standbys).collect())
     }
 
-    fn reply(&self, standby: &mut usize, lsn: u64) {
-        let rose = self.0.lock().reply(*standby, lsn);
+    #[inline]
+    fn report(&self, standby: &mut usize, [write, flush, apply]: [u64; 3]) {
+        let rose = self.0.lock().reply(*standby, write, flush, apply);
         if rose {
             self.1.notify_all();
         }

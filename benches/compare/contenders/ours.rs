@@ -10,14 +10,13 @@ use super::{Awaiting, Blocking, Contender, Shape};
 
 pub struct Ours<const SPIN: bool = false>(SyncRep);
 
+pub type Parking = Ours<false>;
 pub type Spinning = Ours<true>;
 
 impl<const SPIN: bool> Ours<SPIN> {
     /// The standbys are called `0`, `1` and so on.
     pub fn with_policy(policy: &str, shape: Shape) -> (Self, Vec<SenderHandle>) {
         let rep = SyncRep::new(policy.parse().unwrap(), Lsn::ZERO, shape.slots).unwrap();
-        // Every reply is still checked against it. Moving it is the WAL writer's cost.
-        rep.advance_wal_end(Lsn::MAX);
         let register = |n: usize| rep.register(Standby::new(n.to_string())).unwrap();
         let senders = (0..shape.standbys).map(register).collect();
         (Self(rep), senders)
@@ -33,8 +32,13 @@ impl<const SPIN: bool> Contender for Ours<SPIN> {
     }
 
     #[inline]
-    fn reply(&self, sender: &mut SenderHandle, lsn: u64) {
-        sender.reply(Positions::all(Lsn::new(lsn))).unwrap();
+    fn advance_wal_end(&self, lsn: u64) {
+        self.0.advance_wal_end(Lsn::new(lsn));
+    }
+
+    #[inline]
+    fn report(&self, sender: &mut SenderHandle, [write, flush, apply]: [u64; 3]) {
+        sender.reply(Positions::new(write.into(), flush.into(), apply.into())).unwrap();
     }
 
     fn flushed(&self) -> u64 {

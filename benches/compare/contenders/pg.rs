@@ -118,8 +118,25 @@ impl Contender for Pg {
         (pg, (0..shape.standbys).collect())
     }
 
-    fn reply(&self, slot: &mut usize, lsn: u64) {
-        self.slots[*slot].locked(|slot| slot.positions.iter().for_each(|p| p.store(lsn, Relaxed)));
+    #[inline]
+    fn report(&self, slot: &mut usize, [write, flush, apply]: [u64; 3]) {
+        self.process_reply(*slot, write, flush, apply);
+    }
+
+    #[inline]
+    fn flushed(&self) -> u64 {
+        self.watermarks[FLUSH].load(Acquire)
+    }
+}
+
+impl Pg {
+    fn process_reply(&self, slot: usize, write: u64, flush: u64, apply: u64) {
+        self.slots[slot].locked(|slot| {
+            slot.positions
+                .iter()
+                .zip([write, flush, apply])
+                .for_each(|(p, to)| p.store(to, Relaxed));
+        });
 
         let mut queues = self.queues.lock();
         let mut candidates = Vec::with_capacity(self.slots.len());
@@ -140,11 +157,6 @@ impl Contender for Pg {
                 queues[level].wake(decision);
             }
         }
-    }
-
-    #[inline]
-    fn flushed(&self) -> u64 {
-        self.watermarks[FLUSH].load(Acquire)
     }
 }
 

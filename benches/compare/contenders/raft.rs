@@ -29,7 +29,7 @@ impl Contender for Raft {
         (Self { committed: AtomicU64::new(0), tracker: tracker.into() }, ids)
     }
 
-    fn reply(&self, id: &mut u64, lsn: u64) {
+    fn report(&self, id: &mut u64, [_, lsn, _]: [u64; 3]) {
         let mut tracker = self.tracker.lock();
         tracker.get_mut(*id).unwrap().maybe_update(lsn);
         self.committed.store(tracker.maximal_committed_index().0, Relaxed);

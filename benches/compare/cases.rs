@@ -1,0 +1,130 @@
+//! What is raced against what, and the ratio that we aim for.
+
+use std::sync::Arc;
+
+use crate::contenders::{BareUnpark, Heap, MutexCondvar, Parking, Pg, Shape, Spinning, Watch};
+use crate::measure::Entry;
+use crate::work::Arrival::{self, InOrder, Shuffled, WithNewWal};
+use crate::work::Pace::{self, InStep, Leapfrog};
+use crate::work::{self, commits, confirmed, decide, on_tokio, two_repliers, waiters, wake};
+
+pub struct Case {
+    pub key: &'static str,
+    pub target: Option<Target>,
+    pub rounds: usize,
+    /// Ours comes first.
+    pub entries: fn() -> Vec<Entry>,
+}
+
+/// The time of the fastest of `rivals`, over ours, should be at least `ratio`.
+#[derive(Clone, Copy)]
+pub struct Target {
+    pub ratio: f64,
+    pub rivals: &'static [&'static str],
+}
+
+impl Case {
+    const fn new(key: &'static str, rounds: usize, entries: fn() -> Vec<Entry>) -> Self {
+        Self { key, target: None, rounds, entries }
+    }
+
+    const fn aims_at(self, ratio: f64, rivals: &'static [&'static str]) -> Self {
+        Self { target: Some(Target { ratio, rivals }), ..self }
+    }
+}
+
+pub const SIZES: [usize; 5] = [100, 1000, 10_000, 100_000, 1_000_000];
+
+pub const CASES: &[Case] = &[
+    Case::new("whole_commit", 101, || {
+        vec![
+            work::whole_commit::<Parking>(),
+            work::whole_commit::<Pg>(),
+            work::whole_commit::<Heap>(),
+        ]
+    })
+    .aims_at(1.0, &["pg", "heap"]),
+    Case::new("decide_3", 101, || deciders(Shape::TWO_OF_THREE, Leapfrog)).aims_at(2.2, &["pg"]),
+    Case::new("decide_3_of_256_slots", 41, || {
+        deciders(Shape { slots: 256, ..Shape::TWO_OF_THREE }, Leapfrog)
+    })
+    .aims_at(30.0, &["pg"]),
+    Case::new("decide_64", 41, || deciders(Shape::MAJORITY_OF_64, InStep)).aims_at(10.0, &["pg"]),
+    Case::new("decide_64_out_of_step", 41, || deciders(Shape::MAJORITY_OF_64, Leapfrog))
+        .aims_at(1.8, &["pg"]),
+    Case::new("steady_3", 101, || deciders(Shape::TWO_OF_THREE, InStep))
+        .aims_at(1.0, &["one mutex"]),
+    Case::new("steady_5", 101, || deciders(Shape::THREE_OF_FIVE, InStep))
+        .aims_at(1.0, &["one mutex"]),
+    Case::new("two_repliers", 41, || {
+        let one_mutex = two_repliers::<MutexCondvar>().named("one mutex");
+        vec![two_repliers::<Parking>(), two_repliers::<Pg>(), one_mutex]
+    })
+    .aims_at(2.0, &["pg"]),
+    Case::new("confirmed", 101, || {
+        vec![confirmed::<Parking>(), confirmed::<Pg>(), confirmed::<BareUnpark>()]
+    })
+    .aims_at(10.0, &["pg"]),
+    Case::new("wake_parked", 61, || {
+        vec![wake::<Parking>(0), wake::<BareUnpark>(0), wake::<Pg>(0), wake::<MutexCondvar>(0)]
+    })
+    .aims_at(0.95, &["floor"]),
+    Case::new("wake_spinning", 61, || vec![wake::<Spinning>(0), wake::<BareUnpark>(0)])
+        .aims_at(20.0, &["floor"]),
+    Case::new("wake_among_others", 21, || {
+        vec![wake::<Parking>(63), wake::<MutexCondvar>(63), wake::<Pg>(63)]
+    })
+    .aims_at(5.0, &["mutex and condvar"]),
+    Case::new("async_10k", 41, || ten_thousand_waiters(InOrder)).aims_at(2.0, &["heap"]),
+    Case::new("async_10k_shuffled", 41, || ten_thousand_waiters(Shuffled)).aims_at(100.0, &["pg"]),
+    Case::new("commits_64", 31, || {
+        vec![commits::<Parking>(), commits::<Pg>(), commits::<MutexCondvar>()]
+    })
+    .aims_at(1.2, &["pg"]),
+    Case::new("async_10k_with_new_wal", 41, || ten_thousand_waiters(WithNewWal)),
+    Case::new("async_10k_watch", 5, || {
+        vec![waiters::<Parking>(10_000, InOrder, 100_000), waiters::<Watch>(10_000, InOrder, 1)]
+    }),
+    Case::new("async_10k_on_tokio", 21, || {
+        let runtime = Arc::new(tokio::runtime::Runtime::new().unwrap());
+        vec![
+            on_tokio::<Parking>(runtime.clone()),
+            on_tokio::<Heap>(runtime.clone()),
+            on_tokio::<Pg>(runtime),
+        ]
+    }),
+    Case::new("policies", 41, || {
+        let entry = |name, policy, standbys, behind| {
+            let cluster = Parking::with_policy(policy, Shape { standbys, ..Shape::ONE });
+            work::decide_with(cluster, Leapfrog, behind).named(name)
+        };
+        vec![
+            entry("ANY 2 of 3", "ANY 2 (0, 1, 2)", 3, 1),
+            entry("FIRST 2 of 3", "FIRST 2 (0, 1, 2)", 3, 2),
+            entry("two zones of 2", "ALL (ANY 1 (0, 2), ANY 1 (1, 3))", 4, 1),
+        ]
+    }),
+    Case::new("waiters", 11, || {
+        SIZES.map(|n| waiters::<Parking>(n, InOrder, 500_000).named(format!("{n} waiting"))).into()
+    }),
+];
+
+fn deciders(shape: Shape, pace: Pace) -> Vec<Entry> {
+    vec![
+        decide::<Parking>(shape, pace),
+        decide::<Pg>(shape, pace),
+        decide::<MutexCondvar>(shape, pace).named("one mutex"),
+        #[cfg(feature = "raft")]
+        decide::<crate::contenders::Raft>(shape, pace),
+    ]
+}
+
+fn ten_thousand_waiters(arrival: Arrival) -> Vec<Entry> {
+    let (n, total) = (10_000, 100_000);
+    vec![
+        waiters::<Parking>(n, arrival, total),
+        waiters::<Heap>(n, arrival, total),
+        // Out of order, one wave is all that its list has time for.
+        waiters::<Pg>(n, arrival, if arrival == Shuffled { n } else { total }),
+    ]
+}

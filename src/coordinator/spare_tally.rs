@@ -1,0 +1,25 @@
+//! Each thread's working memory for decisions, which keeps nothing between them but its room.
+//!
+//! One for each sender would take memory by the square of their number.
+
+use std::cell::Cell;
+
+use crate::policy::Tally;
+
+thread_local!(static SPARE: Cell<Option<Box<Tally>>> = const { Cell::new(None) });
+
+#[inline(always)]
+pub(super) fn take() -> Box<Tally> {
+    // The thread-local is gone if a sender is dropped by the destructor of another.
+    SPARE.try_with(Cell::take).ok().flatten().unwrap_or_else(new)
+}
+
+#[inline(always)]
+pub(super) fn put_back(tally: Box<Tally>) {
+    let _ = SPARE.try_with(|spare| spare.set(Some(tally)));
+}
+
+#[cold]
+fn new() -> Box<Tally> {
+    Box::new(Tally::new())
+}
