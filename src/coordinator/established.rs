@@ -1,12 +1,6 @@
 //! Tells the host when it may forget earlier policies.
 
-use super::decide::{Basis, Overtaken};
 use super::{Shared, SyncRep, Wait};
-use crate::level::{Level, Positions};
-use crate::lsn::Lsn;
-use crate::policy::{Tally, Voter};
-use crate::snapshot::SyncRepStandbyData;
-use crate::sync::Ordering;
 use crate::wait::{Mark, Subject};
 use crate::walsnd::PolicyVersion;
 
@@ -49,32 +43,5 @@ impl Shared {
     pub(super) fn is_established(&self) -> bool {
         let current = self.policy_version();
         self.queue.marks.get(Mark::Established) >= current.get()
-    }
-
-    /// Whether a full scan that came to `decision` establishes its policy.
-    pub(super) fn establishes(
-        &self,
-        basis: Basis<'_>,
-        decision: Option<Positions>,
-    ) -> Result<bool, Overtaken> {
-        let inherited_wal = basis.roster.installed.inherited_wal.load(Ordering::Relaxed);
-        match decision {
-            Some(decision) => Ok(decision.get(Level::Flush).get() >= inherited_wal),
-            None if inherited_wal == 0 && !self.is_established() => self.have_enough_replied(basis),
-            None => Ok(false),
-        }
-    }
-
-    /// A flush of 0 is all that a standby of an empty log can report, and that makes no candidate.
-    /// So this asks whether there would be a decision if all who have replied had flushed something.
-    #[cold]
-    fn have_enough_replied(&self, basis: Basis<'_>) -> Result<bool, Overtaken> {
-        let copy = |voter: &Voter| {
-            let snapshot = self.slots.snapshot(voter.slot, voter.connection)?;
-            let positions = Positions::all(Lsn::new(snapshot.has_replied.into()));
-            Some(SyncRepStandbyData { positions, ..snapshot })
-        };
-        let decision = Tally::new().decide(&basis.roster.voters, copy);
-        Ok(self.validate(basis, decision)?.is_some())
     }
 }

@@ -8,8 +8,8 @@
 //! others'. So of the replies that together make a quorum, the last through the fence sees them all.
 
 use super::Shared;
-use super::decide::Basis;
 use super::roster_cache::RosterCache;
+use super::scan::Scan;
 use crate::level::Positions;
 use crate::lsn::Lsn;
 use crate::policy::Voter;
@@ -52,14 +52,8 @@ impl Shared {
                 if ahead < roster.fewest_connections {
                     return Some(MarkSet::NONE);
                 }
-                let basis = Basis { changes, roster };
-                self.try_decide_in_part(
-                    basis,
-                    me,
-                    #[inline(always)]
-                    move |voter: &Voter| slots.seems_beyond(voter.slot, floor),
-                )
-                .ok()
+                let is_ahead = move |voter: &Voter| slots.seems_beyond(voter.slot, floor);
+                Scan::new(self, changes, roster, Some(me)).in_part(is_ahead).ok()
             },
         );
         decided.unwrap_or(Some(MarkSet::NONE))

@@ -8,6 +8,7 @@ mod feed;
 mod handle;
 mod hints;
 mod roster_cache;
+mod scan;
 mod shared;
 mod spare_tally;
 mod status;

@@ -2,6 +2,12 @@
 //!
 //! The switch is a private cfg: `cfg(loom)` would break users who run loom on their own code.
 
+#[cfg_attr(
+    not(all(target_os = "linux", target_pointer_width = "64", not(syncrep_portable))),
+    path = "no_futex.rs"
+)]
+#[cfg(not(syncrep_loom))]
+mod futex;
 mod once;
 #[cfg(syncrep_loom)]
 #[path = "modelled.rs"]

@@ -81,6 +81,7 @@ macro_rules! witnessed {
 }
 
 witnessed!(AtomicU8, u8);
+witnessed!(AtomicU32, u32);
 witnessed!(AtomicU64, u64);
 witnessed!(AtomicUsize, usize);
 witnessed!(AtomicPtr<T>, *mut T);
@@ -156,6 +157,40 @@ pub(crate) fn park() {
 
 pub(crate) fn park_timeout(_: Duration) {
     panic!("loom has no clock: give a deadline that has passed, or none");
+}
+
+/// The kernel's side of `futex.rs`: it compares the word and queues the sleeper under one lock.
+#[derive(Debug)]
+pub(crate) struct Futex {
+    wakes: AtomicU32,
+    sleepers: Mutex<Vec<(u32, Waker)>>,
+}
+
+impl Futex {
+    pub(crate) fn new() -> Option<Self> {
+        Some(Self { wakes: AtomicU32::new(0), sleepers: Mutex::new(Vec::new()) })
+    }
+
+    pub(crate) fn wakes(&self) -> u32 {
+        self.wakes.load(Ordering::Acquire)
+    }
+
+    pub(crate) fn sleep(&self, wakes: u32, bits: u32, timeout: Option<Duration>) {
+        let mut sleepers = self.sleepers.lock();
+        if self.wakes.load(Ordering::Relaxed) == wakes {
+            sleepers.push((bits, with_thread_waker(Waker::clone)));
+            drop(sleepers);
+            timeout.map_or_else(park, park_timeout);
+        }
+    }
+
+    pub(crate) fn wake(&self, bits: u32) {
+        self.wakes.fetch_add(1, Ordering::Release);
+        self.sleepers.lock().retain(|(own_bits, waker)| {
+            let is_woken = own_bits & bits != 0;
+            is_woken.then(|| waker.wake_by_ref()).is_none()
+        });
+    }
 }
 
 /// Loom cannot see into an ordinary build of crossbeam-epoch, and cannot finish the larger models

@@ -9,6 +9,8 @@ pub(crate) use std::thread_local;
 
 pub(crate) use parking_lot::Mutex;
 
+pub(crate) use super::futex::Futex;
+
 /// A `SeqCst` fence, for a thread that has made an atomic read-modify-write, and no store that
 /// matters to the fence since.
 ///

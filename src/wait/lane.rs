@@ -60,33 +60,31 @@ impl Lane {
     }
 
     /// The shard for this thread's next wait. `mark` is where the subject's mark now stands.
-    #[inline]
+    #[inline(always)]
     pub(super) fn choose(
         &self,
         subject: Subject,
         mark: u64,
         new_shard: impl FnOnce() -> Arc<Shard>,
     ) -> &Arc<Shard> {
-        let usual = PACES.with(|paces| self.usual_shard(&paces[subject.index()], mark));
+        let pace = PACES.with(|paces| paces[subject.index()].get());
+        let usual = self.usual_shard(pace, subject, mark);
         match self.get(usual) {
             Some(shard) if !shard.is_congested() => shard,
             _ => self.find_or_make(usual, new_shard),
         }
     }
 
-    #[inline]
-    fn usual_shard(&self, cell: &Cell<Pace>, mark: u64) -> usize {
-        let (mut pace, lane) = (cell.get(), std::ptr::from_ref(self).addr());
-        if pace.lane == lane && pace.shard != 0 {
-            return pace.shard;
+    #[inline(always)]
+    fn usual_shard(&self, last: Pace, subject: Subject, mark: u64) -> usize {
+        let lane = std::ptr::from_ref(self).addr();
+        if last.lane == lane && last.shard != 0 {
+            return last.shard;
         }
-        let is_streak = pace.lane == lane && pace.mark == mark;
-        pace = Pace { lane, mark, waits: if is_streak { pace.waits + 1 } else { 1 }, shard: 0 };
-        if pace.waits == BULK_WAITS {
-            pace.shard = self.next_bulk_shard();
-        }
-        cell.set(pace);
-        pace.shard
+        let waits = if last.lane == lane && last.mark == mark { last.waits + 1 } else { 1 };
+        let shard = if waits == BULK_WAITS { self.next_bulk_shard() } else { 0 };
+        PACES.with(|paces| paces[subject.index()].set(Pace { lane, mark, waits, shard }));
+        shard
     }
 
     #[cold]

@@ -19,7 +19,7 @@ use std::task::Waker;
 use super::outcome::Outcome;
 use super::sizes::SEGMENT_CELLS;
 use super::waiter::Waiter;
-use crate::sync::{AtomicUsize, Canary, Ordering, UnsafeCell};
+use crate::sync::{AtomicUsize, Canary, Futex, Ordering, UnsafeCell};
 
 /// `H` is a header, with what all its waits have in common.
 #[repr(align(16))]
@@ -29,6 +29,8 @@ pub(super) struct Segment<H> {
     entries: UnsafeCell<usize>,
     link: UnsafeCell<Option<Place<H>>>,
     header: H,
+    /// Where the threads that block on these waits sleep, if the platform has futexes.
+    futex: Option<Futex>,
     cells: [Waiter; SEGMENT_CELLS],
     canary: Canary,
 }
@@ -63,6 +65,7 @@ impl<H> Place<H> {
             entries: UnsafeCell::new(1),
             link: UnsafeCell::new(link),
             header,
+            futex: Futex::new(),
             cells: std::array::from_fn(|_| Waiter::new()),
             canary: Canary::new(),
         }))))
@@ -93,6 +96,10 @@ impl<H> Place<H> {
     #[inline]
     fn index(self) -> usize {
         self.0.addr().get() % SEGMENT_CELLS
+    }
+
+    pub(super) fn futex_bit(self) -> u32 {
+        1 << self.index()
     }
 
     #[inline]
@@ -176,6 +183,11 @@ impl<H> CellRef<H> {
     pub(super) fn waiter(&self) -> &Waiter {
         &self.segment().cells[self.0.index()]
     }
+
+    /// The segment's futex, and this cell's bit of it.
+    pub(super) fn futex(&self) -> Option<(&Futex, u32)> {
+        Some((self.segment().futex.as_ref()?, self.0.futex_bit()))
+    }
 }
 
 impl<H> Clone for CellRef<H> {
@@ -231,6 +243,12 @@ impl<H> Owner<H> {
         // SAFETY: publishing a cell made its one owner, which we have borrowed mutably.
         unsafe { self.waiter().register(waker) }
     }
+
+    /// Has the cell's bit of the futex woken instead.
+    pub(super) fn register_thread(&mut self) {
+        // SAFETY: as in `register`.
+        unsafe { self.waiter().register_thread() }
+    }
 }
 
 impl<H> Deref for Owner<H> {
@@ -275,6 +293,17 @@ impl<H> Entry<H> {
     #[inline]
     pub(super) fn waiter(&self) -> &Waiter {
         &self.segment().cells[self.0.index()]
+    }
+
+    pub(super) fn is_in_segment_of(&self, cell: &CellRef<H>) -> bool {
+        self.0.is_in_segment_of(cell.0)
+    }
+
+    /// A reference that may leave the role.
+    pub(super) fn to_cell_ref(&self) -> CellRef<H> {
+        // Relaxed: as in `CellRef::clone`.
+        self.segment().references.fetch_add(1, Ordering::Relaxed);
+        CellRef(self.0)
     }
 
     /// Moves to the next cell, unless this is the segment's last. Returns whether it did.

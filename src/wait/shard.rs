@@ -154,7 +154,7 @@ impl Shard {
         &self,
         reader: &mut Reader<'_, Header>,
         backlog: &mut Backlog<Entry>,
-        batch: &mut Batch,
+        batch: &mut Batch<Header>,
     ) -> bool {
         let mark = self.marks.get(self.subject.mark());
         let is_over = |entry: &Entry| entry.waiter().outcome().is_some();
@@ -198,7 +198,7 @@ impl Shard {
         entry: Entry,
         mark: u64,
         backlog: &mut Backlog<Entry>,
-        batch: &mut Batch,
+        batch: &mut Batch<Header>,
     ) {
         let (waiter, era) = (entry.waiter(), &entry.header().era);
         let outcome = match waiter.outcome() {
@@ -208,11 +208,45 @@ impl Shard {
             None if waiter.beyond() < mark => Outcome::Reached,
             None => return backlog.push(waiter.beyond(), entry),
         };
-        if let Ok(waker) = waiter.settle(outcome) {
+        if let Ok(sleeper) = waiter.settle(outcome) {
             self.counters.ended_by_pass(outcome);
-            if let Some(waker) = waker {
-                batch.push(waker);
-            }
+            batch.push(&entry, sleeper);
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::task::Waker;
+
+    use super::*;
+    use crate::wait::{Queue, Ticket};
+    use crate::{Level, Lsn, Positions};
+
+    /// No public call can stall inside the role, since none of the host's code runs there.
+    #[test]
+    fn a_stalled_holder_delays_only_the_waits_that_it_already_had() {
+        let queue = Queue::new(Marks::new(false, u64::MAX), Weak::<()>::new());
+        let start = |offset: u64| {
+            let mut ticket = queue.start(Subject::Commit(Level::Flush), offset - 1).unwrap();
+            assert_eq!(ticket.poll(Waker::noop()), None);
+            ticket
+        };
+        let confirm =
+            |at| queue.release(queue.marks.raise_watermarks(Positions::all(Lsn::new(at))));
+        let is_settled = |ticket: &Ticket| ticket.cell().waiter().outcome().is_some();
+
+        let early = start(10);
+        let shard = &early.cell().header().shard;
+        let left = shard.inbox.work_or_leave(LOOK, |_, _| {
+            confirm(10);
+            let late = start(20);
+            confirm(20);
+            assert_eq!([&early, &late].map(is_settled), [false, true]);
+            false
+        });
+        assert_eq!(left, Some(LOOK));
+        shard.fulfil(Duty::LOOK);
+        assert!(is_settled(&early) && !shard.is_congested());
     }
 }

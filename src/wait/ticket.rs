@@ -12,6 +12,7 @@ use super::outcome::Outcome;
 use super::segment::{CellRef, Owner};
 use super::shard::{Duty, Header};
 use super::sizes::ABANDONS_PER_PASS;
+use super::waiter::Sleeper;
 use crate::sync;
 
 /// A place in the queue. Its holder must see the wait end, or cancel it.
@@ -34,7 +35,9 @@ impl Ticket {
     #[inline]
     pub(crate) fn check(&self) -> Option<Outcome> {
         let waiter = self.0.waiter();
-        waiter.outcome().or_else(|| Some(settle(&self.0, self.0.header().verdict(waiter)?, drop)))
+        waiter
+            .outcome()
+            .or_else(|| Some(settle(&self.0, self.0.header().verdict(waiter)?, Party::Owner)))
     }
 
     #[inline]
@@ -59,36 +62,53 @@ impl Ticket {
     /// A ticket that timed out comes back.
     #[inline(never)]
     pub(crate) fn block(mut self, deadline: Option<Instant>) -> Result<Outcome, Self> {
-        let poll = |waker: &Waker| self.poll(waker).map_or(Poll::Pending, Poll::Ready);
-        match block_on(deadline, poll).unwrap_or_else(|| give_up(&self.0, Outcome::TimedOut, drop))
+        match self
+            .sleep(deadline)
+            .unwrap_or_else(|| give_up(&self.0, Outcome::TimedOut, Party::Owner))
         {
             Outcome::TimedOut => Err(self),
             outcome => Ok(outcome),
         }
     }
 
-    /// Ends the wait, unless it is over.
-    #[inline]
-    pub(crate) fn cancel(self) -> Outcome {
-        match self.0.waiter().outcome() {
-            Some(outcome) => outcome,
-            None => self.cancel_pending(),
+    /// Returns `None` at the deadline.
+    fn sleep(&mut self, deadline: Option<Instant>) -> Option<Outcome> {
+        if self.0.futex().is_none() {
+            return block_on(deadline, |waker| self.poll(waker).map_or(Poll::Pending, Poll::Ready));
+        }
+        self.0.register_thread();
+        let (futex, bit) = self.0.futex()?;
+        loop {
+            let wakes = futex.wakes();
+            if let Some(outcome) = self.check() {
+                return Some(outcome);
+            }
+            match time_left(deadline) {
+                Some(Duration::ZERO) => return None,
+                timeout => futex.sleep(wakes, bit, timeout),
+            }
         }
     }
 
-    /// It takes the ticket by value, so that a caller can keep one in a register.
+    /// Ends the wait, unless it is over.
     #[inline(never)]
-    fn cancel_pending(self) -> Outcome {
-        give_up(&self.0, Outcome::Cancelled, drop)
+    pub(crate) fn cancel(self) -> Outcome {
+        let outcome = self.0.waiter().outcome();
+        outcome.unwrap_or_else(|| give_up(&self.0, Outcome::Cancelled, Party::Owner))
     }
 
     /// Ends the wait without running any waker. It is freed by the next pass.
     pub(crate) fn withdraw(self) {
-        settle(&self.0, Outcome::NotRequired, drop);
+        settle(&self.0, Outcome::NotRequired, Party::Owner);
     }
 
     pub(crate) fn remote(&self) -> Remote {
         Remote(CellRef::clone(&self.0))
+    }
+
+    #[cfg(test)]
+    pub(super) fn cell(&self) -> &CellRef<Header> {
+        &self.0
     }
 
     pub(crate) fn marks(&self) -> &Marks {
@@ -107,23 +127,37 @@ pub(crate) struct Remote(CellRef<Header>);
 
 impl Remote {
     pub(crate) fn cancel(&self) -> Outcome {
-        give_up(&self.0, Outcome::Cancelled, batch::wake)
+        give_up(&self.0, Outcome::Cancelled, Party::Other)
     }
 }
 
-fn give_up(cell: &CellRef<Header>, reason: Outcome, dispose: fn(Waker)) -> Outcome {
-    settle(cell, cell.header().verdict(cell.waiter()).unwrap_or(reason), dispose)
+/// Who ends a wait. Its owner is awake already.
+#[derive(Clone, Copy)]
+enum Party {
+    Owner,
+    Other,
+}
+
+#[inline(never)]
+fn give_up(cell: &CellRef<Header>, reason: Outcome, by: Party) -> Outcome {
+    settle(cell, cell.header().verdict(cell.waiter()).unwrap_or(reason), by)
 }
 
 /// Ends a wait that is still queued, and returns the one outcome that everybody agrees on.
-fn settle(cell: &CellRef<Header>, outcome: Outcome, dispose: fn(Waker)) -> Outcome {
-    let waker = match cell.waiter().settle(outcome) {
-        Ok(waker) => waker,
+fn settle(cell: &CellRef<Header>, outcome: Outcome, by: Party) -> Outcome {
+    let sleeper = match cell.waiter().settle(outcome) {
+        Ok(sleeper) => sleeper,
         Err(earlier) => return earlier,
     };
     let shard = &cell.header().shard;
     let count = shard.counters.ended_by_waiter(outcome);
-    waker.into_iter().for_each(dispose);
+    match (by, sleeper) {
+        (Party::Other, Sleeper::Task(waker)) => batch::wake(waker),
+        (Party::Other, Sleeper::Thread) => {
+            cell.futex().into_iter().for_each(|(futex, bit)| futex.wake(bit))
+        }
+        (Party::Owner, _) | (_, Sleeper::Nobody) => {}
+    }
     // No reply may ever come to free the waits that are given up, so those who give them up do.
     if outcome.is_abandoned() && count % ABANDONS_PER_PASS == 0 {
         shard.fulfil(Duty::LOOK);
@@ -141,11 +175,15 @@ pub(crate) fn block_on<T>(
             if let Poll::Ready(value) = poll(waker) {
                 return Some(value);
             }
-            match deadline.map(|at| at.saturating_duration_since(Instant::now())) {
+            match time_left(deadline) {
                 None => sync::park(),
                 Some(Duration::ZERO) => return None,
                 Some(left) => sync::park_timeout(left),
             }
         }
     })
+}
+
+fn time_left(deadline: Option<Instant>) -> Option<Duration> {
+    deadline.map(|at| at.saturating_duration_since(Instant::now()))
 }

@@ -1,13 +1,14 @@
 //! One wait's cell: its position, its state and its waker.
 //!
 //! ```text
-//! CLAIMED --owner--> PENDING <--owner--> WAKER_SET
-//!    |                  '------anyone-------'--> an outcome, for good
+//! CLAIMED --owner--> PENDING <--owner--> WAKER_SET or PARKED
+//!    |                  '-------anyone-------'--> an outcome, for good
 //!    '--the queue--> SKIPPED
 //! ```
 //!
 //! The waker belongs to the owner under `PENDING`, and to nobody under `WAKER_SET`. It passes to
-//! whoever settles the wait from `WAKER_SET`, and otherwise stays with the owner.
+//! whoever settles the wait from `WAKER_SET`, and otherwise stays with the owner. Under `PARKED`
+//! there is none: the owner sleeps on a futex, which whoever settles the wait must wake.
 
 #![allow(unsafe_code)]
 
@@ -19,7 +20,8 @@ use crate::sync::{AtomicU8, AtomicU64, Ordering, UnsafeCell};
 const CLAIMED: u8 = 0;
 const PENDING: u8 = Outcome::COUNT as u8 + 1;
 const WAKER_SET: u8 = PENDING + 1;
-const SKIPPED: u8 = PENDING + 2;
+const PARKED: u8 = PENDING + 2;
+const SKIPPED: u8 = PENDING + 3;
 
 #[derive(Debug)]
 pub(super) struct Waiter {
@@ -31,6 +33,14 @@ pub(super) struct Waiter {
 
 // SAFETY: one thread at a time has the waker, as the module's header lays out.
 unsafe impl Sync for Waiter {}
+
+/// Who must be told that a wait has ended.
+pub(super) enum Sleeper {
+    Nobody,
+    Task(Waker),
+    /// The owner's thread, on its segment's futex.
+    Thread,
+}
 
 impl Waiter {
     #[inline]
@@ -65,16 +75,20 @@ impl Waiter {
 
     /// Ends the wait and hands over its waker, or says how it had already ended.
     #[inline]
-    pub(super) fn settle(&self, outcome: Outcome) -> Result<Option<Waker>, Outcome> {
+    pub(super) fn settle(&self, outcome: Outcome) -> Result<Sleeper, Outcome> {
         let mut state = self.state();
         loop {
             if let Some(earlier) = Outcome::from_bits(state) {
                 return Err(earlier);
             }
             match self.transition(state, outcome as u8) {
-                // SAFETY: we settled the wait from `WAKER_SET`.
-                Ok(()) if state == WAKER_SET => return Ok(unsafe { self.take_waker() }),
-                Ok(()) => return Ok(None),
+                Ok(()) if state == WAKER_SET => {
+                    // SAFETY: we settled the wait from `WAKER_SET`.
+                    let waker = unsafe { self.take_waker() };
+                    return Ok(waker.map_or(Sleeper::Nobody, Sleeper::Task));
+                }
+                Ok(()) if state == PARKED => return Ok(Sleeper::Thread),
+                Ok(()) => return Ok(Sleeper::Nobody),
                 Err(actual) => state = actual,
             }
         }
@@ -87,22 +101,51 @@ impl Waiter {
     /// It must be published, and calls of this must not overlap.
     #[inline]
     pub(super) unsafe fn register(&self, waker: &Waker) -> Option<Outcome> {
-        if self.state() != PENDING {
-            if let Err(state) = self.transition(WAKER_SET, PENDING) {
-                return Outcome::from_bits(state);
-            }
-        }
-        // SAFETY: we saw or set `PENDING`, so the waker is ours until we set `WAKER_SET`.
-        let old = unsafe { self.take_waker() };
+        // SAFETY: by this function's contract.
+        let old = match unsafe { self.reclaim_waker() } {
+            Ok(old) => old,
+            Err(outcome) => return Some(outcome),
+        };
         // The host's `clone` and `drop` may panic, so they run while the cell is empty.
         let waker = (old.filter(|old| old.will_wake(waker))).unwrap_or_else(|| waker.clone());
-        // SAFETY: as above.
+        // SAFETY: under `PENDING`, the waker is ours.
         self.waker.with_mut(|cell| unsafe { cell.write(Some(waker)) });
 
         let state = self.transition(PENDING, WAKER_SET).err()?;
         // SAFETY: the wait was settled from `PENDING`, which leaves the waker with us.
         drop(unsafe { self.take_waker() });
         Outcome::from_bits(state)
+    }
+
+    /// Has the owner's thread woken when the wait ends, in place of any waker.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Self::register`], with which it must not overlap either.
+    pub(super) unsafe fn register_thread(&self) {
+        // SAFETY: by this function's contract.
+        if unsafe { self.reclaim_waker() }.is_ok() {
+            // If this fails the wait is over, which the caller checks before it sleeps.
+            let _ = self.transition(PENDING, PARKED);
+        }
+    }
+
+    /// Goes back to `PENDING`, and takes out the waker if there was one.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Self::register`].
+    #[inline]
+    unsafe fn reclaim_waker(&self) -> Result<Option<Waker>, Outcome> {
+        let mut state = self.state();
+        while state != PENDING {
+            if let Some(outcome) = Outcome::from_bits(state) {
+                return Err(outcome);
+            }
+            state = self.transition(state, PENDING).err().unwrap_or(PENDING);
+        }
+        // SAFETY: we saw or set `PENDING`, so the waker is ours until we set `WAKER_SET`.
+        Ok(unsafe { self.take_waker() })
     }
 
     #[inline]

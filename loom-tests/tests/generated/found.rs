@@ -87,3 +87,12 @@ fn closing_finds_the_waits_of_a_shard_that_has_let_go_of_its_segment() {
         .thread([Cancel(0)])
         .check();
 }
+
+#[test]
+fn a_scan_that_overlaps_closing_counts_no_later_reply() {
+    Program::new("FIRST 1 (a, b)", 0)
+        .setup([AdvanceWal(100), Connect(A), Reply(A, [0, 10, 0]), Connect(B)])
+        .thread([Reply(B, [0, 100, 0])])
+        .thread([Close, Reply(A, [0, 20, 0])])
+        .check();
+}

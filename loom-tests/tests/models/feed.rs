@@ -42,3 +42,14 @@ fn wal_written_under_a_new_policy_is_held_back() {
         writer.join().unwrap();
     });
 }
+
+#[test]
+fn a_feed_turns_to_the_end_of_wal_when_the_policy_empties() {
+    explore("", Bound::Preemptions(2), || {
+        let world = World::with_wal("a", 100);
+        let mut feed = world.rep.subscribe(Level::Flush);
+        let change = world.spawn(|world| world.set_policy(""));
+        assert_eq!(feed.block(), Some(Horizon::WalEnd(Lsn::new(100))));
+        change.join().unwrap();
+    });
+}

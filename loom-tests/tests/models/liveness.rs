@@ -107,3 +107,17 @@ fn a_lagging_first_standby_is_not_skipped() {
         assert_eq!(world.flushed(), world.held_by(&["a"]));
     });
 }
+
+/// Enough hints are ahead, but one of those standbys withdraws before it is copied.
+#[test]
+fn a_lagging_standby_of_a_quorum_is_not_left_out() {
+    explore("", Bound::Preemptions(2), || {
+        let world = World::hinted("ANY 2 (a, b)");
+        let (mut a, b) = (world.connect_at("a", 10), world.connect_at("b", 10));
+        a = a.replying(20);
+        let b = b.replying_meanwhile(100);
+        a.handle.set_voting(false);
+        let _b = b.join().unwrap();
+        world.assert_confirms_only_what_is_held_by(&["a", "b"]);
+    });
+}

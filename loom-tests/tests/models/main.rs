@@ -10,6 +10,7 @@ mod feed;
 mod liveness;
 mod logical;
 mod policy_change;
+mod queue;
 mod reconnect;
 mod replslot;
 mod sender;

@@ -36,12 +36,14 @@ fn a_replaced_policy_confirms_no_later_wal() {
 #[test]
 fn a_policy_is_out_of_force_once_its_successor_can_be_read() {
     explore("", Bound::Preemptions(3), || {
-        let world = World::hinted("a");
-        let a = world.connect_at("a", 10);
-        let change = world.spawn(|world| world.set_policy("b"));
-        let replaced = world.rep.policy() == "b".parse().unwrap();
-        let _done = (a.replying(100), change.join().unwrap());
-        assert!(!replaced || world.flushed() == 10);
+        // The scan of `b`, which is outranked, may be the one to find the reply of `a`.
+        let world = World::with_wal("a, b", 100);
+        let (a, b) = (world.connect_at("a", 10), world.connect_at("b", 10));
+        let b = b.replying_meanwhile(20);
+        let change = world.spawn(|world| world.set_policy("c"));
+        let _a = if world.rep.policy() == "c".parse().unwrap() { a.replying(100) } else { a };
+        let _done = (b.join().unwrap(), change.join().unwrap());
+        assert_eq!(world.flushed(), 10);
     });
 }
 
@@ -137,5 +139,16 @@ fn a_policy_set_again_by_another_thread_hides_no_emptying() {
         world.set_policy("a");
         emptied.join().unwrap();
         assert_eq!(commit.outcome(), Some(Err(Unconfirmed::NotRequired)));
+    });
+}
+
+#[test]
+fn a_newly_listed_standby_decides() {
+    explore("", Bound::Preemptions(2), || {
+        let world = World::hinted("a");
+        let b = world.connect_at("b", 10).replying_meanwhile(100);
+        world.set_policy("b");
+        let _b = b.join().unwrap();
+        assert_eq!(world.flushed(), world.held_by(&["b"]));
     });
 }

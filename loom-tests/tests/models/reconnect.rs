@@ -10,11 +10,9 @@ fn overlapping_connections_are_one_vote() {
     for policy in TWO_COPIES {
         explore(policy, Bound::Preemptions(2), move || {
             let world = World::hinted(policy);
-            let (old, b) = (world.connect_at("a", 100), world.connect_at("b", 10));
-            let b = b.replying_meanwhile(20);
-            let _new = world.connect_at("a", 100);
-            drop(old);
-            let _b = b.join().unwrap();
+            let (_old, b) = (world.connect_at("a", 100), world.connect_at("b", 10));
+            let new = world.spawn(|world| world.connect_at("a", 100));
+            let _peers = (b.replying(20), new.join().unwrap());
             world.assert_confirms_only_what_is_held_by(&["a", "b"]);
         });
     }

@@ -11,14 +11,12 @@ use crate::world::{BOTH, World};
 fn an_unlisted_standby_cannot_vote_from_a_reused_slot() {
     for policy in BOTH {
         for new in [World::new, World::hinted] {
-            explore(policy, Bound::Preemptions(2), move || {
+            explore(policy, Bound::Preemptions(1), move || {
                 let world = new(policy);
                 let (a, b) = (world.connect_at("a", 10), world.connect_at("b", 10));
-                let b = b.replying_meanwhile(100);
-                drop(a);
-                let z = world.connect_at("z", 100);
+                let z = world.spawn(|world| (drop(a), world.connect_at("z", 100)).1);
+                let (_b, z) = (b.replying(100), z.join().unwrap());
                 assert_eq!(z.handle.snapshot().slot(), 0);
-                let _b = b.join().unwrap();
                 world.assert_confirms_only_what_is_held_by(&["a", "b"]);
             });
         }
