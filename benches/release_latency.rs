@@ -1,4 +1,5 @@
-//! What a reply, a confirmed wait, a wake-up and an async waiter cost, through the public API.
+//! Release latency: from the reply that completes a quorum until the committer runs, on a thread
+//! that blocks and in a tokio task. Then what its parts cost. All through the public API.
 
 use std::hint::black_box;
 use std::sync::mpsc;
@@ -7,7 +8,8 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use criterion::{BenchmarkId, Criterion, Throughput, criterion_group, criterion_main};
-use syncrep::{Level, Lsn, Positions, SenderHandle, Standby, SyncRep};
+use syncrep::{Level, Lsn, Positions, SenderHandle, Standby, SyncRep, Wait};
+use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 
 /// A coordinator with an endless log, and standbys called `0`, `1`, … that have all replied.
 fn cluster(policy: &str, standbys: usize) -> (SyncRep, Vec<SenderHandle>) {
@@ -46,33 +48,58 @@ fn already_confirmed(c: &mut Criterion) {
     });
 }
 
-fn reply_to_woken_thread(c: &mut Criterion) {
-    let (rep, mut senders) = cluster("0", 1);
-    let (woken, woken_at) = mpsc::channel();
-    let committer = thread::spawn({
-        let rep = rep.clone();
-        move || {
-            for offset in 2.. {
-                if rep.wait(Lsn::new(offset), Level::Flush).block().is_err() {
-                    return;
-                }
-                woken.send(Instant::now()).unwrap();
-            }
-        }
-    });
-    let mut offsets = 2..;
-    let mut wake = |offset| {
-        // Time for the committer to park.
-        thread::sleep(Duration::from_micros(20));
-        let start = Instant::now();
+/// `start_committer` must have each wait that it is sent seen through, and send back when it was.
+fn release_latency_of(
+    c: &mut Criterion,
+    committer: &str,
+    start_committer: impl FnOnce(UnboundedReceiver<Wait>, mpsc::Sender<Instant>),
+) {
+    let rep = SyncRep::new("ANY 2 (a, b, c)".parse().unwrap(), Lsn::ZERO, 10).unwrap();
+    let mut senders = ["a", "b", "c"].map(|name| rep.register(Standby::new(name)).unwrap());
+    let ((waits, to_wait_for), (ran, ran_at)) = (unbounded_channel(), mpsc::channel());
+    start_committer(to_wait_for, ran);
+
+    let mut offsets = 1..;
+    let mut commit = |offset| {
+        rep.advance_wal_end(Lsn::new(offset));
+        waits.send(rep.wait(Lsn::new(offset), Level::Flush)).unwrap();
+        // The round trip, in which the committer goes to sleep.
+        thread::sleep(Duration::from_micros(100));
         reply(&mut senders[0], offset);
-        woken_at.recv().unwrap() - start
+        let start = Instant::now();
+        reply(&mut senders[1], offset);
+        reply(&mut senders[2], offset);
+        // Busy, as a sender with more to do would be. Sleeping would lend the committer this core.
+        loop {
+            if let Ok(ran_at) = ran_at.try_recv() {
+                return ran_at.checked_duration_since(start).expect("released early");
+            }
+            thread::yield_now();
+        }
     };
-    c.bench_function("reply_to_woken_thread", |b| {
-        b.iter_custom(|wakes| offsets.by_ref().take(wakes as usize).map(&mut wake).sum());
+    c.bench_function(&format!("release_latency/{committer}"), |b| {
+        b.iter_custom(|commits| offsets.by_ref().take(commits as usize).map(&mut commit).sum());
     });
-    rep.close();
-    committer.join().unwrap();
+}
+
+fn release_latency(c: &mut Criterion) {
+    release_latency_of(c, "blocked_thread", |mut waits, ran| {
+        thread::spawn(move || {
+            while let Some(mut wait) = waits.blocking_recv() {
+                wait.block().unwrap();
+                ran.send(Instant::now()).unwrap();
+            }
+        });
+    });
+    let runtime = tokio::runtime::Runtime::new().unwrap();
+    release_latency_of(c, "tokio_task", |mut waits, ran| {
+        runtime.spawn(async move {
+            while let Some(wait) = waits.recv().await {
+                wait.await.unwrap();
+                ran.send(Instant::now()).unwrap();
+            }
+        });
+    });
 }
 
 fn async_waiters(c: &mut Criterion) {
@@ -104,6 +131,6 @@ criterion_group! {
     config = Criterion::default()
         .warm_up_time(Duration::from_secs(1))
         .measurement_time(Duration::from_secs(2));
-    targets = reply_to_decision, already_confirmed, reply_to_woken_thread, async_waiters
+    targets = release_latency, reply_to_decision, already_confirmed, async_waiters
 }
 criterion_main!(benches);

@@ -23,16 +23,20 @@
 //!
 //! | Operation | Guarantee |
 //! | --- | --- |
-//! | Read a watermark | Wait-free: one atomic load. |
-//! | Start, poll or cancel a wait | Lock-free, the allocator and the host's wakers aside. |
-//! | Read the policy | Lock-free. |
-//! | Reply | Slot mutexes, one at a time. No other lock; no allocation in steady state. |
-//! | Register, drop a sender, change a state or the policy, read the status | One mutex, which the rows above never take. |
+//! | Read a watermark | Wait-free: two atomic loads. |
+//! | Start or poll a wait, read the policy | Lock-free, the allocator aside. They wake nobody. |
+//! | Give a wait up, advance the end of WAL | Lock-free, the allocator and the wakers that they may run aside. |
+//! | Reply, change a state or a vote | Slot mutexes, one at a time. No other lock of ours; no allocation in steady state. |
+//! | Register, drop a sender, change the policy, close, read the status | One more mutex, which the rows above never take. |
+//! | Be woken | By the call that ended the wait, or by one that is already waking others. |
 //!
-//! A thread that stalls inside a slot's mutex delays the decisions that need that slot, and one
-//! that stalls in mid-change of policy delays them all. One that stalls while it sorts the waiters
-//! delays wake-ups, though not what a poll returns. A slow waker delays the rest of its own batch,
-//! and the thread that runs it.
+//! No call waits for another to finish waking, and none can be kept at that work for ever. No waker,
+//! destructor or log subscriber runs under one of our locks.
+//!
+//! A thread that stalls inside a slot's mutex delays the decisions that need that slot. One that
+//! stalls while it sorts a batch of waiters delays the wake-ups of those that were already queued
+//! with it, though not what a poll returns. A slow waker delays the thread that runs it, and the
+//! wake-ups that this thread has yet to make.
 //!
 //! # Beyond releasing commits
 //!
