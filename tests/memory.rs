@@ -62,6 +62,19 @@ fn replies_do_not_allocate_in_steady_state() {
     }
 }
 
+/// A WAL writer that sorted the waiting commits could be kept at it by the committers.
+#[test]
+fn new_wal_does_no_work_for_waiting_commits() {
+    let _alone = alone();
+    let rep = SyncRep::new(policy("a"), Lsn::ZERO, 1).unwrap();
+    let _waits: Vec<_> = (1..=10_000).map(|offset| pending(&rep, offset)).collect();
+    let before = allocations();
+    rep.advance_wal_end(Lsn::new(10_000));
+    assert_eq!(allocations(), before);
+    rep.status();
+    assert!(allocations() > before + 10, "sorting them allocates, and the status sorts them");
+}
+
 #[test]
 fn a_confirmed_wait_does_not_allocate() {
     let _alone = alone();
@@ -145,6 +158,13 @@ fn an_idle_coordinator_of_ten_slots_is_under_4_kib() {
     let before = live_bytes();
     let new = |_| SyncRep::new(policy("ANY 2 (a, b, c)"), Lsn::ZERO, 10).unwrap();
     let coordinators: Vec<_> = (0..1000).map(new).collect();
-    let each = (live_bytes() - before) / coordinators.len() as isize;
-    assert!(each < 4096, "{each} bytes");
+    let each = || (live_bytes() - before) / coordinators.len() as isize;
+    assert!(each() < 4096, "{} bytes when new", each());
+    for rep in &coordinators {
+        rep.advance_wal_end(Lsn::new(1));
+        let mut commit = pending(rep, 1);
+        let _senders = ["a", "b"].map(|name| connect_at(rep, name, 1));
+        assert!(commit.block().is_ok());
+    }
+    assert!(each() < 4096, "{} bytes after a commit", each());
 }

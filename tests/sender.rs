@@ -114,6 +114,23 @@ fn a_sender_that_keeps_up_streams_although_the_wal_grows_before_every_poll() {
     assert_eq!((rig.state(), flushed(&rig.rep)), (State::Streaming, 110));
 }
 
+/// It would otherwise take a synchronous seat, and hold commits up, while it is far behind.
+#[test]
+fn a_sender_stays_in_catch_up_while_it_is_far_behind_and_gaining() {
+    const MIB: u64 = 1 << 20;
+    for last_gap in [MIB / 8, 10 * MIB] {
+        let rep = SyncRep::new(policy("a"), Lsn::new(1000 * MIB), 4).unwrap();
+        let mut rig = Rig::on(&rep, "a", 0, config());
+        let states = [100 * MIB, 10 * MIB, last_gap, 0].map(|written_meanwhile| {
+            let Step::Send(range) = rig.poll(0) else { panic!("there is WAL to send") };
+            rig.sender.sent(range.end);
+            rep.advance_wal_end(Lsn::new(range.end.get() + written_meanwhile));
+            rig.state()
+        });
+        assert_eq!(states, [State::Catchup, State::Catchup, State::Catchup, State::Streaming]);
+    }
+}
+
 #[test]
 fn on_an_empty_log_the_first_reply_establishes_the_policy() {
     let rep = SyncRep::new(policy("a"), Lsn::ZERO, 4).unwrap();

@@ -204,6 +204,39 @@ fn a_slow_waker_delays_only_its_own_batch() {
 }
 
 #[test]
+fn looking_at_a_wait_that_is_due_does_not_cost_it_its_wake_up() {
+    type Look = fn(&mut syncrep::Wait);
+    let looks: [Look; 2] =
+        [|wait| assert_eq!(wait.explain(), None), |wait| _ = wait.spin(Duration::MAX)];
+    for look in looks {
+        let (rep, wakes) = (coordinator("a"), Wakes::default());
+        let later = Arc::new(Mutex::new(wakes.watch(flush_wait(&rep, 1))));
+        // Write is released first, so this waker runs while the other wait is due but not woken.
+        let (mut first, watched) = (rep.wait(Lsn::new(1), Level::Write), Arc::clone(&later));
+        assert!(first.poll_with(&waker(move || look(&mut watched.lock().unwrap()))).is_pending());
+        let _a = connect_at(&rep, "a", 1);
+        assert_eq!(wakes.count(), 1);
+    }
+}
+
+#[test]
+fn a_waker_that_panics_when_it_is_dropped_does_not_disturb_blocking() {
+    struct Bomb;
+    impl Drop for Bomb {
+        fn drop(&mut self) {
+            panic!("a bad waker");
+        }
+    }
+    let (rep, bomb) = (coordinator("a"), Bomb);
+    let mut wait = flush_wait(&rep, 1);
+    let mut bad = Some(waker(move || _ = &bomb));
+    assert!(wait.poll_with(bad.as_ref().unwrap()).is_pending());
+    bad.take();
+    assert_eq!(wait.block_for(Duration::ZERO), Err(Unconfirmed::TimedOut));
+    assert_eq!(rep.status().waits(Level::Flush).waiting(), 0);
+}
+
+#[test]
 fn a_wait_that_is_given_up_drops_its_waker_at_once() {
     let rep = coordinator("a");
     let _others: Vec<_> = (1..10).map(|offset| flush_wait(&rep, offset)).collect();

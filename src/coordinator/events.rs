@@ -41,7 +41,8 @@ impl Shared {
         let Some((before, now)) = (0..2).find_map(swap) else { return };
 
         let mut events = before.changes_to(&now);
-        while !events.is_empty() {
+        // A standby that flips during every one of these rounds must not keep us here.
+        for _ in 0..3 {
             events.iter().for_each(Event::log);
             // A later change may have been logged ahead of ours. The last word must be the true one.
             let latest = self.reported.load();

@@ -58,7 +58,7 @@ impl Wait {
     /// Unlike the other methods this takes locks, as [`SyncRep::status`](crate::SyncRep::status) does.
     pub fn explain(&self) -> Option<Explanation> {
         let ticket = self.ticket.as_ref()?;
-        if !matches!(ticket.check(), None | Some(Outcome::TimedOut)) {
+        if !matches!(ticket.peek(), None | Some(Outcome::TimedOut)) {
             return None;
         }
         match ticket.host().and_then(|host| host.downcast::<Shared>().ok()) {

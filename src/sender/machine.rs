@@ -68,6 +68,9 @@ impl Sender {
 
     /// Starts to stream from `from`, in the catch-up state. The timeout runs from `now`.
     ///
+    /// It is streaming, and may vote, once the host has sent a whole [range](Step::Send) and its
+    /// output has drained, if the WAL written meanwhile is within 128 KiB or no less than that range.
+    ///
     /// # Errors
     ///
     /// If `from` is beyond the end of the WAL, or the connection must end already.
@@ -196,9 +199,7 @@ impl Sender {
 
         let unsent = stream.sent..self.sendable.min(stream.until);
         let is_drained = unsent.is_empty() && output == Output::Ready;
-        // What was offered, not what there is now: under load, the WAL grows before every poll.
-        let has_sent_its_offer = stream.offered.is_some_and(|end| stream.sent >= end);
-        let has_caught_up = is_drained || (has_sent_its_offer && output == Output::Ready);
+        let has_caught_up = output == Output::Ready && stream.has_caught_up(unsent.end);
         if has_caught_up || self.handle.snapshot().state().has_caught_up() {
             self.handle.set_state(if self.stopping { State::Stopping } else { State::Streaming });
         }
@@ -212,7 +213,7 @@ impl Sender {
         match stream.sleep_deadline(&self.config, now, output, is_shutting_down) {
             Err(reply_requested) => Step::Keepalive { position: stream.sent, reply_requested },
             Ok(_) if !unsent.is_empty() && output == Output::Ready => {
-                stream.offered = Some(unsent.end);
+                stream.offered = Some(unsent.clone());
                 Step::Send(unsent)
             }
             Ok(_) if stream.sent >= stream.until && stream.until != Lsn::MAX => {

@@ -1,5 +1,6 @@
 //! One stream's progress and timers: what has been sent, and which keepalive is owed.
 
+use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use super::lag::History;
@@ -11,14 +12,17 @@ use crate::lsn::Lsn;
 /// Between the pings of a shutdown. PostgreSQL sends one after every reply: thousands a second.
 const SHUTDOWN_PING_INTERVAL: Duration = Duration::from_millis(200);
 
+/// The most that PostgreSQL sends at once, and so about how far behind its senders start to stream.
+const CLOSE_BEHIND: u64 = 128 * 1024;
+
 #[derive(Debug)]
 pub(super) struct Stream {
     pub(super) sent: Lsn,
     /// The furthest that the standby has been told of, by data or by a keepalive.
     told: Lsn,
     pub(super) until: Lsn,
-    /// The end of the last range that the host was asked to send.
-    pub(super) offered: Option<Lsn>,
+    /// The last range that the host was asked to send.
+    pub(super) offered: Option<Range<Lsn>>,
     /// The last reply, before any cap.
     pub(super) reported: Option<Positions>,
     pub(super) history: History,
@@ -52,6 +56,17 @@ impl Stream {
         if with_output {
             self.told = self.told.max(to);
         }
+    }
+
+    /// Whether it is as near to `end` as it will get. Under load the WAL grows before every poll, so
+    /// it is enough to have sent all that was offered, and to be close behind or no longer gaining.
+    pub(super) fn has_caught_up(&self, end: Lsn) -> bool {
+        let behind = end.get().saturating_sub(self.sent.get());
+        let keeps_up = |offered: &Range<Lsn>| {
+            let was_behind = offered.end.get() - offered.start.get();
+            self.sent >= offered.end && (behind <= CLOSE_BEHIND || behind >= was_behind)
+        };
+        behind == 0 || self.offered.as_ref().is_some_and(keeps_up)
     }
 
     pub(super) fn heard(&mut self, now: Instant) {

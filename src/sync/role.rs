@@ -2,8 +2,6 @@
 
 #![allow(unsafe_code)]
 
-use std::ops::BitOr;
-
 use super::{AtomicU8, Ordering, UnsafeCell};
 
 /// A thread holds the role.
@@ -26,15 +24,6 @@ impl Requests {
     #[inline]
     pub(crate) fn includes(self, other: Self) -> bool {
         self.0 & other.0 == other.0
-    }
-}
-
-impl BitOr for Requests {
-    type Output = Self;
-
-    #[inline]
-    fn bitor(self, other: Self) -> Self {
-        Self(self.0 | other.0)
     }
 }
 
@@ -66,6 +55,7 @@ impl<T> Role<T> {
     ) -> Option<Requests> {
         let before = self.update(0, |state| match state & HELD {
             0 => state | HELD,
+            _ if requests == Requests::NONE => state,
             _ => state | requests.0 | CONGESTED,
         });
         if before & HELD != 0 {
@@ -93,15 +83,10 @@ impl<T> Role<T> {
         guess
     }
 
-    // Relaxed, both: the answers only steer work elsewhere.
-
-    pub(crate) fn is_held(&self) -> bool {
-        self.state.load(Ordering::Relaxed) & HELD != 0
-    }
-
     /// Whether a thread is busy with work that others have left to it.
     #[inline]
     pub(crate) fn is_congested(&self) -> bool {
+        // Relaxed: the answer only steers work elsewhere.
         self.state.load(Ordering::Relaxed) & CONGESTED != 0
     }
 }

@@ -53,11 +53,17 @@ impl<H> Batch<H> {
     }
 }
 
-/// A panic stops here, once the panic hook has reported it: it is no fault of the thread that
-/// happens to deliver the wake-up, or of the waiters that are next.
+/// A waker's panic is no fault of the thread that happens to deliver the wake-up, or of the waiters
+/// that are next.
 #[inline]
 pub(super) fn wake(waker: Waker) {
-    if let Err(payload) = panic::catch_unwind(AssertUnwindSafe(|| waker.wake())) {
+    contain_panic(|| waker.wake());
+}
+
+/// A panic of the host's code stops here, once the panic hook has reported it.
+#[inline]
+pub(super) fn contain_panic(call: impl FnOnce()) {
+    if let Err(payload) = panic::catch_unwind(AssertUnwindSafe(call)) {
         discard(payload);
     }
 }

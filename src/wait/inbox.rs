@@ -10,18 +10,18 @@
 
 #![allow(unsafe_code)]
 
-use std::ptr;
-
 use super::backlog::Backlog;
-use super::segment::{Claim, Entry, Place, Segment};
+use super::segment::{Claim, Entry, Place};
 use super::sizes::SEGMENT_CELLS;
-use crate::sync::{AtomicPtr, Ordering, Requests, Role, fence_after_rmw};
+use crate::sync::{AtomicUsize, Ordering, Requests, Role, fence_after_rmw};
+
+const NO_PLACE: usize = 0;
 
 /// It must be [emptied](Reader::let_go) before it is dropped, or it leaks its last segment.
 pub(super) struct Inbox<H> {
-    tail: AtomicPtr<Segment<H>>,
+    tail: AtomicUsize,
     /// The tail when it was last taken in. It is only ever compared.
-    taken_in: AtomicPtr<Segment<H>>,
+    taken_in: AtomicUsize,
     role: Role<Held<H>>,
 }
 
@@ -46,8 +46,8 @@ struct Cursor<H> {
 impl<H> Inbox<H> {
     pub(super) fn new() -> Self {
         Self {
-            tail: AtomicPtr::new(ptr::null_mut()),
-            taken_in: AtomicPtr::new(ptr::null_mut()),
+            tail: AtomicUsize::new(NO_PLACE),
+            taken_in: AtomicUsize::new(NO_PLACE),
             role: Role::new(Held { cursor: None, backlog: Backlog::new() }),
         }
     }
@@ -99,10 +99,6 @@ impl<H> Inbox<H> {
         self.role.work_or_leave(requests, |Held { cursor, backlog }| {
             work(Reader { inbox: self, cursor }, backlog)
         })
-    }
-
-    pub(super) fn is_held(&self) -> bool {
-        self.role.is_held()
     }
 
     #[inline]
@@ -186,13 +182,12 @@ impl<H> Reader<'_, H> {
         let Some(end) = self.cursor.as_ref().filter(|c| c.is_at_end()).map(|c| c.end) else {
             return;
         };
-        // Release pairs with `has_arrivals`, which might otherwise compare this null with the one that
+        // Release pairs with `has_arrivals`, which might otherwise compare this value with the one that
         // `taken_in` began as, and see nothing of the backlog.
         let (success, failure) = (Ordering::Release, Ordering::Relaxed);
-        if self.inbox.tail.compare_exchange(end.to_raw(), ptr::null_mut(), success, failure).is_ok()
-        {
+        if self.inbox.tail.compare_exchange(end.to_raw(), NO_PLACE, success, failure).is_ok() {
             // Release pairs with `has_arrivals`.
-            self.inbox.taken_in.store(ptr::null_mut(), Ordering::Release);
+            self.inbox.taken_in.store(NO_PLACE, Ordering::Release);
             // SAFETY: the cells after the tail can no longer be claimed, so their references are ours.
             unsafe { end.release(end.cells_after()) };
             *self.cursor = None;

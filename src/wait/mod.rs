@@ -14,7 +14,7 @@
 //!
 //! Three rules keep a busy thread from delaying the others:
 //!
-//! - The role is held for one short pass at a time, and wakers run between the passes (`shard.rs`).
+//! - The role is held for one pass at a time, and wakers run between the passes (`shard.rs`).
 //! - Once a holder has been left a request, new waits go to another shard. So its work has an end,
 //!   and if it stalls, nothing piles up behind it (`lane.rs`).
 //! - A thread that starts waits in bulk gets a shard of its own, and whoever gives waits up also

@@ -112,7 +112,7 @@ impl Queue {
     pub(crate) fn counts(&self, level: Level) -> WaitCounts {
         let lane = Subject::Commit(level).index();
         // Waits are counted as they are taken in. If a pass is under way, that one will do.
-        self.serve(1 << lane, Duty::LOOK, |shard| !shard.is_being_worked_on());
+        self.serve(1 << lane, Duty::LOOK_IF_FREE, |_| true);
         let mut counts = self.ended_at_once[level as usize].read();
         self.lanes[lane].for_each_shard(|shard, _| shard.counters.add_to(&mut counts));
         counts

@@ -12,8 +12,10 @@
 
 #![allow(unsafe_code)]
 
+use std::marker::PhantomData;
+use std::num::NonZeroUsize;
 use std::ops::Deref;
-use std::ptr::NonNull;
+use std::ptr;
 use std::task::Waker;
 
 use super::outcome::Outcome;
@@ -39,7 +41,11 @@ const _: () =
     assert!(SEGMENT_CELLS.is_power_of_two() && SEGMENT_CELLS <= align_of::<Segment<()>>());
 
 /// A segment's address, with the index of a cell in its low bits. It keeps nothing alive.
-pub(super) struct Place<H>(NonNull<Segment<H>>);
+///
+/// It is a number, made into a pointer only to be used. A thread that is about to claim a cell may
+/// stall while the segment is freed and another takes its address, and then claim a cell of that
+/// one. A pointer that it had kept would still belong to the first.
+pub(super) struct Place<H>(NonZeroUsize, PhantomData<*mut Segment<H>>);
 
 impl<H> Clone for Place<H> {
     fn clone(&self) -> Self {
@@ -60,7 +66,7 @@ impl<H> Place<H> {
     /// The first cell of a new segment. The queue's reference is shared by one entry, for
     /// [`Entry::first`] to take.
     pub(super) fn of_new_segment(header: H, link: Option<Self>) -> Self {
-        Self(NonNull::from(Box::leak(Box::new(Segment {
+        let segment = Box::into_raw(Box::new(Segment {
             references: AtomicUsize::new(SEGMENT_CELLS + 1),
             entries: UnsafeCell::new(1),
             link: UnsafeCell::new(link),
@@ -68,24 +74,24 @@ impl<H> Place<H> {
             futex: Futex::new(),
             cells: std::array::from_fn(|_| Waiter::new()),
             canary: Canary::new(),
-        }))))
+        }));
+        Self::from_raw(segment.expose_provenance()).expect("a box is not null")
     }
 
     #[inline]
-    pub(super) fn from_raw(raw: *mut Segment<H>) -> Option<Self> {
-        NonNull::new(raw).map(Self)
+    pub(super) fn from_raw(raw: usize) -> Option<Self> {
+        Some(Self(NonZeroUsize::new(raw)?, PhantomData))
     }
 
     #[inline]
-    pub(super) fn to_raw(self) -> *mut Segment<H> {
-        self.0.as_ptr()
+    pub(super) fn to_raw(self) -> usize {
+        self.0.get()
     }
 
     /// The next cell of the same segment.
     #[inline]
     pub(super) fn next(self) -> Option<Self> {
-        let next = || Self(self.0.map_addr(|address| address.saturating_add(1)));
-        (self.cells_after() > 0).then(next)
+        (self.cells_after() > 0).then(|| Self(self.0.saturating_add(1), PhantomData))
     }
 
     #[inline]
@@ -95,7 +101,7 @@ impl<H> Place<H> {
 
     #[inline]
     fn index(self) -> usize {
-        self.0.addr().get() % SEGMENT_CELLS
+        self.to_raw() % SEGMENT_CELLS
     }
 
     pub(super) fn futex_bit(self) -> u32 {
@@ -104,7 +110,7 @@ impl<H> Place<H> {
 
     #[inline]
     fn base(self) -> *mut Segment<H> {
-        self.to_raw().map_addr(|address| address - self.index())
+        ptr::with_exposed_provenance_mut(self.to_raw() - self.index())
     }
 
     #[inline]
@@ -244,10 +250,14 @@ impl<H> Owner<H> {
         unsafe { self.waiter().register(waker) }
     }
 
-    /// Has the cell's bit of the futex woken instead.
-    pub(super) fn register_thread(&mut self) {
+    pub(super) fn forget_waker(&mut self) {
         // SAFETY: as in `register`.
-        unsafe { self.waiter().register_thread() }
+        drop(unsafe { self.waiter().reclaim_waker() });
+    }
+
+    /// Has the cell's bit of the futex woken instead. Any waker must have been forgotten.
+    pub(super) fn park(&mut self) {
+        self.waiter().park();
     }
 }
 
@@ -270,8 +280,7 @@ impl<H> Entry<H> {
     /// the entries of a segment must stay with the holder of the queue's role.
     #[inline]
     pub(super) unsafe fn first(segment: Place<H>) -> Self {
-        // SAFETY: a segment's address is not null.
-        Self(Place(unsafe { NonNull::new_unchecked(segment.base()) }))
+        Self(Place::from_raw(segment.base().addr()).expect("a box is not null"))
     }
 
     #[inline]

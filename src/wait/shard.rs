@@ -19,7 +19,7 @@ use super::sizes::PASS_STEPS;
 use super::waiter::Waiter;
 use crate::sync::{AtomicU64, Ordering, Requests};
 
-/// A mark has risen, waits were given up, or the counts are wanted.
+/// A mark has risen, or waits were given up.
 const LOOK: Requests = Requests::kind(0);
 /// An era has ended, so any wait in the backlog may be over.
 const LOOK_AT_ALL: Requests = Requests::kind(1);
@@ -54,6 +54,8 @@ pub(super) enum Duty {
 }
 
 impl Duty {
+    /// Left undone if another thread holds the role.
+    pub(super) const LOOK_IF_FREE: Self = Self::Begin(Requests::NONE);
     pub(super) const LOOK: Self = Self::Begin(LOOK);
     pub(super) const LOOK_AT_ALL: Self = Self::Begin(LOOK_AT_ALL);
 }
@@ -62,7 +64,7 @@ impl Duty {
 pub(super) struct Shard {
     inbox: Inbox<Header>,
     /// No wait that was taken in is due until its mark gets beyond this. It is the maximum only if
-    /// there are none, and zero while some are unsorted.
+    /// there are none, and zero while some are unread.
     ///
     /// Relaxed: `Reader::take_in` publishes the zero, and a later value is right without it.
     lowest: AtomicU64,
@@ -93,10 +95,6 @@ impl Shard {
         self.inbox.is_congested()
     }
 
-    pub(super) fn is_being_worked_on(&self) -> bool {
-        self.inbox.is_held()
-    }
-
     /// Whether a pass might find a wait that is due with the mark at `mark`.
     #[inline]
     pub(super) fn may_have_due(&self, mark: u64) -> bool {
@@ -114,7 +112,7 @@ impl Shard {
     #[inline(never)]
     pub(super) fn take_turn(&self, duty: Duty) -> Option<Duty> {
         let requests = match duty {
-            Duty::Begin(requests) => requests | LOOK,
+            Duty::Begin(requests) => requests,
             Duty::Continue(_) => LOOK,
         };
         let (mut batch, mut rest) = (Batch::new(), None);
@@ -141,8 +139,11 @@ impl Shard {
         backlog: &mut Backlog<Entry>,
     ) {
         backlog.duties += 1;
-        self.lowest.store(0, Ordering::Relaxed);
-        reader.take_in();
+        // Only then, or the zero would draw requests to a shard that has nothing to do.
+        if self.inbox.has_arrivals() {
+            self.lowest.store(0, Ordering::Relaxed);
+            reader.take_in();
+        }
         if requests.includes(LOOK_AT_ALL) {
             backlog.unsort();
         }
@@ -248,5 +249,14 @@ mod tests {
         assert_eq!(left, Some(LOOK));
         shard.fulfil(Duty::LOOK);
         assert!(is_settled(&early) && !shard.is_congested());
+
+        // With no wait left, nothing can ask a holder for another pass.
+        let left = shard.inbox.work_or_leave(LOOK, |mut reader, backlog| {
+            shard.begin(LOOK, &mut reader, backlog);
+            confirm(30);
+            assert_eq!(queue.counts(Level::Flush).confirmed(), 2);
+            true
+        });
+        assert_eq!(left, Some(Requests::NONE));
     }
 }

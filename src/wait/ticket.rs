@@ -31,9 +31,16 @@ impl Ticket {
         Self(owner)
     }
 
-    /// How the wait ended, if it has. It does not depend on the queue having come to it.
+    /// How the wait ends, if it is over. It does not depend on the queue having come to it.
     #[inline]
-    pub(crate) fn check(&self) -> Option<Outcome> {
+    pub(crate) fn peek(&self) -> Option<Outcome> {
+        let waiter = self.0.waiter();
+        waiter.outcome().or_else(|| self.0.header().verdict(waiter))
+    }
+
+    /// The same for a caller that is about to act on the answer, and so needs no wake-up.
+    #[inline]
+    fn check(&self) -> Option<Outcome> {
         let waiter = self.0.waiter();
         waiter
             .outcome()
@@ -51,7 +58,7 @@ impl Ticket {
         while start.elapsed() < limit {
             // Reading the clock costs more than many looks at the marks.
             for _ in 0..16 {
-                if self.check().is_some() {
+                if self.peek().is_some() {
                     return;
                 }
                 std::hint::spin_loop();
@@ -73,10 +80,15 @@ impl Ticket {
 
     /// Returns `None` at the deadline.
     fn sleep(&mut self, deadline: Option<Instant>) -> Option<Outcome> {
+        if let Some(outcome) = self.check() {
+            return Some(outcome);
+        }
+        // A panic here would leave a wait behind that nobody can end.
+        batch::contain_panic(|| self.0.forget_waker());
         if self.0.futex().is_none() {
             return block_on(deadline, |waker| self.poll(waker).map_or(Poll::Pending, Poll::Ready));
         }
-        self.0.register_thread();
+        self.0.park();
         let (futex, bit) = self.0.futex()?;
         loop {
             let wakes = futex.wakes();
@@ -159,7 +171,7 @@ fn settle(cell: &CellRef<Header>, outcome: Outcome, by: Party) -> Outcome {
         (Party::Owner, _) | (_, Sleeper::Nobody) => {}
     }
     // No reply may ever come to free the waits that are given up, so those who give them up do.
-    if outcome.is_abandoned() && count % ABANDONS_PER_PASS == 0 {
+    if outcome.is_abandoned() && count.checked_rem(ABANDONS_PER_PASS) == Some(0) {
         shard.fulfil(Duty::LOOK);
     }
     outcome

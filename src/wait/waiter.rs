@@ -117,17 +117,10 @@ impl Waiter {
         Outcome::from_bits(state)
     }
 
-    /// Has the owner's thread woken when the wait ends, in place of any waker.
-    ///
-    /// # Safety
-    ///
-    /// As for [`Self::register`], with which it must not overlap either.
-    pub(super) unsafe fn register_thread(&self) {
-        // SAFETY: by this function's contract.
-        if unsafe { self.reclaim_waker() }.is_ok() {
-            // If this fails the wait is over, which the caller checks before it sleeps.
-            let _ = self.transition(PENDING, PARKED);
-        }
+    /// Has the cell's bit of the futex woken when the wait ends, unless there is a waker.
+    pub(super) fn park(&self) {
+        // If this fails the wait is over, which the caller checks before it sleeps.
+        let _ = self.transition(PENDING, PARKED);
     }
 
     /// Goes back to `PENDING`, and takes out the waker if there was one.
@@ -136,7 +129,7 @@ impl Waiter {
     ///
     /// As for [`Self::register`].
     #[inline]
-    unsafe fn reclaim_waker(&self) -> Result<Option<Waker>, Outcome> {
+    pub(super) unsafe fn reclaim_waker(&self) -> Result<Option<Waker>, Outcome> {
         let mut state = self.state();
         while state != PENDING {
             if let Some(outcome) = Outcome::from_bits(state) {

@@ -132,6 +132,10 @@ impl Registry {
             Some((_, users)) if *users > 1 => *users -= 1,
             _ => _ = self.identities.remove(&label.identity),
         }
+        // Emptied collections keep their room, which would be a seventh of an idle coordinator.
+        if self.identities.is_empty() {
+            (self.identities, self.owners) = Default::default();
+        }
     }
 
     /// Whether the policy names the owner of `slot`, so that its doings can change the roster.

@@ -28,8 +28,6 @@ use std::{env, thread};
 
 const SEEDS: &str = "SYNCREP_LOOM_PROGRAMS";
 const SAMPLE: Range<u64> = 0..1000;
-/// A second preemption costs about the square of the first, so only programs this small get one.
-const SMALL: u64 = 30;
 /// Programs for one child process. Loom maps and unmaps stacks all the time, which takes twice as
 /// long in a process that runs on several cores.
 const CHUNK: u64 = 20;
@@ -46,7 +44,7 @@ fn every_generated_program_is_justified_and_complete() {
     let (seeds, programs) = (seeds(), seeds().count());
     assert!(programs > 0, "{SEEDS} names no seed");
     let executions: u64 = if programs as u64 <= CHUNK {
-        seeds.map(|seed| generate::program(seed).check_as(&format!("seed_{seed}"), SMALL)).sum()
+        seeds.map(|seed| generate::program(seed).sample(&format!("seed_{seed}"))).sum()
     } else {
         check_on_every_core(seeds)
     };

@@ -16,14 +16,38 @@ use crate::serial::orders;
 
 thread_local!(static RUNNING: RefCell<String> = const { RefCell::new(String::new()) });
 
+/// In a sample, only programs that take this few executions get a second preemption.
+const SMALL: u64 = 60;
+/// In a sample, about one program in thirty reaches this. Those would take most of the time.
+const MOST_EXECUTIONS: usize = 10_000;
+
 impl Program {
+    /// Explores it in full, with two preemptions.
     pub fn check(self) {
-        assert!(self.check_as("this_program", u64::MAX) > 1, "nothing in this program races");
+        let executions = self.printed_on_failure("this_program", || self.explore(2, None));
+        assert!(executions > 1, "nothing in this program races");
     }
 
-    /// Explores it with one preemption, and with two if that took at most `small` executions.
-    /// Returns the number of executions. A failure prints the program as a test called `name`.
-    pub fn check_as(self, name: &str, small: u64) -> u64 {
+    /// Explores it as one of many. Returns the number of executions.
+    pub fn sample(&self, name: &str) -> u64 {
+        self.printed_on_failure(name, || match self.explore(1, Some(MOST_EXECUTIONS)) {
+            ..=SMALL => self.explore(2, Some(MOST_EXECUTIONS)),
+            executions => executions,
+        })
+    }
+
+    fn explore(&self, preemptions: usize, limit: Option<usize>) -> u64 {
+        let (program, orders) = (self.clone(), orders(self));
+        count_executions(Bound::Preemptions(preemptions), limit, move || {
+            let execution = execute(&program);
+            if let Err(fault) = judge(&program, &orders, &execution) {
+                panic!("{fault}\n{execution:?}");
+            }
+        })
+    }
+
+    /// A failure of `check` prints the program as a test called `name`.
+    fn printed_on_failure(&self, name: &str, check: impl FnOnce() -> u64) -> u64 {
         // A hook, since loom may abort the process before a panic could be caught.
         static HOOK: Once = Once::new();
         HOOK.call_once(|| {
@@ -38,17 +62,7 @@ impl Program {
              #[test]\nfn {name}() {{\n{self}        .check();\n}}\n\n"
         ));
 
-        let explore = |preemptions| {
-            let (program, orders) = (self.clone(), orders(&self));
-            count_executions(Bound::Preemptions(preemptions), move || {
-                let execution = execute(&program);
-                if let Err(fault) = judge(&program, &orders, &execution) {
-                    panic!("{fault}\n{execution:?}");
-                }
-            })
-        };
-        let executions = explore(1);
-        let executions = if executions <= small { explore(2) } else { executions };
+        let executions = check();
         RUNNING.take();
 
         executions

@@ -79,6 +79,18 @@ fn a_canceller_and_the_waiter_agree() {
 }
 
 #[test]
+fn explaining_a_wait_does_not_cost_it_its_wake_up() {
+    explore("", Bound::Preemptions(2), || {
+        let (world, a) = world();
+        let mut commit = Task::new(world.wait(100));
+        let a = a.replying_meanwhile(100);
+        commit.wait.explain();
+        let _a = a.join().unwrap();
+        commit.assert_succeeded();
+    });
+}
+
+#[test]
 fn a_deadline_loses_to_an_earlier_confirmation() {
     explore("", Bound::Preemptions(3), || {
         let (world, a) = world();
