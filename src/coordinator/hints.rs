@@ -12,7 +12,7 @@ use super::roster_cache::RosterCache;
 use super::scan::Scan;
 use crate::level::Positions;
 use crate::lsn::Lsn;
-use crate::policy::Voter;
+use crate::policy::VoterSet;
 use crate::snapshot::SyncRepStandbyData;
 use crate::wait::MarkSet;
 
@@ -45,15 +45,17 @@ impl Shared {
             me.connection,
             #[inline(always)]
             |roster| {
-                let (slots, mut ahead) = (&self.slots, 0);
+                let (mut ahead, mut count) = (VoterSet::NONE, 0);
                 for voter in roster.voters.all() {
-                    ahead += usize::from(slots.seems_beyond(voter.slot, floor));
+                    if self.slots.seems_beyond(voter.slot, floor) {
+                        ahead.insert(voter);
+                        count += 1;
+                    }
                 }
-                if ahead < roster.fewest_connections {
+                if count < roster.fewest_connections {
                     return Some(MarkSet::NONE);
                 }
-                let is_ahead = move |voter: &Voter| slots.seems_beyond(voter.slot, floor);
-                Scan::new(self, changes, roster, Some(me)).in_part(is_ahead).ok()
+                Scan::new(self, changes, roster, Some(me)).in_part(ahead).ok()
             },
         );
         decided.unwrap_or(Some(MarkSet::NONE))

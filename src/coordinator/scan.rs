@@ -15,7 +15,7 @@ use std::sync::Arc;
 use super::{Shared, spare_tally};
 use crate::level::{Level, Positions};
 use crate::lsn::Lsn;
-use crate::policy::{NeedsTally, Tally, Voter, lowest_of_enough};
+use crate::policy::{NeedsTally, Tally, Voter, VoterSet, lowest_of_enough};
 use crate::snapshot::SyncRepStandbyData;
 use crate::sync::Ordering;
 use crate::wait::MarkSet;
@@ -51,7 +51,7 @@ impl<'a> Scan<'a> {
 
     /// Copies every listed slot. It may also establish the policy. Returns the marks that rose.
     pub(super) fn in_full(self) -> Result<MarkSet, Overtaken> {
-        let decision = self.validate(self.tally(|_| true))?;
+        let decision = self.validate(self.tally(VoterSet::ALL))?;
         let establishes = self.establishes(decision)?;
         let (raised, version) = (self.raise(decision), self.roster.installed.version.get());
         let marks = &self.shared.queue.marks;
@@ -61,10 +61,9 @@ impl<'a> Scan<'a> {
     /// Copies only the slots that are `wanted`, where the policy allows that. Whichever those are,
     /// the decision is no higher than a full scan's.
     #[inline(always)]
-    pub(super) fn in_part(
-        self,
-        wanted: impl Fn(&Voter) -> bool + Copy,
-    ) -> Result<MarkSet, Overtaken> {
+    pub(super) fn in_part(self, wanted: VoterSet) -> Result<MarkSet, Overtaken> {
+        // Under FIRST, leaving a standby out would give its seat to the next in line.
+        let wanted = if self.roster.is_monotone { wanted } else { VoterSet::ALL };
         let decision = lowest_of_enough(
             &self.roster.voters,
             #[inline(always)]
@@ -77,25 +76,21 @@ impl<'a> Scan<'a> {
     }
 
     #[inline(never)]
-    fn in_part_by_tally(
-        self,
-        wanted: impl Fn(&Voter) -> bool + Copy,
-    ) -> Result<MarkSet, Overtaken> {
+    fn in_part_by_tally(self, wanted: VoterSet) -> Result<MarkSet, Overtaken> {
         Ok(self.raise(self.validate(self.tally(wanted))?))
     }
 
     #[inline(always)]
-    fn copy(self, voter: &Voter, wanted: impl Fn(&Voter) -> bool) -> Option<SyncRepStandbyData> {
+    fn copy(self, voter: &Voter, wanted: VoterSet) -> Option<SyncRepStandbyData> {
         match self.me {
             Some(me) if me.slot == voter.slot => Some(*me),
-            // Under FIRST, leaving a standby out would give its seat to the next in line.
-            _ if self.roster.is_monotone && !wanted(voter) => None,
+            _ if !wanted.contains(voter) => None,
             _ => self.shared.slots.snapshot(voter.slot, voter.connection),
         }
     }
 
     #[inline(always)]
-    fn tally(self, wanted: impl Fn(&Voter) -> bool + Copy) -> Option<Positions> {
+    fn tally(self, wanted: VoterSet) -> Option<Positions> {
         let mut tally = spare_tally::take();
         let decision = tally.decide(
             &self.roster.voters,
@@ -145,7 +140,8 @@ impl<'a> Scan<'a> {
     #[cold]
     fn have_enough_replied(self) -> Result<bool, Overtaken> {
         let decision = Tally::new().decide(&self.roster.voters, |voter| {
-            let snapshot = self.copy(voter, |_| true).filter(|snapshot| snapshot.has_replied)?;
+            let snapshot =
+                self.copy(voter, VoterSet::ALL).filter(|snapshot| snapshot.has_replied)?;
             Some(SyncRepStandbyData { positions: Positions::all(Lsn::new(1)), ..snapshot })
         });
         Ok(self.validate(decision)?.is_some())

@@ -24,7 +24,7 @@ pub(crate) use self::role::Role;
 pub use self::role::SyncState;
 pub(crate) use self::tally::{NeedsTally, Tally, lowest_of_enough};
 pub(crate) use self::tree::{Listing, Tree};
-pub(crate) use self::voters::{Voter, Voters};
+pub(crate) use self::voters::{Voter, VoterSet, Voters};
 use crate::level::Positions;
 use crate::snapshot::Snapshots;
 

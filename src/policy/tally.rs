@@ -60,41 +60,47 @@ impl Tally {
             *range = start..self.cast.votes.len();
         }
 
-        let mut decision = None;
+        let mut root = 0..0;
         for (group, identity) in (0..tree.groups.len()).zip(voters.identities()..) {
-            decision = self.decide_group(voters, group);
             let start = self.cast.votes.len();
-            if let Some(positions) = decision {
-                self.cast.votes.push(Vote { identity, rank: 0, positions });
-            }
-            self.cast_by.push(start..self.cast.votes.len());
+            self.count_group(voters, group, identity);
+            root = start..self.cast.votes.len();
+            self.cast_by.push(root.clone());
         }
-        decision
+        positions(&self.cast.votes[root]).next()
     }
 
+    /// Casts the group's own vote, if it has a decision.
     #[inline(always)]
-    fn decide_group(&mut self, voters: &Voters, index: usize) -> Option<Positions> {
+    fn count_group(&mut self, voters: &Voters, index: usize, identity: u32) {
         let tree = voters.policy().tree();
         let (Group { method, count, .. }, sources) = (&tree.groups[index], tree.sources(index));
         // The first two need no ballot, since no identity could make a difference to them.
         match method {
             Method::Any if *count == 1 => {
-                let mut highest = None;
-                for &source in sources {
-                    for vote in self.cast_by(source) {
-                        highest = Some(vote.positions.max(highest.unwrap_or_default()));
-                    }
-                }
-                highest
+                self.cast_for_group(identity, self.highest_member(sources))
             }
             Method::All if *count == sources.len() && !voters.share_identities() => {
-                self.lowest_member(sources)
+                self.cast_for_group(identity, self.lowest_member(sources));
             }
-            _ => self.decide_by_ballot(tree, index),
+            _ => self.count_by_ballot(tree, index, identity),
+        }
+    }
+
+    #[inline(always)]
+    fn cast_for_group(&mut self, identity: u32, decision: Option<Positions>) {
+        if let Some(positions) = decision {
+            self.cast.votes.push(Vote { identity, rank: 0, positions });
         }
     }
 
     #[inline(never)]
+    fn count_by_ballot(&mut self, tree: &Tree, index: usize, identity: u32) {
+        let decision = self.decide_by_ballot(tree, index);
+        self.cast_for_group(identity, decision);
+    }
+
+    #[inline(always)]
     fn decide_by_ballot(&mut self, tree: &Tree, index: usize) -> Option<Positions> {
         let Group { method, count, .. } = tree.groups[index];
         self.ballot(tree, index);
@@ -106,6 +112,18 @@ impl Tally {
                 Some(each_member.min(nth_highest(&mut self.ballot.votes, count)?))
             }
         }
+    }
+
+    /// What any member has; `None` if they are all absent.
+    #[inline(always)]
+    fn highest_member(&self, sources: &[Source]) -> Option<Positions> {
+        let (mut highest, mut is_present) = (Positions::default(), false);
+        for &source in sources {
+            for vote in self.cast_by(source) {
+                (highest, is_present) = (highest.max(vote.positions), true);
+            }
+        }
+        is_present.then_some(highest)
     }
 
     /// What every member has, each at its best connection; `None` if one of them is absent.

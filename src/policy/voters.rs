@@ -14,6 +14,27 @@ pub(crate) struct Voter {
     pub(super) listing: Listing,
     /// The number of its identity, from 0.
     pub(super) identity: u32,
+    /// Its place among the voters.
+    place: u32,
+}
+
+/// Some of the voters. Beyond the first 64 they share bits, so it may also hold others.
+#[derive(Clone, Copy)]
+pub(crate) struct VoterSet(u64);
+
+impl VoterSet {
+    pub(crate) const NONE: Self = Self(0);
+    pub(crate) const ALL: Self = Self(u64::MAX);
+
+    #[inline]
+    pub(crate) fn insert(&mut self, voter: &Voter) {
+        self.0 |= 1 << (voter.place % u64::BITS);
+    }
+
+    #[inline]
+    pub(crate) fn contains(self, voter: &Voter) -> bool {
+        self.0 >> (voter.place % u64::BITS) & 1 != 0
+    }
 }
 
 /// A policy and the connections that it lists.
@@ -23,7 +44,8 @@ pub(crate) struct Voters {
     /// By listing, and then by slot. In a flat policy, that is the order in which `FIRST` takes them.
     voters: Box<[Voter]>,
     identities: u32,
-    /// The method and count of a flat policy whose connections all have identities of their own.
+    /// The method and count of a flat policy, if its connections all have identities of their own
+    /// and a [`VoterSet`] can tell them apart.
     pub(super) flat: Option<(Method, usize)>,
 }
 
@@ -38,15 +60,17 @@ impl Voters {
         let (mut voters, mut identities) = (Vec::with_capacity(listed.len()), 0);
         for connections in listed.chunk_by(|a, b| a.3 == b.3) {
             for &(connection, slot, listing, _) in connections {
-                voters.push(Voter { connection, slot, listing, identity: identities });
+                voters.push(Voter { connection, slot, listing, identity: identities, place: 0 });
             }
             identities += 1;
         }
         voters.sort_by_key(|voter| (voter.listing, voter.slot));
+        (0..).zip(&mut voters).for_each(|(place, voter)| voter.place = place);
 
         let tree = policy.tree();
         let flat = (tree.groups.first())
             .filter(|_| tree.is_flat() && identities as usize == voters.len())
+            .filter(|_| voters.len() <= u64::BITS as usize)
             .map(|group| (group.method, group.count));
         Self { policy, voters: voters.into(), identities, flat }
     }

@@ -44,7 +44,7 @@ impl<T> Backlog<T> {
         self.in_order.len() + self.stragglers.len()
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn push(&mut self, beyond: u64, entry: T) {
         let item = Item { beyond, entry };
         match self.in_order.back() {

@@ -10,17 +10,21 @@ use super::segment::{CellRef, Entry};
 use super::sizes::{PASS_STEPS, SEGMENT_CELLS};
 use super::waiter::Sleeper;
 
-#[must_use]
-pub(super) struct Batch<H> {
-    tasks: SmallVec<[Waker; PASS_STEPS]>,
+pub(super) struct Batch<'a, H> {
+    tasks: &'a mut SmallVec<[Waker; PASS_STEPS]>,
     /// A cell of each segment that has threads to wake, and the bits of all those threads.
-    threads: SmallVec<[(CellRef<H>, u32); 2 * PASS_STEPS / SEGMENT_CELLS]>,
+    threads: &'a mut SmallVec<[(CellRef<H>, u32); 2 * PASS_STEPS / SEGMENT_CELLS]>,
 }
 
-impl<H> Batch<H> {
-    #[inline]
-    pub(super) fn new() -> Self {
-        Self { tasks: SmallVec::new(), threads: SmallVec::new() }
+impl<H> Batch<'_, H> {
+    /// Has `fill` put together a batch, and then wakes it. The room is borrowed from this frame,
+    /// since a batch that owned it would be copied, kilobytes and all, as it was made.
+    #[inline(always)]
+    pub(super) fn wake_after<R>(fill: impl FnOnce(&mut Batch<'_, H>) -> R) -> R {
+        let mut batch = Batch { tasks: &mut SmallVec::new(), threads: &mut SmallVec::new() };
+        let result = fill(&mut batch);
+        batch.wake();
+        result
     }
 
     /// Runs none of the host's code.
@@ -44,7 +48,7 @@ impl<H> Batch<H> {
     /// Threads first, since no waker can then delay them. Wakers run in the order of their waits.
     #[inline]
     pub(super) fn wake(&mut self) {
-        for (cell, bits) in &self.threads {
+        for (cell, bits) in self.threads.iter() {
             cell.futex().into_iter().for_each(|(futex, _)| futex.wake(*bits));
         }
         for waker in self.tasks.drain(..) {

@@ -115,19 +115,20 @@ impl Shard {
             Duty::Begin(requests) => requests,
             Duty::Continue(_) => LOOK,
         };
-        let (mut batch, mut rest) = (Batch::new(), None);
-        let left = self.inbox.work_or_leave(requests, |mut reader, backlog| {
-            match duty {
-                Duty::Begin(requests) => self.begin(requests, &mut reader, backlog),
-                Duty::Continue(number) if number == backlog.duties => {}
-                Duty::Continue(_) => return false,
-            }
-            let is_finished = self.pass(&mut reader, backlog, &mut batch);
-            rest = (!is_finished).then_some(Duty::Continue(backlog.duties));
-            is_finished
+        let mut rest = None;
+        // The role is free before the batch is woken, so a slow waker delays only this thread's duty.
+        let left = Batch::wake_after(|batch| {
+            self.inbox.work_or_leave(requests, |mut reader, backlog| {
+                match duty {
+                    Duty::Begin(requests) => self.begin(requests, &mut reader, backlog),
+                    Duty::Continue(number) if number == backlog.duties => {}
+                    Duty::Continue(_) => return false,
+                }
+                let is_finished = self.pass(&mut reader, backlog, batch);
+                rest = (!is_finished).then_some(Duty::Continue(backlog.duties));
+                is_finished
+            })
         })?;
-        // The role is free by now, so a slow waker delays only this thread's duty.
-        batch.wake();
         if left == Requests::NONE { rest } else { Some(Duty::Begin(left)) }
     }
 
@@ -155,7 +156,7 @@ impl Shard {
         &self,
         reader: &mut Reader<'_, Header>,
         backlog: &mut Backlog<Entry>,
-        batch: &mut Batch<Header>,
+        batch: &mut Batch<'_, Header>,
     ) -> bool {
         let mark = self.marks.get(self.subject.mark());
         let is_over = |entry: &Entry| entry.waiter().outcome().is_some();
@@ -199,7 +200,7 @@ impl Shard {
         entry: Entry,
         mark: u64,
         backlog: &mut Backlog<Entry>,
-        batch: &mut Batch<Header>,
+        batch: &mut Batch<'_, Header>,
     ) {
         let (waiter, era) = (entry.waiter(), &entry.header().era);
         let outcome = match waiter.outcome() {
