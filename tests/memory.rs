@@ -106,15 +106,19 @@ fn a_million_waits_given_up_one_by_one_leave_nothing() {
 #[test]
 fn a_million_waits_take_128_bytes_each_and_leave_nothing_when_cancelled() {
     let _alone = alone();
-    let rep = coordinator("a");
-    assert_flat(|| {
-        let before = live_bytes();
-        let mut waits: Vec<_> = (0..MILLION).map(|n| pending(&rep, n + 1)).collect();
-        assert_eq!(rep.status().waits(syncrep::Level::Flush).waiting(), MILLION);
-        let each = (live_bytes() - before) / MILLION as isize;
-        assert!(each <= 128, "{each} bytes a waiter");
-        waits.reverse();
-    });
+    for is_newest_first in [true, false] {
+        let rep = coordinator("a");
+        assert_flat(|| {
+            let before = live_bytes();
+            let mut waits: Vec<_> = (0..MILLION).map(|n| pending(&rep, n + 1)).collect();
+            assert_eq!(rep.status().waits(syncrep::Level::Flush).waiting(), MILLION);
+            let each = (live_bytes() - before) / MILLION as isize;
+            assert!(each <= 128, "{each} bytes a waiter");
+            if is_newest_first {
+                waits.reverse();
+            }
+        });
+    }
 }
 
 #[test]

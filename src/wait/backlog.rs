@@ -15,6 +15,8 @@ pub(super) struct Backlog<T> {
     unsorted: Vec<Item<T>>,
     /// Arrivals since it last filled a quarter of its room.
     arrivals: usize,
+    /// How many waits had ever been given up at the last pass.
+    abandoned_seen: u64,
     /// Of the waits that were ever given up, how many are known to be gone.
     abandoned_freed: u64,
     /// How many duties have begun, which tells a thread that another has taken over from it.
@@ -34,6 +36,7 @@ impl<T> Backlog<T> {
             stragglers: BinaryHeap::new(),
             unsorted: Vec::new(),
             arrivals: 0,
+            abandoned_seen: 0,
             abandoned_freed: 0,
             duties: 0,
         }
@@ -109,13 +112,15 @@ impl<T> Backlog<T> {
     #[inline]
     pub(super) fn tidy(&mut self, abandoned: u64, is_over: impl Fn(&T) -> bool) {
         // The room that a burst took goes once as many waiters again have done without it. Sooner,
-        // and a load that comes in waves would allocate on every wave.
+        // and a load that comes in waves would allocate on every wave. But after waits are given up,
+        // no others may come.
         let room = self.in_order.capacity() + self.stragglers.capacity();
         if room <= 2 * SPARE_ROOM || self.len() > room / 4 {
             self.arrivals = 0;
-        } else if self.arrivals >= room {
+        } else if self.arrivals >= room || abandoned != self.abandoned_seen {
             self.shrink();
         }
+        self.abandoned_seen = abandoned;
         // Sweeping only when half may be dead spreads its cost over the waits that were given up.
         if abandoned.saturating_sub(self.abandoned_freed) > self.len() as u64 / 2 {
             self.abandoned_freed = abandoned;
