@@ -108,9 +108,10 @@ impl<T> Backlog<T> {
         self.unsorted.extend(std::mem::take(&mut self.in_order).into_iter().rev());
     }
 
-    /// Gives back memory, given how many waits have ever been `abandoned`.
+    /// Gives back memory, given how many waits have ever been `abandoned`. `keep` returns a wait
+    /// unless it is over.
     #[inline]
-    pub(super) fn tidy(&mut self, abandoned: u64, is_over: impl Fn(&T) -> bool) {
+    pub(super) fn tidy(&mut self, abandoned: u64, keep: impl FnMut(T) -> Option<T>) {
         // The room that a burst took goes once as many waiters again have done without it. Sooner,
         // and a load that comes in waves would allocate on every wave. But after waits are given up,
         // no others may come.
@@ -124,7 +125,7 @@ impl<T> Backlog<T> {
         // Sweeping only when half may be dead spreads its cost over the waits that were given up.
         if abandoned.saturating_sub(self.abandoned_freed) > self.len() as u64 / 2 {
             self.abandoned_freed = abandoned;
-            self.sweep(is_over);
+            self.sweep(keep);
         }
         // A wait that was given up just before a sweep, and taken in after it, is counted twice.
         self.abandoned_freed = self.abandoned_freed.min(abandoned);
@@ -136,9 +137,14 @@ impl<T> Backlog<T> {
     }
 
     #[cold]
-    fn sweep(&mut self, is_over: impl Fn(&T) -> bool) {
-        self.in_order.retain(|item| !is_over(&item.entry));
-        self.stragglers.retain(|item| !is_over(&item.entry));
+    fn sweep(&mut self, mut keep: impl FnMut(T) -> Option<T>) {
+        let mut keep = |Item { beyond, entry }| Some(Item { beyond, entry: keep(entry)? });
+        for _ in 0..self.in_order.len() {
+            let kept = self.in_order.pop_front().and_then(&mut keep);
+            self.in_order.extend(kept);
+        }
+        self.stragglers =
+            std::mem::take(&mut self.stragglers).into_iter().filter_map(keep).collect();
         self.shrink();
     }
 }

@@ -11,7 +11,7 @@
 #![allow(unsafe_code)]
 
 use super::backlog::Backlog;
-use super::segment::{Claim, Entry, Place};
+use super::segment::{Claim, Entry, Place, Spent};
 use super::sizes::SEGMENT_CELLS;
 use crate::sync::{AtomicUsize, Ordering, Requests, Role, fence_after_rmw};
 
@@ -89,7 +89,8 @@ impl<H> Inbox<H> {
         self.tail.load(Ordering::Acquire) != self.taken_in.load(Ordering::Acquire)
     }
 
-    /// As [`Role::work_or_leave`]. No entry may be taken out of `work`, except into the backlog.
+    /// As [`Role::work_or_leave`]. No entry may be taken out of `work`, except into the backlog
+    /// or a [`Spent`].
     #[inline]
     pub(super) fn work_or_leave(
         &self,
@@ -163,12 +164,13 @@ impl<H> Reader<'_, H> {
     }
 
     #[inline]
-    pub(super) fn next(&mut self) -> Option<Arrival<H>> {
+    pub(super) fn next(&mut self, spent: &mut Spent<H>) -> Option<Arrival<H>> {
         let cursor = self.cursor.as_mut().filter(|cursor| !cursor.is_at_end())?;
         if !std::mem::take(&mut cursor.is_unread) && !cursor.at.advance() {
             // SAFETY: we hold the role, and `take_in` has linked the segment to the next one, whose
             // first entry only the cursor takes.
-            cursor.at = unsafe { Entry::first(cursor.at.place().replace_link(None)?) };
+            let next = unsafe { Entry::first(cursor.at.place().replace_link(None)?) };
+            spent.take(std::mem::replace(&mut cursor.at, next));
             if !cursor.at.place().is_in_segment_of(cursor.end) && cursor.at.is_segment_deserted() {
                 while cursor.at.advance() {}
                 return Some(Arrival::Deserted);

@@ -9,7 +9,7 @@ use super::counters::{EndedAtOnce, WaitCounts};
 use super::lane::{Lane, Users};
 use super::marks::{Mark, MarkSet, Marks, Subject};
 use super::outcome::Outcome;
-use super::shard::{Duty, Shard};
+use super::shard::{Duty, Shard, Spent};
 use super::sizes::SHARDS;
 use super::ticket::Ticket;
 use crate::level::Level;
@@ -122,19 +122,23 @@ impl Queue {
     /// backlog is not held up by a long one.
     #[inline(never)]
     fn serve(&self, mut lanes: u8, duty: Duty, needs_it: impl Fn(&Shard) -> bool) {
+        let spent = &mut Spent::new();
         let mut unfinished = SmallVec::<[_; SHARDS]>::new();
         while lanes != 0 {
             let lane = &self.lanes[lanes.trailing_zeros() as usize];
             lane.for_each_shard(|shard, users| match users {
                 _ if !needs_it(shard) => {}
-                Users::Ordinary => shard.fulfil(duty),
-                Users::Bulk => unfinished.extend(shard.take_turn(duty).map(|rest| (shard, rest))),
+                Users::Ordinary => shard.fulfil(duty, spent),
+                Users::Bulk => {
+                    unfinished.extend(shard.take_turn(duty, spent).map(|rest| (shard, rest)))
+                }
             });
             lanes &= lanes - 1;
         }
         while !unfinished.is_empty() {
-            unfinished
-                .retain(|(shard, duty)| shard.take_turn(*duty).map(|rest| *duty = rest).is_some());
+            unfinished.retain(|(shard, duty)| {
+                shard.take_turn(*duty, spent).map(|rest| *duty = rest).is_some()
+            });
         }
     }
 }

@@ -13,6 +13,7 @@
 #![allow(unsafe_code)]
 
 use std::marker::PhantomData;
+use std::mem::ManuallyDrop;
 use std::num::NonZeroUsize;
 use std::ops::Deref;
 use std::ptr;
@@ -133,7 +134,8 @@ impl<H> Place<H> {
     ///
     /// # Safety
     ///
-    /// The queue's reference must still stand, and the caller must hold the queue's role.
+    /// The queue's reference must still stand, and the caller must hold the queue's role or the
+    /// segment's only entry.
     #[inline]
     pub(super) unsafe fn replace_link(self, link: Option<Self>) -> Option<Self> {
         // SAFETY: by this function's contract.
@@ -353,6 +355,40 @@ impl<H> Drop for Entry<H> {
         if self.count(-1) == 0 {
             // SAFETY: this was the last share of the queue's reference.
             unsafe { self.0.release(1) }
+        }
+    }
+}
+
+/// Segments that the queue is done with, to be let go of once the role is free and the wake-ups are
+/// made. Freeing one can wait for a lock of the allocator's, which a preempted thread may hold.
+///
+/// It has the last entry of each, so it alone touches their counts and links, role or no role.
+pub(super) struct Spent<H>(Option<Place<H>>);
+
+impl<H> Spent<H> {
+    #[inline]
+    pub(super) fn new() -> Self {
+        Self(None)
+    }
+
+    /// Drops `entry`, unless it is its segment's last.
+    #[inline]
+    pub(super) fn take(&mut self, entry: Entry<H>) {
+        if entry.count(0) == 1 {
+            let place = ManuallyDrop::new(entry).0;
+            // SAFETY: that entry's share keeps the queue's reference standing, and no other is left.
+            unsafe { place.replace_link(self.0.replace(place)) };
+        }
+    }
+}
+
+impl<H> Drop for Spent<H> {
+    #[inline]
+    fn drop(&mut self) {
+        while let Some(place) = self.0 {
+            // SAFETY: as in `take`.
+            self.0 = unsafe { place.replace_link(None) };
+            drop(Entry(place));
         }
     }
 }

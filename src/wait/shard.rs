@@ -25,6 +25,7 @@ const LOOK: Requests = Requests::kind(0);
 const LOOK_AT_ALL: Requests = Requests::kind(1);
 
 type Entry = segment::Entry<Header>;
+pub(super) type Spent = segment::Spent<Header>;
 
 /// What the waits of one segment have in common.
 pub(super) struct Header {
@@ -101,8 +102,8 @@ impl Shard {
         self.inbox.has_arrivals() || self.lowest.load(Ordering::Relaxed) < mark
     }
 
-    pub(super) fn fulfil(&self, mut duty: Duty) {
-        while let Some(rest) = self.take_turn(duty) {
+    pub(super) fn fulfil(&self, mut duty: Duty, spent: &mut Spent) {
+        while let Some(rest) = self.take_turn(duty, spent) {
             duty = rest;
         }
     }
@@ -110,7 +111,7 @@ impl Shard {
     /// Makes one pass and runs its wakers, or leaves `duty` to another thread. Returns what is
     /// still this thread's to do.
     #[inline(never)]
-    pub(super) fn take_turn(&self, duty: Duty) -> Option<Duty> {
+    pub(super) fn take_turn(&self, duty: Duty, spent: &mut Spent) -> Option<Duty> {
         let requests = match duty {
             Duty::Begin(requests) => requests,
             Duty::Continue(_) => LOOK,
@@ -124,7 +125,7 @@ impl Shard {
                     Duty::Continue(number) if number == backlog.duties => {}
                     Duty::Continue(_) => return false,
                 }
-                let is_finished = self.pass(&mut reader, backlog, batch);
+                let is_finished = self.pass(&mut reader, backlog, batch, spent);
                 rest = (!is_finished).then_some(Duty::Continue(backlog.duties));
                 is_finished
             })
@@ -157,22 +158,23 @@ impl Shard {
         reader: &mut Reader<'_, Header>,
         backlog: &mut Backlog<Entry>,
         batch: &mut Batch<'_, Header>,
+        spent: &mut Spent,
     ) -> bool {
         let mark = self.marks.get(self.subject.mark());
         let is_over = |entry: &Entry| entry.waiter().outcome().is_some();
         let mut steps = PASS_STEPS;
         while let Some(entry) = backlog.pop_if(|beyond, entry| beyond < mark || is_over(entry)) {
-            self.end_or_keep(entry, mark, backlog, batch);
+            self.end_or_keep(entry, mark, backlog, batch, spent);
             steps -= 1;
             if steps == 0 {
                 return false;
             }
         }
-        while let Some(arrival) = reader.next() {
+        while let Some(arrival) = reader.next(spent) {
             self.counters.taken_in(arrival.cells());
             match arrival {
                 Arrival::Cell(entry) if entry.waiter().is_published_or_skip() => {
-                    self.end_or_keep(entry, mark, backlog, batch);
+                    self.end_or_keep(entry, mark, backlog, batch, spent);
                 }
                 Arrival::Cell(_) | Arrival::Deserted => {}
             }
@@ -182,7 +184,13 @@ impl Shard {
             }
         }
 
-        backlog.tidy(self.counters.abandoned(), is_over);
+        backlog.tidy(self.counters.abandoned(), |entry| {
+            if !is_over(&entry) {
+                return Some(entry);
+            }
+            spent.take(entry);
+            None
+        });
         let lowest = backlog.lowest();
         self.counters.set_oldest(lowest);
         let lowest = lowest.map_or(u64::MAX, |beyond| beyond.min(u64::MAX - 1));
@@ -201,11 +209,16 @@ impl Shard {
         mark: u64,
         backlog: &mut Backlog<Entry>,
         batch: &mut Batch<'_, Header>,
+        spent: &mut Spent,
     ) {
         let (waiter, era) = (entry.waiter(), &entry.header().era);
         let outcome = match waiter.outcome() {
-            Some(outcome) if outcome.is_abandoned() => return backlog.note_abandoned_freed(),
-            Some(_) => return,
+            Some(outcome) => {
+                if outcome.is_abandoned() {
+                    backlog.note_abandoned_freed();
+                }
+                return spent.take(entry);
+            }
             None if !self.marks.is_current(era) => era.outcome(self.subject, waiter.beyond()),
             None if waiter.beyond() < mark => Outcome::Reached,
             None => return backlog.push(waiter.beyond(), entry),
@@ -214,6 +227,7 @@ impl Shard {
             self.counters.ended_by_pass(outcome);
             batch.push(&entry, sleeper);
         }
+        spent.take(entry);
     }
 }
 
@@ -248,7 +262,7 @@ mod tests {
             false
         });
         assert_eq!(left, Some(LOOK));
-        shard.fulfil(Duty::LOOK);
+        shard.fulfil(Duty::LOOK, &mut Spent::new());
         assert!(is_settled(&early) && !shard.is_congested());
 
         // With no wait left, nothing can ask a holder for another pass.

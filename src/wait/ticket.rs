@@ -10,7 +10,7 @@ use super::batch;
 use super::marks::Marks;
 use super::outcome::Outcome;
 use super::segment::{CellRef, Owner};
-use super::shard::{Duty, Header};
+use super::shard::{Duty, Header, Spent};
 use super::sizes::ABANDONS_PER_PASS;
 use super::waiter::Sleeper;
 use crate::sync;
@@ -172,7 +172,7 @@ fn settle(cell: &CellRef<Header>, outcome: Outcome, by: Party) -> Outcome {
     }
     // No reply may ever come to free the waits that are given up, so those who give them up do.
     if outcome.is_abandoned() && count.checked_rem(ABANDONS_PER_PASS) == Some(0) {
-        shard.fulfil(Duty::LOOK);
+        shard.fulfil(Duty::LOOK, &mut Spent::new());
     }
     outcome
 }

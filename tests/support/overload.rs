@@ -83,8 +83,10 @@ impl Overload {
             let sent = self.rep.wal_end();
             // The round trip.
             thread::sleep(Duration::from_millis(1));
-            replies.push((sent, Instant::now()));
+            let before = Instant::now();
             standby.reply(Positions::all(sent)).unwrap();
+            // Afterwards, so that waiting for the allocator is not taken for the library's time.
+            replies.push((sent, before));
         }
         replies
     }
