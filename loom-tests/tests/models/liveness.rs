@@ -115,9 +115,8 @@ fn a_lagging_standby_of_a_quorum_is_not_left_out() {
         let world = World::hinted("ANY 2 (a, b)");
         let (mut a, b) = (world.connect_at("a", 10), world.connect_at("b", 10));
         a = a.replying(20);
-        let b = b.replying_meanwhile(100);
-        a.handle.set_voting(false);
-        let _b = b.join().unwrap();
+        let a = loom::thread::spawn(move || (a.handle.set_voting(false), a));
+        let _peers = (b.replying(100), a.join().unwrap());
         world.assert_confirms_only_what_is_held_by(&["a", "b"]);
     });
 }
