@@ -46,7 +46,8 @@ fn measure(name: &str, load: Load, threads: usize) {
     let commits = wake_ups.len();
     let [median, worst] = [commits / 2, commits - 1].map(|n| wake_ups[n].as_secs_f64() * 1e3);
     drop(wake_ups);
-    let [peak, left] = [peak.into_inner(), live_bytes() - before].map(|bytes| bytes as f64 / 1e6);
+    let [peak, left] =
+        [peak.into_inner(), live_bytes() - before].map(|bytes| bytes.max(0) as f64 / 1e6);
     let millions = started.into_inner() as f64 / RUN.as_secs_f64() / 1e6;
     println!(
         "| {name} | {threads} | {millions:.1} million | {commits} | {median:.2} ms | {worst:.0} ms \

@@ -125,6 +125,16 @@ fn dropping_the_last_handle_closes() {
 }
 
 #[test]
+fn a_wait_that_timed_out_can_be_explained_after_its_coordinator_has_gone() {
+    let rep = coordinator("a");
+    let mut waits = [1, 2].map(|offset| flush_wait(&rep, offset));
+    waits.iter_mut().for_each(|wait| assert!(wait.block_for(Duration::ZERO).is_err()));
+    drop((connect_at(&rep, "a", 1), rep));
+    let expected = [syncrep::Explanation::Met, syncrep::Explanation::Closed];
+    assert_eq!(waits.map(|wait| wait.explain()), expected.map(Some));
+}
+
+#[test]
 fn a_panicking_waker_strands_nobody() {
     let rep = coordinator("a");
     let wakes = Wakes::default();

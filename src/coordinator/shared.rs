@@ -114,21 +114,14 @@ impl Shared {
         drop(registry);
         let marks = &self.queue.marks;
         let wal_end = Lsn::new(marks.get(Mark::WalEnd));
-        explain_by_marks(marks, lsn, level).unwrap_or_else(|| {
-            if wal_end < lsn && !policy.is_empty() {
-                Explanation::WalEndsAt(wal_end)
-            } else {
-                policy.explain(&snapshots, lsn, level)
-            }
-        })
-    }
-}
-
-/// The explanations that need no standby, and so outlive the coordinator.
-pub(super) fn explain_by_marks(marks: &Marks, lsn: Lsn, level: Level) -> Option<Explanation> {
-    if marks.watermarks().get(level) >= lsn {
-        Some(Explanation::Met)
-    } else {
-        marks.gate().is_closed.then_some(Explanation::Closed)
+        if marks.watermarks().get(level) >= lsn {
+            Explanation::Met
+        } else if marks.gate().is_closed {
+            Explanation::Closed
+        } else if wal_end < lsn && !policy.is_empty() {
+            Explanation::WalEndsAt(wal_end)
+        } else {
+            policy.explain(&snapshots, lsn, level)
+        }
     }
 }

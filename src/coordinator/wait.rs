@@ -6,7 +6,7 @@ use std::pin::Pin;
 use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
 
-use super::shared::{Shared, explain_by_marks};
+use super::Shared;
 use crate::level::Level;
 use crate::lsn::Lsn;
 use crate::policy::Explanation;
@@ -61,11 +61,13 @@ impl Wait {
         if !matches!(ticket.peek(), None | Some(Outcome::TimedOut)) {
             return None;
         }
-        match ticket.host().and_then(|host| host.downcast::<Shared>().ok()) {
-            Some(shared) => Some(shared.explain(self.lsn(), self.level())),
-            None => explain_by_marks(ticket.marks(), self.lsn(), self.level())
-                .or(Some(Explanation::Closed)),
-        }
+        let (lsn, level) = (self.lsn(), self.level());
+        Some(match ticket.host().and_then(|host| host.downcast::<Shared>().ok()) {
+            Some(shared) => shared.explain(lsn, level),
+            // The coordinator closed as it was dropped.
+            None if lsn <= ticket.marks().watermarks().get(level) => Explanation::Met,
+            None => Explanation::Closed,
+        })
     }
 }
 
