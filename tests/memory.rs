@@ -122,6 +122,18 @@ fn a_million_waits_take_128_bytes_each_and_leave_nothing_when_cancelled() {
 }
 
 #[test]
+fn a_million_waits_that_are_confirmed_leave_little_although_no_others_follow() {
+    let _alone = alone();
+    let rep = coordinator("a");
+    let (mut a, before) = (connect(&rep, "a"), live_bytes());
+    let burst: Vec<_> = (1..=MILLION).map(|offset| pending(&rep, offset)).collect();
+    a.reply(at(1)).unwrap();
+    a.reply(at(MILLION)).unwrap();
+    drop(burst);
+    assert!(live_bytes() - before < 1 << 20, "{} bytes stay", live_bytes() - before);
+}
+
+#[test]
 fn the_room_that_a_burst_took_comes_back_under_a_lighter_load() {
     let _alone = alone();
     let rep = coordinator("a");

@@ -234,6 +234,7 @@ fn nothing_is_falsely_confirmed_stranded_or_leaked() {
         status.policy_version()
     );
     assert!(confirmed > 0 && unconfirmed > 0);
-    // The queue keeps some spare room. A leak of one waiter in a thousand would soon pass this.
-    assert!(grown < 1 << 20);
+    // Each round's threads get new shards until there are 32 at each level, and each keeps up to
+    // 32 kB of spare room under this load. A leak of one waiter in a thousand would soon pass that.
+    assert!(grown < 3 << 20);
 }

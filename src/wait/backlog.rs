@@ -5,6 +5,8 @@ use std::collections::{BinaryHeap, VecDeque};
 
 /// Room that a backlog keeps however idle it is.
 const SPARE_ROOM: usize = 256;
+/// Room that it keeps after a burst, in case another follows.
+const BURST_ROOM: usize = 16_384;
 
 /// Commits mostly arrive in the order of their positions, which a deque serves in constant time.
 /// Only the stragglers pay for a heap.
@@ -58,10 +60,10 @@ impl<T> Backlog<T> {
     }
 
     #[cold]
-    fn shrink(&mut self) {
+    fn shrink(&mut self, room: usize) {
         let (in_order, stragglers) = (self.in_order.len(), self.stragglers.len());
-        self.in_order.shrink_to(SPARE_ROOM.max(2 * in_order));
-        self.stragglers.shrink_to(SPARE_ROOM.max(2 * stragglers));
+        self.in_order.shrink_to(room.max(2 * in_order));
+        self.stragglers.shrink_to(room.max(2 * stragglers));
         self.arrivals = 0;
     }
 
@@ -119,7 +121,9 @@ impl<T> Backlog<T> {
         if room <= 2 * SPARE_ROOM || self.len() > room / 4 {
             self.arrivals = 0;
         } else if self.arrivals >= room || abandoned != self.abandoned_seen {
-            self.shrink();
+            self.shrink(SPARE_ROOM);
+        } else if room > 2 * BURST_ROOM {
+            self.shrink(BURST_ROOM);
         }
         self.abandoned_seen = abandoned;
         // Sweeping only when half may be dead spreads its cost over the waits that were given up.
@@ -145,7 +149,7 @@ impl<T> Backlog<T> {
         }
         self.stragglers =
             std::mem::take(&mut self.stragglers).into_iter().filter_map(keep).collect();
-        self.shrink();
+        self.shrink(SPARE_ROOM);
     }
 }
 

@@ -107,5 +107,8 @@ impl Overload {
                 }
             }
         }
+        if let Load::Pipeline(_) = load {
+            assert!(pending.into_iter().all(|mut wait| wait.block().is_ok()));
+        }
     }
 }
