@@ -30,8 +30,9 @@
 //! | Register, drop a sender, change the policy, close, read the status | One more mutex, which the rows above never take. |
 //! | Be woken | By the call that ended the wait, or by one that is already waking others. |
 //!
-//! No call waits for another to finish waking, and none can be kept at that work for ever. No waker,
-//! destructor or log subscriber runs under one of our locks.
+//! No call waits for another to finish waking. Once a call has been left another's wake-ups, new
+//! waits go to a different queue, so its work has an end unless all 32 queues are held up at once.
+//! No waker, destructor or log subscriber runs under one of our locks.
 //!
 //! A thread that stalls inside a slot's mutex delays the decisions that need that slot. One that
 //! stalls while it sorts a batch of waiters delays the wake-ups of those that were already queued

@@ -33,7 +33,8 @@ impl Shared {
         if !tracing::enabled!(tracing::Level::WARN) {
             return;
         }
-        // A thread that wins the second swap took its picture after our change, and logs it for us.
+        // Two tries are enough. If we lose the second as well, its winner took its picture after our
+        // change, and logs that for us.
         let swap = |_| {
             let (before, now) = (self.reported.load(), Arc::new(self.picture()));
             self.reported.replace_if_current(&before, Arc::clone(&now)).then_some((before, now))

@@ -52,7 +52,7 @@ pub struct Feed {
     source: Mark,
     last: Lsn,
     ended: bool,
-    /// The last that it saw, which spares it pinning an epoch on every poll.
+    /// The era of its last poll. Keeping it saves pinning an epoch on every poll.
     era: Arc<Era>,
     ticket: Option<Ticket>,
 }
@@ -102,7 +102,8 @@ impl Feed {
         let (queue, marks) = (&self.shared.queue, &self.shared.queue.marks);
         while !self.ended {
             if !marks.is_current(&self.era) {
-                // The ticket may be of the new era, and yet for the mark that the old one chose.
+                // The policy may have become or stopped being empty, and the ticket may now be
+                // waiting on the wrong mark, which nothing would raise.
                 self.ticket.take().into_iter().for_each(Ticket::withdraw);
                 self.era = marks.era();
             }

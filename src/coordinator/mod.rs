@@ -126,7 +126,7 @@ impl SyncRep {
     #[inline]
     #[must_use]
     pub fn is_confirmed(&self, lsn: Lsn, level: Level) -> bool {
-        self.shared.queue.marks.has_reached(Mark::Confirmed(level), lsn.get())
+        lsn <= self.watermark(level)
     }
 
     /// The policy in force. Lock-free.

@@ -74,7 +74,7 @@ impl Wait {
 impl<T: Copy> Wait<T> {
     #[inline]
     pub(super) fn new(queue: &Queue, subject: Subject, position: u64, proof: T) -> Self {
-        let (outcome, ticket) = if queue.marks.has_reached(subject.mark(), position) {
+        let (outcome, ticket) = if queue.marks.get(subject.mark()) >= position {
             (Outcome::Reached, None)
         } else {
             match queue.start(subject, position - 1) {

@@ -31,7 +31,8 @@ struct Held<H> {
     backlog: Backlog<Entry<H>>,
 }
 
-// SAFETY: every entry of this inbox's segments is in here, so they all change threads together.
+// SAFETY: a segment that has an entry in here has all its entries in here, so they change threads
+// together. Only a segment's last entry ever leaves, for a `Spent`.
 unsafe impl<H: Send + Sync> Send for Held<H> {}
 
 struct Cursor<H> {

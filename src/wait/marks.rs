@@ -150,11 +150,12 @@ impl Era {
 #[derive(Debug)]
 struct Ending {
     marks: [u64; Mark::ALL.len()],
-    /// That of the waits which those marks had not reached.
+    /// How the waits ended that those marks had not reached.
     outcome: Outcome,
 }
 
-/// What moves with every commit has a cache line to itself, so that reading the rest costs nothing.
+/// The watermarks and the end of WAL change with every commit. Each has a cache line to itself, so
+/// that writing it does not slow down the readers of the other fields.
 #[derive(Debug)]
 pub(crate) struct Marks {
     watermarks: CachePadded<Watermarks>,
@@ -192,12 +193,6 @@ impl Marks {
             Mark::Established => load(&self.established),
             Mark::WalEnd => load(&self.wal_end),
         }
-    }
-
-    /// Whether `mark` is at or beyond `position`.
-    #[inline]
-    pub(crate) fn has_reached(&self, mark: Mark, position: u64) -> bool {
-        self.get(mark) >= position
     }
 
     #[inline]

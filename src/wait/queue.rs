@@ -44,7 +44,7 @@ impl Queue {
     #[inline(never)]
     pub(crate) fn start(&self, subject: Subject, beyond: u64) -> Result<Ticket, Outcome> {
         match subject {
-            // A copy for commits alone is spared looking at the kind of mark at every step.
+            // Inlined twice, so that the code for commits does not branch on the kind of mark.
             Subject::Commit(level) => self.start_inline(Subject::Commit(level), beyond),
             Subject::Watch(mark) => self.start_watch(mark, beyond),
         }

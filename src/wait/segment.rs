@@ -38,6 +38,16 @@ pub(super) struct Segment<H> {
     canary: Canary,
 }
 
+impl<H> Segment<H> {
+    fn add_reference(&self) {
+        // Relaxed: the caller's own reference keeps the segment alive, and nothing is handed over.
+        if self.references.fetch_add(1, Ordering::Relaxed) > isize::MAX as usize {
+            // Only by leaking references. Wrapping would free the segment while it is in use.
+            std::process::abort();
+        }
+    }
+}
+
 const _: () =
     assert!(SEGMENT_CELLS.is_power_of_two() && SEGMENT_CELLS <= align_of::<Segment<()>>());
 
@@ -200,11 +210,7 @@ impl<H> CellRef<H> {
 
 impl<H> Clone for CellRef<H> {
     fn clone(&self) -> Self {
-        // Relaxed: the reference that we copy keeps the segment alive, and nothing is handed over.
-        if self.segment().references.fetch_add(1, Ordering::Relaxed) > isize::MAX as usize {
-            // Only by leaking references. Wrapping would free the segment while it is in use.
-            std::process::abort();
-        }
+        self.segment().add_reference();
         Self(self.0)
     }
 }
@@ -279,7 +285,7 @@ impl<H> Entry<H> {
     /// # Safety
     ///
     /// This takes the share that the segment started with, which nobody else may have done. All
-    /// the entries of a segment must stay with the holder of the queue's role.
+    /// the entries of a segment must stay with the holder of the queue's role, but for its last.
     #[inline]
     pub(super) unsafe fn first(segment: Place<H>) -> Self {
         Self(Place::from_raw(segment.base().addr()).expect("a box is not null"))
@@ -312,8 +318,7 @@ impl<H> Entry<H> {
 
     /// A reference that may leave the role.
     pub(super) fn to_cell_ref(&self) -> CellRef<H> {
-        // Relaxed: as in `CellRef::clone`.
-        self.segment().references.fetch_add(1, Ordering::Relaxed);
+        self.segment().add_reference();
         CellRef(self.0)
     }
 

@@ -141,7 +141,7 @@ impl Shard {
         backlog: &mut Backlog<Entry>,
     ) {
         backlog.duties += 1;
-        // Only then, or the zero would draw requests to a shard that has nothing to do.
+        // A `lowest` of zero makes every release ask for a pass, so it is set only if there is work.
         if self.inbox.has_arrivals() {
             self.lowest.store(0, Ordering::Relaxed);
             reader.take_in();
