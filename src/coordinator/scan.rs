@@ -15,7 +15,7 @@ use std::sync::Arc;
 use super::{Shared, spare_tally};
 use crate::level::{Level, Positions};
 use crate::lsn::Lsn;
-use crate::policy::{NeedsTally, Tally, Voter, VoterSet, lowest_of_enough};
+use crate::policy::{NeedsTally, Tally, Voter, VoterSet, decide_all_of, decide_flat};
 use crate::snapshot::SyncRepStandbyData;
 use crate::sync::Ordering;
 use crate::wait::MarkSet;
@@ -64,7 +64,21 @@ impl<'a> Scan<'a> {
     pub(super) fn in_part(self, wanted: VoterSet) -> Result<MarkSet, Overtaken> {
         // Under FIRST, leaving a standby out would give its seat to the next in line.
         let wanted = if self.roster.is_monotone { wanted } else { VoterSet::ALL };
-        let decision = lowest_of_enough(
+        let decision = decide_flat(
+            &self.roster.voters,
+            #[inline(always)]
+            |voter| self.copy(voter, wanted),
+        );
+        match decision {
+            Ok(decision) => Ok(self.raise(self.validate(decision)?)),
+            Err(NeedsTally) => self.in_part_by_groups(wanted),
+        }
+    }
+
+    /// This and the next are kept out of line, so that the code for a flat policy stays small.
+    #[inline(never)]
+    fn in_part_by_groups(self, wanted: VoterSet) -> Result<MarkSet, Overtaken> {
+        let decision = decide_all_of(
             &self.roster.voters,
             #[inline(always)]
             |voter| self.copy(voter, wanted),

@@ -22,7 +22,7 @@ pub use self::lint::Lint;
 pub use self::promotion::{PromotionRefused, choose_promotion};
 pub(crate) use self::role::Role;
 pub use self::role::SyncState;
-pub(crate) use self::tally::{NeedsTally, Tally, lowest_of_enough};
+pub(crate) use self::tally::{NeedsTally, Tally, decide_all_of, decide_flat};
 pub(crate) use self::tree::{Listing, Tree};
 pub(crate) use self::voters::{Voter, VoterSet, Voters};
 use crate::level::Positions;

@@ -6,7 +6,7 @@
 use std::ops::Range;
 
 use super::tree::{Group, Method, Source, Tree};
-use super::voters::{Voter, Voters};
+use super::voters::{Clause, Shape, Voter, Voters};
 use crate::level::Positions;
 use crate::snapshot::{Snapshots, SyncRepStandbyData};
 
@@ -161,19 +161,55 @@ impl Tally {
     }
 }
 
-/// A flat `ANY n` has more than n votes, or the policy is not flat: it takes a [`Tally`].
+/// An `ANY n` has more than n votes, or the policy has another [`Shape`]: it takes a [`Tally`].
 pub(crate) struct NeedsTally;
 
-/// [`Tally::decide`] for the usual reply, without working memory. With exactly n votes under `ANY n`,
-/// or the first n under `FIRST n`, the decision is the lowest of them.
+/// [`Tally::decide`] for the usual reply under a flat policy, without working memory.
 #[inline(always)]
-pub(crate) fn lowest_of_enough(
+pub(crate) fn decide_flat(
+    voters: &Voters,
+    copy: impl FnMut(&Voter) -> Option<SyncRepStandbyData>,
+) -> Result<Option<Positions>, NeedsTally> {
+    let Shape::Flat(clause) = voters.shape else { return Err(NeedsTally) };
+    lowest_of_enough(clause, voters.all(), Positions::MAX, copy)
+}
+
+/// The same for `ALL` over flat groups, whose decision is the lowest of theirs.
+#[inline(always)]
+pub(crate) fn decide_all_of(
     voters: &Voters,
     mut copy: impl FnMut(&Voter) -> Option<SyncRepStandbyData>,
 ) -> Result<Option<Positions>, NeedsTally> {
-    let (method, mut needed) = voters.flat.ok_or(NeedsTally)?;
-    let mut lowest = Positions::MAX;
-    for voter in voters.all() {
+    let Shape::AllOf(clauses) = &voters.shape else { return Err(NeedsTally) };
+    let (mut rest, mut lowest) = (voters.all(), Positions::MAX);
+    for &clause in clauses {
+        let own;
+        (own, rest) = rest.split_at(clause.voters);
+        let Some(so_far) = lowest_of_enough(
+            clause,
+            own,
+            lowest,
+            #[inline(always)]
+            |voter| copy(voter),
+        )?
+        else {
+            return Ok(None);
+        };
+        lowest = so_far;
+    }
+    Ok(Some(lowest))
+}
+
+/// With exactly n votes under `ANY n`, or the first n under `FIRST n`, the decision is the lowest of
+/// them. This returns that, or `lowest` where that is lower still.
+#[inline(always)]
+fn lowest_of_enough(
+    Clause { method, count: mut needed, .. }: Clause,
+    voters: &[Voter],
+    mut lowest: Positions,
+    mut copy: impl FnMut(&Voter) -> Option<SyncRepStandbyData>,
+) -> Result<Option<Positions>, NeedsTally> {
+    for voter in voters {
         let Some(vote) = vote_of(voter, copy(voter)) else { continue };
         needed = needed.checked_sub(1).ok_or(NeedsTally)?;
         lowest = lowest.min(vote.positions);
@@ -254,4 +290,47 @@ fn nth_highest(votes: &mut [Vote], n: usize) -> Option<Positions> {
         let at_level = |vote: &Vote| vote.positions.get(level);
         at_level(votes.select_nth_unstable_by_key(surplus, at_level).1)
     }))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{Lsn, Policy, Standby};
+
+    /// Each of five connections is absent, behind or ahead. The last has the first one's name.
+    #[test]
+    fn the_shortcuts_agree_with_the_tally() {
+        for (text, has_shortcut) in [
+            ("ANY 2 (a, b, c)", true),
+            ("FIRST 2 (d, a, b)", true),
+            ("ALL (a, b)", true),
+            ("ALL (ANY 1 (a, c), ANY 1 (b, d))", true),
+            ("ALL (d, FIRST 1 (x, c, b), ANY 2 (a, y))", true),
+            ("ALL (ANY 1 (a, b), ANY 1 (b, c))", false),
+            ("ALL (a, A)", false),
+            ("ALL (a, ALL (b, c))", false),
+            ("ALL (a, ANY 1 (b, ANY 2 (c, d)))", false),
+            ("ANY 1 (a, ANY 2 (b, c))", false),
+        ] {
+            let policy: Policy = text.parse().unwrap();
+            let mut was_taken = false;
+            for case in 0..3_u64.pow(5) {
+                let connections = (0..5).zip(["a", "b", "c", "d", "a"]).map(|(slot, name)| {
+                    let flush =
+                        [0, 10 + slot, 20 + slot][(case / 3_u64.pow(slot as u32) % 3) as usize];
+                    let positions = Positions::new(Lsn::new(30 - slot), flush.into(), Lsn::ZERO);
+                    (Standby::new(name).identity(slot.to_string()), positions)
+                });
+                let snapshots: Snapshots = connections.collect();
+                let voters = Voters::among(&policy, &snapshots);
+                let copy = |voter: &Voter| Some(snapshots.at(voter.slot).1);
+                let shortcut = decide_flat(&voters, copy).or_else(|_| decide_all_of(&voters, copy));
+                if let Ok(decision) = shortcut {
+                    assert_eq!(decision, policy.decide(&snapshots), "{text}: {snapshots:?}");
+                    was_taken |= decision.is_some();
+                }
+            }
+            assert_eq!(was_taken, has_shortcut, "{text}");
+        }
+    }
 }

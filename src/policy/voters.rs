@@ -1,7 +1,7 @@
 //! The connections that a policy lists, arranged once so that each tally has little left to do.
 
 use super::Policy;
-use super::tree::{Listing, Method};
+use super::tree::{Listing, Member, Method, Source, Tree};
 use crate::snapshot::Snapshots;
 use crate::standby::ConnectionId;
 
@@ -44,9 +44,57 @@ pub(crate) struct Voters {
     /// By listing, and then by slot. In a flat policy, that is the order in which `FIRST` takes them.
     voters: Box<[Voter]>,
     identities: u32,
-    /// The method and count of a flat policy, if its connections all have identities of their own
-    /// and a [`VoterSet`] can tell them apart.
-    pub(super) flat: Option<(Method, usize)>,
+    pub(super) shape: Shape,
+}
+
+/// Most policies are simple enough for a shortcut past the general tally. It also takes connections
+/// that all have identities of their own, and few enough for a [`VoterSet`] to tell them apart.
+#[derive(Debug)]
+pub(super) enum Shape {
+    /// One `ANY` or `FIRST` over names.
+    Flat(Clause),
+    /// `ALL` over names and flat groups, with no name twice, as in "one copy in each zone".
+    AllOf(Box<[Clause]>),
+    General,
+}
+
+/// A flat group, whose voters are side by side. Under `ALL`, a bare name is an `ANY 1` of its own.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Clause {
+    pub(super) method: Method,
+    pub(super) count: usize,
+    /// How many voters it has. They follow those of the clause before it.
+    pub(super) voters: usize,
+}
+
+impl Shape {
+    fn of(tree: &Tree, voters: &[Voter]) -> Self {
+        let Some((root, inner)) = tree.groups.split_last() else { return Self::General };
+        if tree.is_flat() {
+            return Self::Flat(Clause {
+                method: root.method,
+                count: root.count,
+                voters: voters.len(),
+            });
+        }
+        let is_name = |member: &Member| matches!(member, Member::Name(_));
+        let are_flat =
+            inner.iter().all(|g| g.method != Method::All && g.members.iter().all(is_name));
+        if root.method != Method::All || !are_flat || tree.names().count() != tree.listings() {
+            return Self::General;
+        }
+        // Names are numbered group by group, the root's last, and the voters are in that order.
+        let groups = inner.iter().map(|group| (group.method, group.count, group.members.len()));
+        let bare_names = root.names().map(|_| (Method::Any, 1, 1));
+        let (mut rest, mut names_so_far) = (voters, 0);
+        let clauses = groups.chain(bare_names).map(|(method, count, names)| {
+            names_so_far += names;
+            let own = rest.partition_point(|v| Source::from(v.listing).index() < names_so_far);
+            rest = &rest[own..];
+            Clause { method, count, voters: own }
+        });
+        Self::AllOf(clauses.collect())
+    }
 }
 
 impl Voters {
@@ -67,12 +115,9 @@ impl Voters {
         voters.sort_by_key(|voter| (voter.listing, voter.slot));
         (0..).zip(&mut voters).for_each(|(place, voter)| voter.place = place);
 
-        let tree = policy.tree();
-        let flat = (tree.groups.first())
-            .filter(|_| tree.is_flat() && identities as usize == voters.len())
-            .filter(|_| voters.len() <= u64::BITS as usize)
-            .map(|group| (group.method, group.count));
-        Self { policy, voters: voters.into(), identities, flat }
+        let are_distinct = identities as usize == voters.len() && identities <= u64::BITS;
+        let shape = if are_distinct { Shape::of(policy.tree(), &voters) } else { Shape::General };
+        Self { policy, voters: voters.into(), identities, shape }
     }
 
     /// Those of `snapshots`. The `slot` of each is its index there.

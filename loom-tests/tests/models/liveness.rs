@@ -108,11 +108,20 @@ fn a_lagging_first_standby_is_not_skipped() {
     });
 }
 
-/// Enough hints are ahead, but one of those standbys withdraws before it is copied.
 #[test]
 fn a_lagging_standby_of_a_quorum_is_not_left_out() {
-    explore("", Bound::Preemptions(2), || {
-        let world = World::hinted("ANY 2 (a, b)");
+    withdraws_during_a_reply("ANY 2 (a, b)");
+}
+
+#[test]
+fn a_zone_that_withdraws_is_not_left_out() {
+    withdraws_during_a_reply("ALL (ANY 1 (a, x), ANY 1 (b, y))");
+}
+
+/// Enough hints are ahead, but one of those standbys withdraws before it is copied.
+fn withdraws_during_a_reply(policy: &'static str) {
+    explore("", Bound::Preemptions(2), move || {
+        let world = World::hinted(policy);
         let (mut a, b) = (world.connect_at("a", 10), world.connect_at("b", 10));
         a = a.replying(20);
         let a = loom::thread::spawn(move || (a.handle.set_voting(false), a));
