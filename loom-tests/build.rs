@@ -1,6 +1,6 @@
 fn main() {
     println!("cargo::rustc-cfg=syncrep_loom");
-    // A feature of the library that has no races to model.
-    println!("cargo::rustc-check-cfg=cfg(feature, values(\"serde\"))");
+    // Features of the library that have no races for loom to model.
+    println!("cargo::rustc-check-cfg=cfg(feature, values(\"serde\", \"tokio\"))");
     println!("cargo::rerun-if-changed=build.rs");
 }

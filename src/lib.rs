@@ -44,17 +44,30 @@
 //! [`sender`] runs a standby's connection. The `replslot` feature adds durable replication slots,
 //! and `logical` the hand-offs of logical replication. `serde` serialises positions, policies and
 //! the [`Status`], and `tracing` logs changes of the quorum.
+//!
+//! The `failover` feature keeps every confirmed commit across a change of primary, with state
+//! machines that do no I/O. `tokio` adds a `driver` that runs them for you.
 
 #![warn(missing_docs, clippy::missing_errors_doc, clippy::missing_panics_doc)]
 
 mod activity;
 mod coordinator;
+#[cfg(feature = "tokio")]
+pub mod driver;
+#[cfg(feature = "failover")]
+pub mod failover;
 mod level;
 pub mod limits;
 #[cfg(feature = "logical")]
 pub mod logical;
 mod lsn;
 mod policy;
+#[cfg(feature = "failover")]
+pub mod primary;
+#[cfg(feature = "failover")]
+pub mod protocol;
+#[cfg(feature = "failover")]
+pub mod receiver;
 #[cfg(feature = "replslot")]
 pub mod replslot;
 pub mod sender;
@@ -62,6 +75,8 @@ pub mod sender;
 mod serde_text;
 mod snapshot;
 mod standby;
+#[cfg(any(feature = "failover", feature = "replslot"))]
+mod stored;
 mod sync;
 mod text;
 mod wait;

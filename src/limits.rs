@@ -17,3 +17,15 @@ pub const WALSND_SLOTS: usize = 16_384;
 
 /// Bytes in a standby's name, and in its identity.
 pub const NAME_BYTES: usize = 1024;
+
+/// Terms in a history.
+#[cfg(feature = "failover")]
+pub const HISTORY_TERMS: usize = 262_144;
+
+/// Policies in a cluster record.
+#[cfg(feature = "failover")]
+pub const RECORD_POLICIES: usize = 1024;
+
+/// Bytes in a stored cluster record, in a node's stored state, and in one message between nodes.
+#[cfg(feature = "failover")]
+pub const ENCODED_BYTES: usize = 8 * 1024 * 1024;

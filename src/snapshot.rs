@@ -23,9 +23,29 @@ pub struct SyncRepStandbyData {
     pub(crate) voting: bool,
     #[cfg_attr(feature = "serde", serde(skip))]
     pub(crate) is_me: bool,
-    /// Tells a reply of zeros from none.
     #[cfg_attr(feature = "serde", serde(skip))]
-    pub(crate) has_replied: bool,
+    pub(crate) last_reply: LastReply,
+}
+
+/// What a standby's last reply is worth.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum LastReply {
+    /// There has been none.
+    None,
+    NoFlush,
+    /// Its flush is below the start of the primary's term.
+    BelowFloor,
+    Counts,
+}
+
+impl LastReply {
+    pub(crate) fn of(positions: Positions, floor: Lsn) -> Self {
+        match positions.get(Level::Flush) {
+            Lsn::ZERO => Self::NoFlush,
+            flush if flush < floor => Self::BelowFloor,
+            _ => Self::Counts,
+        }
+    }
 }
 
 impl SyncRepStandbyData {
@@ -71,11 +91,17 @@ impl SyncRepStandbyData {
             Some(Disqualification::NonVoting)
         } else if !self.state.has_caught_up() {
             Some(Disqualification::NotStreaming(self.state))
-        } else if self.positions.get(Level::Flush) == Lsn::ZERO {
-            Some(Disqualification::NoFlush)
         } else {
-            None
+            match self.last_reply {
+                LastReply::None | LastReply::NoFlush => Some(Disqualification::NoFlush),
+                LastReply::BelowFloor => Some(Disqualification::BelowFloor),
+                LastReply::Counts => None,
+            }
         }
+    }
+
+    pub(crate) fn has_replied(&self) -> bool {
+        self.last_reply != LastReply::None
     }
 
     #[inline]
@@ -86,8 +112,8 @@ impl SyncRepStandbyData {
     /// Splits a new connection into its strings and the first contents of its slot.
     pub(crate) fn new(standby: Standby, connection: ConnectionId, slot: u32) -> (Arc<Label>, Self) {
         let Standby { name, identity, kind, state, voting } = standby;
-        let (positions, is_me, has_replied) = (Positions::default(), false, false);
-        let data = Self { connection, positions, slot, kind, state, voting, is_me, has_replied };
+        let (positions, is_me, last_reply) = (Positions::default(), false, LastReply::None);
+        let data = Self { connection, positions, slot, kind, state, voting, is_me, last_reply };
         (Arc::new(Label { name, identity }), data)
     }
 }
@@ -97,6 +123,7 @@ pub(crate) enum Disqualification {
     NonVoting,
     NotStreaming(State),
     NoFlush,
+    BelowFloor,
 }
 
 /// The strings of a connection, which stay out of its slot.
@@ -134,7 +161,9 @@ impl FromIterator<(Standby, Positions)> for Snapshots {
             let connection = ConnectionId(u64::from(slot) + 1);
             let (label, data) = SyncRepStandbyData::new(standby, connection, slot);
             let has_replied = positions != Positions::default();
-            (label, SyncRepStandbyData { positions, has_replied, ..data })
+            let last_reply =
+                if has_replied { LastReply::of(positions, Lsn::ZERO) } else { LastReply::None };
+            (label, SyncRepStandbyData { positions, last_reply, ..data })
         });
         Self(snapshots.collect())
     }

@@ -27,6 +27,20 @@ fn public_types_move_between_threads() {
         pin_traits!(shareable: SlotStore, Lease, NewSlot, SlotInfo);
         pin_traits!(error: SlotError);
     }
+    #[cfg(feature = "failover")]
+    {
+        use failover::*;
+        pin_traits!(shareable: Term, History, ClusterRecord, NodeState, Failover, Report, Choice, FileStore);
+        pin_traits!(shareable: receiver::Receiver, receiver::Step, protocol::Message<'_>);
+        pin_traits!(shareable: primary::Primary<FileStore>, primary::Office, primary::Mandate);
+        pin_traits!(error: HistoryError, FormatError, RecordError, Refusal, primary::Unwelcome);
+        pin_traits!(error: receiver::Disconnect, receiver::LeadError);
+    }
+    #[cfg(feature = "tokio")]
+    {
+        pin_traits!(shareable: driver::Leader, driver::Config);
+        pin_traits!(error: driver::Error);
+    }
     #[cfg(feature = "logical")]
     {
         use logical::*;

@@ -21,7 +21,7 @@ use super::roster_cache::RosterCache;
 use super::scan::{Overtaken, Scan};
 use crate::level::{Level, Positions};
 use crate::lsn::Lsn;
-use crate::snapshot::SyncRepStandbyData;
+use crate::snapshot::{LastReply, SyncRepStandbyData};
 use crate::sync::{AtomicU64, Ordering};
 use crate::wait::MarkSet;
 
@@ -68,7 +68,9 @@ impl Shared {
     #[inline(never)]
     fn unusual_reply(&self, me: &mut SyncRepStandbyData, reply: [Lsn; 3], cache: &mut RosterCache) {
         let positions = Positions::from_fn(|level| reply[level as usize]);
-        self.update(me, SyncRepStandbyData { positions, has_replied: true, ..*me }, cache);
+        // A candidate is at or above the floor already, so the usual reply need not look at it.
+        let last_reply = LastReply::of(positions, self.floor());
+        self.update(me, SyncRepStandbyData { positions, last_reply, ..*me }, cache);
     }
 
     /// Takes anything else that a sender does to its slot.
@@ -82,7 +84,7 @@ impl Shared {
         self.slots.store(me);
         let is_change = before.is_candidate()
             || before.disqualification() != me.disqualification()
-            || before.has_replied != me.has_replied;
+            || before.has_replied() != me.has_replied();
         // If the policy does not list us, one that does will find the slot as it is now.
         if is_change && cache.with_current(&self.roster, me.connection, |_| ()).is_some() {
             self.queue.release(self.decide_after_change());

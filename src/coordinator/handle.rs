@@ -9,7 +9,7 @@ use super::roster_cache::RosterCache;
 use crate::activity::Activity;
 use crate::level::{Level, Positions};
 use crate::lsn::Lsn;
-use crate::snapshot::{Label, SyncRepStandbyData};
+use crate::snapshot::{Label, LastReply, SyncRepStandbyData};
 use crate::standby::State;
 
 /// Owns one WalSnd slot, and frees it when dropped, by a panic too.
@@ -77,7 +77,7 @@ impl SenderHandle {
     /// Goes back to how it was before its first reply.
     pub(crate) fn forget_replies(&mut self) {
         let positions = Positions::default();
-        self.update(SyncRepStandbyData { positions, has_replied: false, ..self.data });
+        self.update(SyncRepStandbyData { positions, last_reply: LastReply::None, ..self.data });
     }
 
     fn update(&mut self, data: SyncRepStandbyData) {

@@ -12,6 +12,8 @@ mod scan;
 mod shared;
 mod spare_tally;
 mod status;
+#[cfg(feature = "failover")]
+mod term;
 mod wait;
 
 use std::error::Error;
@@ -23,6 +25,8 @@ pub use self::feed::{Feed, Horizon};
 pub use self::handle::{BeyondWalEnd, SenderHandle};
 use self::shared::Shared;
 pub use self::status::{StandbyStatus, Status};
+#[cfg(feature = "failover")]
+pub(crate) use self::term::PolicyChanges;
 pub use self::wait::{Canceller, Wait};
 use crate::activity::Feedback;
 use crate::level::Level;
@@ -138,7 +142,16 @@ impl SyncRep {
     ///
     /// Once this returns, the old policy confirms no WAL written afterwards. An empty policy ends
     /// every wait as [not required](crate::Unconfirmed::NotRequired).
+    ///
+    /// With the `failover` feature, change a `Primary`'s policy through that `Primary`, which stores
+    /// it first. A failover would not know of a policy that was set here, so this call closes such a
+    /// coordinator instead.
     pub fn set_policy(&self, policy: Policy) -> PolicyVersion {
+        #[cfg(feature = "failover")]
+        if self.shared.needs_stored_policies() {
+            self.close();
+            return self.shared.policy_version();
+        }
         self.shared.set_policy(policy)
     }
 

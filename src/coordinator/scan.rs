@@ -14,9 +14,9 @@ use std::sync::Arc;
 
 use super::{Shared, spare_tally};
 use crate::level::{Level, Positions};
-use crate::lsn::Lsn;
+
 use crate::policy::{NeedsTally, Tally, Voter, VoterSet, decide_all_of, decide_flat};
-use crate::snapshot::SyncRepStandbyData;
+use crate::snapshot::{LastReply, SyncRepStandbyData};
 use crate::sync::Ordering;
 use crate::wait::MarkSet;
 use crate::walsnd::Roster;
@@ -155,8 +155,8 @@ impl<'a> Scan<'a> {
     fn have_enough_replied(self) -> Result<bool, Overtaken> {
         let decision = Tally::new().decide(&self.roster.voters, |voter| {
             let snapshot =
-                self.copy(voter, VoterSet::ALL).filter(|snapshot| snapshot.has_replied)?;
-            Some(SyncRepStandbyData { positions: Positions::all(Lsn::new(1)), ..snapshot })
+                self.copy(voter, VoterSet::ALL).filter(SyncRepStandbyData::has_replied)?;
+            Some(SyncRepStandbyData { last_reply: LastReply::Counts, ..snapshot })
         });
         Ok(self.validate(decision)?.is_some())
     }

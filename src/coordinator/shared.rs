@@ -23,6 +23,9 @@ pub(super) struct Shared {
     pub(super) registry: Mutex<Registry>,
     #[cfg(feature = "tracing")]
     pub(super) reported: Published<super::events::Picture>,
+    /// Set before the coordinator is handed out, if it belongs to a term.
+    #[cfg(feature = "failover")]
+    pub(super) term: std::sync::OnceLock<Box<super::term::InTerm>>,
 }
 
 impl Shared {
@@ -39,6 +42,8 @@ impl Shared {
             registry: Mutex::new(registry),
             #[cfg(feature = "tracing")]
             reported: Published::new(Arc::default()),
+            #[cfg(feature = "failover")]
+            term: std::sync::OnceLock::new(),
         })
     }
 
@@ -102,6 +107,11 @@ impl Shared {
             drop(registry);
             self.queue.release_ended_eras();
         }
+    }
+
+    #[cfg(not(feature = "failover"))]
+    pub(super) fn floor(&self) -> Lsn {
+        Lsn::ZERO
     }
 
     #[cfg(not(feature = "tracing"))]

@@ -83,6 +83,8 @@ pub enum Obstacle {
     Outranked,
     /// It is a group that falls short itself.
     Unmet(Shortfall),
+    /// Its flush has not reached the start of the primary's term, so it has no vote yet.
+    BelowFloor,
 }
 
 impl Policy {
@@ -208,6 +210,7 @@ impl Obstacle {
             Disqualification::NonVoting => Self::NonVoting,
             Disqualification::NotStreaming(state) => Self::NotStreaming(state),
             Disqualification::NoFlush => Self::NoFlush,
+            Disqualification::BelowFloor => Self::BelowFloor,
         }
     }
 }
@@ -247,6 +250,7 @@ impl fmt::Display for Shortfall {
                 Obstacle::NotStreaming(State::Catchup) => write!(f, "{who} is catching up"),
                 Obstacle::NotStreaming(state) => write!(f, "{who} is in {state}"),
                 Obstacle::NoFlush => write!(f, "{who} has reported no flush"),
+                Obstacle::BelowFloor => write!(f, "{who} has not reached the start of this term"),
                 Obstacle::NoApply => write!(f, "{who} does not report apply"),
                 Obstacle::Behind(bytes) => write!(f, "{who} is {} behind", Bytes(*bytes)),
                 Obstacle::SharesIdentity(other) => {

@@ -75,11 +75,7 @@ pub fn choose_promotion(
         let listed = unreachable.chain(unknown).filter(|name| tree.listing(name).is_some());
         let standbys: Vec<String> = listed.map(String::from).collect();
 
-        // Alone, they are also the best ranked: under FIRST, any may have been synchronous.
-        let alone = standbys.iter().enumerate().map(|(copy, name)| {
-            (Standby::new(name).identity(copy.to_string()), Positions::all(Lsn::MAX))
-        });
-        if policy.decide(&alone.collect()).is_some() {
+        if policy.could_be_satisfied_by(&standbys) {
             return Err(PromotionRefused::Missing { policy: policy.clone(), standbys });
         }
     }
@@ -87,6 +83,24 @@ pub fn choose_promotion(
     let reachable = members().enumerate().filter_map(|(index, (_, at))| Some((index, at?)));
     let furthest = reachable.min_by_key(|&(_, flushed)| std::cmp::Reverse(flushed));
     furthest.map(|(index, _)| index).ok_or(PromotionRefused::NobodyReachable)
+}
+
+impl Policy {
+    /// Whether these standbys, each a copy of its own, could confirm a commit that no other has.
+    pub(crate) fn could_be_satisfied_by(&self, standbys: &[String]) -> bool {
+        // Alone, they are also the best ranked: under FIRST, any may have been synchronous.
+        let alone = standbys.iter().enumerate().map(|(copy, name)| {
+            (Standby::new(name).identity(copy.to_string()), Positions::all(Lsn::MAX))
+        });
+        self.decide(&alone.collect()).is_some()
+    }
+
+    /// The names that it lists, in ASCII lower case, or `None` if it has the wildcard.
+    #[cfg(feature = "failover")]
+    pub(crate) fn closed_membership(&self) -> Option<BTreeSet<String>> {
+        let names = self.tree().names();
+        names.map(|name| (name != WILDCARD).then(|| name.to_ascii_lowercase())).collect()
+    }
 }
 
 impl fmt::Display for PromotionRefused {

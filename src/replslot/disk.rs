@@ -1,11 +1,12 @@
 //! The directory of slot files. docs/formats.md gives their layout.
 
 use std::fs::{self, File};
-use std::io::{self, ErrorKind, Read, Write};
+use std::io::{self, ErrorKind, Read};
 use std::path::{Path, PathBuf};
 
 use super::{Record, SlotError};
 use crate::standby::Kind;
+use crate::stored::{self, Unsealed};
 
 const MAGIC: &[u8; 8] = b"SYNCSLOT";
 const VERSION: u32 = 1;
@@ -22,9 +23,7 @@ pub(super) struct Directory {
 impl Directory {
     pub(super) fn open(path: &Path) -> Result<Self, SlotError> {
         let path = std::path::absolute(path).map_err(SlotError::io(path))?;
-        let created: Vec<_> = path.ancestors().take_while(|path| !path.exists()).collect();
-        fs::create_dir_all(&path).map_err(SlotError::io(&path))?;
-        created.iter().filter_map(|path| path.parent()).try_for_each(sync_directory)?;
+        stored::create_directory(&path).map_err(SlotError::io(&path))?;
 
         let lock_path = path.join("lock");
         let lock = File::options().create(true).truncate(false).write(true).open(&lock_path);
@@ -71,20 +70,13 @@ impl Directory {
     /// Replaces a slot's file. Whatever happens, it is whole, and either the old or the new.
     pub(super) fn write(&self, name: &str, record: &Record) -> Result<(), SlotError> {
         let (temporary, path) = (self.file(name, "tmp"), self.file(name, "state"));
-        let replace = || {
-            let bytes = encode(name, record);
-            if bytes.len() as u64 > MOST_BYTES {
-                return Err(ErrorKind::FileTooLarge.into());
-            }
-            let mut file = File::create(&temporary)?;
-            file.write_all(&bytes)?;
-            file.sync_all()?;
-            fs::rename(&temporary, &path)
+        let bytes = encode(name, record);
+        let replaced = if bytes.len() as u64 > MOST_BYTES {
+            Err(ErrorKind::FileTooLarge.into())
+        } else {
+            stored::replace(&path, &temporary, &bytes)
         };
-        if let Err(error) = replace() {
-            let _ = fs::remove_file(&temporary);
-            return Err(SlotError::Io { path: temporary, error });
-        }
+        replaced.map_err(SlotError::io(&temporary))?;
         sync_directory(&self.path)
     }
 
@@ -106,39 +98,29 @@ fn or_absent(removed: io::Result<()>) -> io::Result<()> {
 }
 
 fn sync_directory(path: &Path) -> Result<(), SlotError> {
-    // Windows cannot open a directory as a file.
-    if cfg!(unix) {
-        File::open(path).and_then(|directory| directory.sync_all()).map_err(SlotError::io(path))?;
-    }
-    Ok(())
+    stored::sync_directory(path).map_err(SlotError::io(path))
 }
 
 fn encode(name: &str, record: &Record) -> Vec<u8> {
     let Record { kind, lost, restart, confirmed, attachment } = record;
-    let mut bytes = [
-        &MAGIC[..],
-        &VERSION.to_be_bytes(),
-        &[u8::from(*kind == Kind::Logical), u8::from(*lost), name.len() as u8],
+    let body = [
+        &[u8::from(*kind == Kind::Logical), u8::from(*lost), name.len() as u8][..],
         &restart.get().to_be_bytes(),
         &confirmed.get().to_be_bytes(),
         name.as_bytes(),
         attachment,
     ]
     .concat();
-    bytes.extend(crc32fast::hash(&bytes).to_be_bytes());
-    bytes
+    stored::seal(MAGIC, VERSION, &body)
 }
 
 fn decode(path: &Path, name: &str, bytes: &[u8]) -> Result<Record, SlotError> {
     let damaged = || SlotError::Damaged(path.to_owned());
-    // Every version starts and ends alike, so damage is never mistaken for a later release.
-    let (version, body) = (bytes.split_last_chunk())
-        .filter(|(checked, checksum)| crc32fast::hash(checked).to_be_bytes() == **checksum)
-        .and_then(|(checked, _)| checked.strip_prefix(MAGIC)?.split_first_chunk())
-        .ok_or_else(damaged)?;
-    match u32::from_be_bytes(*version) {
-        VERSION => decode_body(name, body).ok_or_else(damaged),
-        version => Err(SlotError::UnknownVersion { path: path.to_owned(), version }),
+    match stored::unseal(MAGIC, bytes).ok_or_else(damaged)? {
+        Unsealed { version: VERSION, body } => decode_body(name, body).ok_or_else(damaged),
+        Unsealed { version, .. } => {
+            Err(SlotError::UnknownVersion { path: path.to_owned(), version })
+        }
     }
 }
 

@@ -3,10 +3,14 @@
 use std::task::{Poll, Waker};
 use std::time::Instant;
 
+#[cfg(feature = "failover")]
+use super::follower::Follower;
 use super::stream::Stream;
 use super::{Config, Disconnect, Output, StandbyMessage, Step};
 use crate::activity::{Activity, Feedback};
 use crate::coordinator::{Feed, SenderHandle, SyncRep};
+#[cfg(feature = "failover")]
+use crate::failover::{History, Term};
 use crate::level::Positions;
 use crate::lsn::Lsn;
 use crate::standby::{Standby, State};
@@ -54,9 +58,14 @@ impl Sender {
         &self.handle
     }
 
-    /// Gives the standby a vote or takes it away. One that is held back never gets one.
+    /// Gives the standby a vote or takes it away. One that is held back never gets one, and nor does
+    /// one that streams from a coordinator in a term without having given its history.
     pub fn set_voting(&mut self, voting: bool) {
         let may_vote = self.config.held_back_to.is_none() && self.disconnect.is_none();
+        #[cfg(feature = "failover")]
+        let may_vote = may_vote
+            && (self.handle.rep().term().is_none()
+                || self.stream.as_ref().is_none_or(|stream| stream.follower.is_some()));
         self.handle.set_voting(voting && may_vote);
     }
 
@@ -73,7 +82,8 @@ impl Sender {
     ///
     /// # Errors
     ///
-    /// If `from` is beyond the end of the WAL, or the connection must end already.
+    /// If `from` is beyond the end of the WAL, or the connection must end already. If the coordinator
+    /// is in a term, a standby that votes must use `start_from_history` instead.
     pub fn start(&mut self, from: Lsn, now: Instant) -> Result<(), Disconnect> {
         self.start_until(from, Lsn::MAX, now)
     }
@@ -84,6 +94,61 @@ impl Sender {
     ///
     /// As for [`start`](Self::start).
     pub fn start_until(&mut self, from: Lsn, until: Lsn, now: Instant) -> Result<(), Disconnect> {
+        #[cfg(feature = "failover")]
+        if self.handle.rep().term().is_some() && self.handle.snapshot().is_voting() {
+            self.fail(Disconnect::NoHistory);
+        }
+        self.start_stream(Stream::new(from, until, now), now)
+    }
+
+    /// Like [`start`](Self::start), for a standby that has `promised` a term, and whose durable log
+    /// has `history` and ends at `flushed`. Returns where the standby must truncate that log.
+    ///
+    /// Send it that position and the coordinator's [history](SyncRep::history). No WAL is offered
+    /// until it has replied, which it must do only once it has durably done both, in that order.
+    /// A coordinator without a history is taken to be in the [first term](Term::FIRST).
+    ///
+    /// # Errors
+    ///
+    /// [`Disconnect::Deposed`] if it has promised a later term. Otherwise, if it has more of this
+    /// term than the primary has, or the connection must end already.
+    #[cfg(feature = "failover")]
+    pub fn start_from_history(
+        &mut self,
+        history: &History,
+        flushed: Lsn,
+        promised: Term,
+        now: Instant,
+    ) -> Result<Lsn, Disconnect> {
+        let rep = self.handle.rep();
+        let (ours, promised) =
+            (rep.history().cloned().unwrap_or_default(), promised.max(history.term()));
+        if promised > ours.term() {
+            rep.close();
+            self.fail(Disconnect::Deposed(promised));
+        }
+        // The latest term has no end here. If the standby has more of it than we have, then we have
+        // lost WAL that we sent, and that must be refused rather than hidden by a truncation.
+        let start = history.common_prefix(flushed, &ours, Lsn::MAX);
+        let mut stream = Stream::new(start, Lsn::MAX, now);
+        stream.follower = Some(Follower::new(start, now));
+        self.start_stream(stream, now)?;
+        Ok(start)
+    }
+
+    /// The flush watermark as of the last [`Step::Send`] or [`Step::Keepalive`], in a stream that was
+    /// [started from a history](Self::start_from_history). If it has risen, send it with that output.
+    ///
+    /// When it rises and there is no WAL to send, a keepalive follows after a
+    /// [short delay](Config::confirmation_delay).
+    #[cfg(feature = "failover")]
+    pub fn confirmed(&self) -> Lsn {
+        let follower = self.stream.as_ref().and_then(|stream| stream.follower.as_ref());
+        follower.map_or(Lsn::ZERO, Follower::told)
+    }
+
+    fn start_stream(&mut self, mut stream: Stream, now: Instant) -> Result<(), Disconnect> {
+        let from = stream.sent;
         self.reset();
         // Once the WAL had grown that far, its replies would confirm what it was never sent.
         let wal_end = self.handle.rep().wal_end();
@@ -91,7 +156,6 @@ impl Sender {
             self.fail(Disconnect::StartBeyondWalEnd { start: from, wal_end });
         }
         self.check()?;
-        let mut stream = Stream::new(from, until, now);
         if self.sendable > from {
             stream.history.record(self.sendable, now);
         }
@@ -151,6 +215,11 @@ impl Sender {
         stream.heard(now);
         match message {
             StandbyMessage::Reply { positions, reply_requested, .. } => {
+                #[cfg(feature = "failover")]
+                if let Some(Err(why)) = stream.follower.as_mut().map(|f| f.replied(positions)) {
+                    self.fail(why);
+                    return self.check();
+                }
                 stream.replied(positions, reply_requested, now);
                 self.count_reply();
             }
@@ -165,7 +234,7 @@ impl Sender {
         let end = if self.config.allow_ahead { self.handle.rep().wal_end() } else { Lsn::MAX };
         let positions = reported.min(Positions::all(end.min(until)));
         let last = self.handle.snapshot();
-        if positions != last.positions() || !last.has_replied {
+        if positions != last.positions() || !last.has_replied() {
             if let Err(error) = self.handle.reply(positions) {
                 self.fail(Disconnect::BeyondWalEnd(error));
             }
@@ -182,6 +251,32 @@ impl Sender {
     /// off the timeout. `waker` is woken when the WAL grows. Poll again, too, when blocked output
     /// has drained.
     pub fn poll(&mut self, now: Instant, output: Output, waker: &Waker) -> Step {
+        #[cfg(feature = "failover")]
+        if let Some(follower) = self.stream.as_ref().and_then(|stream| stream.follower.as_ref()) {
+            let output = follower.hold_until_first_reply(output);
+            let step = self.next_step(now, output, waker);
+            let Some(Stream { follower: Some(follower), sent, .. }) = &mut self.stream else {
+                return step;
+            };
+            return match step {
+                Step::Sleep(deadline) if output == Output::Ready => follower.sleep_or_announce(
+                    self.handle.rep(),
+                    &self.config,
+                    *sent,
+                    deadline,
+                    now,
+                    waker,
+                ),
+                Step::Send(_) | Step::Keepalive { .. } => {
+                    follower.announce_with(step, self.handle.rep(), now)
+                }
+                step => step,
+            };
+        }
+        self.next_step(now, output, waker)
+    }
+
+    fn next_step(&mut self, now: Instant, output: Output, waker: &Waker) -> Step {
         if self.stream.as_ref().is_some_and(|stream| stream.has_timed_out(&self.config, now)) {
             self.fail(Disconnect::TimedOut);
         }

@@ -19,6 +19,8 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
+#[cfg(feature = "failover")]
+mod follower;
 mod lag;
 mod machine;
 mod stream;
@@ -31,6 +33,8 @@ use std::time::{Duration, Instant};
 pub use self::machine::Sender;
 pub use self::wire::{DecodeError, SenderMessage, StandbyMessage, Timestamp};
 use crate::coordinator::BeyondWalEnd;
+#[cfg(feature = "failover")]
+use crate::failover::Term;
 use crate::level::Level;
 use crate::lsn::Lsn;
 
@@ -42,6 +46,8 @@ pub struct Config {
     announcements_request_reply: bool,
     held_back_to: Option<Level>,
     allow_ahead: bool,
+    #[cfg(feature = "failover")]
+    confirmation_delay: Duration,
 }
 
 impl Default for Config {
@@ -51,6 +57,8 @@ impl Default for Config {
             announcements_request_reply: false,
             held_back_to: None,
             allow_ahead: false,
+            #[cfg(feature = "failover")]
+            confirmation_delay: Duration::from_millis(5),
         }
     }
 }
@@ -83,6 +91,17 @@ impl Config {
     /// Only for a host that is itself a copy, and knows that the standby has the same history.
     pub fn allow_ahead(mut self, allow: bool) -> Self {
         self.allow_ahead = allow;
+        self
+    }
+
+    /// How long news of [what is confirmed](Sender::confirmed) waits for WAL to travel with, before
+    /// it gets a keepalive of its own. By default 5 ms.
+    ///
+    /// A standby that applies only what is confirmed is that much later on an idle log. Zero costs
+    /// a message to each standby for every commit.
+    #[cfg(feature = "failover")]
+    pub fn confirmation_delay(mut self, delay: Duration) -> Self {
+        self.confirmation_delay = delay;
         self
     }
 }
@@ -138,6 +157,17 @@ pub enum Disconnect {
         /// The end of the WAL then.
         wal_end: Lsn,
     },
+    /// The standby has promised this later term, so this primary is deposed. Its coordinator has
+    /// been closed, and the host must stop writing.
+    #[cfg(feature = "failover")]
+    Deposed(Term),
+    /// The coordinator is in a term, and a standby that votes was started without its history. It
+    /// may hold a dead primary's WAL at the very positions that it would confirm.
+    #[cfg(feature = "failover")]
+    NoHistory,
+    /// The standby's first reply was beyond this position, to which it was told to truncate.
+    #[cfg(feature = "failover")]
+    NotTruncated(Lsn),
 }
 
 impl fmt::Display for Disconnect {
@@ -148,6 +178,14 @@ impl fmt::Display for Disconnect {
             Self::BeyondWalEnd(error) => error.fmt(f),
             Self::StartBeyondWalEnd { start, wal_end } => {
                 write!(f, "the standby starts at {start}, beyond the end of WAL at {wal_end}")
+            }
+            #[cfg(feature = "failover")]
+            Self::Deposed(term) => write!(f, "deposed: the standby has promised term {term}"),
+            #[cfg(feature = "failover")]
+            Self::NoHistory => write!(f, "a standby that votes in a term must give its history"),
+            #[cfg(feature = "failover")]
+            Self::NotTruncated(start) => {
+                write!(f, "the standby has not truncated its log to {start}")
             }
         }
     }

@@ -27,6 +27,8 @@ pub(super) struct Stream {
     pub(super) reported: Option<Positions>,
     pub(super) history: History,
     pub(super) lags: ByLevel<Option<Lag>>,
+    #[cfg(feature = "failover")]
+    pub(super) follower: Option<super::follower::Follower>,
     heard_at: Instant,
     /// Whether the liveness ping has gone out since then. An announcement never sets this.
     pinged: bool,
@@ -44,6 +46,8 @@ impl Stream {
             reported: None,
             history: History::default(),
             lags: ByLevel::default(),
+            #[cfg(feature = "failover")]
+            follower: None,
             heard_at: now,
             pinged: false,
             owes_answer: false,

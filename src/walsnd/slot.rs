@@ -4,7 +4,7 @@ use crossbeam_utils::CachePadded;
 
 use crate::activity::Activity;
 use crate::level::{Level, Positions};
-use crate::snapshot::SyncRepStandbyData;
+use crate::snapshot::{LastReply, SyncRepStandbyData};
 use crate::standby::{ConnectionId, Kind, State};
 use crate::sync::{AtomicU64, Mutex, Ordering, fence_after_rmw};
 
@@ -35,7 +35,7 @@ struct Occupant {
     kind: Kind,
     state: State,
     voting: bool,
-    has_replied: bool,
+    last_reply: LastReply,
 }
 
 impl WalSnd {
@@ -75,7 +75,7 @@ impl WalSndArray {
         connection: ConnectionId,
     ) -> Option<SyncRepStandbyData> {
         let Contents { positions, occupant, .. } = *self.0[slot as usize].contents.lock();
-        let Occupant { kind, state, voting, has_replied, .. } =
+        let Occupant { kind, state, voting, last_reply, .. } =
             occupant.filter(|occupant| occupant.connection == connection)?;
         let is_me = false;
         Some(SyncRepStandbyData {
@@ -86,26 +86,19 @@ impl WalSndArray {
             state,
             voting,
             is_me,
-            has_replied,
+            last_reply,
         })
     }
 
     /// Overwrites the slot of the connection that owns `data`.
     pub(crate) fn store(&self, data: &SyncRepStandbyData) {
         let SyncRepStandbyData {
-            connection,
-            positions,
-            slot,
-            kind,
-            state,
-            voting,
-            has_replied,
-            ..
+            connection, positions, slot, kind, state, voting, last_reply, ..
         } = *data;
         let hints = if data.is_candidate() { positions } else { Positions::default() };
         self.0[slot as usize].write(hints, |contents| {
             contents.positions = positions;
-            contents.occupant = Some(Occupant { connection, kind, state, voting, has_replied });
+            contents.occupant = Some(Occupant { connection, kind, state, voting, last_reply });
         });
     }
 

@@ -15,5 +15,6 @@ mod reconnect;
 mod replslot;
 mod sender;
 mod slot_reuse;
+mod term;
 mod waiting;
 mod watermarks;

@@ -35,7 +35,10 @@ impl World {
     }
 
     pub fn with_wal(policy: &str, wal_end: u64) -> Self {
-        let rep = SyncRep::new(policy.parse().unwrap(), Lsn::new(wal_end), 4).unwrap();
+        Self::around(SyncRep::new(policy.parse().unwrap(), Lsn::new(wal_end), 4).unwrap())
+    }
+
+    pub fn around(rep: SyncRep) -> Self {
         Self { rep, acknowledged: Arc::default() }
     }
 

@@ -1,0 +1,116 @@
+//! A coordinator that belongs to one primary's term.
+
+use std::ops::RangeInclusive;
+
+use super::{Shared, SyncRep, TooManySlots, Wait};
+use crate::failover::{History, Term};
+use crate::level::Level;
+use crate::lsn::Lsn;
+use crate::policy::Policy;
+use crate::sync::Ordering;
+use crate::wait::{Confirmed, Mark, Subject};
+use crate::walsnd::PolicyVersion;
+
+pub(super) struct InTerm {
+    history: History,
+    policy_changes: PolicyChanges,
+}
+
+/// Who sees to it that a policy is in the cluster record before it is in force.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum PolicyChanges {
+    ByHost,
+    ByPrimary,
+}
+
+impl SyncRep {
+    /// Like [`new`](Self::new), for the primary of the latest term in `history`.
+    ///
+    /// A standby has no vote until its flush has reached the start of that term, which is the
+    /// *floor*. So the WAL that the primary inherited is confirmed as a whole or not at all. With a
+    /// floor of 100, two standbys at 90 confirm nothing under `ANY 2`: a node with a later term
+    /// than theirs could still win a failover, and replace those bytes.
+    ///
+    /// This is for hosts that keep a cluster record of their own. Others get their coordinator from
+    /// a [`Primary`](crate::primary::Primary).
+    ///
+    /// # Errors
+    ///
+    /// As for [`new`](Self::new).
+    pub fn in_term(
+        history: History,
+        policy: Policy,
+        wal_end: Lsn,
+        slots: usize,
+    ) -> Result<Self, TooManySlots> {
+        Ok(Self::new(policy, wal_end, slots)?.with_term(history, PolicyChanges::ByHost))
+    }
+
+    pub(crate) fn with_term(self, history: History, policy_changes: PolicyChanges) -> Self {
+        self.shared.term.get_or_init(|| Box::new(InTerm { history, policy_changes }));
+        self
+    }
+
+    /// The history of its log, if it was built [with one](Self::in_term).
+    pub fn history(&self) -> Option<&History> {
+        self.shared.term.get().map(|term| &term.history)
+    }
+
+    /// The term in which it gives all its confirmations, if it was built [in one](Self::in_term).
+    pub fn term(&self) -> Option<Term> {
+        self.history().map(History::term)
+    }
+
+    /// The versions of the policy, one of which vouches for a confirmation that this coordinator
+    /// gave. Lock-free.
+    ///
+    /// It is just the current version if the commit was written after that was set, or once that is
+    /// [established](Self::wait_established), when its own standbys have flushed all that earlier
+    /// ones confirmed. Otherwise it reaches back to the last version that was established.
+    /// [`Confirmed`] does not carry this itself, since every wait would have to pay for it.
+    pub fn confirmed_under(&self, confirmed: Confirmed) -> RangeInclusive<PolicyVersion> {
+        // First, so that it cannot be later than the roster's version.
+        let established = self.shared.queue.marks.get(Mark::Established);
+        let installed = &self.shared.roster.load().installed;
+        // Relaxed: until it is known it is the maximum, which only widens the answer.
+        let is_its_own = confirmed.lsn().get() > installed.inherited_wal.load(Ordering::Relaxed);
+        let oldest = if is_its_own { installed.version } else { PolicyVersion(established.max(1)) };
+        oldest..=installed.version
+    }
+
+    pub(crate) fn set_stored_policy(&self, policy: Policy) -> PolicyVersion {
+        self.shared.set_policy(policy)
+    }
+
+    /// Closes it, and returns an end of WAL beyond which it has confirmed nothing, and never will.
+    pub(crate) fn end_term(&self) -> Lsn {
+        self.close();
+        // Whoever sees WAL beyond this also sees that it is closed.
+        Lsn::new(self.shared.queue.marks.latest_wal_end())
+    }
+
+    /// Waits for a watermark without counting as a commit. An empty policy does not end it, but
+    /// becoming or ceasing to be empty does.
+    pub(crate) fn watch(&self, lsn: Lsn, level: Level) -> Wait<()> {
+        Wait::new(&self.shared.queue, Subject::Watch(Mark::Confirmed(level)), lsn.get(), ())
+    }
+
+    /// Returns once it is closed.
+    #[cfg(feature = "tokio")]
+    pub(crate) async fn closed(&self) {
+        while !self.is_closed() {
+            // No watermark gets this far, and few other waits share this level's queue.
+            let _ = self.watch(Lsn::MAX, Level::Apply).await;
+        }
+    }
+}
+
+impl Shared {
+    pub(super) fn floor(&self) -> Lsn {
+        self.term.get().map_or(Lsn::ZERO, |term| term.history.start())
+    }
+
+    pub(super) fn needs_stored_policies(&self) -> bool {
+        self.term.get().is_some_and(|term| term.policy_changes == PolicyChanges::ByPrimary)
+    }
+}

@@ -1,0 +1,376 @@
+//! The one task that changes a node's log and state. It takes the receiver's steps, and while the
+//! node leads it writes the committers' records.
+//!
+//! It takes a command only when the receiver has nothing left to do. So a fence never finds a write
+//! half done, and no caller that gives up can leave one so.
+
+use std::future::{pending, poll_fn};
+use std::io;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::Poll;
+use std::time::Instant;
+
+use tokio::sync::{mpsc, oneshot};
+
+use super::connection::{Connection, Timer};
+use super::leader::PolicyRequest;
+use super::log::Generation;
+use super::node::{Shared, Stop};
+use super::{Error, Leader, Log, now};
+use crate::failover::{Choice, Fence, NodeState, Report, Store, Term};
+use crate::lsn::Lsn;
+use crate::policy::Policy;
+use crate::primary::Mandate;
+use crate::protocol::{Hello, Welcome};
+use crate::receiver::{Disconnect, Received, Receiver, Step, Task};
+use crate::sender::Output;
+
+/// A standby that is catching up syncs and replies at least this often.
+const BYTES_PER_SYNC: usize = 4 * 1024 * 1024;
+
+type Answer<T> = oneshot::Sender<Result<T, Error>>;
+
+pub(super) enum Command {
+    Ping(oneshot::Sender<()>),
+    /// This and the next are answered with why the connection ended.
+    Follow(Connection, oneshot::Sender<Error>),
+    Fetch(Connection, Choice, oneshot::Sender<Error>),
+    Fence(Fence, Answer<Report>),
+    Promise(Term),
+    HandOn(Hello, Answer<(Welcome, Generation)>),
+    Lead(Choice, Policy, Answer<NewTerm>),
+    Applied(Lsn),
+    Stop,
+}
+
+pub(super) struct NewTerm {
+    pub(super) mandate: Mandate,
+    pub(super) leader: Leader,
+    pub(super) policies: mpsc::Receiver<PolicyRequest>,
+}
+
+pub(super) struct Writer<L, S> {
+    shared: Arc<Shared<L, S>>,
+    receiver: Receiver,
+    /// What the log's store holds.
+    stored_state: Option<Vec<u8>>,
+    commands: mpsc::Receiver<Command>,
+    upstream: Option<Upstream>,
+    tenure: Option<Tenure>,
+    /// The answers to the last command, which must wait for the receiver's tasks.
+    owed_report: Option<Answer<Report>>,
+    owed_term: Option<Answer<NewTerm>>,
+    timer: Timer,
+    /// As of the last event or task.
+    now: Instant,
+    /// What the view has.
+    confirmed: Lsn,
+}
+
+struct Upstream {
+    connection: Connection,
+    is_fetch: bool,
+    ended: oneshot::Sender<Error>,
+}
+
+struct Tenure {
+    leader: Leader,
+    ended: Pin<Box<dyn Future<Output = ()> + Send>>,
+    batch: Vec<u8>,
+}
+
+impl Drop for Tenure {
+    fn drop(&mut self) {
+        self.leader.close();
+    }
+}
+
+enum Event {
+    Command(Command),
+    Exchanged(io::Result<()>),
+    Records,
+    /// A deadline has passed, or the term has ended: the receiver knows what follows.
+    Poll,
+}
+
+impl<L: Log, S> Writer<L, S> {
+    pub(super) fn new(
+        shared: Arc<Shared<L, S>>,
+        receiver: Receiver,
+        stored_state: Option<Vec<u8>>,
+        commands: mpsc::Receiver<Command>,
+    ) -> Self {
+        Self {
+            shared,
+            receiver,
+            stored_state,
+            commands,
+            upstream: None,
+            tenure: None,
+            owed_report: None,
+            owed_term: None,
+            timer: Timer::new(),
+            now: now(),
+            confirmed: Lsn::ZERO,
+        }
+    }
+
+    pub(super) async fn run(mut self) {
+        let outcome = self.run_until_stopped().await;
+        self.tenure = None;
+        // The host may open the log again as soon as it hears that we have stopped.
+        self.shared.log.shut_out_readers().await;
+        if let Err(error) = outcome {
+            self.stop(Stop::DiskFailed(Arc::new(error)));
+        }
+    }
+
+    /// Every `io::Error` that is returned in this file is the disk's.
+    async fn run_until_stopped(&mut self) -> io::Result<()> {
+        if self.stored_state.is_none() {
+            self.store(self.receiver.state().clone()).await?;
+        }
+        loop {
+            let deadline = self.take_steps().await?;
+            let event = self.next_event(deadline).await;
+            self.now = now();
+            match event {
+                Event::Command(Command::Stop) => return Ok(()),
+                Event::Command(command) => self.obey(command).await?,
+                Event::Exchanged(Ok(())) => self.take_in_wal().await?,
+                Event::Exchanged(Err(error)) => self.disconnect(error.into()),
+                Event::Records => self.write_records().await?,
+                Event::Poll => {}
+            }
+        }
+    }
+
+    /// Returns the receiver's deadline, once it has nothing left to do.
+    async fn take_steps(&mut self) -> io::Result<Option<Instant>> {
+        loop {
+            let output = self.upstream.as_ref().map_or(Output::Ready, |up| up.connection.output());
+            match self.receiver.poll(self.now, output) {
+                Step::Durably(task) => {
+                    self.perform(task).await?;
+                    self.receiver.done();
+                    self.now = now();
+                }
+                Step::Send(message) => {
+                    let Some(upstream) = &mut self.upstream else { continue };
+                    if let Err(error) = upstream.connection.start_sending(&message).await {
+                        self.disconnect(error);
+                    }
+                }
+                Step::Lead(mandate) => self.begin_tenure(mandate),
+                Step::Disconnect(why) => self.disconnect(why.into()),
+                Step::Sleep(deadline) => {
+                    self.publish();
+                    return Ok(deadline);
+                }
+            }
+        }
+    }
+
+    async fn perform(&mut self, task: Task) -> io::Result<()> {
+        match task {
+            // The senders find out from the log, which will not let them read after the truncation.
+            Task::StepDown => self.tenure = None,
+            Task::Truncate(end) => self.shared.log.truncate(end).await?,
+            Task::Store(state) => self.store(state).await?,
+            Task::Sync => self.shared.log.log.sync().await?,
+        }
+        Ok(())
+    }
+
+    async fn store(&mut self, state: NodeState) -> io::Result<()> {
+        let (store, bytes) = (self.shared.log.log.state(), state.encode());
+        if !store.compare_and_swap(self.stored_state.as_deref(), &bytes).await? {
+            return Err(io::Error::other("something else has changed the node's state"));
+        }
+        self.stored_state = Some(bytes);
+        self.shared.change_view(|view| view.state = state);
+        Ok(())
+    }
+
+    fn publish(&mut self) {
+        if let Some(answer) = self.owed_report.take() {
+            let _ = answer.send(self.receiver.report().ok_or(Disconnect::Leading.into()));
+        }
+        if self.confirmed != self.receiver.confirmed() {
+            self.confirmed = self.receiver.confirmed();
+            self.shared.change_view(|view| view.confirmed = self.confirmed);
+        }
+    }
+
+    async fn next_event(&mut self, deadline: Option<Instant>) -> Event {
+        let Self { commands, upstream, tenure, timer, .. } = self;
+        let as_standby = poll_fn(|cx| {
+            let Some(Upstream { connection, ended, .. }) = upstream else { return Poll::Pending };
+            // The caller of `follow` has given up.
+            if ended.poll_closed(cx).is_ready() {
+                return Poll::Ready(Event::Exchanged(Err(io::ErrorKind::Interrupted.into())));
+            }
+            match connection.poll_exchange(cx) {
+                Poll::Ready(outcome) => Poll::Ready(Event::Exchanged(outcome)),
+                Poll::Pending => timer.poll_until(deadline, cx).map(|()| Event::Poll),
+            }
+        });
+        let as_primary = async {
+            let Some(Tenure { leader, ended, .. }) = tenure else { return pending().await };
+            tokio::select! {
+                biased;
+                () = ended => Event::Poll,
+                () = leader.has_work() => Event::Records,
+            }
+        };
+        tokio::select! {
+            biased;
+            command = commands.recv() => Event::Command(command.unwrap_or(Command::Stop)),
+            event = as_standby => event,
+            event = as_primary => event,
+        }
+    }
+
+    /// An answer that cannot be sent is one that its caller no longer wants.
+    async fn obey(&mut self, command: Command) -> io::Result<()> {
+        match command {
+            Command::Ping(answer) => answer.send(()).unwrap_or(()),
+            Command::Follow(_, ended) if self.upstream.as_ref().is_some_and(|up| up.is_fetch) => {
+                drop(ended.send(Error::Replaced));
+            }
+            Command::Follow(connection, ended) => {
+                self.connect(Upstream { connection, is_fetch: false, ended }, |r| r.connect(now()));
+            }
+            Command::Fetch(connection, choice, ended) => {
+                self.connect(Upstream { connection, is_fetch: true, ended }, |r| {
+                    r.fetch(&choice, now())
+                });
+            }
+            Command::Fence(fence, answer) => match self.receiver.fence(&fence) {
+                Ok(()) => self.owed_report = Some(answer),
+                Err(why) => drop(answer.send(Err(why.into()))),
+            },
+            Command::Promise(term) => self.receiver.promise(term),
+            Command::HandOn(hello, answer) => {
+                let generation = self.shared.log.generation().await;
+                let welcome = self.receiver.hand_on(&hello).map_err(Error::from);
+                drop(answer.send(welcome.map(|welcome| (welcome, generation))));
+            }
+
+            Command::Lead(choice, policy, answer) => {
+                let end = self.shared.log.log.end_of_records().await?;
+                match self.receiver.lead(&choice, end, policy, self.shared.config.slots) {
+                    Ok(()) => self.owed_term = Some(answer),
+                    Err(why) => drop(answer.send(Err(why.into()))),
+                }
+            }
+            Command::Applied(lsn) => self.receiver.applied(lsn),
+            Command::Stop => {}
+        }
+        Ok(())
+    }
+
+    fn connect(
+        &mut self,
+        upstream: Upstream,
+        open: impl FnOnce(&mut Receiver) -> Result<(), Disconnect>,
+    ) {
+        self.disconnect(Error::Replaced);
+        self.upstream = Some(upstream);
+        if let Err(why) = open(&mut self.receiver) {
+            self.disconnect(why.into());
+        }
+    }
+
+    fn disconnect(&mut self, why: Error) {
+        self.receiver.disconnected();
+        if let Some(upstream) = self.upstream.take() {
+            let _ = upstream.ended.send(why);
+        }
+    }
+
+    /// Appends all the WAL that has arrived, so that one sync covers it.
+    async fn take_in_wal(&mut self) -> io::Result<()> {
+        let Some(Upstream { connection, .. }) = &mut self.upstream else { return Ok(()) };
+        let (now, mut appended) = (self.now, 0);
+        let why = loop {
+            match connection
+                .next_message()
+                .map(|message| message.map(|m| self.receiver.receive(m, now)))
+            {
+                Ok(Some(Ok(Received::Wal { start, data }))) => {
+                    self.shared.log.log.append(start, data).await?;
+                    appended += data.len();
+                }
+                Ok(Some(Ok(Received::Nothing))) => {}
+                Ok(Some(Err(why))) => break why.into(),
+                Err(damage) => break damage.into(),
+                Ok(None) if appended == 0 || appended >= BYTES_PER_SYNC => return Ok(()),
+                Ok(None) => match poll_fn(|cx| Poll::Ready(connection.poll_fill(cx))).await {
+                    Poll::Ready(Ok(())) => {}
+                    // A stream that has failed fails again, after what it brought has been synced.
+                    Poll::Ready(Err(_)) | Poll::Pending => return Ok(()),
+                },
+            }
+        };
+        self.disconnect(why);
+        Ok(())
+    }
+
+    fn begin_tenure(&mut self, mandate: Mandate) {
+        let (requests, policies) = mpsc::channel(1);
+        let leader = Leader::new(mandate.office.clone(), self.shared.config.queue_bytes, requests);
+        let ended = Box::pin({
+            let leader = leader.clone();
+            async move { leader.ended().await }
+        });
+        self.tenure = Some(Tenure { leader: leader.clone(), ended, batch: Vec::new() });
+        if let Some(answer) = self.owed_term.take() {
+            let _ = answer.send(Ok(NewTerm { mandate, leader, policies }));
+        }
+    }
+
+    async fn write_records(&mut self) -> io::Result<()> {
+        let Some(Tenure { leader, batch, .. }) = &mut self.tenure else { return Ok(()) };
+        // Tokio runs a task that has just been woken next. That would give each of the committers
+        // that one reply released a batch of its own, with a write to every standby.
+        go_to_back_of_run_queue().await;
+        let end = leader.take_batch(batch);
+        if !batch.is_empty() {
+            let log = &self.shared.log.log;
+            log.append(Lsn::new(end.get() - batch.len() as u64), batch).await?;
+            log.sync().await?;
+            leader.rep().advance_wal_end(end);
+        }
+
+        Ok(())
+    }
+}
+
+/// Unlike `yield_now`, this does not wait for the runtime's next system call to poll for I/O.
+async fn go_to_back_of_run_queue() {
+    let mut has_yielded = false;
+    poll_fn(|cx| {
+        if std::mem::replace(&mut has_yielded, true) {
+            return Poll::Ready(());
+        }
+        cx.waker().wake_by_ref();
+        Poll::Pending
+    })
+    .await;
+}
+
+impl<L, S> Writer<L, S> {
+    fn stop(&mut self, why: Stop) {
+        self.tenure = None;
+        self.shared.change_view(|view| view.stopped = view.stopped.take().or(Some(why)));
+    }
+}
+
+/// However the task ends, by a panic of the host's log too.
+impl<L, S> Drop for Writer<L, S> {
+    fn drop(&mut self) {
+        self.stop(Stop::ShutDown);
+    }
+}

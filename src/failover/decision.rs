@@ -1,0 +1,266 @@
+//! Which log the next term starts from, and whether that can be known yet.
+//!
+//! Each confirmed commit is on a set of nodes that satisfies some policy in the record. If the nodes
+//! that are not fenced satisfy none, that set has a fenced node, and no later commit of an earlier
+//! term can be confirmed. That node's last term is at least the one that confirmed the commit, by
+//! the floor. A log with the same last term that is no shorter has the commit too. So does one with a
+//! later last term, since that term's primary was chosen in this same way.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
+
+use super::codec::fields;
+use super::{ClusterRecord, Entry, Publishes, RecordError, Store, Term};
+use crate::lsn::Lsn;
+use crate::policy::Policy;
+use crate::text::Inert;
+
+/// One attempt to choose the primary of a new term. See the [module](super).
+///
+/// Once it has begun, the old primary is as good as deposed. So if it is refused or given up, begin
+/// another, until one succeeds.
+#[derive(Debug)]
+pub struct Failover {
+    /// As it was when the term was raised. No primary can have added a policy since.
+    record: ClusterRecord,
+    /// By name, in ASCII lower case.
+    reports: BTreeMap<String, Report>,
+}
+
+/// Asks a node to promise a term, and then to [report](Report). Only a [`Failover`] makes one.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Fence {
+    pub(crate) cluster: String,
+    pub(crate) term: Term,
+}
+
+fields!(Fence { cluster, term });
+
+impl Fence {
+    /// The term to promise.
+    pub fn term(&self) -> Term {
+        self.term
+    }
+}
+
+/// What a node holds, now that it has durably promised a term.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Report {
+    pub(crate) fence: Fence,
+    pub(crate) name: String,
+    pub(crate) log: LogEnd,
+    pub(crate) is_rebuilding: bool,
+}
+
+fields!(Report { fence, name, log, is_rebuilding });
+
+impl Report {
+    /// The node's name.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// The latest term in its history that starts at or before its flushed end.
+    pub fn last_term(&self) -> Term {
+        self.log.last_term
+    }
+
+    /// The end of its durable WAL.
+    pub fn flushed(&self) -> Lsn {
+        self.log.flushed
+    }
+}
+
+/// Two logs with the same one are equal. The order of the fields is that of rule 4: term 3 at 100
+/// beats term 2 at 900.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct LogEnd {
+    pub(crate) last_term: Term,
+    pub(crate) flushed: Lsn,
+}
+
+fields!(LogEnd { last_term, flushed });
+
+/// The primary of a term, and the log that it must start from. Only a [`Failover`] makes one.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Choice {
+    pub(crate) fence: Fence,
+    leader: String,
+    source: Option<String>,
+    pub(crate) log: LogEnd,
+}
+
+fields!(Choice { fence, leader, source, log });
+
+impl Choice {
+    /// The new term.
+    pub fn term(&self) -> Term {
+        self.fence.term
+    }
+
+    /// The node that is to [lead](crate::receiver::Receiver::lead).
+    pub fn leader(&self) -> &str {
+        &self.leader
+    }
+
+    /// The node from which the leader must first [fetch](crate::receiver::Receiver::fetch) the log,
+    /// unless it has that log itself.
+    pub fn source(&self) -> Option<&str> {
+        self.source.as_deref()
+    }
+}
+
+impl Failover {
+    /// Raises the record's term.
+    ///
+    /// # Errors
+    ///
+    /// If the record cannot be read or written.
+    pub async fn begin(store: &impl Store) -> Result<Self, RecordError> {
+        let record = ClusterRecord::update(store, ClusterRecord::raise_term).await?;
+        Ok(Self { record, reports: BTreeMap::new() })
+    }
+
+    /// The record, with the new term.
+    pub fn record(&self) -> &ClusterRecord {
+        &self.record
+    }
+
+    /// What to send to each of the [nodes](Self::nodes).
+    pub fn fence(&self) -> Fence {
+        Fence { cluster: self.record.cluster().to_owned(), term: self.record.term() }
+    }
+
+    /// The nodes that the record's policies list, and their primaries, in ASCII lower case.
+    /// Others may be fenced too, and may lead.
+    pub fn nodes(&self) -> BTreeSet<String> {
+        let entries = self.record.entries().iter();
+        entries.flat_map(|entry| standbys(entry).into_iter().chain(primary(entry))).collect()
+    }
+
+    /// Counts a node as fenced. Returns `false`, and does not, if `report` answers another fence.
+    pub fn add(&mut self, report: Report) -> bool {
+        let is_ours = report.fence == self.fence();
+        if is_ours {
+            self.reports.insert(report.name.to_ascii_lowercase(), report);
+        }
+        is_ours
+    }
+
+    /// Whether enough nodes are fenced to [decide](Self::decide).
+    ///
+    /// # Errors
+    ///
+    /// If the others could have confirmed a commit by themselves, under any policy in the record.
+    pub fn check(&self) -> Result<(), Refusal> {
+        let (mut nodes, mut policies) = (BTreeSet::new(), Vec::new());
+        for entry in self.record.entries() {
+            if let Some(needed) = self.still_needed(entry) {
+                nodes.extend(needed);
+                if !policies.contains(&entry.policy) {
+                    policies.push(entry.policy.clone());
+                }
+            }
+        }
+        if policies.is_empty() {
+            return Ok(());
+        }
+        let rebuilding =
+            nodes.iter().filter(|&name| self.reports.contains_key(name)).cloned().collect();
+        Err(Refusal::Unfenced { nodes: nodes.into_iter().collect(), rebuilding, policies })
+    }
+
+    /// The nodes that may alone hold a commit which was confirmed under `entry`, if any may.
+    fn still_needed(&self, entry: &Entry) -> Option<Vec<String>> {
+        // Before the first primary every node is rebuilding, since none has had one to catch up with.
+        let counts = |report: &Report| !report.is_rebuilding || entry.primary.is_none();
+        let is_fenced = |name: &String| self.reports.get(name).is_some_and(counts);
+
+        let syncs_first = matches!(entry.primary, Some((_, Publishes::AfterSync)));
+        let holds_everything = primary(entry).filter(|_| syncs_first || entry.policy.is_empty());
+        if holds_everything.as_ref().is_some_and(is_fenced) {
+            return None;
+        }
+        // Without a policy, the host may have acknowledged what only the primary has.
+        if entry.policy.is_empty() {
+            return holds_everything.map(|primary| vec![primary]);
+        }
+        let mut unfenced: Vec<_> = standbys(entry).into_iter().filter(|n| !is_fenced(n)).collect();
+        if !entry.policy.could_be_satisfied_by(&unfenced) {
+            return None;
+        }
+        unfenced.extend(holds_everything);
+        Some(unfenced)
+    }
+
+    /// Chooses the best log, and of the nodes that `may_lead` the one that is nearest to having it.
+    ///
+    /// It takes `self`, since two choices in one term could each overrule the other's commits.
+    ///
+    /// # Errors
+    ///
+    /// As for [`check`](Self::check), or if no fenced node may lead.
+    pub fn decide(self, may_lead: impl Fn(&str) -> bool) -> Result<Choice, Refusal> {
+        self.check()?;
+        let mut ranked: Vec<_> = self.reports.values().collect();
+        ranked.sort_by_key(|report| std::cmp::Reverse(report.log));
+        let leader = ranked.iter().find(|report| may_lead(&report.name));
+        let (leader, best) = leader.zip(ranked.first()).ok_or(Refusal::NobodyMayLead)?;
+        let source = (best.log != leader.log).then(|| best.name.clone());
+        Ok(Choice { fence: self.fence(), leader: leader.name.clone(), source, log: best.log })
+    }
+}
+
+fn primary(entry: &Entry) -> Option<String> {
+    entry.primary.as_ref().map(|(name, _)| name.to_ascii_lowercase())
+}
+
+/// A policy may list every node, so that it suits any primary. The primary itself never votes.
+fn standbys(entry: &Entry) -> BTreeSet<String> {
+    let mut names = entry.policy.closed_membership().expect("the record has no wildcard");
+    if let Some(primary) = primary(entry) {
+        names.remove(&primary);
+    }
+    names
+}
+
+/// No node is certain to hold every confirmed commit.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Refusal {
+    /// Too few nodes are fenced.
+    #[non_exhaustive]
+    Unfenced {
+        /// Those that are still needed. Some of them may be enough.
+        nodes: Vec<String>,
+        /// Those among them that have reported, but are [rebuilding](super::NodeState::is_rebuilding).
+        rebuilding: Vec<String>,
+        /// The policies under which they could have confirmed a commit by themselves.
+        policies: Vec<Policy>,
+    },
+    /// None of the fenced nodes may lead.
+    NobodyMayLead,
+}
+
+impl fmt::Display for Refusal {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self::Unfenced { nodes, rebuilding, policies } = self else {
+            return write!(f, "none of the fenced nodes may lead");
+        };
+        write!(f, "more of {nodes:?} must be fenced: they alone may hold commits made")?;
+        for (index, policy) in policies.iter().enumerate() {
+            let or = if index == 0 { "" } else { " or" };
+            if policy.is_empty() {
+                write!(f, "{or} without a policy")?;
+            } else {
+                write!(f, "{or} under {}", Inert(&policy.to_string()))?;
+            }
+        }
+        if !rebuilding.is_empty() {
+            write!(f, "; {rebuilding:?} answered, but have not caught up since they were new")?;
+        }
+        Ok(())
+    }
+}
+
+impl std::error::Error for Refusal {}

@@ -1,0 +1,103 @@
+//! A store in one file, for processes that share a file system.
+
+use std::fs::File;
+use std::io::{self, ErrorKind, Read};
+use std::path::{Path, PathBuf};
+use std::thread;
+
+use futures_channel::oneshot;
+
+use super::Store;
+use crate::{limits, stored};
+
+/// A [`Store`] in a file, with `PATH.lock` and `PATH.tmp` beside it. Its directory is created.
+///
+/// It suits a node's own state, and the cluster record of processes on one machine. Across machines
+/// it is only as good as the file system's locks, and is a single point of failure.
+///
+/// Each call runs on a thread of its own, so it works with any executor and blocks none. A process
+/// that is suspended in mid-call holds up the others.
+#[derive(Clone, Debug)]
+pub struct FileStore {
+    path: PathBuf,
+}
+
+impl FileStore {
+    /// Touches nothing until it is used.
+    pub fn new(path: impl Into<PathBuf>) -> Self {
+        Self { path: path.into() }
+    }
+
+    async fn with_lock<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&Locked) -> io::Result<T> + Send + 'static,
+    ) -> io::Result<T> {
+        let (path, (send, outcome)) = (self.path.clone(), oneshot::channel());
+        let run = move || {
+            let outcome = Locked::take(&path).and_then(|locked| work(&locked));
+            // If the caller has given up, nobody wants it.
+            let _ =
+                send.send(outcome.map_err(|e| io::Error::new(e.kind(), format!("{path:?}: {e}"))));
+        };
+        thread::Builder::new().name("syncrep-store".into()).spawn(run)?;
+        outcome.await.map_err(io::Error::other)?
+    }
+}
+
+impl Store for FileStore {
+    async fn load(&self) -> io::Result<Option<Vec<u8>>> {
+        self.with_lock(Locked::read).await
+    }
+
+    async fn compare_and_swap(&self, old: Option<&[u8]>, new: &[u8]) -> io::Result<bool> {
+        let (old, new) = (old.map(<[u8]>::to_vec), new.to_vec());
+        self.with_lock(move |locked| {
+            let is_unchanged = locked.read()? == old;
+            if is_unchanged {
+                stored::replace(&locked.path, &beside(&locked.path, ".tmp"), &new)?;
+                stored::sync_directory(&locked.directory)?;
+            }
+            Ok(is_unchanged)
+        })
+        .await
+    }
+}
+
+struct Locked {
+    path: PathBuf,
+    directory: PathBuf,
+    /// The operating system lets go of this however the process ends.
+    _lock: File,
+}
+
+impl Locked {
+    fn take(path: &Path) -> io::Result<Self> {
+        // Through a symbolic link, we would take another lock and replace only the link.
+        let path = path.canonicalize().or_else(|_| std::path::absolute(path))?;
+        let directory = path.parent().ok_or(ErrorKind::IsADirectory)?.to_owned();
+        stored::create_directory(&directory)?;
+        let lock = beside(&path, ".lock");
+        let lock = File::options().create(true).truncate(false).write(true).open(lock)?;
+        fs4::FileExt::lock(&lock)?;
+        Ok(Self { path, directory, _lock: lock })
+    }
+
+    fn read(&self) -> io::Result<Option<Vec<u8>>> {
+        // The last writer may have died between its rename and its sync. What we read must stay.
+        stored::sync_directory(&self.directory)?;
+        let file = match File::open(&self.path) {
+            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
+            file => file?,
+        };
+        // One byte past the limit is enough to have a stray huge file refused.
+        let mut bytes = Vec::new();
+        file.take(limits::ENCODED_BYTES as u64 + 1).read_to_end(&mut bytes)?;
+        Ok(Some(bytes))
+    }
+}
+
+fn beside(path: &Path, suffix: &str) -> PathBuf {
+    let mut path = path.as_os_str().to_owned();
+    path.push(suffix);
+    path.into()
+}

@@ -1,0 +1,77 @@
+//! What a stream adds when it began from the standby's history: it waits for the truncation, and
+//! tells the standby what is confirmed.
+
+use std::task::Waker;
+use std::time::Instant;
+
+use super::{Config, Disconnect, Output, Step};
+use crate::coordinator::{SyncRep, Wait};
+use crate::level::{Level, Positions};
+use crate::lsn::Lsn;
+
+#[derive(Debug)]
+pub(super) struct Follower {
+    /// Where the standby must truncate, until its first reply shows that it has.
+    truncating_to: Option<Lsn>,
+    /// The flush watermark as of the last output.
+    told: Lsn,
+    told_at: Instant,
+    /// For the watermark to pass `told`. It is only started once the stream has gone quiet, so that
+    /// a busy sender is not woken by every commit.
+    rise: Option<Wait<()>>,
+}
+
+impl Follower {
+    pub(super) fn new(start: Lsn, now: Instant) -> Self {
+        Self { truncating_to: Some(start), told: Lsn::ZERO, told_at: now, rise: None }
+    }
+
+    pub(super) fn told(&self) -> Lsn {
+        self.told
+    }
+
+    pub(super) fn hold_until_first_reply(&self, output: Output) -> Output {
+        if self.truncating_to.is_some() { Output::Blocked } else { output }
+    }
+
+    pub(super) fn replied(&mut self, positions: Positions) -> Result<(), Disconnect> {
+        match self.truncating_to.take() {
+            Some(start) if positions.level_beyond(&Positions::all(start)).is_some() => {
+                Err(Disconnect::NotTruncated(start))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Has the watermark go out with the output of `step`.
+    pub(super) fn announce_with(&mut self, step: Step, rep: &SyncRep, now: Instant) -> Step {
+        (self.told, self.told_at, self.rise) = (rep.watermark(Level::Flush), now, None);
+        step
+    }
+
+    /// For a sender that has sent all up to `sent`, and would otherwise sleep until `deadline`.
+    pub(super) fn sleep_or_announce(
+        &mut self,
+        rep: &SyncRep,
+        config: &Config,
+        sent: Lsn,
+        deadline: Option<Instant>,
+        now: Instant,
+        waker: &Waker,
+    ) -> Step {
+        let due = self.told_at.checked_add(config.confirmation_delay);
+        let Some(due) = due.filter(|_| self.told < sent) else { return Step::Sleep(deadline) };
+        if now < due {
+            return Step::Sleep(Some(deadline.map_or(due, |deadline| deadline.min(due))));
+        }
+        while rep.watermark(Level::Flush) <= self.told {
+            let next = Lsn::new(self.told.get() + 1);
+            let rise = self.rise.get_or_insert_with(|| rep.watch(next, Level::Flush));
+            if rise.poll_with(waker).is_pending() || rep.is_closed() {
+                return Step::Sleep(deadline);
+            }
+            self.rise = None;
+        }
+        self.announce_with(Step::Keepalive { position: sent, reply_requested: false }, rep, now)
+    }
+}

@@ -1,0 +1,64 @@
+//! What clients were told, held against the log that each later primary starts from.
+
+use syncrep::failover::Term;
+
+#[derive(Default)]
+pub struct Oracle {
+    /// By position: each byte that was acknowledged or applied, and the earliest term in which it was.
+    promised: Vec<Option<(u8, Term)>>,
+    /// The log with which each term began.
+    inherited: Vec<(Term, Vec<u8>)>,
+    pub violation: Option<String>,
+}
+
+impl Oracle {
+    pub fn took_office(&mut self, term: Term, log: Vec<u8>) {
+        if self.inherited.iter().any(|(earlier, _)| *earlier == term) {
+            self.violation.get_or_insert(format!("term {term} has two primaries"));
+        }
+        let promised =
+            self.promised.iter().enumerate().filter_map(|(at, byte)| Some((at, (*byte)?)));
+        let lost =
+            promised.filter(|&(at, (byte, of))| of < term && log.get(at) != Some(&byte)).min();
+        if let Some((at, (_, of))) = lost {
+            self.lose(at, of, term);
+        }
+        self.inherited.push((term, log));
+    }
+
+    /// A deposed primary may do this long after its successors have begun.
+    pub fn acknowledged(&mut self, term: Term, start: usize, bytes: &[u8]) {
+        let end = start + bytes.len();
+        let lacks_it =
+            |(later, log): &&(Term, Vec<u8>)| *later > term && log.get(start..end) != Some(bytes);
+        if let Some(&(later, _)) = self.inherited.iter().find(lacks_it) {
+            self.lose(start, term, later);
+        }
+        self.promised.resize(self.promised.len().max(end), None);
+        for (at, &byte) in (start..).zip(bytes) {
+            let (earlier, of) = self.promised[at].get_or_insert((byte, term));
+            *of = term.min(*of);
+            if *earlier != byte {
+                self.violation
+                    .get_or_insert(format!("data loss: two records were acknowledged at {at}"));
+            }
+        }
+    }
+
+    pub fn acknowledged_bytes(&self) -> usize {
+        self.promised.len()
+    }
+
+    pub fn is_superseded(&self, term: Term) -> bool {
+        self.inherited.iter().any(|(later, _)| *later > term)
+    }
+
+    pub fn check_final_log(&mut self, log: &[u8]) {
+        self.took_office(Term::new(u64::MAX), log.to_vec());
+    }
+
+    fn lose(&mut self, at: usize, of: Term, later: Term) {
+        let loss = format!("data loss: term {later} lacks what term {of} acknowledged at {at}");
+        self.violation.get_or_insert(loss);
+    }
+}
