@@ -22,7 +22,7 @@ pub const NAME_BYTES: usize = 1024;
 #[cfg(feature = "failover")]
 pub const HISTORY_TERMS: usize = 262_144;
 
-/// Policies in a cluster record.
+/// Policies in a cluster record. Half of them, and of its bytes, are kept for new primaries.
 #[cfg(feature = "failover")]
 pub const RECORD_POLICIES: usize = 1024;
 

@@ -78,10 +78,12 @@ impl<S: Store> Primary<S> {
     ///
     /// # Errors
     ///
-    /// If the primary is deposed, the policy has `*`, or the store fails. The old policy stays.
+    /// If the primary is deposed, the policy has `*`, or the store fails. The old policy stays in
+    /// force. But if the write landed, and no [`maintain`](Self::maintain) follows, the next primary
+    /// finds the new one as the [latest](ClusterRecord::policy).
     pub async fn set_policy(&mut self, policy: Policy) -> Result<PolicyVersion, RecordError> {
         let entry = self.entry(policy.clone());
-        self.update(|record| record.add(entry.clone())).await?;
+        self.update(|record| record.add_if_room(entry.clone())).await?;
         Ok(self.rep().set_stored_policy(policy))
     }
 
@@ -101,6 +103,9 @@ impl<S: Store> Primary<S> {
         let entry = self.entry(self.rep().policy());
         if self.rep().is_established() && record.entries() != std::slice::from_ref(&entry) {
             self.update(|record| record.keep_only(entry.clone())).await?;
+        } else if *record.latest() != entry {
+            // A change that was given up has landed. The next primary should not start from it.
+            self.update(|record| record.add(entry.clone())).await?;
         }
         Ok(())
     }

@@ -49,10 +49,11 @@ impl Log for FileLog {
         &self.state
     }
 
-    async fn end_of_records(&self) -> io::Result<Lsn> {
-        let mut log = Vec::new();
-        let log = self.at(Lsn::ZERO, |file| file.read_to_end(&mut log).map(|_| log)).await?;
-        Ok(Lsn::new(log.iter().rposition(|&byte| byte == b'\n').map_or(0, |last| last as u64 + 1)))
+    async fn end_of_records(&self, known: Lsn) -> io::Result<Lsn> {
+        let mut tail = Vec::new();
+        let tail = self.at(known, |file| file.read_to_end(&mut tail).map(|_| tail)).await?;
+        let whole = tail.iter().rposition(|&byte| byte == b'\n').map_or(0, |last| last + 1);
+        Ok(Lsn::new(known.get() + whole as u64))
     }
 
     async fn append(&self, start: Lsn, data: &[u8]) -> io::Result<()> {

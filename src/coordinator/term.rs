@@ -95,6 +95,14 @@ impl SyncRep {
         Wait::new(&self.shared.queue, Subject::Watch(Mark::Confirmed(level)), lsn.get(), ())
     }
 
+    /// While the policy is empty, the end of WAL. Any later policy inherits at least that much.
+    #[cfg(feature = "tokio")]
+    pub(crate) fn wal_end_without_policy(&self) -> Option<Lsn> {
+        // First: whoever sees WAL beyond what a policy inherited also sees that policy's gate.
+        let wal_end = self.wal_end();
+        self.shared.queue.marks.gate().is_policy_empty.then_some(wal_end)
+    }
+
     /// Returns once it is closed.
     #[cfg(feature = "tokio")]
     pub(crate) async fn closed(&self) {

@@ -1,6 +1,5 @@
 //! What can go wrong in a node.
 
-use std::fmt::Write;
 use std::io;
 use std::sync::Arc;
 
@@ -65,15 +64,27 @@ pub enum Error {
     Refused {
         /// Which nodes are still needed.
         refusal: Refusal,
-        /// Each node that gave no report, and why.
-        failures: Vec<(String, Error)>,
+        /// A [`Peer`](Self::Peer) for each node that gave no report.
+        failures: Vec<Error>,
+    },
+    /// Following, fencing or fetching from a node failed.
+    #[error("{node:?}: {error}")]
+    #[non_exhaustive]
+    Peer {
+        /// The node that was dialled.
+        node: String,
+        /// What went wrong.
+        #[source]
+        error: Box<Error>,
     },
 }
 
-fn list(failures: &[(String, Error)]) -> String {
-    failures.iter().fold(String::new(), |mut text, (node, error)| {
-        // Writing to a string cannot fail.
-        let _ = write!(text, "; {node:?}: {error}");
-        text
-    })
+impl Error {
+    pub(super) fn with_peer(self, node: &str) -> Self {
+        Self::Peer { node: node.to_owned(), error: Box::new(self) }
+    }
+}
+
+fn list(failures: &[Error]) -> String {
+    failures.iter().flat_map(|failure| ["; ".to_owned(), failure.to_string()]).collect()
 }

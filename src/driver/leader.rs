@@ -53,8 +53,8 @@ impl Leader {
         Self(Arc::new(Inner { office, queue, queue_bytes, has_work, has_room, policies }))
     }
 
-    /// Appends a whole record, and waits until the policy's standbys have flushed it. Acknowledge it
-    /// only on `Ok`. It waits for as long as there is no quorum.
+    /// Appends a whole record, and waits until the policy's standbys have flushed it. Only `Ok` means
+    /// that it is replicated. It waits for as long as there is no quorum.
     ///
     /// # Errors
     ///
@@ -112,7 +112,8 @@ impl Leader {
     /// # Errors
     ///
     /// [`Unconfirmed::Closed`] if the term ends first. [`Unconfirmed::NotRequired`] if the policy is
-    /// empty: the record is then durable here, and a failover will not go on without this node.
+    /// empty: the record is then durable here, and a failover will not go on without this node. A
+    /// host that runs so on purpose may acknowledge it.
     pub async fn confirm(&self, lsn: Lsn, level: Level) -> Result<Confirmed, Unconfirmed> {
         loop {
             let was_published = self.rep().wal_end() >= lsn;
@@ -131,9 +132,12 @@ impl Leader {
     /// Stores `policy` in the cluster record, and then puts it in force. The older ones leave the
     /// record by themselves, once it is established.
     ///
+    /// Nothing checks that it can be met: [`Policy::lint_against`] catches a mistyped name.
+    ///
     /// # Errors
     ///
-    /// If the term has ended, the policy has `*`, or the store fails. The old policy then stays.
+    /// If the term has ended, the policy has `*`, or the store fails. The old policy then stays in
+    /// force, though a failover that follows at once may start from the new one.
     ///
     /// # Cancel safety
     ///

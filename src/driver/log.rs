@@ -21,11 +21,16 @@ pub trait Log: Send + Sync + 'static {
     /// destroy this too: that is how a node knows that it has lost WAL.
     fn state(&self) -> &impl Store;
 
-    /// The end of the last whole record. What follows it is truncated.
+    /// The end of the last whole record. What follows it is truncated. Unless `known` is zero, a
+    /// record ends there, and the search may start from it.
     ///
     /// It is called when the node opens, when a crash may have left a torn tail, and before the node
     /// leads, when the old primary's stream may have broken off in mid-record.
-    fn end_of_records(&self) -> impl Future<Output = io::Result<Lsn>> + Send;
+    ///
+    /// **Damage to what was synced is an error, not the end.** A node that went on with a shorter log
+    /// would still be believed to hold all that it once did, and could have the others truncated to
+    /// match. If a bad record has good ones after it, fail, and let an operator wipe the node.
+    fn end_of_records(&self, known: Lsn) -> impl Future<Output = io::Result<Lsn>> + Send;
 
     /// Writes `data` at `start`, which is the end of the log. On a standby it can begin or end in
     /// the middle of a record.

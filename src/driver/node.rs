@@ -116,7 +116,7 @@ impl<L: Log, S: Store + 'static> Node<L, S> {
         if !state.name().eq_ignore_ascii_case(name) {
             return Err(Error::OtherNode(state.name().to_owned()));
         }
-        let end = log.end_of_records().await.map_err(disk)?;
+        let end = log.end_of_records(Lsn::ZERO).await.map_err(disk)?;
         let receiver = Receiver::new(state.clone(), end, config.for_receiver());
         let view = View { state, confirmed: Lsn::ZERO, leader: None, primary: None, stopped: None };
         let shared = Arc::new(Shared {
@@ -151,8 +151,14 @@ impl<L: Log, S: Store + 'static> Node<L, S> {
             if let Some(leader) = self.leader() {
                 leader.ended().await;
             }
-            let stream = within(self.shared.config.timeout, dial(self.primary().await?)).await?;
-            self.ask(|ended| Command::Follow(Connection::new(stream), ended)).await
+            let primary = self.primary().await?;
+            let why = match within(self.shared.config.timeout, dial(primary.clone())).await {
+                Ok(stream) => {
+                    self.ask(|ended| Command::Follow(Connection::new(stream), ended)).await?
+                }
+                Err(error) => error.into(),
+            };
+            Ok(why.with_peer(&primary))
         };
         tokio::select! {
             biased;
@@ -192,7 +198,22 @@ impl<L: Log, S: Store + 'static> Node<L, S> {
     /// Waits until this node's log is known to be confirmed beyond `lsn`, and returns how far it is.
     /// No failover can take away a record that ends at or before that, so those may be applied.
     ///
-    /// It works alike on a standby and on the primary. Under an empty policy nothing is confirmed.
+    /// It works alike on a standby and on the primary. On a standby the position can be inside a
+    /// record whose rest is on its way, so pass back what this returned, not what was applied. Under an
+    /// empty policy all that the primary has synced counts, since no failover goes on without it.
+    ///
+    /// ```no_run
+    /// # use syncrep::{Lsn, driver::*, failover::FileStore};
+    /// # async fn apply_whole_records(log: &impl Log, from: Lsn, up_to: Lsn) -> Lsn { up_to }
+    /// # async fn run(node: Node<impl Log, FileStore>) -> Result<(), Error> {
+    /// let (mut confirmed, mut applied) = (Lsn::ZERO, Lsn::ZERO);
+    /// loop {
+    ///     confirmed = node.confirmed_beyond(confirmed).await?;
+    ///     applied = apply_whole_records(node.log(), applied, confirmed).await;
+    ///     node.applied(applied).await?;
+    /// }
+    /// # }
+    /// ```
     ///
     /// # Errors
     ///
@@ -209,9 +230,11 @@ impl<L: Log, S: Store + 'static> Node<L, S> {
             });
             let (as_standby, leader) = news.await?;
             let Some(leader) = leader.filter(|_| as_standby <= lsn) else { return Ok(as_standby) };
-            let next = Lsn::new(lsn.get().saturating_add(1));
-            if leader.rep().watch(next, Level::Flush).await.is_ok() {
-                return Ok(leader.rep().watermark(Level::Flush));
+            let mut feed = leader.rep().subscribe(Level::Flush);
+            while let Some(horizon) = feed.next().await {
+                if horizon.lsn() > lsn {
+                    return Ok(horizon.lsn());
+                }
             }
         }
     }

@@ -132,8 +132,10 @@ impl<L: Log, S: Store + 'static> Node<L, S> {
                 Step::Disconnect(why) => return Err(why.into()),
                 Step::Sleep(_) => {}
             }
-            if confirmed < sender.confirmed() {
-                confirmed = sender.confirmed();
+            // This node syncs first, so no failover goes on without what it wrote under no policy.
+            let safe = sender.handle().rep().wal_end_without_policy().unwrap_or(sender.confirmed());
+            if confirmed < safe {
+                confirmed = safe;
                 connection.queue(&Message::Confirmed(confirmed))?;
             }
         }

@@ -1,6 +1,7 @@
 //! A failover to this node, and the upkeep of the cluster record for the term that follows.
 
 use std::io;
+use std::pin::pin;
 use std::time::Duration;
 
 use tokio::io::{AsyncRead, AsyncWrite};
@@ -24,6 +25,9 @@ impl<L: Log, S: Store + 'static> Node<L, S> {
     /// them has a better log, it fetches that. So any node may take over; a member that may not lead
     /// is one on which this is never called. The policy is the one that was stored last.
     ///
+    /// If the old primary has answered but too few standbys have, they get a tenth of the
+    /// [timeout](super::Config::timeout) to do so.
+    ///
     /// `dial` connects to a node, given its name in ASCII lower case.
     ///
     /// # Errors
@@ -46,11 +50,12 @@ impl<L: Log, S: Store + 'static> Node<L, S> {
         let policy = failover.record().policy().clone();
         let choice = self.fence_and_choose(failover, &dial).await?;
         if let Some(source) = choice.source() {
+            let stream = within(timeout, dial(source.to_ascii_lowercase())).await;
             let connection =
-                Connection::new(within(timeout, dial(source.to_ascii_lowercase())).await?);
+                Connection::new(stream.map_err(|error| Error::from(error).with_peer(source))?);
             match self.ask(|ended| Command::Fetch(connection, choice.clone(), ended)).await? {
                 Error::Receiver(Disconnect::Fetched) => {}
-                error => return Err(error),
+                error => return Err(error.with_peer(source)),
             }
         }
         let NewTerm { mandate, leader, policies } =
@@ -81,14 +86,20 @@ impl<L: Log, S: Store + 'static> Node<L, S> {
         }
         failover.add(self.ask(|answer| Command::Fence(failover.fence(), answer)).await??);
 
-        let mut failures = Vec::new();
-        while failover.check().is_err() {
-            let Some(joined) = requests.join_next().await else { break };
+        // The old primary's word may be enough, but its log may have been damaged without its knowing.
+        let (mut failures, mut grace) = (Vec::new(), pin!(tokio::time::sleep(timeout / 10)));
+        while !failover.has_enough_standbys() {
+            let joined = tokio::select! {
+                biased;
+                joined = requests.join_next() => joined,
+                () = &mut grace, if failover.check().is_ok() => None,
+            };
+            let Some(joined) = joined else { break };
             let (node, report) = joined.map_err(io::Error::other)?;
             match report.map(|report| failover.add(report)) {
                 Ok(true) => {}
-                Ok(false) => failures.push((node, Disconnect::Unexpected.into())),
-                Err(error) => failures.push((node, error)),
+                Ok(false) => failures.push(Error::from(Disconnect::Unexpected).with_peer(&node)),
+                Err(error) => failures.push(error.with_peer(&node)),
             }
         }
         // The old primary and its standbys may be among the rest, and should hear of the term too.

@@ -259,7 +259,7 @@ impl<L: Log, S> Writer<L, S> {
             }
 
             Command::Lead(choice, policy, answer) => {
-                let end = self.shared.log.log.end_of_records().await?;
+                let end = self.shared.log.log.end_of_records(self.receiver.record_end()).await?;
                 match self.receiver.lead(&choice, end, policy, self.shared.config.slots) {
                     Ok(()) => self.owed_term = Some(answer),
                     Err(why) => drop(answer.send(Err(why.into()))),

@@ -149,12 +149,25 @@ impl Failover {
 
     /// Whether enough nodes are fenced to [decide](Self::decide).
     ///
+    /// The old primary may be enough by itself. Give the others a moment to answer even so: if its
+    /// log was damaged without its knowing, theirs are the better ones.
+    ///
     /// # Errors
     ///
     /// If the others could have confirmed a commit by themselves, under any policy in the record.
     pub fn check(&self) -> Result<(), Refusal> {
+        self.check_trusting(Trust::Primaries)
+    }
+
+    /// Whether it could decide without taking a primary's word for what its standbys have.
+    #[cfg(feature = "tokio")]
+    pub(crate) fn has_enough_standbys(&self) -> bool {
+        self.check_trusting(Trust::StandbysOnly).is_ok()
+    }
+
+    fn check_trusting(&self, trust: Trust) -> Result<(), Refusal> {
         let (mut nodes, mut policies) = (BTreeSet::new(), Vec::new());
-        for entry in self.record.entries() {
+        for entry in self.uncovered_entries(trust) {
             if let Some(needed) = self.still_needed(entry) {
                 nodes.extend(needed);
                 if !policies.contains(&entry.policy) {
@@ -170,26 +183,38 @@ impl Failover {
         Err(Refusal::Unfenced { nodes: nodes.into_iter().collect(), rebuilding, policies })
     }
 
+    /// Those after the last entry whose primary is fenced and syncs first. That node has all that it
+    /// confirmed, and began its term with all that was confirmed under the entries before.
+    fn uncovered_entries(&self, trust: Trust) -> &[Entry] {
+        let covers = |entry| syncing_primary(entry).is_some_and(|name| self.is_fenced(&name));
+        let entries = self.record.entries();
+        let last = entries.iter().rposition(covers).filter(|_| trust == Trust::Primaries);
+        &entries[last.map_or(0, |last| last + 1)..]
+    }
+
+    fn is_fenced(&self, name: &str) -> bool {
+        self.reports.get(name).is_some_and(|report| !report.is_rebuilding)
+    }
+
     /// The nodes that may alone hold a commit which was confirmed under `entry`, if any may.
     fn still_needed(&self, entry: &Entry) -> Option<Vec<String>> {
-        // Before the first primary every node is rebuilding, since none has had one to catch up with.
-        let counts = |report: &Report| !report.is_rebuilding || entry.primary.is_none();
-        let is_fenced = |name: &String| self.reports.get(name).is_some_and(counts);
-
-        let syncs_first = matches!(entry.primary, Some((_, Publishes::AfterSync)));
-        let holds_everything = primary(entry).filter(|_| syncs_first || entry.policy.is_empty());
-        if holds_everything.as_ref().is_some_and(is_fenced) {
-            return None;
-        }
         // Without a policy, the host may have acknowledged what only the primary has.
         if entry.policy.is_empty() {
-            return holds_everything.map(|primary| vec![primary]);
+            return primary(entry).filter(|name| !self.is_fenced(name)).map(|name| vec![name]);
         }
-        let mut unfenced: Vec<_> = standbys(entry).into_iter().filter(|n| !is_fenced(n)).collect();
-        if !entry.policy.could_be_satisfied_by(&unfenced) {
+        let mut unfenced: Vec<_> = standbys(entry).into_iter().collect();
+        if entry.primary.is_some() {
+            unfenced.retain(|name| !self.is_fenced(name));
+        } else {
+            // Before the first primary every node is rebuilding, having had none to catch up with.
+            unfenced.retain(|name| !self.reports.contains_key(name));
+        }
+        // Until a primary has taken office, any of them may be the only one with some of the WAL.
+        let needs_all = self.record.primary().is_none() && !unfenced.is_empty();
+        if !needs_all && !entry.policy.could_be_satisfied_by(&unfenced) {
             return None;
         }
-        unfenced.extend(holds_everything);
+        unfenced.extend(syncing_primary(entry));
         Some(unfenced)
     }
 
@@ -209,6 +234,17 @@ impl Failover {
         let source = (best.log != leader.log).then(|| best.name.clone());
         Ok(Choice { fence: self.fence(), leader: leader.name.clone(), source, log: best.log })
     }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Trust {
+    Primaries,
+    #[cfg(feature = "tokio")]
+    StandbysOnly,
+}
+
+fn syncing_primary(entry: &Entry) -> Option<String> {
+    primary(entry).filter(|_| matches!(entry.primary, Some((_, Publishes::AfterSync))))
 }
 
 fn primary(entry: &Entry) -> Option<String> {

@@ -4,6 +4,7 @@ use std::fs::File;
 use std::io::{self, ErrorKind, Read};
 use std::path::{Path, PathBuf};
 use std::thread;
+use std::time::Duration;
 
 use futures_channel::oneshot;
 
@@ -34,7 +35,8 @@ impl FileStore {
     ) -> io::Result<T> {
         let (path, (send, outcome)) = (self.path.clone(), oneshot::channel());
         let run = move || {
-            let outcome = Locked::take(&path).and_then(|locked| work(&locked));
+            let outcome =
+                Locked::take(&path, || send.is_canceled()).and_then(|locked| work(&locked));
             // If the caller has given up, nobody wants it.
             let _ =
                 send.send(outcome.map_err(|e| io::Error::new(e.kind(), format!("{path:?}: {e}"))));
@@ -71,15 +73,22 @@ struct Locked {
 }
 
 impl Locked {
-    fn take(path: &Path) -> io::Result<Self> {
+    fn take(path: &Path, is_given_up: impl Fn() -> bool) -> io::Result<Self> {
         // Through a symbolic link, we would take another lock and replace only the link.
         let path = path.canonicalize().or_else(|_| std::path::absolute(path))?;
         let directory = path.parent().ok_or(ErrorKind::IsADirectory)?.to_owned();
         stored::create_directory(&directory)?;
         let lock = beside(&path, ".lock");
         let lock = File::options().create(true).truncate(false).write(true).open(lock)?;
-        fs4::FileExt::lock(&lock)?;
-        Ok(Self { path, directory, _lock: lock })
+        // A blocking lock could not be given up, and each caller that timed out would leave a thread.
+        while !is_given_up() {
+            match fs4::FileExt::try_lock(&lock) {
+                Ok(()) => return Ok(Self { path, directory, _lock: lock }),
+                Err(fs4::TryLockError::WouldBlock) => thread::sleep(Duration::from_millis(1)),
+                Err(fs4::TryLockError::Error(error)) => return Err(error),
+            }
+        }
+        Err(ErrorKind::Interrupted.into())
     }
 
     fn read(&self) -> io::Result<Option<Vec<u8>>> {

@@ -14,10 +14,11 @@ pub struct NodeState {
     pub(crate) name: String,
     pub(crate) promised: Term,
     pub(crate) history: History,
-    pub(crate) is_rebuilding: bool,
+    /// While it is rebuilding, the term that the record had when this state was made.
+    pub(crate) rebuilding_since: Option<Term>,
 }
 
-fields!(NodeState { cluster, name, promised, history, is_rebuilding });
+fields!(NodeState { cluster, name, promised, history, rebuilding_since });
 
 impl Stored for NodeState {
     const MAGIC: &[u8; 8] = b"SYNCNODE";
@@ -41,7 +42,7 @@ impl NodeState {
             name: name.to_owned(),
             promised: record.term(),
             history: History::default(),
-            is_rebuilding: true,
+            rebuilding_since: Some(record.term()),
         })
     }
 
@@ -69,7 +70,7 @@ impl NodeState {
     /// Whether it has yet to catch up with a primary for the first time. Until then it may lack WAL
     /// that it once voted for, so a failover does not count it as fenced.
     pub fn is_rebuilding(&self) -> bool {
-        self.is_rebuilding
+        self.rebuilding_since.is_some()
     }
 
     /// The bytes to store, with a version and a checksum.

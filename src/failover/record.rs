@@ -87,11 +87,15 @@ impl ClusterRecord {
     ///
     /// Do this once, as an operator's step, and not whenever a node finds no record: that would hide
     /// the loss of one. Nodes refuse peers whose `cluster` differs, so choose a name that no other
-    /// cluster has had. Nodes may already hold WAL that was confirmed under `policy`.
+    /// cluster has had.
+    ///
+    /// The first failover needs every node that `policy` lists, and starts from the longest of their
+    /// logs. So if nodes already hold WAL, list them all. A cluster that is to run without a policy
+    /// empties it afterwards.
     ///
     /// # Errors
     ///
-    /// If the store has a value already or fails, the name is too long, or the policy has `*`.
+    /// If the store has a value already or fails, the name is too long, or the policy is empty or has `*`.
     pub async fn create(
         store: &impl Store,
         cluster: &str,
@@ -105,7 +109,7 @@ impl ClusterRecord {
             term_in_office: None,
             entries: Entries(Vec::new()),
         };
-        record.add(Entry { policy, primary: None })?;
+        record.start_over(policy)?;
         let is_created = store.compare_and_swap(None, &record.checked_bytes()?).await?;
         if is_created { Ok(record) } else { Err(RecordError::AlreadyExists) }
     }
@@ -122,16 +126,17 @@ impl ClusterRecord {
     /// Gives up the commits that only lost nodes had, so that a failover can go on without them.
     ///
     /// **This can lose acknowledged commits.** It raises the term, and replaces every policy with
-    /// `policy`, which should name the nodes that are left. Stop the others first, and wipe them
-    /// before they return: nothing keeps a primary among them from confirming more.
+    /// `policy`, which should list the nodes that are left. The next failover needs all of those,
+    /// and starts from the best of their logs. Stop the others first, and wipe them before they
+    /// return: nothing keeps a primary among them from confirming more.
     ///
     /// # Errors
     ///
-    /// As for [`load`](Self::load), or if the policy has `*`.
+    /// As for [`load`](Self::load), or if the policy is empty or has `*`.
     pub async fn accept_loss(store: &impl Store, policy: Policy) -> Result<Self, RecordError> {
         Self::update(store, |record| {
             record.raise_term()?;
-            record.keep_only(Entry { policy: policy.clone(), primary: None })
+            record.start_over(policy.clone())
         })
         .await
     }
@@ -165,7 +170,7 @@ impl ClusterRecord {
         &self.entries.0
     }
 
-    fn latest(&self) -> &Entry {
+    pub(crate) fn latest(&self) -> &Entry {
         &self.entries()[self.entries().len() - 1]
     }
 
@@ -185,6 +190,24 @@ impl ClusterRecord {
     pub(super) fn raise_term(&mut self) -> Result<(), RecordError> {
         self.term = Term::new(self.term.get().checked_add(1).ok_or(RecordError::Full)?);
         Ok(())
+    }
+
+    fn start_over(&mut self, policy: Policy) -> Result<(), RecordError> {
+        if policy.is_empty() {
+            return Err(RecordError::NamesNobody);
+        }
+        self.keep_only(Entry { policy, primary: None })
+    }
+
+    /// Like [`add`](Self::add), but keeps half of the room for the primaries of later terms, each of
+    /// which must add an entry before it can remove any.
+    pub(crate) fn add_if_room(&mut self, entry: Entry) -> Result<(), RecordError> {
+        let before = self.entries().len();
+        self.add(entry)?;
+        let count = self.entries().len();
+        let is_half_full =
+            count > limits::RECORD_POLICIES / 2 || self.seal().len() > limits::ENCODED_BYTES / 2;
+        if count > before && is_half_full { Err(RecordError::Full) } else { Ok(()) }
     }
 
     /// Makes `entry` the latest.
@@ -279,16 +302,18 @@ pub enum RecordError {
         "a policy in the cluster record must name its nodes, since a failover has to fence them; it cannot have *"
     )]
     Wildcard,
+    /// A record cannot start from an empty policy.
+    #[error("the record's first policy cannot be empty, since it says which nodes may hold WAL")]
+    NamesNobody,
     /// This name of a cluster or a node, shown cut short, is empty or too long.
     #[error("{0:?} cannot name a cluster or a node: use 1 to {limit} bytes", limit = limits::NAME_BYTES)]
     InvalidName(String),
     /// The record would pass a limit. Going back to a policy that it has takes no room, and it
     /// shrinks once that is established.
     #[error(
-        "the cluster record may have at most {} policies, each of {} bytes as it prints, and {} bytes in all",
-        limits::RECORD_POLICIES,
-        limits::POLICY_BYTES,
-        limits::ENCODED_BYTES
+        "the cluster record has no room for this policy: it takes {} that are not established, \
+         of {} bytes each as they print, and {} bytes in all",
+        limits::RECORD_POLICIES / 2, limits::POLICY_BYTES, limits::ENCODED_BYTES / 2
     )]
     Full,
 }

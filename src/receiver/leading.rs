@@ -39,8 +39,10 @@ impl Receiver {
     /// The term starts at `end`, which is the end of the log's last whole record: a stream can break
     /// off in the middle of one. The coordinator gets `policy` and `slots`.
     ///
-    /// From then on the host appends, and publishes through the coordinator. The term ends when that
-    /// is closed, or the node promises a later one.
+    /// From then on the host appends, and [publishes](SyncRep::advance_wal_end) the ends of whole
+    /// records through the coordinator. The term ends when that is closed, or the node promises a
+    /// later one. What was not published is then truncated, so publish a record *before* waiting for
+    /// it: under an empty policy, the wait ends at once.
     ///
     /// # Errors
     ///
@@ -57,6 +59,10 @@ impl Receiver {
         if choice.fence.cluster != state.cluster || choice.leader() != state.name {
             return Err(LeadError::NotChosen);
         }
+        // The choice may be an old one, and the node may have led in its term before losing its disk.
+        if state.rebuilding_since.is_some_and(|term| term >= choice.term()) {
+            return Err(LeadError::NewerThanTheFailover);
+        }
         if choice.term() < state.promised {
             return Err(LeadError::Promised(state.promised));
         }
@@ -64,7 +70,7 @@ impl Receiver {
             return Err(LeadError::NotTheChosenLog);
         }
         // Terms start between records, so no part of a record reaches back into an earlier term.
-        if !(self.applied..=self.end).contains(&end)
+        if !(self.applied.max(self.record_end)..=self.end).contains(&end)
             || state.history.last_term(end) != choice.log.last_term
         {
             return Err(LeadError::NotARecordEnd(end));
@@ -77,7 +83,7 @@ impl Receiver {
 
         self.end_link(Disconnect::Leading);
         self.truncate(end);
-        self.store(|state| (state.history, state.is_rebuilding) = (history, false));
+        self.store(|state| (state.history, state.rebuilding_since) = (history, None));
         self.leading = Some(Leading { rep, mandate: Some(Mandate { office }) });
         Ok(())
     }
@@ -92,6 +98,7 @@ impl Receiver {
         let Some(Leading { rep, .. }) = &self.leading.take() else { return };
         // Whatever the host has written beyond this was never acknowledged, and goes.
         self.end = rep.end_term();
+        self.record_end = self.end;
         self.tasks.extend([Task::StepDown, Task::Truncate(self.end)]);
     }
 }
@@ -103,6 +110,9 @@ pub enum LeadError {
     /// Another node was chosen.
     #[error("another node was chosen to lead")]
     NotChosen,
+    /// The node got its state after the failover began. Begin another.
+    #[error("this node is newer than the failover that chose it")]
+    NewerThanTheFailover,
     /// The node has since promised this later term.
     #[error("this node has since promised term {0}")]
     Promised(Term),

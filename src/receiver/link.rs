@@ -1,5 +1,6 @@
 //! One connection's progress and timers: which message is owed, and when the peer is given up.
 
+use std::collections::VecDeque;
 use std::time::Instant;
 
 use super::Config;
@@ -8,6 +9,9 @@ use crate::level::Positions;
 use crate::lsn::Lsn;
 use crate::sender::StandbyMessage;
 
+/// A standby that is further behind than this many of the primary's writes reports less often.
+const MOST_ENDS_AHEAD: usize = 1024;
+
 #[derive(Debug)]
 pub(super) struct Link {
     pub(super) phase: Phase,
@@ -15,6 +19,8 @@ pub(super) struct Link {
     pub(super) fetching: Option<LogEnd>,
     /// The primary's flush watermark. It may be beyond our log.
     pub(super) confirmed: Lsn,
+    /// Ends of WAL that the primary has published and our log has yet to reach, in rising order.
+    ends_ahead: VecDeque<Lsn>,
     pub(super) owes_answer: bool,
     /// Whether the host has been at its disk since the last poll, and so has not been listening.
     pub(super) was_busy: bool,
@@ -40,6 +46,7 @@ impl Link {
             phase: Phase::OwesHello,
             fetching,
             confirmed: Lsn::ZERO,
+            ends_ahead: VecDeque::new(),
             owes_answer: false,
             was_busy: false,
             replied: None,
@@ -50,6 +57,18 @@ impl Link {
 
     pub(super) fn has_replied(&self) -> bool {
         self.replied.is_some()
+    }
+
+    /// Notes that the primary's WAL has ended at `wal_end`, and returns the last such end that a log
+    /// of `log_end` has newly reached.
+    pub(super) fn pass_published_ends(&mut self, wal_end: Lsn, log_end: Lsn) -> Option<Lsn> {
+        // The log that a standby hands on may end anywhere.
+        if self.fetching.is_none() && self.ends_ahead.back().is_none_or(|&last| last < wal_end) {
+            self.ends_ahead.truncate(MOST_ENDS_AHEAD - 1);
+            self.ends_ahead.push_back(wal_end);
+        }
+        let reached = self.ends_ahead.partition_point(|&end| end <= log_end);
+        self.ends_ahead.drain(..reached).next_back()
     }
 
     pub(super) fn heard(&mut self, now: Instant) {

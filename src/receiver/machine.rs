@@ -21,6 +21,11 @@ pub struct Receiver {
     pub(super) state: NodeState,
     /// The end of the log.
     pub(super) end: Lsn,
+    /// The last position that is known to be between two records. Replies report no flush beyond it.
+    ///
+    /// A new primary removes a record that it has only part of, and writes others in its place. So a
+    /// watermark inside a record would vouch for bytes that may still change.
+    pub(super) record_end: Lsn,
     /// What must be done, in this order, before any message leaves.
     pub(super) tasks: VecDeque<Task>,
     /// Whether the host has been given the first of the tasks.
@@ -43,6 +48,7 @@ impl Receiver {
             config,
             state,
             end,
+            record_end: end,
             tasks: [Task::Truncate(end)].into(),
             is_task_begun: false,
             confirmed: Lsn::ZERO,
@@ -59,9 +65,16 @@ impl Receiver {
     }
 
     /// How far this node's own durable log is known to be confirmed. No failover can take away a
-    /// record that ends at or before it, so those may be applied. It starts at zero.
+    /// record that ends at or before it, so those may be applied. It starts at zero, and can be inside
+    /// a record of which the rest is on its way.
     pub fn confirmed(&self) -> Lsn {
         self.confirmed
+    }
+
+    /// The last position in the log that is known to be the end of a record. It is the last end of WAL
+    /// that a primary's message gave, and that the log has reached.
+    pub fn record_end(&self) -> Lsn {
+        self.record_end
     }
 
     /// Says that the host has applied the log up to `lsn`, which the next reply reports. The log is
@@ -129,7 +142,8 @@ impl Receiver {
     /// What this node holds under its latest promise. `None` until the pending [tasks](Task) are
     /// done, and while it leads.
     pub fn report(&self) -> Option<Report> {
-        let NodeState { cluster, name, promised, is_rebuilding, .. } = self.state.clone();
+        let NodeState { cluster, name, promised, .. } = self.state.clone();
+        let is_rebuilding = self.state.is_rebuilding();
         let fence = Fence { cluster, term: promised };
         self.is_at_rest().then(|| Report { fence, name, log: self.log_end(), is_rebuilding })
     }
@@ -169,8 +183,10 @@ impl Receiver {
             Message::Welcome(welcome) if link.phase == Phase::AwaitsWelcome => {
                 self.welcomed(welcome).map(|()| Received::Nothing)
             }
-            Message::Sender(SenderMessage::Wal { start, data, .. }) if link.has_replied() => {
-                self.append(start, data)
+            Message::Sender(SenderMessage::Wal { start, wal_end, data, .. })
+                if link.has_replied() =>
+            {
+                self.append(start, data).inspect(|_| self.note_published_end(wal_end))
             }
             Message::Sender(SenderMessage::Keepalive { position, reply_requested, .. })
                 if matches!(link.phase, Phase::Streaming { .. }) =>
@@ -211,7 +227,14 @@ impl Receiver {
         self.truncate(start);
         self.store(|state| state.history = history);
         self.link.iter_mut().for_each(|link| link.phase = Phase::Streaming { inherited: wal_end });
+        self.note_published_end(wal_end);
         Ok(())
+    }
+
+    fn note_published_end(&mut self, wal_end: Lsn) {
+        let reached =
+            self.link.as_mut().and_then(|link| link.pass_published_ends(wal_end, self.end));
+        self.record_end = self.record_end.max(reached.unwrap_or_default());
     }
 
     fn append<'a>(&mut self, start: Lsn, data: &'a [u8]) -> Result<Received<'a>, Disconnect> {
@@ -279,9 +302,9 @@ impl Receiver {
         if self.end >= inherited {
             if fetching.is_some() {
                 self.end_link(Disconnect::Fetched);
-            } else if self.state.is_rebuilding {
+            } else if self.state.is_rebuilding() {
                 // Whatever it voted for before it lost its disk, this primary had at the welcome.
-                self.store(|state| state.is_rebuilding = false);
+                self.store(|state| state.rebuilding_since = None);
             }
         }
     }
@@ -305,7 +328,7 @@ impl Receiver {
             }
             Phase::AwaitsWelcome => {}
             Phase::Streaming { .. } => {
-                let positions = Positions::new(self.end, self.end, self.applied);
+                let positions = Positions::new(self.end, self.record_end, self.applied);
                 message = link.reply(positions, &self.config, now).map(Message::Standby);
                 deadline = link.next_timer(&self.config);
             }
@@ -337,8 +360,9 @@ impl Receiver {
     pub(super) fn truncate(&mut self, end: Lsn) {
         if end < self.end {
             self.tasks.push_back(Task::Truncate(end));
-            // A watermark can be in the middle of a record, whose start a new primary removes.
-            (self.end, self.confirmed) = (end, self.confirmed.min(end));
+            (self.end, self.record_end) = (end, self.record_end.min(end));
+            // Only after an operator has accepted a loss can this be lower.
+            self.confirmed = self.confirmed.min(end);
         }
     }
 

@@ -132,7 +132,7 @@ pub enum Disconnect {
     #[error("the peer refused: {0:?}")]
     Refused(String),
     /// The peer acts for an earlier term than this one, which the node has promised.
-    #[error("this node has promised term {0}, which is later than the peer's")]
+    #[error("a later failover has begun: this node has promised term {0}")]
     Promised(Term),
     /// The peer belongs to the cluster of this name, shown cut short.
     #[error("the peer belongs to another cluster, {0:?}")]
@@ -150,8 +150,11 @@ pub enum Disconnect {
         got: Lsn,
     },
     /// The primary lacks WAL that the host has [applied](Receiver::applied). Nothing was truncated.
-    /// The node needs a new copy of the data.
-    #[error("the log would be truncated to {start}, but has been applied up to {applied}")]
+    /// Unless an operator accepted that loss, the primary's log is damaged, and this node has the
+    /// better copy. It does not remember what was applied once it restarts.
+    #[error(
+        "the primary has lost WAL: its log parts from ours at {start}, but ours was applied up to {applied}; copy this node's log before restarting it"
+    )]
     #[non_exhaustive]
     BelowApplied {
         /// Where the two logs part.

@@ -125,10 +125,27 @@ fn a_node_that_lost_its_disk_is_not_fenced_until_it_has_caught_up() {
 
 #[test]
 fn accepting_loss_lets_the_survivors_go_on() {
-    let (store, _primary, [_, mut b, _]) = cluster("ANY 1 (b, c)", AfterSync);
-    assert!(fenced(&store, [&mut b]).check().is_err());
-    at_once(ClusterRecord::accept_loss(&store, policy("b"))).unwrap();
-    assert_eq!(fenced(&store, [&mut b]).decide(|_| true).unwrap().leader(), "b");
+    let (store, _primary, [_, mut b, mut c, _]) = cluster("ANY 1 (b, c, d)", AfterSync);
+    assert!(fenced(&store, [&mut b, &mut c]).check().is_err());
+    let accept_loss = |text| at_once(ClusterRecord::accept_loss(&store, policy(text)));
+    assert!(accept_loss("").is_err());
+    accept_loss("ANY 2 (b, c)").unwrap();
+    // Either of them may be the only one that is left with some commit.
+    assert_eq!(needed(&fenced(&store, [&mut b])), ["c"]);
+    assert_eq!(fenced(&store, [&mut b, &mut c]).decide(|_| true).unwrap().leader(), "b");
+}
+
+#[test]
+fn a_primary_that_syncs_first_has_all_that_its_predecessors_confirmed_too() {
+    let (store, _old, [_, mut b, mut c]) = cluster("ANY 1 (a, b, c)", AfterSync);
+    let _new = b.take_over(&mut [&mut c], &store, AfterSync);
+    assert_eq!(record_in(&store).policies().len(), 2);
+    assert_eq!(fenced(&store, [&mut b]).check(), Ok(()));
+
+    // That does not hold the other way round.
+    let (store, _old, [mut a, mut b, mut c]) = cluster("ANY 1 (a, b, c)", AfterSync);
+    let _new = b.take_over(&mut [&mut c], &store, AfterSync);
+    assert_eq!(needed(&fenced(&store, [&mut a])), ["b", "c"]);
 }
 
 #[test]

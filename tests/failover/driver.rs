@@ -56,8 +56,8 @@ impl Log for Flaky<MemoryLog> {
         &self.inner.state
     }
 
-    async fn end_of_records(&self) -> io::Result<Lsn> {
-        self.inner.end_of_records().await
+    async fn end_of_records(&self, known: Lsn) -> io::Result<Lsn> {
+        self.inner.end_of_records(known).await
     }
 
     async fn append(&self, start: Lsn, data: &[u8]) -> io::Result<()> {
@@ -304,7 +304,7 @@ async fn a_standby_hears_why_its_wal_cannot_be_read() {
         .await
         .unwrap();
     let why = c.follow(|peer| cluster.dial(&peer)).await.to_string();
-    assert_eq!(why, "the peer refused: \"the log could not be read: it is broken\"");
+    assert_eq!(why, r#""a": the peer refused: "the log could not be read: it is broken""#);
     assert!(cluster.node("a").leader().is_some());
 }
 
@@ -405,9 +405,47 @@ async fn a_failover_may_be_dropped_at_any_point() {
 #[tokio::test(start_paused = true)]
 async fn dropping_the_last_handle_stops_the_node() {
     let node =
-        Node::open("a", MemoryLog::default(), new_store(""), Config::default()).await.unwrap();
+        Node::open("a", MemoryLog::default(), new_store("a"), Config::default()).await.unwrap();
     let leader = node.take_over(|_| async { Ok(duplex(1).0) }).await.unwrap();
     drop(node);
     leader.ended().await;
     assert_eq!(leader.append(b"x").await, Err(Unconfirmed::Closed));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_restarted_primary_whose_log_has_shrunk_gets_it_back_from_a_standby_that_is_up() {
+    let (cluster, old) = Cluster::start("ANY 1 (b, c)", &["a", "b", "c"], Config::default()).await;
+    old.commit(b"all of this").await.unwrap();
+    let a = cluster.stop("a").await;
+    a.inner.bytes().truncate(3);
+    cluster.open("a", a).await.unwrap();
+
+    // c hangs, which delays the failover but does not stop it.
+    let dial = |peer: String| {
+        let dialled = cluster.dial(&peer);
+        async move { if peer == "c" { std::future::pending().await } else { dialled.await } }
+    };
+    timeout(2 * MOMENT, cluster.node("a").take_over(dial)).await.unwrap().unwrap();
+    assert_eq!(cluster.log("a"), b"all of this");
+}
+
+#[tokio::test(start_paused = true)]
+async fn records_can_be_applied_under_an_empty_policy() {
+    let (cluster, leader) = Cluster::start("b", &["a", "b"], Config::default()).await;
+    leader.set_policy(policy("c")).await.unwrap();
+    leader.append(b"x").await.unwrap();
+    for name in ["a", "b"] {
+        assert!(timeout(MOMENT, cluster.node(name).confirmed_beyond(Lsn::ZERO)).await.is_err());
+    }
+    leader.set_policy(Policy::empty()).await.unwrap();
+    let end = leader.append(b"y").await.unwrap();
+    for name in ["a", "b"] {
+        assert_eq!(
+            timeout(MOMENT, cluster.node(name).confirmed_beyond(Lsn::new(1)))
+                .await
+                .unwrap()
+                .unwrap(),
+            end
+        );
+    }
 }

@@ -30,10 +30,15 @@ pub fn history(terms: &[(u64, u64)]) -> History {
     terms.iter().fold(History::default(), begin)
 }
 
+/// Whole records.
 pub fn wal(start: u64, data: &[u8]) -> Message<'_> {
+    wal_until(start + data.len() as u64, start, data)
+}
+
+pub fn wal_until(wal_end: u64, start: u64, data: &[u8]) -> Message<'_> {
     Message::Sender(SenderMessage::Wal {
         start: start.into(),
-        wal_end: Lsn::MAX,
+        wal_end: wal_end.into(),
         time: Default::default(),
         data,
     })

@@ -8,7 +8,7 @@ use syncrep::receiver::{Disconnect, LeadError, Step, Task};
 use syncrep::sender::{Output, SenderMessage, StandbyMessage};
 use syncrep::{Level, Lsn, Unconfirmed};
 
-use crate::machine::{Machine, at_once, cluster, wal};
+use crate::machine::{Machine, at_once, cluster, wal, wal_until};
 use crate::memory::MemoryStore;
 use crate::support::{peek, policy, positions};
 
@@ -81,6 +81,27 @@ fn the_first_reply_comes_at_once_and_later_ones_only_after_the_sync() {
     b.receiver.done();
     b.work();
     assert_eq!((b.tasks, b.sent), (vec![Task::Sync], vec![reply(14, 0, false)]));
+}
+
+/// Otherwise a watermark could fall inside a record, where a new primary may write a shorter one.
+#[test]
+fn a_flush_is_reported_only_up_to_an_end_that_the_primary_published() {
+    let mut b = streaming();
+    for (wal_end, start, data) in [(12, 4, "a lo"), (20, 8, "ng\n!"), (20, 12, "one ")] {
+        b.receive(wal_until(wal_end, start, data.as_bytes())).unwrap();
+        b.work();
+    }
+    let reported = b.sent.iter().map(|message| match message {
+        Message::Standby(StandbyMessage::Reply { positions, .. }) => *positions,
+        other => panic!("{other:?}"),
+    });
+    assert!(reported.eq([positions(8, 4, 0), positions(12, 12, 0), positions(16, 12, 0)]));
+
+    // However many ends it is told of ahead of its log, it gets to the last.
+    (0..5000).for_each(|n| b.receive(wal_until(100_000 + n, 16 + n, b"x")).unwrap());
+    b.receive(wal_until(104_999, 5016, &vec![0; 104_999 - 5016])).unwrap();
+    b.work();
+    assert_eq!(b.sent.pop(), Some(reply(104_999, 0, false)));
 }
 
 #[test]
@@ -189,7 +210,10 @@ fn what_has_been_applied_is_never_truncated() {
     let new = b.take_over(&mut [], &store, AfterSync);
     let welcome = welcome(&new, &mut c);
     let refusal = c.receive(welcome).unwrap_err().to_string();
-    assert_eq!(refusal, "the log would be truncated to 0/4, but has been applied up to 0/7");
+    assert!(
+        refusal.contains("parts from ours at 0/4, but ours was applied up to 0/7"),
+        "{refusal}"
+    );
     c.work();
     assert_eq!(c.log, b"one two");
 }

@@ -21,6 +21,7 @@ fn a_record_is_created_once_and_names_its_nodes() {
     assert!(matches!(at_once(Failover::begin(&store)), Err(RecordError::Missing)));
     let create = |name: &str, text| at_once(ClusterRecord::create(&store, name, policy(text)));
     assert!(matches!(create("test", "ANY 1 (a, *)"), Err(RecordError::Wildcard)));
+    assert!(create("test", "").is_err(), "no failover would know where the existing WAL is");
     assert!(matches!(create("", "a"), Err(RecordError::InvalidName(_))));
     assert!(matches!(create(&"x".repeat(1025), "a"), Err(RecordError::InvalidName(_))));
 
@@ -72,17 +73,23 @@ fn a_policy_that_bypasses_the_record_closes_the_coordinator() {
 
 #[test]
 fn a_choice_that_is_delivered_twice_gives_one_primary() {
-    let store = new_store("");
+    let store = new_store("a");
     let mut a = Machine::new("a", &store);
     let choice = a.choose(&mut [], &store);
+    let mut twin = Machine::open(a.receiver.state().clone(), b"");
     let _first =
         at_once(Primary::take_office(a.mandate(&choice, &store), store.clone(), AfterSync))
             .unwrap();
     assert!(a.receiver.lead(&choice, Lsn::ZERO, Policy::empty(), 8).is_err());
 
-    let mut wiped = Machine::new("a", &store);
-    let second = at_once(Primary::take_office(wiped.mandate(&choice, &store), store, AfterSync));
+    let second =
+        at_once(Primary::take_office(twin.mandate(&choice, &store), store.clone(), AfterSync));
     assert!(matches!(second, Err(RecordError::TermTaken(_))));
+
+    // Its empty log is the one that was chosen, but leading would make it count as whole.
+    let mut wiped = Machine::new("a", &store);
+    assert!(wiped.receiver.lead(&choice, Lsn::ZERO, Policy::empty(), 8).is_err());
+    assert!(wiped.receiver.state().is_rebuilding());
 }
 
 type Swap = (Option<Vec<u8>>, Vec<u8>);
@@ -110,7 +117,7 @@ impl Store for &Slow {
 
 #[test]
 fn a_pruning_that_timed_out_cannot_land_on_a_record_that_looks_the_same() {
-    let slow = Slow { store: new_store(""), ..Slow::default() };
+    let slow = Slow { store: new_store("a"), ..Slow::default() };
     let mut a = Machine::new("a", &slow.store);
     let choice = a.choose(&mut [], &slow.store);
     let mut primary =
@@ -132,19 +139,34 @@ fn a_pruning_that_timed_out_cannot_land_on_a_record_that_looks_the_same() {
 }
 
 #[test]
-fn a_record_at_its_limit_refuses_a_new_policy_and_takes_an_old_one() {
-    let (store, mut primary, _machines) = cluster::<2>("b", AfterSync);
+fn a_policy_that_was_stored_but_never_in_force_does_not_stay_the_latest() {
+    let slow = Slow { store: new_store("a"), ..Slow::default() };
+    let mut a = Machine::new("a", &slow.store);
+    let choice = a.choose(&mut [], &slow.store);
+    let mut primary =
+        at_once(Primary::take_office(a.mandate(&choice, &slow.store), &slow, AfterSync)).unwrap();
+    *slow.held.lock().unwrap() = Some(None);
+    assert!(at_once(primary.set_policy(Policy::empty())).is_err());
+    *slow.store.value() = slow.held.lock().unwrap().take().flatten().map(|(_, new)| new);
+
+    at_once(primary.maintain()).unwrap();
+    assert_eq!(*record_in(&slow.store).policy(), policy("a"));
+}
+
+#[test]
+fn a_record_that_refuses_a_new_policy_takes_an_old_one_and_a_new_primary() {
+    let (store, mut primary, [mut a, mut b]) = cluster("b", AfterSync);
+    let most = limits::RECORD_POLICIES / 2;
     // Storing them one by one would take a minute. The count of policies is at byte 45.
     let bytes = store.value().clone().unwrap();
     let (head, only) = (&bytes[..45], &bytes[49..bytes.len() - 4]);
-    let others = [&[0, 0, 0, 1, b'x', 0][..]; limits::RECORD_POLICIES - 1].concat();
-    let full =
-        [head, &(limits::RECORD_POLICIES as u32).to_be_bytes(), &others, only, &[0; 4]].concat();
+    let others = [0, 0, 0, 1, b'a', 0].repeat(most - 1);
+    let full = [head, &(most as u32).to_be_bytes(), &others, only, &[0; 4]].concat();
     *store.value() = Some(crate::formats::with_right_checksum(full));
 
     assert!(matches!(at_once(primary.set_policy(policy("c"))), Err(RecordError::Full)));
     at_once(primary.set_policy(policy("b"))).unwrap();
-    at_once(Failover::begin(&store)).unwrap();
+    b.take_over(&mut [&mut a], &store, AfterSync);
 }
 
 #[test]
@@ -198,4 +220,27 @@ async fn a_stray_file_is_refused_by_name_and_left_alone() {
         "{error}"
     );
     assert_eq!(path.metadata().unwrap().len(), 1 << 36);
+}
+
+#[cfg(target_os = "linux")]
+#[tokio::test]
+async fn calls_that_give_up_on_a_locked_file_leave_no_thread_behind() {
+    let directory = tempfile::tempdir().unwrap();
+    let lock_path = directory.path().canonicalize().unwrap().join("record.lock");
+    let lock = std::fs::File::create(&lock_path).unwrap();
+    fs4::FileExt::lock(&lock).unwrap();
+    let until_open = async |count: usize| {
+        let is_lock =
+            |fd: &std::fs::DirEntry| fd.path().read_link().is_ok_and(|to| to == lock_path);
+        while std::fs::read_dir("/proc/self/fd").unwrap().flatten().filter(is_lock).count() != count
+        {
+            tokio::task::yield_now().await;
+        }
+    };
+    let store = FileStore::new(directory.path().join("record"));
+    tokio::select! {
+        _ = store.load() => panic!("the file is locked"),
+        () = until_open(2) => {}
+    }
+    tokio::time::timeout(std::time::Duration::from_secs(30), until_open(1)).await.unwrap();
 }

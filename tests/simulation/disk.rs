@@ -71,7 +71,9 @@ impl Log for NodeDisk {
         self
     }
 
-    async fn end_of_records(&self) -> io::Result<Lsn> {
+    async fn end_of_records(&self, known: Lsn) -> io::Result<Lsn> {
+        let known = known.get() as usize;
+        assert_eq!(self.with(|disk| end_of_records(&disk.log[..known])), known);
         Ok(Lsn::new(self.with(|disk| end_of_records(&disk.log)) as u64))
     }
 

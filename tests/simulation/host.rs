@@ -93,6 +93,10 @@ impl Host {
         let (mut confirmed, mut applied) = (Lsn::ZERO, 0);
         while let Ok(further) = self.node.confirmed_beyond(confirmed).await {
             confirmed = further;
+            // What was confirmed must stay so, however late the host gets round to reading it.
+            if self.world.chance(|odds| odds.slow_disk / 10.0) {
+                self.world.sleep(1..=50).await;
+            }
             {
                 let state = &mut *self.world.lock();
                 let machine = &mut state.machines[self.index];

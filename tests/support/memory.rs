@@ -50,7 +50,7 @@ impl syncrep::driver::Log for MemoryLog {
         &self.state
     }
 
-    async fn end_of_records(&self) -> io::Result<Lsn> {
+    async fn end_of_records(&self, _: Lsn) -> io::Result<Lsn> {
         Ok(Lsn::new(self.bytes().len() as u64))
     }
 

@@ -49,7 +49,7 @@ fn do_tasks(receiver: &mut Receiver) -> receiver::Step {
 
 fn in_office(policy: &str) -> (Receiver, Primary<MemoryStore>) {
     let store = MemoryStore::default();
-    let record = at_once(ClusterRecord::create(&store, "model", "".parse().unwrap()));
+    let record = at_once(ClusterRecord::create(&store, "model", "a".parse().unwrap()));
     let mut receiver =
         Receiver::new(NodeState::new("a", &record).unwrap(), Lsn::ZERO, Default::default());
     let mut failover = at_once(Failover::begin(&store));
