@@ -42,8 +42,8 @@ pub enum Message<'a> {
     Lead(Choice),
     /// The answer is no, for this reason.
     Refused(String),
-    /// WAL, or a keepalive. The `wal_end` of WAL must be an end that the primary has published, as the
-    /// end of a [`Step::Send`](crate::sender::Step::Send) is: standbys take it for the end of a record.
+    /// WAL, or a keepalive. A primary must give as `wal_end` an [end](crate::SyncRep::wal_end) that it
+    /// has published, however little of that WAL the message holds: standbys take it for a record's end.
     Sender(SenderMessage<'a>),
     /// A reply, or feedback.
     Standby(StandbyMessage),

@@ -54,7 +54,7 @@ pub(super) struct GuardedLog<L> {
     generation: RwLock<Generation>,
 }
 
-/// Counts the truncations. Within one, the bytes at a position never change.
+/// Each truncation starts a new one. Within one, the bytes at a position never change.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Generation(u64);
 

@@ -15,7 +15,7 @@ use crate::lsn::Lsn;
 use crate::primary::Unwelcome;
 use crate::protocol::{Hello, Message, Welcome};
 use crate::receiver;
-use crate::sender::{Disconnect, Sender, SenderMessage, Step, Timestamp};
+use crate::sender::{Disconnect, Output, Sender, SenderMessage, Step, Timestamp};
 
 /// No receiver looks at the clock in a message, so it is not read for one.
 const NO_TIME: Timestamp = Timestamp::from_micros(0);
@@ -104,9 +104,9 @@ impl<L: Log, S: Store + 'static> Node<L, S> {
         mut sender: Sender,
         mut reader: WalReader,
     ) -> Result<(), Error> {
-        let (mut timer, mut confirmed) = (Timer::new(), Lsn::ZERO);
+        let (mut timer, mut told) = (Timer::new(), Lsn::ZERO);
         loop {
-            match next_step(&mut sender, &mut connection, &mut timer).await? {
+            match next_step(&mut sender, &mut connection, &mut timer, &mut told).await? {
                 Step::Send(unsent) => match reader.next(self, unsent).await {
                     Ok((message, end)) => {
                         connection.queue(&message)?;
@@ -131,12 +131,6 @@ impl<L: Log, S: Store + 'static> Node<L, S> {
                 Step::Disconnect(Disconnect::Stopped) | Step::EndOfStream => return Ok(()),
                 Step::Disconnect(why) => return Err(why.into()),
                 Step::Sleep(_) => {}
-            }
-            // This node syncs first, so no failover goes on without what it wrote under no policy.
-            let safe = sender.handle().rep().wal_end_without_policy().unwrap_or(sender.confirmed());
-            if confirmed < safe {
-                confirmed = safe;
-                connection.queue(&Message::Confirmed(confirmed))?;
             }
         }
     }
@@ -167,11 +161,13 @@ impl<L: Log, S: Store + 'static> Node<L, S> {
     }
 }
 
-/// Exchanges messages until the sender has something other than a sleep for us.
+/// Exchanges messages until the sender has something other than a sleep for us. `told` is how far the
+/// standby knows the log to be confirmed.
 fn next_step(
     sender: &mut Sender,
     connection: &mut Connection,
     timer: &mut Timer,
+    told: &mut Lsn,
 ) -> impl Future<Output = Result<Step, Error>> {
     poll_fn(|cx| {
         loop {
@@ -189,8 +185,19 @@ fn next_step(
                     break;
                 }
             }
-            match sender.poll(now, connection.output(), cx.waker()) {
-                Step::Sleep(deadline) if timer.poll_until(deadline, cx).is_pending() => {
+            let step = sender.poll(now, connection.output(), cx.waker());
+            // This node syncs first, so no failover goes on without what it wrote under no policy.
+            // The sender wakes us when the policy is emptied.
+            let safe = sender.handle().rep().wal_end_without_policy().unwrap_or(sender.confirmed());
+            let has_news = *told < safe && connection.output() == Output::Ready;
+            if has_news {
+                *told = safe;
+                connection.queue(&Message::Confirmed(safe))?;
+            }
+            match step {
+                Step::Sleep(deadline)
+                    if !has_news && timer.poll_until(deadline, cx).is_pending() =>
+                {
                     return Poll::Pending;
                 }
                 Step::Sleep(_) => {}

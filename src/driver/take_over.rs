@@ -1,12 +1,13 @@
 //! A failover to this node, and the upkeep of the cluster record for the term that follows.
 
 use std::io;
-use std::pin::pin;
+
 use std::time::Duration;
 
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
+use tokio::time::Instant;
 
 use super::connection::Connection;
 use super::leader::PolicyRequest;
@@ -86,13 +87,14 @@ impl<L: Log, S: Store + 'static> Node<L, S> {
         }
         failover.add(self.ask(|answer| Command::Fence(failover.fence(), answer)).await??);
 
-        // The old primary's word may be enough, but its log may have been damaged without its knowing.
-        let (mut failures, mut grace) = (Vec::new(), pin!(tokio::time::sleep(timeout / 10)));
+        let (mut failures, mut end_of_grace) = (Vec::new(), None);
         while !failover.has_enough_standbys() {
-            let joined = tokio::select! {
-                biased;
-                joined = requests.join_next() => joined,
-                () = &mut grace, if failover.check().is_ok() => None,
+            let joined = if failover.check().is_ok() {
+                // The old primary's word is enough, but its log may have been damaged without its knowing.
+                let end = *end_of_grace.get_or_insert_with(|| Instant::now() + timeout / 10);
+                tokio::time::timeout_at(end, requests.join_next()).await.unwrap_or(None)
+            } else {
+                requests.join_next().await
             };
             let Some(joined) = joined else { break };
             let (node, report) = joined.map_err(io::Error::other)?;

@@ -8,7 +8,7 @@ use std::future::{pending, poll_fn};
 use std::io;
 use std::pin::Pin;
 use std::sync::Arc;
-use std::task::Poll;
+use std::task::{Context, Poll};
 use std::time::Instant;
 
 use tokio::sync::{mpsc, oneshot};
@@ -61,6 +61,8 @@ pub(super) struct Writer<L, S> {
     /// The answers to the last command, which must wait for the receiver's tasks.
     owed_report: Option<Answer<Report>>,
     owed_term: Option<Answer<NewTerm>>,
+    /// The WAL for the next append. It is kept for its room.
+    batch: Vec<u8>,
     timer: Timer,
     /// As of the last event or task.
     now: Instant,
@@ -77,7 +79,6 @@ struct Upstream {
 struct Tenure {
     leader: Leader,
     ended: Pin<Box<dyn Future<Output = ()> + Send>>,
-    batch: Vec<u8>,
 }
 
 impl Drop for Tenure {
@@ -110,6 +111,7 @@ impl<L: Log, S> Writer<L, S> {
             tenure: None,
             owed_report: None,
             owed_term: None,
+            batch: Vec::new(),
             timer: Timer::new(),
             now: now(),
             confirmed: Lsn::ZERO,
@@ -217,7 +219,7 @@ impl<L: Log, S> Writer<L, S> {
             }
         });
         let as_primary = async {
-            let Some(Tenure { leader, ended, .. }) = tenure else { return pending().await };
+            let Some(Tenure { leader, ended }) = tenure else { return pending().await };
             tokio::select! {
                 biased;
                 () = ended => Event::Poll,
@@ -257,7 +259,6 @@ impl<L: Log, S> Writer<L, S> {
                 let welcome = self.receiver.hand_on(&hello).map_err(Error::from);
                 drop(answer.send(welcome.map(|welcome| (welcome, generation))));
             }
-
             Command::Lead(choice, policy, answer) => {
                 let end = self.shared.log.log.end_of_records(self.receiver.record_end()).await?;
                 match self.receiver.lead(&choice, end, policy, self.shared.config.slots) {
@@ -290,32 +291,40 @@ impl<L: Log, S> Writer<L, S> {
         }
     }
 
-    /// Appends all the WAL that has arrived, so that one sync covers it.
+    /// Appends all the WAL that has arrived in one call, so that one sync covers it.
     async fn take_in_wal(&mut self) -> io::Result<()> {
-        let Some(Upstream { connection, .. }) = &mut self.upstream else { return Ok(()) };
-        let (now, mut appended) = (self.now, 0);
-        let why = loop {
-            match connection
-                .next_message()
-                .map(|message| message.map(|m| self.receiver.receive(m, now)))
-            {
-                Ok(Some(Ok(Received::Wal { start, data }))) => {
-                    self.shared.log.log.append(start, data).await?;
-                    appended += data.len();
-                }
-                Ok(Some(Ok(Received::Nothing))) => {}
-                Ok(Some(Err(why))) => break why.into(),
-                Err(damage) => break damage.into(),
-                Ok(None) if appended == 0 || appended >= BYTES_PER_SYNC => return Ok(()),
-                Ok(None) => match poll_fn(|cx| Poll::Ready(connection.poll_fill(cx))).await {
-                    Poll::Ready(Ok(())) => {}
-                    // A stream that has failed fails again, after what it brought has been synced.
-                    Poll::Ready(Err(_)) | Poll::Pending => return Ok(()),
-                },
-            }
-        };
-        self.disconnect(why);
+        self.batch.clear();
+        let mut start = None;
+        let outcome = poll_fn(|cx| Poll::Ready(self.gather_wal(&mut start, cx))).await;
+        if let Some(start) = start {
+            self.shared.log.log.append(start, &self.batch).await?;
+        }
+        if let Err(why) = outcome {
+            self.disconnect(why);
+        }
         Ok(())
+    }
+
+    /// Fills the batch without waiting, and sets `batch_start` if there is any WAL.
+    fn gather_wal(
+        &mut self,
+        batch_start: &mut Option<Lsn>,
+        cx: &mut Context<'_>,
+    ) -> Result<(), Error> {
+        let Some(Upstream { connection, .. }) = &mut self.upstream else { return Ok(()) };
+        loop {
+            while let Some(message) = connection.next_message()? {
+                if let Received::Wal { start, data } = self.receiver.receive(message, self.now)? {
+                    batch_start.get_or_insert(start);
+                    self.batch.extend_from_slice(data);
+                }
+            }
+            // A stream that has failed fails again, after what it brought has been synced.
+            let wants_more = (1..BYTES_PER_SYNC).contains(&self.batch.len());
+            if !wants_more || !matches!(connection.poll_fill(cx), Poll::Ready(Ok(()))) {
+                return Ok(());
+            }
+        }
     }
 
     fn begin_tenure(&mut self, mandate: Mandate) {
@@ -325,25 +334,26 @@ impl<L: Log, S> Writer<L, S> {
             let leader = leader.clone();
             async move { leader.ended().await }
         });
-        self.tenure = Some(Tenure { leader: leader.clone(), ended, batch: Vec::new() });
+        self.tenure = Some(Tenure { leader: leader.clone(), ended });
         if let Some(answer) = self.owed_term.take() {
             let _ = answer.send(Ok(NewTerm { mandate, leader, policies }));
         }
     }
 
     async fn write_records(&mut self) -> io::Result<()> {
-        let Some(Tenure { leader, batch, .. }) = &mut self.tenure else { return Ok(()) };
+        let Self { tenure: Some(Tenure { leader, .. }), batch, shared, .. } = self else {
+            return Ok(());
+        };
         // Tokio runs a task that has just been woken next. That would give each of the committers
         // that one reply released a batch of its own, with a write to every standby.
         go_to_back_of_run_queue().await;
         let end = leader.take_batch(batch);
         if !batch.is_empty() {
-            let log = &self.shared.log.log;
+            let log = &shared.log.log;
             log.append(Lsn::new(end.get() - batch.len() as u64), batch).await?;
             log.sync().await?;
             leader.rep().advance_wal_end(end);
         }
-
         Ok(())
     }
 }

@@ -209,8 +209,8 @@ impl Failover {
             // Before the first primary every node is rebuilding, having had none to catch up with.
             unfenced.retain(|name| !self.reports.contains_key(name));
         }
-        // Until a primary has taken office, any of them may be the only one with some of the WAL.
-        let needs_all = self.record.primary().is_none() && !unfenced.is_empty();
+        // Any of the nodes that the record began with may be the only one with some of their WAL.
+        let needs_all = entry.primary.is_none() && !unfenced.is_empty();
         if !needs_all && !entry.policy.could_be_satisfied_by(&unfenced) {
             return None;
         }

@@ -12,6 +12,8 @@ use crate::text::excerpt;
 /// failures in a row point to a broken store.
 const SWAP_ATTEMPTS: usize = 100;
 
+const ENTRIES_FOR_EVERY_PRIMARY: usize = 4;
+
 /// What a cluster keeps in its [`Store`]: the term, and every policy that may have confirmed
 /// something which a later one does not yet cover.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -200,14 +202,20 @@ impl ClusterRecord {
     }
 
     /// Like [`add`](Self::add), but keeps half of the room for the primaries of later terms, each of
-    /// which must add an entry before it can remove any.
+    /// which must add an entry before it can remove any. A primary may always have a few, so that it
+    /// can get out of a policy that cannot be met.
     pub(crate) fn add_if_room(&mut self, entry: Entry) -> Result<(), RecordError> {
         let before = self.entries().len();
+        let its_own = self.entries().iter().filter(|other| other.primary == entry.primary).count();
         self.add(entry)?;
         let count = self.entries().len();
         let is_half_full =
             count > limits::RECORD_POLICIES / 2 || self.seal().len() > limits::ENCODED_BYTES / 2;
-        if count > before && is_half_full { Err(RecordError::Full) } else { Ok(()) }
+        if count > before && is_half_full && its_own >= ENTRIES_FOR_EVERY_PRIMARY {
+            Err(RecordError::Full)
+        } else {
+            Ok(())
+        }
     }
 
     /// Makes `entry` the latest.
@@ -308,8 +316,8 @@ pub enum RecordError {
     /// This name of a cluster or a node, shown cut short, is empty or too long.
     #[error("{0:?} cannot name a cluster or a node: use 1 to {limit} bytes", limit = limits::NAME_BYTES)]
     InvalidName(String),
-    /// The record would pass a limit. Going back to a policy that it has takes no room, and it
-    /// shrinks once that is established.
+    /// The record would pass a limit. Going back to a policy that the same primary has stored takes no
+    /// room, and the record shrinks once that is established.
     #[error(
         "the cluster record has no room for this policy: it takes {} that are not established, \
          of {} bytes each as they print, and {} bytes in all",

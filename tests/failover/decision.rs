@@ -132,7 +132,9 @@ fn accepting_loss_lets_the_survivors_go_on() {
     accept_loss("ANY 2 (b, c)").unwrap();
     // Either of them may be the only one that is left with some commit.
     assert_eq!(needed(&fenced(&store, [&mut b])), ["c"]);
-    assert_eq!(fenced(&store, [&mut b, &mut c]).decide(|_| true).unwrap().leader(), "b");
+    drop(b.take_over(&mut [&mut c], &store, AfterSync));
+    // That holds until a policy is established.
+    assert_eq!(needed(&fenced(&store, [&mut c])), ["b"]);
 }
 
 #[test]

@@ -28,6 +28,7 @@ struct Flaky<T> {
     stall: Arc<RwLock<()>>,
     is_broken: Arc<AtomicBool>,
     bytes_read: Arc<AtomicUsize>,
+    appends: Arc<AtomicUsize>,
 }
 
 impl<T> Flaky<T> {
@@ -61,6 +62,7 @@ impl Log for Flaky<MemoryLog> {
     }
 
     async fn append(&self, start: Lsn, data: &[u8]) -> io::Result<()> {
+        self.appends.fetch_add(1, SeqCst);
         self.inner.append(start, data).await
     }
 
@@ -202,6 +204,22 @@ async fn a_stalled_standby_holds_up_nobody_and_costs_one_message_of_memory() {
     assert_eq!(cluster.node("a").log().bytes_read.load(SeqCst), 2 + (1 << 20) + 4096);
     drop(stalled);
     assert_eq!(c.confirmed_beyond(Lsn::new(1 << 20)).await.unwrap(), end);
+}
+
+/// With an append for each, a slow log would put its sync off for as long as messages kept coming.
+#[tokio::test(start_paused = true)]
+async fn a_standby_appends_all_the_messages_that_are_waiting_at_once() {
+    let (cluster, leader) =
+        Cluster::start("ANY 1 (b, c)", &["a", "b", "c"], Config::default()).await;
+    let c = cluster.node("c");
+    let stalled = c.log().stall.write().await;
+    for _ in 0..10 {
+        leader.commit(b"x").await.unwrap();
+        sleep(MOMENT / 1000).await;
+    }
+    drop(stalled);
+    c.confirmed_beyond(Lsn::new(9)).await.unwrap();
+    assert_eq!(c.log().appends.load(SeqCst), 2);
 }
 
 #[tokio::test(start_paused = true)]
@@ -358,8 +376,10 @@ async fn the_longest_timeout_is_no_timeout() {
         .timeout(Duration::MAX)
         .confirmation_delay(Duration::MAX)
         .queue_bytes(usize::MAX);
-    let (_cluster, leader) = Cluster::start("b", &["a", "b"], config).await;
+    let (cluster, leader) = Cluster::start("b", &["a", "b"], config).await;
     leader.commit(b"x").await.unwrap();
+    cluster.stop("b").await;
+    cluster.take_over("a").await.unwrap();
 }
 
 #[tokio::test(start_paused = true)]
@@ -413,20 +433,29 @@ async fn dropping_the_last_handle_stops_the_node() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_restarted_primary_whose_log_has_shrunk_gets_it_back_from_a_standby_that_is_up() {
-    let (cluster, old) = Cluster::start("ANY 1 (b, c)", &["a", "b", "c"], Config::default()).await;
+async fn a_primary_whose_log_has_shrunk_is_not_believed_over_a_standby_that_is_up() {
+    let (cluster, old) =
+        Cluster::start("ANY 1 (b, c, d)", &["a", "b", "c", "d"], Config::default()).await;
+    let b = cluster.stop("b").await;
     old.commit(b"all of this").await.unwrap();
+    sleep(MOMENT).await;
     let a = cluster.stop("a").await;
     a.inner.bytes().truncate(3);
+    cluster.open("b", b).await.unwrap();
     cluster.open("a", a).await.unwrap();
 
-    // c hangs, which delays the failover but does not stop it.
+    // d hangs, which delays the failover but does not stop it. The others are slow.
     let dial = |peer: String| {
         let dialled = cluster.dial(&peer);
-        async move { if peer == "c" { std::future::pending().await } else { dialled.await } }
+        async move {
+            let millis =
+                ["a", "c", "d"].iter().zip([1100, 1101, 60_000]).find(|(name, _)| **name == peer);
+            sleep(Duration::from_millis(millis.unwrap().1)).await;
+            dialled.await
+        }
     };
-    timeout(2 * MOMENT, cluster.node("a").take_over(dial)).await.unwrap().unwrap();
-    assert_eq!(cluster.log("a"), b"all of this");
+    timeout(4 * MOMENT, cluster.node("b").take_over(dial)).await.unwrap().unwrap();
+    assert_eq!(cluster.log("b"), b"all of this");
 }
 
 #[tokio::test(start_paused = true)]
@@ -438,14 +467,15 @@ async fn records_can_be_applied_under_an_empty_policy() {
         assert!(timeout(MOMENT, cluster.node(name).confirmed_beyond(Lsn::ZERO)).await.is_err());
     }
     leader.set_policy(Policy::empty()).await.unwrap();
-    let end = leader.append(b"y").await.unwrap();
-    for name in ["a", "b"] {
-        assert_eq!(
-            timeout(MOMENT, cluster.node(name).confirmed_beyond(Lsn::new(1)))
-                .await
-                .unwrap()
-                .unwrap(),
-            end
-        );
-    }
+    let all_get_to = async |end: u64| {
+        for node in ["a", "b"].map(|name| cluster.node(name)) {
+            let confirmed = timeout(MOMENT, node.confirmed_beyond(Lsn::new(end - 1))).await;
+            assert_eq!(confirmed.unwrap().unwrap(), Lsn::new(end));
+        }
+    };
+    all_get_to(1).await;
+    leader.append(b"y").await.unwrap();
+    all_get_to(2).await;
+    cluster.open("b", cluster.stop("b").await).await.unwrap();
+    all_get_to(2).await;
 }

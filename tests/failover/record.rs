@@ -160,13 +160,16 @@ fn a_record_that_refuses_a_new_policy_takes_an_old_one_and_a_new_primary() {
     // Storing them one by one would take a minute. The count of policies is at byte 45.
     let bytes = store.value().clone().unwrap();
     let (head, only) = (&bytes[..45], &bytes[49..bytes.len() - 4]);
-    let others = [0, 0, 0, 1, b'a', 0].repeat(most - 1);
+    let others = only.repeat(most - 1);
     let full = [head, &(most as u32).to_be_bytes(), &others, only, &[0; 4]].concat();
     *store.value() = Some(crate::formats::with_right_checksum(full));
 
     assert!(matches!(at_once(primary.set_policy(policy("c"))), Err(RecordError::Full)));
-    at_once(primary.set_policy(policy("b"))).unwrap();
-    b.take_over(&mut [&mut a], &store, AfterSync);
+    let mut successor = b.take_over(&mut [&mut a], &store, AfterSync);
+    for text in ["a", "c", "d", "a"] {
+        at_once(successor.set_policy(policy(text))).unwrap();
+    }
+    assert!(matches!(at_once(successor.set_policy(policy("e"))), Err(RecordError::Full)));
 }
 
 #[test]

@@ -51,6 +51,12 @@ impl NodeDisk {
         access(&mut self.world.lock().machines[self.node].disk)
     }
 
+    fn require(&self, holds: bool, failure: &str) {
+        if !holds {
+            self.world.lock().oracle.violation.get_or_insert(failure.into());
+        }
+    }
+
     async fn take_time(&self) {
         if self.world.chance(|odds| odds.slow_disk) {
             self.world.sleep(1..=3).await;
@@ -73,7 +79,9 @@ impl Log for NodeDisk {
 
     async fn end_of_records(&self, known: Lsn) -> io::Result<Lsn> {
         let known = known.get() as usize;
-        assert_eq!(self.with(|disk| end_of_records(&disk.log[..known])), known);
+        let is_record_end =
+            self.with(|disk| disk.log.get(..known).map(end_of_records) == Some(known));
+        self.require(is_record_end, "a node takes the middle of a record for its end");
         Ok(Lsn::new(self.with(|disk| end_of_records(&disk.log)) as u64))
     }
 
@@ -116,9 +124,10 @@ impl Log for NodeDisk {
 
     async fn read(&self, start: Lsn, buffer: &mut [u8]) -> io::Result<()> {
         self.take_time().await;
-        self.with(|disk| {
-            buffer.copy_from_slice(&disk.log[..disk.synced][start.get() as usize..][..buffer.len()])
-        });
+        let range = start.get() as usize..start.get() as usize + buffer.len();
+        let read = self
+            .with(|disk| disk.log[..disk.synced].get(range).map(|wal| buffer.copy_from_slice(wal)));
+        self.require(read.is_some(), "a node reads WAL that it does not have");
         Ok(())
     }
 }

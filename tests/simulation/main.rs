@@ -1,6 +1,7 @@
 //! Whole clusters of `driver::Node`, on turmoil's network and clock, under faults drawn from a seed.
 //!
 //! `SYNCREP_SEEDS=M..N` picks the seeds. If it picks only one, every event of that run is printed.
+//! `SYNCREP_SOUGHT=TEXT` passes over failures that do not say that, for mutants that cause several kinds.
 
 mod disk;
 mod host;
@@ -34,6 +35,7 @@ fn no_acknowledged_record_is_lost_and_commits_resume() {
 
     let (all, total, failure) = (seeds(), Mutex::new(Counts::default()), Mutex::new(None));
     let (is_replay, left) = (all.end - all.start == 1, Mutex::new(all.clone()));
+    let sought = std::env::var("SYNCREP_SOUGHT").unwrap_or_default();
     let work = || {
         while let Some(seed) =
             { left.lock().unwrap().next() }.filter(|_| failure.lock().unwrap().is_none())
@@ -45,6 +47,7 @@ fn no_acknowledged_record_is_lost_and_commits_resume() {
                 .unwrap_or(Err("a task panicked".into()))
             {
                 Ok(run) => total.lock().unwrap().add(&run.counts),
+                Err(why) if !why.contains(&sought) => {}
                 Err(why) => drop(failure.lock().unwrap().get_or_insert((seed, why))),
             }
         }
