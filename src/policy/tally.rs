@@ -210,9 +210,12 @@ fn lowest_of_enough(
     mut copy: impl FnMut(&Voter) -> Option<SyncRepStandbyData>,
 ) -> Result<Option<Positions>, NeedsTally> {
     for voter in voters {
-        let Some(vote) = vote_of(voter, copy(voter)) else { continue };
+        let positions = match copy(voter) {
+            Some(snapshot) if snapshot.is_candidate() => snapshot.positions,
+            _ => continue,
+        };
         needed = needed.checked_sub(1).ok_or(NeedsTally)?;
-        lowest = lowest.min(vote.positions);
+        lowest = lowest.min(positions);
         if needed == 0 && method == Method::First {
             break;
         }
