@@ -168,10 +168,10 @@ pub(crate) struct NeedsTally;
 #[inline(always)]
 pub(crate) fn decide_flat(
     voters: &Voters,
-    copy: impl FnMut(&Voter) -> Option<SyncRepStandbyData>,
+    mut copy: impl FnMut(&Voter) -> Option<SyncRepStandbyData>,
 ) -> Result<Option<Positions>, NeedsTally> {
     let Shape::Flat(clause) = voters.shape else { return Err(NeedsTally) };
-    lowest_of_enough(clause, voters.all(), Positions::MAX, copy)
+    lowest_of_enough(clause, voters.all(), &mut copy)
 }
 
 /// The same for `ALL` over flat groups, whose decision is the lowest of theirs.
@@ -185,30 +185,44 @@ pub(crate) fn decide_all_of(
     for &clause in clauses {
         let own;
         (own, rest) = rest.split_at(clause.voters);
-        let Some(so_far) = lowest_of_enough(
-            clause,
-            own,
-            lowest,
-            #[inline(always)]
-            |voter| copy(voter),
-        )?
-        else {
-            return Ok(None);
+        let decision = if clause.method == Method::Any && clause.count == 1 {
+            highest_of_any(own, &mut copy)
+        } else {
+            lowest_of_enough(clause, own, &mut copy)?
         };
-        lowest = so_far;
+        let Some(decision) = decision else { return Ok(None) };
+        lowest = lowest.min(decision);
     }
     Ok(Some(lowest))
 }
 
+/// The decision of `ANY 1`.
+#[inline(always)]
+fn highest_of_any(
+    voters: &[Voter],
+    copy: &mut impl FnMut(&Voter) -> Option<SyncRepStandbyData>,
+) -> Option<Positions> {
+    let (mut highest, mut is_present) = (Positions::default(), false);
+    for voter in voters {
+        match copy(voter) {
+            Some(snapshot) if snapshot.is_candidate() => {
+                (highest, is_present) = (highest.max(snapshot.positions), true)
+            }
+            _ => {}
+        }
+    }
+    is_present.then_some(highest)
+}
+
 /// With exactly n votes under `ANY n`, or the first n under `FIRST n`, the decision is the lowest of
-/// them. This returns that, or `lowest` where that is lower still.
+/// them.
 #[inline(always)]
 fn lowest_of_enough(
     Clause { method, count: mut needed, .. }: Clause,
     voters: &[Voter],
-    mut lowest: Positions,
-    mut copy: impl FnMut(&Voter) -> Option<SyncRepStandbyData>,
+    copy: &mut impl FnMut(&Voter) -> Option<SyncRepStandbyData>,
 ) -> Result<Option<Positions>, NeedsTally> {
+    let mut lowest = Positions::MAX;
     for voter in voters {
         let positions = match copy(voter) {
             Some(snapshot) if snapshot.is_candidate() => snapshot.positions,
