@@ -18,6 +18,7 @@ const STORM_TICKS: u64 = 1500;
 /// For each stage of the recovery. Fetching a long log a few bytes at a time takes most of it.
 const PATIENCE_TICKS: u64 = 20_000;
 
+#[derive(serde::Serialize, serde::Deserialize)]
 pub struct Run {
     pub counts: Counts,
     pub digest: u64,

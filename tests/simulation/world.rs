@@ -160,7 +160,9 @@ impl State {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, serde::Serialize, serde::Deserialize,
+)]
 pub enum Event {
     Failovers,
     FailoversThatFetched,
@@ -175,7 +177,7 @@ pub enum Event {
     DisksLost,
 }
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, serde::Serialize, serde::Deserialize)]
 pub struct Counts(BTreeMap<Event, u64>);
 
 impl Counts {
