@@ -206,9 +206,12 @@ impl Wal {
     /// Removes the segments that end at or before `lsn`, oldest first so as to leave no gap.
     pub fn remove_before(&self, lsn: Lsn) -> Result<()> {
         while self.origin.segment_end(self.oldest()) <= lsn.min(self.end()) {
-            let (oldest, path) = (self.oldest(), self.segment_path(self.oldest()));
+            // Under the lock, so that no client is promised a segment whose file has gone.
+            let mut oldest = self.oldest.lock();
+            let path = self.segment_path(*oldest);
             fs::remove_file(&path).with_context(|| format!("cannot remove {path:?}"))?;
-            *self.oldest.lock() = self.origin.segment_end(oldest);
+            *oldest = self.origin.segment_end(*oldest);
+            drop(oldest);
             File::open(&self.directory)?.sync_all()?;
         }
         Ok(())
