@@ -224,6 +224,7 @@ fn lowest_of_enough(
 ) -> Result<Option<Positions>, NeedsTally> {
     let mut lowest = Positions::MAX;
     for voter in voters {
+        // Not `vote_of`: the compiler passes its result through memory, which is a tenth slower.
         let positions = match copy(voter) {
             Some(snapshot) if snapshot.is_candidate() => snapshot.positions,
             _ => continue,

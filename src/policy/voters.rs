@@ -47,8 +47,8 @@ pub(crate) struct Voters {
     pub(super) shape: Shape,
 }
 
-/// Most policies are simple enough for a shortcut past the general tally. It also takes connections
-/// that all have identities of their own, and few enough for a [`VoterSet`] to tell them apart.
+/// Most policies are simple enough for a shortcut past the general tally. A shortcut is used
+/// only if no two connections share an identity, and a [`VoterSet`] can tell them all apart.
 #[derive(Debug)]
 pub(super) enum Shape {
     /// One `ANY` or `FIRST` over names.

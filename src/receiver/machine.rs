@@ -17,7 +17,7 @@ use crate::text::excerpt;
 #[derive(Debug)]
 pub struct Receiver {
     config: Config,
-    /// As it will be stored once the tasks are done. So is `end`.
+    /// This and `end` run ahead of the disk: they are what it will hold once the tasks are done.
     pub(super) state: NodeState,
     /// The end of the log.
     pub(super) end: Lsn,
@@ -303,7 +303,8 @@ impl Receiver {
             if fetching.is_some() {
                 self.end_link(Disconnect::Fetched);
             } else if self.state.is_rebuilding() {
-                // Whatever it voted for before it lost its disk, this primary had at the welcome.
+                // The node now has all that the primary had when it connected. That includes
+                // any WAL that it voted for before it lost its disk.
                 self.store(|state| state.rebuilding_since = None);
             }
         }
