@@ -1,7 +1,7 @@
 //! What a sender reports about itself, beside the positions that decisions use.
 
 use std::num::NonZeroU64;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use crate::level::ByLevel;
 use crate::lsn::Lsn;
@@ -42,7 +42,7 @@ impl Feedback {
     }
 }
 
-/// In microseconds, at least one, so that a WalSnd slot with three of them fits its padding.
+/// In microseconds, and at least one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[cfg_attr(feature = "serde", derive(serde::Serialize))]
 pub(crate) struct Lag(NonZeroU64);
@@ -66,4 +66,26 @@ pub(crate) struct Activity {
     pub(crate) sent: Lsn,
     pub(crate) lag_micros: ByLevel<Option<Lag>>,
     pub(crate) feedback: Feedback,
+    /// `None` outside a stream.
+    #[cfg_attr(feature = "serde", serde(skip))]
+    pub(crate) waiting: Option<Waiting>,
+}
+
+/// Since when a sender has been waiting to hear from its standby. These are moments rather than
+/// durations, so that what the status shows keeps growing while the sender sleeps.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Waiting {
+    /// The standby's last reply, or else the start of the stream.
+    pub(crate) last_reply: Instant,
+    pub(crate) acknowledgements: ByLevel<Acknowledgement>,
+}
+
+/// What a standby owes at one level.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Acknowledgement {
+    UpToDate,
+    /// The sender first had the oldest WAL that is unacknowledged at this moment.
+    DueSince(Instant),
+    /// This kind of client does not report the level.
+    NotReported,
 }

@@ -27,7 +27,7 @@
 //! | Start or poll a wait, read the policy | Lock-free, the allocator aside. They wake nobody. |
 //! | Give a wait up, advance the end of WAL | Lock-free, the allocator and the wakers that they may run aside. |
 //! | Reply, change a state or a vote | Slot mutexes, one at a time. No other lock of ours; no allocation in steady state. |
-//! | Register, drop a sender, change the policy, close, read the status | One more mutex, which the rows above never take. |
+//! | Register, drop a sender, change the policy, close, read the status or the quorum | One more mutex, which the rows above never take. |
 //! | Be woken | By the call that ended the wait, or by one that is already waking others. |
 //!
 //! No call waits for another to finish waking. Once a call has been left another's wake-ups, new
@@ -43,7 +43,7 @@
 //!
 //! [`sender`] runs a standby's connection. The `replslot` feature adds durable replication slots,
 //! and `logical` the hand-offs of logical replication. `serde` serialises positions, policies and
-//! the [`Status`], and `tracing` logs changes of the quorum.
+//! the [`Status`], `prometheus` turns that into metrics, and `tracing` logs changes of the quorum.
 //!
 //! The `failover` feature keeps every confirmed commit across a change of primary, with state
 //! machines that do no I/O. `tokio` adds a `driver` that runs them for you.
@@ -64,6 +64,8 @@ mod lsn;
 mod policy;
 #[cfg(feature = "failover")]
 pub mod primary;
+#[cfg(feature = "prometheus")]
+pub mod prometheus;
 #[cfg(feature = "failover")]
 pub mod protocol;
 #[cfg(feature = "failover")]
@@ -84,14 +86,15 @@ mod walsnd;
 
 pub use crate::activity::Feedback;
 pub use crate::coordinator::{
-    BeyondWalEnd, Canceller, Established, Feed, Horizon, SenderHandle, StandbyStatus, Status,
-    SyncRep, TooManySlots, Wait,
+    BeyondWalEnd, Canceller, Established, Feed, Horizon, Quorum, QuorumFeed, SenderHandle,
+    StandbyStatus, Status, SyncRep, TooManySlots, Wait,
 };
 pub use crate::level::{Level, ParseSynchronousCommitError, Positions, SynchronousCommit};
 pub use crate::lsn::{Lsn, ParseLsnError};
 pub use crate::policy::{
-    Explanation, Lint, Obstacle, ParsePolicyError, ParsePolicyErrorKind, Policy, PromotionRefused,
-    Shortfall, SyncState, choose_promotion,
+    Explanation, InvalidPolicy, Lint, Member, Method, Obstacle, ParsePolicyError,
+    ParsePolicyErrorKind, Policy, PromotionRefused, Shortfall, SyncState, choose_promotion,
+    choose_promotion_among,
 };
 pub use crate::snapshot::{Snapshots, SyncRepStandbyData};
 pub use crate::standby::{ConnectionId, Kind, Standby, State};

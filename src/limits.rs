@@ -18,6 +18,11 @@ pub const WALSND_SLOTS: usize = 16_384;
 /// Bytes in a standby's name, and in its identity.
 pub const NAME_BYTES: usize = 1024;
 
+/// Standbys that have left, for which an exporter keeps series in each log. Past this it forgets
+/// those that left first, and gives no error.
+#[cfg(feature = "prometheus")]
+pub const DEPARTED_STANDBYS: usize = 256;
+
 /// Terms in a history.
 #[cfg(feature = "failover")]
 pub const HISTORY_TERMS: usize = 262_144;

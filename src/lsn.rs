@@ -35,6 +35,27 @@ impl Lsn {
     pub const fn get(self) -> u64 {
         self.0
     }
+
+    /// The position `bytes` further on, or `None` if that is beyond [`MAX`](Self::MAX).
+    #[must_use]
+    pub const fn checked_add(self, bytes: u64) -> Option<Self> {
+        match self.0.checked_add(bytes) {
+            Some(offset) => Some(Self(offset)),
+            None => None,
+        }
+    }
+
+    /// How many bytes lie between `earlier` and this position, or `None` if `earlier` is later.
+    ///
+    /// ```
+    /// # use syncrep::Lsn;
+    /// assert_eq!(Lsn::new(100).bytes_since(Lsn::new(30)), Some(70));
+    /// assert_eq!(Lsn::new(30).bytes_since(Lsn::new(100)), None);
+    /// ```
+    #[must_use]
+    pub const fn bytes_since(self, earlier: Self) -> Option<u64> {
+        self.0.checked_sub(earlier.0)
+    }
 }
 
 impl From<u64> for Lsn {

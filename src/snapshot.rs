@@ -104,6 +104,11 @@ impl SyncRepStandbyData {
         self.last_reply != LastReply::None
     }
 
+    /// Whether its last reply was all zeros, which is all that a standby of an empty log can say.
+    pub(crate) fn reports_empty_log(&self) -> bool {
+        self.has_replied() && self.positions == Positions::default()
+    }
+
     #[inline]
     pub(crate) fn is_candidate(&self) -> bool {
         self.disqualification().is_none()
@@ -147,6 +152,14 @@ impl Snapshots {
     /// Each connection's name and snapshot.
     pub fn iter(&self) -> impl ExactSizeIterator<Item = (&str, &SyncRepStandbyData)> {
         self.0.iter().map(|(label, data)| (&*label.name, data))
+    }
+
+    /// Takes the `chosen` standbys to have one byte at every level, so that they may be candidates.
+    /// This is for questions about a log that began empty. It must never feed a release.
+    pub(crate) fn assume_flush_of(&mut self, chosen: fn(&SyncRepStandbyData) -> bool) {
+        for (_, data) in self.0.iter_mut().filter(|(_, data)| chosen(data)) {
+            (data.positions, data.last_reply) = (Positions::all(Lsn::new(1)), LastReply::Counts);
+        }
     }
 
     pub(crate) fn at(&self, index: u32) -> (&str, SyncRepStandbyData) {

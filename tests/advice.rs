@@ -11,7 +11,7 @@ use reference::{NAMES, Rule, Voter};
 use support::*;
 use syncrep::{
     Explanation, Level, Lint, Lsn, Obstacle, Policy, PromotionRefused, Snapshots, Standby, State,
-    SyncRep, choose_promotion,
+    SyncRep, choose_promotion, choose_promotion_among,
 };
 
 fn why(text: &str, snapshots: &Snapshots, level: Level) -> String {
@@ -245,4 +245,41 @@ fn promotion_is_safe_and_refused_only_when_it_must_be() {
         }
     }
     assert!(chosen > 10_000);
+}
+
+/// A member is safe unless those that are unreachable or ahead of it could have confirmed a commit.
+#[test]
+fn a_member_that_may_not_lead_is_never_chosen_and_its_wal_still_counts() {
+    let (mut rng, mut past_a_witness, mut behind) = (Rng::with_seed(15), 0, 0);
+    for _ in 0..5000 {
+        let rule = Rule::random(&mut rng);
+        let members = NAMES.map(|name| (name, (rng.u8(..8) > 0).then(|| Lsn::new(rng.u64(1..4)))));
+        let leaders: Vec<_> = NAMES.into_iter().filter(|_| rng.u8(..3) == 0).collect();
+        let is_safe = |&(name, flushed): &(&str, Option<Lsn>)| {
+            let ahead = (0..).zip(members).filter(|&(_, (_, at))| at.is_none() || at > flushed);
+            let could_confirm = rule.decide(&voters(ahead.map(|(n, _)| 1 << n).sum())).is_some();
+            leaders.contains(&name) && flushed.is_some() && !could_confirm
+        };
+        let policies = [policy(&rule.to_string())];
+        match choose_promotion_among(&policies, &members, |name| leaders.contains(&name)) {
+            Ok(index) => {
+                assert!(is_safe(&members[index]), "{rule} {members:?}");
+                past_a_witness += usize::from(members.iter().any(|it| it.1 > members[index].1));
+            }
+            Err(refusal) => {
+                assert!(!members.iter().any(is_safe), "{rule} {members:?}");
+                behind += usize::from(matches!(refusal, PromotionRefused::Behind { .. }));
+            }
+        }
+    }
+    assert!(past_a_witness > 300 && behind > 300, "{past_a_witness}, {behind}");
+
+    let members = [("a", Some(Lsn::new(1))), ("w", Some(Lsn::new(2)))];
+    let refusal =
+        |leader| choose_promotion_among(&[policy("a, w")], &members, |name| name == leader);
+    assert_eq!(refusal("x"), Err(PromotionRefused::NobodyMayLead));
+    assert_eq!(
+        refusal("a").unwrap_err().to_string(),
+        r#""a" could lack commits, until it catches up with ["w"], which may not lead"#
+    );
 }

@@ -16,11 +16,17 @@ macro_rules! pin_traits {
 /// It is the compiler that checks this.
 #[test]
 fn public_types_move_between_threads() {
-    pin_traits!(shareable: SyncRep, SenderHandle, Wait, Wait<Established>, Canceller, Feed);
+    pin_traits!(shareable: SyncRep, SenderHandle, Wait, Wait<Established>, Canceller, Feed, QuorumFeed);
+    pin_traits!(error: InvalidPolicy);
     pin_traits!(shareable: Policy, Snapshots, Status, Standby, Explanation, Lint, Confirmed, Horizon);
     pin_traits!(shareable: sender::Sender, sender::Config, sender::Step, sender::SenderMessage<'_>);
     pin_traits!(error: Unconfirmed, BeyondWalEnd, RegisterError, TooManySlots, PromotionRefused);
     pin_traits!(error: ParsePolicyError, ParseLsnError, ParseSynchronousCommitError, sender::DecodeError);
+    #[cfg(feature = "prometheus")]
+    {
+        pin_traits!(shareable: prometheus::Exporter);
+        pin_traits!(error: prometheus::RepeatedLogName);
+    }
     #[cfg(feature = "replslot")]
     {
         use replslot::*;

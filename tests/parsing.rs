@@ -158,6 +158,14 @@ fn positions_read_and_print_as_in_postgres() {
 }
 
 #[test]
+fn arithmetic_on_positions_never_wraps() {
+    assert_eq!(Lsn::new(1).checked_add(u64::MAX - 1), Some(Lsn::MAX));
+    assert_eq!(Lsn::MAX.checked_add(1), None);
+    assert_eq!(Lsn::MAX.bytes_since(Lsn::ZERO), Some(u64::MAX));
+    assert_eq!(Lsn::ZERO.bytes_since(Lsn::new(1)), None);
+}
+
+#[test]
 fn synchronous_commit_has_all_its_spellings() {
     for (spellings, level) in [
         ("off false No 0", None),

@@ -272,6 +272,38 @@ fn lag_is_measured_interpolated_and_cleared() {
 }
 
 #[test]
+fn a_hung_standby_shows_its_silence_and_a_lag_that_grows() {
+    let mut rig = Rig::new(100, config().timeout(Duration::ZERO));
+    let row = |rig: &Rig, millis| rig.rep.status_at(rig.time(millis)).standbys()[0].clone();
+    let times = |rig: &Rig, millis| {
+        let row = row(rig, millis);
+        let lags = Level::ALL.map(|level| row.current_lag(level).map(|lag| lag.as_millis()));
+        (row.since_last_reply().map(|time| time.as_millis()), lags)
+    };
+    let grow = |rig: &mut Rig, millis, wal_end| {
+        rig.rep.advance_wal_end(Lsn::new(wal_end));
+        let _ = rig.poll_when(millis, Output::Blocked);
+    };
+    grow(&mut rig, 0, 100);
+    assert_eq!(times(&rig, 5), (Some(5), [Some(0); 3]));
+    grow(&mut rig, 10, 200);
+    rig.reply(11, positions(200, 200, 0), false);
+    assert_eq!(times(&rig, 90), (Some(79), [Some(0), Some(0), None]));
+
+    // The socket is full, and the history is thinned many times over.
+    (1..5000).for_each(|n| grow(&mut rig, 99 + n, 200 + n));
+    assert_eq!(times(&rig, 54_100), (Some(54_089), [Some(54_000), Some(54_000), None]));
+    assert_eq!(row(&rig, 54_100).lag(Level::Flush), Some(Duration::from_millis(1)));
+    let shown = rig.rep.status_at(rig.time(54_100)).to_string();
+    assert!(shown.ends_with("\n\"a\" is 54.0s behind, and last replied 54.1s ago"), "{shown}");
+
+    rig.reply(60_100, positions(5199, 200, 0), false);
+    assert_eq!(times(&rig, 60_100), (Some(0), [Some(0), Some(60_000), None]));
+    rig.sender.reset();
+    assert_eq!(times(&rig, 60_100), (None, [None; 3]));
+}
+
+#[test]
 fn the_oldest_feedback_is_that_of_the_senders_that_are_left() {
     let rep = coordinator("a");
     let [a, _b] = [(Some(10), None), (Some(1 << 32 | 5), Some(7))].map(|(xmin, catalog)| {

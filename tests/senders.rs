@@ -174,6 +174,8 @@ name               state      write  flush  apply  priority  sync_state  flush_l
 a                  streaming  0/10   0/10   0/10   1         sync
 \u{1b}[2J\u{202e}  streaming  0/0    0/0    0/0    0         async
 (confirmed)                   0/10   0/10   0/10
-(waiting)                     0      1      0"#;
+(waiting)                     0      1      0
+absent: "b\n"
+unconfirmed: 239 bytes at write, 239 bytes at flush, 239 bytes at apply"#;
     assert_eq!(rep.status().to_string(), expected);
 }

@@ -135,6 +135,25 @@ fn a_wait_that_timed_out_can_be_explained_after_its_coordinator_has_gone() {
 }
 
 #[test]
+fn a_polled_wait_times_out_as_a_blocked_one_does_unless_it_has_ended() {
+    let (rep, wakes) = (coordinator("a"), Wakes::default());
+    let mut late = wakes.watch(flush_wait(&rep, 20));
+    let mut in_time = flush_wait(&rep, 10);
+    let mut a = connect_at(&rep, "a", 10);
+    assert!(in_time.time_out().is_ok() && flush_wait(&rep, 5).time_out().is_ok());
+    assert_eq!(late.time_out(), Err(Unconfirmed::TimedOut));
+    assert!(late.explain().unwrap().to_string().ends_with("a is 10 bytes behind"));
+
+    a.reply(at(20)).unwrap();
+    assert_eq!([late.time_out(), late.block(), late.cancel()], [Err(Unconfirmed::TimedOut); 3]);
+    let counts = rep.status().waits(Level::Flush);
+    assert_eq!(
+        (counts.timed_out(), counts.cancelled(), counts.waiting(), wakes.count()),
+        (1, 0, 0, 0)
+    );
+}
+
+#[test]
 fn a_panicking_waker_strands_nobody() {
     let rep = coordinator("a");
     let wakes = Wakes::default();

@@ -90,6 +90,29 @@ fn on_an_empty_log_replies_of_zero_establish_a_policy_and_confirm_nothing() {
     }
 }
 
+#[test]
+fn a_wait_for_establishment_is_explained_by_the_policys_own_standbys() {
+    let why = |wait: &syncrep::Wait<_>| wait.explain().unwrap().to_string();
+    let rep = SyncRep::new(policy("a"), Lsn::new(100), 4).unwrap();
+    let (_a, mut b) = (connect_at(&rep, "a", 100), connect_at(&rep, "b", 30));
+    rep.set_policy(policy("b"));
+    rep.advance_wal_end(Lsn::new(500));
+    let mut wait = rep.wait_established();
+    assert_eq!(why(&wait), "needs the first 1 of (b), has 0: b is 70 bytes behind");
+    assert_eq!(wait.time_out(), Err(Unconfirmed::TimedOut));
+    assert_eq!(why(&wait), "needs the first 1 of (b), has 0: b is 70 bytes behind");
+    b.reply(at(100)).unwrap();
+    assert_eq!(why(&wait), "enough standbys have it");
+
+    let empty_log = SyncRep::new(policy("ANY 2 (a, b)"), Lsn::ZERO, 4).unwrap();
+    let (_a, _b) = (connect_at(&empty_log, "a", 0), connect(&empty_log, "b"));
+    let mut wait = empty_log.wait_established();
+    assert_eq!(why(&wait), "needs 2 of (a, b), has 1: b has reported no flush");
+    wait.time_out().unwrap_err();
+    empty_log.close();
+    assert_eq!(why(&wait), "the coordinator was shut down");
+}
+
 #[cfg(feature = "serde")]
 #[test]
 fn the_status_serialises_with_stable_names() {
@@ -100,6 +123,8 @@ fn the_status_serialises_with_stable_names() {
     let counts = |waiting, oldest| json!({"waiting": waiting, "oldest": oldest, "confirmed": 0, "not_required": 0, "closed": 0, "timed_out": 0, "cancelled": 0});
     let expected = json!({
         "policy": "FIRST 1 (\"a\"\"\")", "policy_version": 1, "established": false,
+        "quorum": {"write": "met", "flush": "met", "apply": "met"}, "absent": [],
+        "unconfirmed_bytes": {"write": 239, "flush": 239, "apply": 239},
         "wal_end": "0/FF", "watermarks": {"write": "0/10", "flush": "0/10", "apply": "0/10"},
         "waits": {"write": counts(0, None), "flush": counts(1, Some("0/11")), "apply": counts(0, None)},
         "standbys": [{
@@ -107,6 +132,8 @@ fn the_status_serialises_with_stable_names() {
             "state": "streaming", "voting": true, "write": "0/10", "flush": "0/10", "apply": "0/10",
             "priority": 1, "sync_state": "sync", "sent": "0/0",
             "lag_micros": {"write": null, "flush": null, "apply": null},
+            "current_lag_micros": {"write": null, "flush": null, "apply": null},
+            "since_last_reply_micros": null,
             "feedback": {"xmin": null, "catalog_xmin": null},
         }],
     });
@@ -131,6 +158,8 @@ fn changes_are_logged_once_with_names_inert() {
     b.reply(at(2)).unwrap();
     b.reply(at(101)).unwrap_err();
     b.reply(at(0)).unwrap();
+    let named = SyncRep::named("log\n7", policy("a"), Lsn::new(100), 4).unwrap();
+    connect_at(&named, "a", 1).reply(at(101)).unwrap_err();
 
     let text = std::fs::read_to_string(log.path()).unwrap();
     let ours = text.lines().filter_map(|line| line.split_once("with_names_inert "));
@@ -144,6 +173,11 @@ fn changes_are_logged_once_with_names_inert() {
             r#"reply refused name="b" error=the standby reports write at 0/65, beyond the end of WAL at 0/64"#,
             r#"standby is no longer synchronous name="b" connection=2"#,
             "quorum lost: commits will wait",
+            r#"standby is now synchronous log="log\n7" name="a" connection=1"#,
+            r#"quorum reached log="log\n7""#,
+            r#"reply refused log="log\n7" name="a" error=the standby reports write at 0/65, beyond the end of WAL at 0/64"#,
+            r#"standby is no longer synchronous log="log\n7" name="a" connection=1"#,
+            r#"quorum lost: commits will wait log="log\n7""#,
         ]
     );
 }

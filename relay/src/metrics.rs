@@ -4,6 +4,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
+use parking_lot::Mutex;
+use syncrep::prometheus::Exporter;
 use syncrep::{Level, StandbyStatus, SyncState};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::{TcpListener, TcpStream};
@@ -14,12 +16,15 @@ use crate::relay::Relay;
 use crate::report::Report;
 
 pub async fn serve(listener: TcpListener, relay: Arc<Relay>) {
-    let scrapers = Arc::new(Semaphore::new(8));
+    let (scrapers, exporter) = (Arc::new(Semaphore::new(8)), Arc::new(Mutex::new(Exporter::new())));
     loop {
         let ((socket, _), relay) = (accept(&listener).await, Arc::clone(&relay));
         if let Ok(permit) = Arc::clone(&scrapers).try_acquire_owned() {
+            let exporter = Arc::clone(&exporter);
             tokio::spawn(async move {
-                let _ = tokio::time::timeout(Duration::from_secs(5), answer(socket, &relay)).await;
+                let _ =
+                    tokio::time::timeout(Duration::from_secs(5), answer(socket, &relay, &exporter))
+                        .await;
                 drop(permit);
             });
         }
@@ -27,12 +32,13 @@ pub async fn serve(listener: TcpListener, relay: Arc<Relay>) {
 }
 
 /// Every path gets the metrics.
-async fn answer(mut socket: TcpStream, relay: &Relay) -> Result<()> {
+async fn answer(mut socket: TcpStream, relay: &Relay, exporter: &Mutex<Exporter>) -> Result<()> {
     let mut request = BufReader::new((&mut socket).take(8192)).lines();
     ensure!(request.next_line().await?.is_some_and(|line| line.starts_with("GET ")));
     while request.next_line().await?.is_some_and(|line| !line.is_empty()) {}
-    let body = render(&Report::of(relay));
-    let kind = "Content-Type: text/plain; version=0.0.4; charset=utf-8\r\nConnection: close";
+    let report = Report::of(relay);
+    let body = render(&report) + &exporter.lock().encode([report.status])?;
+    let kind = format!("Content-Type: {}\r\nConnection: close", Exporter::CONTENT_TYPE);
     let response =
         format!("HTTP/1.1 200 OK\r\n{kind}\r\nContent-Length: {}\r\n\r\n{body}", body.len());
     Ok(socket.write_all(response.as_bytes()).await?)

@@ -82,13 +82,18 @@ impl Shared {
     ) {
         let before = std::mem::replace(me, new);
         self.slots.store(me);
-        let is_change = before.is_candidate()
-            || before.disqualification() != me.disqualification()
-            || before.has_replied() != me.has_replied();
+        let alters_candidacy = before.disqualification() != me.disqualification()
+            || before.has_replied() != me.has_replied()
+            || before.reports_empty_log() != me.reports_empty_log();
+        let marks = &self.queue.marks;
+        let counted = if alters_candidacy { marks.count_quorum_event() } else { MarkSet::NONE };
+        let is_change = before.is_candidate() || alters_candidacy;
         // If the policy does not list us, one that does will find the slot as it is now.
         if is_change && cache.with_current(&self.roster, me.connection, |_| ()).is_some() {
-            self.queue.release(self.decide_after_change());
+            self.queue.release(self.decide_after_change() | counted);
             self.report_changes();
+        } else {
+            self.queue.release(counted);
         }
     }
 

@@ -1,6 +1,11 @@
 //! Tells the host when it may forget earlier policies.
 
+use super::shared::View;
 use super::{Shared, SyncRep, Wait};
+use crate::level::Level;
+use crate::lsn::Lsn;
+use crate::policy::Explanation;
+use crate::snapshot::SyncRepStandbyData;
 use crate::wait::{Mark, Subject};
 use crate::walsnd::PolicyVersion;
 
@@ -30,6 +35,7 @@ impl SyncRep {
     /// that are confirmed. Until this wait succeeds, a failover must also reckon with the earlier
     /// policies. The policy that a coordinator is built with begins unestablished, and an empty
     /// one never gets there: the wait ends as [not required](crate::Unconfirmed::NotRequired).
+    /// [`Wait::explain`] says which standbys are holding it up.
     pub fn wait_established(&self) -> Wait<Established> {
         let version = self.shared.policy_version();
         let subject = Subject::Watch(Mark::Established);
@@ -43,5 +49,18 @@ impl Shared {
     pub(super) fn is_established(&self) -> bool {
         let current = self.policy_version();
         self.queue.marks.get(Mark::Established) >= current.get()
+    }
+
+    /// Why the current policy is not established. The watermarks have no part in this, since
+    /// earlier policies may have raised them.
+    pub(super) fn explain_establishment(&self) -> Explanation {
+        let View { policy, inherited_wal, mut snapshots } = self.view();
+        if self.queue.marks.gate().is_closed {
+            return Explanation::Closed;
+        }
+        if inherited_wal == Lsn::ZERO {
+            snapshots.assume_flush_of(SyncRepStandbyData::has_replied);
+        }
+        policy.explain(&snapshots, inherited_wal, Level::Flush)
     }
 }

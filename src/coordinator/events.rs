@@ -44,7 +44,7 @@ impl Shared {
         let mut events = before.changes_to(&now);
         // A standby that flips during every one of these rounds must not keep us here.
         for _ in 0..3 {
-            events.iter().for_each(Event::log);
+            events.iter().for_each(|event| event.log(self.name.as_deref()));
             // A later change may have been logged ahead of ours. The last word must be the true one.
             let latest = self.reported.load();
             events = events.into_iter().filter_map(|event| latest.correction_of(event)).collect();
@@ -105,13 +105,15 @@ impl Picture {
 }
 
 impl Event {
-    fn log(&self) {
+    /// An unnamed coordinator's events have no `log` field.
+    fn log(&self, log: Option<&str>) {
+        let log = log.map(tracing::field::debug);
         let (id, label, change) = match self {
             Self::NowSynchronous(id, label) => (id, label, "now"),
             Self::NoLongerSynchronous(id, label) => (id, label, "no longer"),
-            Self::QuorumReached => return tracing::info!("quorum reached"),
-            Self::QuorumLost => return tracing::warn!("quorum lost: commits will wait"),
+            Self::QuorumReached => return tracing::info!(log, "quorum reached"),
+            Self::QuorumLost => return tracing::warn!(log, "quorum lost: commits will wait"),
         };
-        tracing::info!(name = ?label.name, connection = id.get(), "standby is {change} synchronous");
+        tracing::info!(log, name = ?label.name, connection = id.get(), "standby is {change} synchronous");
     }
 }

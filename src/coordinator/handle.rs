@@ -50,12 +50,19 @@ impl SenderHandle {
         if let Some(level) = positions.level_beyond(&Positions::all(wal_end)) {
             let error = BeyondWalEnd { level, reported: positions.get(level), wal_end };
             #[cfg(feature = "tracing")]
-            tracing::warn!(name = ?self.name(), %error, "reply refused");
+            self.log_refusal(&error);
             return Err(error);
         }
         let [write, flush, apply] = Level::ALL.map(|level| positions.get(level));
         self.store_reply(write, flush, apply);
         Ok(())
+    }
+
+    #[cfg(feature = "tracing")]
+    #[cold]
+    fn log_refusal(&self, error: &BeyondWalEnd) {
+        let log = self.rep.name().map(tracing::field::debug);
+        tracing::warn!(log, name = ?self.name(), %error, "reply refused");
     }
 
     /// The positions come in registers: passing them through memory costs as much as a mutex does.

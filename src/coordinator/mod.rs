@@ -7,10 +7,12 @@ mod events;
 mod feed;
 mod handle;
 mod hints;
+mod quorum;
 mod roster_cache;
 mod scan;
 mod shared;
 mod spare_tally;
+mod standby_status;
 mod status;
 #[cfg(feature = "failover")]
 mod term;
@@ -19,12 +21,15 @@ mod wait;
 use std::error::Error;
 use std::fmt;
 use std::sync::Arc;
+use std::time::Instant;
 
 pub use self::established::Established;
 pub use self::feed::{Feed, Horizon};
 pub use self::handle::{BeyondWalEnd, SenderHandle};
+pub use self::quorum::{Quorum, QuorumFeed};
 use self::shared::Shared;
-pub use self::status::{StandbyStatus, Status};
+pub use self::standby_status::StandbyStatus;
+pub use self::status::Status;
 #[cfg(feature = "failover")]
 pub(crate) use self::term::PolicyChanges;
 pub use self::wait::{Canceller, Wait};
@@ -69,11 +74,32 @@ impl SyncRep {
     ///
     /// If `slots` is above [`limits::WALSND_SLOTS`].
     pub fn new(policy: Policy, wal_end: Lsn, slots: usize) -> Result<Self, TooManySlots> {
+        Self::named("", policy, wal_end, slots)
+    }
+
+    /// Like [`new`](Self::new), for a server with many logs. Each of its log events and metrics
+    /// has `name` in a field called `log`. An empty name is the same as none.
+    ///
+    /// # Errors
+    ///
+    /// As for [`new`](Self::new).
+    pub fn named(
+        name: &str,
+        policy: Policy,
+        wal_end: Lsn,
+        slots: usize,
+    ) -> Result<Self, TooManySlots> {
         if slots > limits::WALSND_SLOTS {
             return Err(TooManySlots(slots));
         }
-        let shared = Shared::new(policy, wal_end, slots);
+        let shared = Shared::new(name, policy, wal_end, slots);
         Ok(Self { _close_on_drop: Arc::new(CloseOnDrop(Arc::clone(&shared))), shared })
+    }
+
+    /// What it was [named](Self::named), for log events.
+    #[cfg(feature = "tracing")]
+    pub(crate) fn name(&self) -> Option<&str> {
+        self.shared.name.as_deref()
     }
 
     /// Gives a standby's connection the lowest free WalSnd slot, until the handle is dropped.
@@ -165,9 +191,16 @@ impl SyncRep {
         self.shared.explain(lsn, level)
     }
 
-    /// The connections as `pg_stat_replication` lists them, with the watermarks and the waits.
+    /// The connections as `pg_stat_replication` lists them, with the quorum, the watermarks and the
+    /// waits. It reads the clock, to say for how long each standby has been silent.
     pub fn status(&self) -> Status {
-        Status::of(&self.shared)
+        Status::of(&self.shared, Instant::now)
+    }
+
+    /// Like [`status`](Self::status), for a host that runs its [senders](crate::sender::Sender) by
+    /// a clock of its own.
+    pub fn status_at(&self, now: Instant) -> Status {
+        Status::of(&self.shared, || now)
     }
 
     /// The oldest hot standby feedback of all the [senders](crate::sender::Sender) there are now.
@@ -197,6 +230,7 @@ impl SyncRep {
 impl fmt::Debug for SyncRep {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("SyncRep")
+            .field("name", &self.shared.name)
             .field("policy", &self.policy())
             .field("wal_end", &self.wal_end())
             .field("watermarks", &self.shared.queue.marks.watermarks())

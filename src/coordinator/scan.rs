@@ -14,7 +14,6 @@ use std::sync::Arc;
 
 use super::{Shared, spare_tally};
 use crate::level::{Level, Positions};
-
 use crate::policy::{NeedsTally, Tally, Voter, VoterSet, decide_all_of, decide_flat};
 use crate::snapshot::{LastReply, SyncRepStandbyData};
 use crate::sync::Ordering;

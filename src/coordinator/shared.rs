@@ -6,12 +6,15 @@ use super::decide::Changes;
 use crate::level::Level;
 use crate::lsn::Lsn;
 use crate::policy::{Explanation, Policy};
+use crate::snapshot::Snapshots;
 use crate::sync::{AtomicU64, Mutex, Ordering, Published};
 use crate::wait::{Gate, Mark, Marks, Queue};
 use crate::walsnd::{Installed, PolicyVersion, Registry, Roster, WalSndArray};
 
 /// Locks are taken in one order: the registry, then one slot at a time.
 pub(super) struct Shared {
+    /// What the host calls this log, if anything.
+    pub(super) name: Option<Box<str>>,
     pub(super) queue: Queue,
     pub(super) slots: WalSndArray,
     /// Replaced only under the registry's mutex. A new policy is in force from that moment.
@@ -28,12 +31,33 @@ pub(super) struct Shared {
     pub(super) term: std::sync::OnceLock<Box<super::term::InTerm>>,
 }
 
+/// The policy and every connection, listed or not. Questions from the host are answered from this.
+pub(super) struct View {
+    pub(super) policy: Policy,
+    /// The end of the WAL when the policy was installed.
+    pub(super) inherited_wal: Lsn,
+    pub(super) snapshots: Snapshots,
+}
+
+impl View {
+    pub(super) fn of(registry: &Registry, slots: &WalSndArray) -> Self {
+        let installed = registry.installed();
+        Self {
+            policy: installed.policy.clone(),
+            // Relaxed: it was stored under the registry's mutex, which the caller holds.
+            inherited_wal: Lsn::new(installed.inherited_wal.load(Ordering::Relaxed)),
+            snapshots: registry.snapshots(slots),
+        }
+    }
+}
+
 impl Shared {
-    pub(super) fn new(policy: Policy, wal_end: Lsn, slots: usize) -> Arc<Self> {
+    pub(super) fn new(name: &str, policy: Policy, wal_end: Lsn, slots: usize) -> Arc<Self> {
         let marks = Marks::new(policy.is_empty(), wal_end.get());
         let version = PolicyVersion(1);
         let registry = Registry::new(Installed::new(policy, version, wal_end.get()));
         Arc::new_cyclic(|this: &Weak<Self>| Self {
+            name: (!name.is_empty()).then(|| name.into()),
             queue: Queue::new(marks, this.clone()),
             slots: WalSndArray::new(slots),
             roster: Published::new(registry.roster()),
@@ -74,6 +98,7 @@ impl Shared {
         }
         // Whoever sees WAL beyond this also sees the new roster, so no old policy can confirm it.
         registry.installed().inherited_wal.store(marks.latest_wal_end(), Ordering::Relaxed);
+        let counted = marks.count_quorum_event();
         // Under the mutex, so that no policy is replaced before it has had its decision.
         let raised = self.decide_after_change();
         drop(registry);
@@ -81,7 +106,7 @@ impl Shared {
         if gate != before {
             self.queue.release_ended_eras();
         }
-        self.queue.release(raised);
+        self.queue.release(raised | counted);
         self.report_changes();
         version
     }
@@ -90,11 +115,14 @@ impl Shared {
         let mut registry = self.registry.lock();
         let was_listed = registry.lists(slot);
         registry.remove(&self.slots, slot);
+        let mut raised = self.queue.marks.count_quorum_event();
         if was_listed {
             self.roster.replace(registry.roster());
-            let raised = self.decide_after_change();
-            drop(registry);
-            self.queue.release(raised);
+            raised = raised | self.decide_after_change();
+        }
+        drop(registry);
+        self.queue.release(raised);
+        if was_listed {
             self.report_changes();
         }
     }
@@ -117,11 +145,12 @@ impl Shared {
     #[cfg(not(feature = "tracing"))]
     pub(super) fn report_changes(&self) {}
 
+    pub(super) fn view(&self) -> View {
+        View::of(&self.registry.lock(), &self.slots)
+    }
+
     pub(super) fn explain(&self, lsn: Lsn, level: Level) -> Explanation {
-        let registry = self.registry.lock();
-        let policy = registry.installed().policy.clone();
-        let snapshots = registry.snapshots(&self.slots);
-        drop(registry);
+        let View { policy, snapshots, .. } = self.view();
         let marks = &self.queue.marks;
         let wal_end = Lsn::new(marks.get(Mark::WalEnd));
         if marks.watermarks().get(level) >= lsn {

@@ -1,58 +1,91 @@
-//! What an operator sees: `pg_stat_replication`, the watermarks and the waits.
+//! What an operator sees: `pg_stat_replication`, the quorum, the watermarks and the waits.
 
+use std::cell::LazyCell;
+use std::collections::BTreeSet;
 use std::fmt;
-use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use super::Shared;
-use crate::activity::{Activity, Feedback};
+use super::shared::View;
+use super::{Quorum, Shared, StandbyStatus};
 use crate::level::{ByLevel, Level, Positions};
 use crate::lsn::Lsn;
-use crate::policy::{Policy, Role, SyncState};
-use crate::snapshot::{Label, SyncRepStandbyData};
-use crate::text::{Inert, write_table};
+use crate::policy::Policy;
+use crate::text::{Bytes, Inert, write_table};
 use crate::wait::{Mark, WaitCounts};
 use crate::walsnd::PolicyVersion;
 
-/// A coordinator at about one moment. It displays as a table, with names made harmless.
+/// A standby's current lag is displayed once it is this long.
+const NOTABLE_LAG: Duration = Duration::from_secs(1);
+
+/// A coordinator at about one moment.
+///
+/// It displays as a table, with names made harmless. Below that are lines on whatever is amiss: a
+/// missing quorum, absent members, unconfirmed WAL, and standbys that are over a second behind.
 #[derive(Clone, Debug)]
 #[cfg_attr(feature = "serde", derive(serde::Serialize))]
 pub struct Status {
+    #[cfg_attr(feature = "serde", serde(skip_serializing_if = "Option::is_none"))]
+    name: Option<Box<str>>,
     policy: Policy,
     policy_version: PolicyVersion,
     established: bool,
+    quorum: ByLevel<Quorum>,
+    absent: Vec<String>,
     wal_end: Lsn,
     watermarks: Positions,
+    unconfirmed_bytes: ByLevel<u64>,
     waits: ByLevel<WaitCounts>,
     standbys: Vec<StandbyStatus>,
 }
 
 impl Status {
-    pub(super) fn of(shared: &Shared) -> Self {
+    /// `clock` is read at most once, and only if a sender has given a time to compare it with.
+    pub(super) fn of(shared: &Shared, clock: impl FnOnce() -> Instant) -> Self {
         let registry = shared.registry.lock();
-        let installed = Arc::clone(registry.installed());
-        let snapshots = registry.snapshots(&shared.slots);
+        let policy_version = registry.installed().version;
+        let view = View::of(&registry, &shared.slots);
         let activities = registry.activities(&shared.slots);
         drop(registry);
 
-        let roles = installed.policy.roles(&snapshots);
-        let standbys = snapshots.0.into_iter().zip(roles).zip(activities);
+        let marks = &shared.queue.marks;
+        let established = marks.get(Mark::Established) >= policy_version.get();
+        let quorum = if marks.gate().is_closed {
+            ByLevel::from_fn(|_| Quorum::Unmet)
+        } else {
+            view.quorum_of(&view.policy)
+        };
+        let waits = ByLevel::from_fn(|level| shared.queue.counts(level));
+        let watermarks = marks.watermarks();
+        // Last, so that nothing above is beyond it.
+        let wal_end = Lsn::new(marks.get(Mark::WalEnd));
+        let unconfirmed = |level| wal_end.bytes_since(watermarks.get(level)).unwrap_or(0);
+
+        let View { policy, snapshots, .. } = view;
+        let connected: BTreeSet<_> =
+            snapshots.iter().map(|(name, _)| name.to_ascii_lowercase()).collect();
+        let absent = policy.names().filter(|name| !connected.contains(&name.to_ascii_lowercase()));
+        let (roles, now) = (policy.roles(&snapshots), LazyCell::new(clock));
+        let rows = snapshots.0.into_iter().zip(roles).zip(activities);
         Self {
-            standbys: (standbys.map(|(((label, data), role), activity)| StandbyStatus {
-                label,
-                data,
-                role,
-                activity,
-            }))
-            .collect(),
-            policy: installed.policy.clone(),
-            policy_version: installed.version,
-            established: shared.queue.marks.get(Mark::Established) >= installed.version.get(),
-            waits: ByLevel::from_fn(|level| shared.queue.counts(level)),
-            watermarks: shared.queue.marks.watermarks(),
-            // Last, so that nothing above is beyond it.
-            wal_end: shared.queue.marks.get(Mark::WalEnd).into(),
+            name: shared.name.clone(),
+            absent: absent.map(String::from).collect(),
+            unconfirmed_bytes: ByLevel::from_fn(unconfirmed),
+            standbys: rows
+                .map(|((copy, role), activity)| StandbyStatus::new(copy, role, activity, || *now))
+                .collect(),
+            policy,
+            policy_version,
+            established,
+            quorum,
+            wal_end,
+            watermarks,
+            waits,
         }
+    }
+
+    /// What the coordinator was [named](crate::SyncRep::named).
+    pub fn name(&self) -> Option<&str> {
+        self.name.as_deref()
     }
 
     /// The policy under which the priorities and sync states were worked out.
@@ -68,6 +101,22 @@ impl Status {
     /// Whether that policy is [established](crate::SyncRep::wait_established).
     pub fn is_established(&self) -> bool {
         self.established
+    }
+
+    /// Whether enough standbys are there to confirm commits at `level`. It is unmet once the
+    /// coordinator is closed.
+    pub fn quorum(&self, level: Level) -> Quorum {
+        self.quorum.get(level)
+    }
+
+    /// The names that the policy lists and no connection has, in the policy's order.
+    pub fn absent(&self) -> impl ExactSizeIterator<Item = &str> {
+        self.absent.iter().map(String::as_str)
+    }
+
+    /// How much WAL is beyond the watermark at `level`. Under an empty policy that only grows.
+    pub fn unconfirmed_bytes(&self, level: Level) -> u64 {
+        self.unconfirmed_bytes.get(level)
     }
 
     /// The end of the WAL.
@@ -101,8 +150,9 @@ impl fmt::Display for Status {
             ["name", "state", "write", "flush", "apply", "priority", "sync_state", "flush_lag"];
         let mut rows = vec![header.map(String::from).to_vec()];
         for standby in &self.standbys {
-            let mut row = vec![Inert(standby.name()).to_string(), standby.data.state.to_string()];
-            row.extend(Level::ALL.map(|level| standby.data.positions.get(level).to_string()));
+            let mut row =
+                vec![Inert(standby.name()).to_string(), standby.snapshot().state.to_string()];
+            row.extend(Level::ALL.map(|level| standby.snapshot().positions.get(level).to_string()));
             row.extend([standby.priority().to_string(), standby.sync_state().to_string()]);
             row.extend(standby.lag(Level::Flush).map(|lag| format!("{lag:.1?}")));
             rows.push(row);
@@ -113,64 +163,37 @@ impl fmt::Display for Status {
         };
         summary("(confirmed)", &|level| self.watermarks.get(level).to_string());
         summary("(waiting)", &|level| self.waits(level).waiting().to_string());
-        write_table(f, &rows)
+        write_table(f, &rows)?;
+        self.write_problems(f)
     }
 }
 
-/// One row of `pg_stat_replication`.
-#[derive(Clone, Debug)]
-#[cfg_attr(feature = "serde", derive(serde::Serialize))]
-pub struct StandbyStatus {
-    #[cfg_attr(feature = "serde", serde(flatten))]
-    label: Arc<Label>,
-    #[cfg_attr(feature = "serde", serde(flatten))]
-    data: SyncRepStandbyData,
-    #[cfg_attr(feature = "serde", serde(flatten))]
-    role: Role,
-    #[cfg_attr(feature = "serde", serde(flatten))]
-    activity: Activity,
-}
+impl Status {
+    fn write_problems(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut list = |title: &str, items: Vec<String>| {
+            if items.is_empty() { Ok(()) } else { write!(f, "\n{title}: {}", items.join(", ")) }
+        };
+        let levels = Level::ALL.into_iter();
+        let unmet = levels.clone().filter(|&level| self.quorum(level) == Quorum::Unmet);
+        list("no quorum", unmet.map(|level| level.to_string()).collect())?;
+        list("absent", self.absent().map(|name| format!("{name:?}")).collect())?;
+        let unconfirmed = levels
+            .filter(|&level| self.unconfirmed_bytes(level) > 0 && !self.policy.is_empty())
+            .map(|level| format!("{} at {level}", Bytes(self.unconfirmed_bytes(level))));
+        list("unconfirmed", unconfirmed.collect())?;
 
-impl StandbyStatus {
-    /// The standby's name, exactly as it was registered.
-    pub fn name(&self) -> &str {
-        &self.label.name
-    }
-
-    /// Whose vote it casts.
-    pub fn identity(&self) -> &str {
-        &self.label.identity
-    }
-
-    /// Its connection id, state and positions.
-    pub fn snapshot(&self) -> &SyncRepStandbyData {
-        &self.data
-    }
-
-    /// 0 if it is [async](SyncState::Async). Otherwise its place, from 1, in an outermost `FIRST`
-    /// group, and 1 under any other policy.
-    pub fn priority(&self) -> u32 {
-        self.role.priority
-    }
-
-    /// The part that it plays in releasing commits.
-    pub fn sync_state(&self) -> SyncState {
-        self.role.sync_state
-    }
-
-    /// How far its [`Sender`](crate::sender::Sender) has got, or zero without one.
-    pub fn sent(&self) -> Lsn {
-        self.activity.sent
-    }
-
-    /// How long recent WAL took to be acknowledged at `level`. `None` if the standby is idle or
-    /// does not report that level, or without a [`Sender`](crate::sender::Sender).
-    pub fn lag(&self, level: Level) -> Option<Duration> {
-        self.activity.lag_micros.get(level).map(Duration::from)
-    }
-
-    /// Its last hot standby feedback.
-    pub fn feedback(&self) -> Feedback {
-        self.activity.feedback
+        for standby in &self.standbys {
+            let lag = standby.current_lag(Level::Flush).or(standby.current_lag(Level::Write));
+            if let (Some(lag), Some(silence)) = (lag, standby.since_last_reply()) {
+                if lag >= NOTABLE_LAG {
+                    let name = standby.name();
+                    write!(
+                        f,
+                        "\n{name:?} is {lag:.1?} behind, and last replied {silence:.1?} ago"
+                    )?;
+                }
+            }
+        }
+        Ok(())
     }
 }

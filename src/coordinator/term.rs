@@ -24,7 +24,7 @@ pub(crate) enum PolicyChanges {
 }
 
 impl SyncRep {
-    /// Like [`new`](Self::new), for the primary of the latest term in `history`.
+    /// Like [`named`](Self::named), for the primary of the latest term in `history`.
     ///
     /// A standby has no vote until its flush has reached the start of that term, which is the
     /// *floor*. So the WAL that the primary inherited is confirmed as a whole or not at all. With a
@@ -38,12 +38,13 @@ impl SyncRep {
     ///
     /// As for [`new`](Self::new).
     pub fn in_term(
+        name: &str,
         history: History,
         policy: Policy,
         wal_end: Lsn,
         slots: usize,
     ) -> Result<Self, TooManySlots> {
-        Ok(Self::new(policy, wal_end, slots)?.with_term(history, PolicyChanges::ByHost))
+        Ok(Self::named(name, policy, wal_end, slots)?.with_term(history, PolicyChanges::ByHost))
     }
 
     pub(crate) fn with_term(self, history: History, policy_changes: PolicyChanges) -> Self {

@@ -10,13 +10,14 @@ use super::Shared;
 use crate::level::Level;
 use crate::lsn::Lsn;
 use crate::policy::Explanation;
-use crate::wait::{Confirmed, Outcome, Queue, Remote, Subject, Ticket, Unconfirmed};
+use crate::wait::{Confirmed, Mark, Outcome, Queue, Remote, Subject, Ticket, Unconfirmed};
 
 /// Waits for a position to be confirmed. Only `Ok` means that it is replicated.
 ///
 /// Await it on any executor, [poll it](Self::poll_with) with a waker of your own, or
 /// [block](Self::block) on it. It is queued from the moment that it is made. Once it has ended,
-/// every method gives the same answer.
+/// every method gives the same answer. For a deadline on an awaited one, see
+/// [`time_out`](Self::time_out).
 ///
 /// ```
 /// # use std::time::Duration;
@@ -51,23 +52,6 @@ impl Wait {
     /// The level at which it is waited for.
     pub fn level(&self) -> Level {
         self.proof.level
-    }
-
-    /// Why the position is unconfirmed now, if the wait is pending or has timed out.
-    ///
-    /// Unlike the other methods this takes locks, as [`SyncRep::status`](crate::SyncRep::status) does.
-    pub fn explain(&self) -> Option<Explanation> {
-        let ticket = self.ticket.as_ref()?;
-        if !matches!(ticket.peek(), None | Some(Outcome::TimedOut)) {
-            return None;
-        }
-        let (lsn, level) = (self.lsn(), self.level());
-        Some(match ticket.host().and_then(|host| host.downcast::<Shared>().ok()) {
-            Some(shared) => shared.explain(lsn, level),
-            // The coordinator closed as it was dropped.
-            None if lsn <= ticket.marks().watermarks().get(level) => Explanation::Met,
-            None => Explanation::Closed,
-        })
     }
 }
 
@@ -148,6 +132,51 @@ impl<T: Copy> Wait<T> {
             ticket.spin(limit);
         }
         self
+    }
+
+    /// Ends the wait now, because a timer of the host's has run out. Lock-free.
+    ///
+    /// This gives an awaited or polled wait a deadline on any runtime. The wait ends and is counted
+    /// as one that [blocked](Self::block_for) too long is, and can still be [explained](Self::explain).
+    ///
+    /// ```
+    /// # use std::time::Duration;
+    /// # use syncrep::{Level, Lsn, SyncRep, Unconfirmed};
+    /// # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
+    /// # let rep = SyncRep::new("a".parse()?, Lsn::new(100), 4)?;
+    /// let mut wait = rep.wait(Lsn::new(100), Level::Flush);
+    /// let in_time = tokio::time::timeout(Duration::from_millis(1), &mut wait).await;
+    /// assert_eq!(in_time.unwrap_or_else(|_| wait.time_out()), Err(Unconfirmed::TimedOut));
+    /// assert!(wait.explain().unwrap().to_string().ends_with("a is not connected"));
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// [`Unconfirmed::TimedOut`], unless the wait had ended. `Ok` means that confirmation won.
+    pub fn time_out(&mut self) -> Result<T, Unconfirmed> {
+        self.ticket.as_ref().map_or(self.outcome, Ticket::time_out).into_result(self.proof)
+    }
+
+    /// Why the position is unconfirmed now, or the policy is not established, if the wait is
+    /// pending or has timed out.
+    ///
+    /// Unlike the other methods this takes locks, as [`SyncRep::status`](crate::SyncRep::status) does.
+    pub fn explain(&self) -> Option<Explanation> {
+        let ticket = self.ticket.as_ref()?;
+        if !matches!(ticket.peek(), None | Some(Outcome::TimedOut)) {
+            return None;
+        }
+        let (mark, goal) = (ticket.subject().mark(), ticket.goal());
+        let shared = ticket.host().and_then(|host| host.downcast::<Shared>().ok());
+        Some(match (shared, mark) {
+            _ if ticket.marks().get(mark) >= goal => Explanation::Met,
+            (Some(shared), Mark::Confirmed(level)) => shared.explain(Lsn::new(goal), level),
+            // Hosts are given no other kind of wait.
+            (Some(shared), _) => shared.explain_establishment(),
+            // The coordinator closed as it was dropped.
+            (None, _) => Explanation::Closed,
+        })
     }
 
     /// Ends the wait now. Lock-free.

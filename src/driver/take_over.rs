@@ -143,7 +143,10 @@ async fn keep_record<S: Store>(
                 }
             }
             #[cfg(feature = "tracing")]
-            Err(error) => tracing::warn!(%error, "the cluster record could not be checked"),
+            Err(error) => {
+                let log = rep.name().map(tracing::field::debug);
+                tracing::warn!(log, %error, "the cluster record could not be checked");
+            }
             _ => {}
         }
         tokio::select! {

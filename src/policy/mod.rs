@@ -1,5 +1,6 @@
 //! Policies, and the pure functions of them. Nothing here knows a lock or a slot.
 
+mod edit;
 mod error;
 mod explain;
 mod lex;
@@ -16,10 +17,11 @@ use std::fmt;
 use std::str::FromStr;
 use std::sync::Arc;
 
+pub use self::edit::{InvalidPolicy, Member, Method};
 pub use self::error::{ParsePolicyError, ParsePolicyErrorKind};
 pub use self::explain::{Explanation, Obstacle, Shortfall};
 pub use self::lint::Lint;
-pub use self::promotion::{PromotionRefused, choose_promotion};
+pub use self::promotion::{PromotionRefused, choose_promotion, choose_promotion_among};
 pub(crate) use self::role::Role;
 pub use self::role::SyncState;
 pub(crate) use self::tally::{NeedsTally, Tally, decide_all_of, decide_flat};

@@ -1,5 +1,6 @@
 //! Which standby may take over from a lost primary.
 
+use std::cmp::Reverse;
 use std::collections::BTreeSet;
 use std::error::Error;
 use std::fmt;
@@ -27,6 +28,17 @@ pub enum PromotionRefused {
     Unreplicated,
     /// No member has a position.
     NobodyReachable,
+    /// None of the members that can be reached may lead.
+    NobodyMayLead,
+    /// The furthest member that may lead could lack a commit. It is safe once it has caught up
+    /// with those that are ahead of it.
+    #[non_exhaustive]
+    Behind {
+        /// That member.
+        standby: String,
+        /// The members that have more WAL than it, and may not lead.
+        ahead: Vec<String>,
+    },
 }
 
 /// Picks the standby that must hold every flush-confirmed commit, and returns its index in
@@ -39,7 +51,9 @@ pub enum PromotionRefused {
 /// The host must still:
 ///
 /// - fence the old primary *before* it reads the positions;
-/// - give for each standby the greater of what it has received and replayed;
+/// - give for each standby the end of the WAL on its disk. A running PostgreSQL standby has the
+///   greater of what it has received and replayed. One that has restarted reports nothing as
+///   received until it has replayed its own files, and must count as unreachable until then;
 /// - check that they are all on the same timeline;
 /// - give `None` for a standby that has lost data since it acknowledged, as by being rebuilt.
 ///
@@ -62,27 +76,73 @@ pub fn choose_promotion(
     policies: &[Policy],
     members: &[(impl AsRef<str>, Option<Lsn>)],
 ) -> Result<usize, PromotionRefused> {
+    choose_promotion_among(policies, members, |_| true)
+}
+
+/// Like [`choose_promotion`], but picks only a member for whose name `may_lead` is true.
+///
+/// The others, such as archivers and standbys in a far region, must still be in `members`: their
+/// positions show what may have been confirmed. One of them can be ahead of the choice, if it could
+/// not have confirmed that WAL without members that lack it. It must then be rewound.
+///
+/// ```
+/// use syncrep::{Lsn, choose_promotion_among};
+///
+/// let members = [("a", Some(Lsn::new(90))), ("archive", Some(Lsn::new(100)))];
+/// let choose = |policy| choose_promotion_among(&[policy], &members, |name| name != "archive");
+/// assert_eq!(choose("ANY 2 (a, archive)".parse()?), Ok(0));
+/// // Here the archive could have confirmed a commit at 100 by itself.
+/// assert!(choose("ANY 1 (a, archive)".parse()?).is_err());
+/// # Ok::<(), syncrep::ParsePolicyError>(())
+/// ```
+///
+/// # Errors
+///
+/// If a commit could exist that no reachable member that may lead holds.
+pub fn choose_promotion_among(
+    policies: &[Policy],
+    members: &[(impl AsRef<str>, Option<Lsn>)],
+    mut may_lead: impl FnMut(&str) -> bool,
+) -> Result<usize, PromotionRefused> {
     if policies.is_empty() || policies.iter().any(Policy::is_empty) {
         return Err(PromotionRefused::Unreplicated);
     }
-    let members = || members.iter().map(|(name, flushed)| (name.as_ref(), *flushed));
+    let members: Vec<_> = members.iter().map(|(name, flushed)| (name.as_ref(), *flushed)).collect();
     for policy in policies {
-        let tree = policy.tree();
-        let mut known: BTreeSet<_> = members().map(|(name, _)| name.to_ascii_lowercase()).collect();
-        let unknown =
-            tree.names().filter(|&n| n != WILDCARD && known.insert(n.to_ascii_lowercase()));
-        let unreachable = members().filter(|(_, flushed)| flushed.is_none()).map(|(name, _)| name);
-        let listed = unreachable.chain(unknown).filter(|name| tree.listing(name).is_some());
-        let standbys: Vec<String> = listed.map(String::from).collect();
-
+        let standbys = may_be_beyond(Lsn::MAX, policy, &members);
         if policy.could_be_satisfied_by(&standbys) {
             return Err(PromotionRefused::Missing { policy: policy.clone(), standbys });
         }
     }
-    // Every commit is on some reachable standby, and the furthest has all that the others have.
-    let reachable = members().enumerate().filter_map(|(index, (_, at))| Some((index, at?)));
-    let furthest = reachable.min_by_key(|&(_, flushed)| std::cmp::Reverse(flushed));
-    furthest.map(|(index, _)| index).ok_or(PromotionRefused::NobodyReachable)
+
+    let reachable =
+        || (0..).zip(&members).filter_map(|(index, &(name, at))| Some((index, name, at?)));
+    let leaders = reachable().filter(|(_, name, _)| may_lead(name));
+    let Some((index, name, flushed)) = leaders.min_by_key(|&(_, _, at)| Reverse(at)) else {
+        return Err(match reachable().next() {
+            Some(_) => PromotionRefused::NobodyMayLead,
+            None => PromotionRefused::NobodyReachable,
+        });
+    };
+    // A commit that it lacks was confirmed only by standbys that are beyond it.
+    let could_lack_a_commit =
+        |policy: &Policy| policy.could_be_satisfied_by(&may_be_beyond(flushed, policy, &members));
+    if policies.iter().any(could_lack_a_commit) {
+        let ahead = reachable().filter(|&(_, _, at)| at > flushed).map(|(_, name, _)| name.into());
+        return Err(PromotionRefused::Behind { standby: name.into(), ahead: ahead.collect() });
+    }
+    Ok(index)
+}
+
+/// The standbys that `policy` lists, and that are beyond `lsn` or whose position is not known.
+fn may_be_beyond(lsn: Lsn, policy: &Policy, members: &[(&str, Option<Lsn>)]) -> Vec<String> {
+    let tree = policy.tree();
+    let mut known: BTreeSet<_> =
+        members.iter().map(|(name, _)| name.to_ascii_lowercase()).collect();
+    let unknown = tree.names().filter(|&n| n != WILDCARD && known.insert(n.to_ascii_lowercase()));
+    let beyond =
+        members.iter().filter(|(_, at)| at.is_none_or(|at| at > lsn)).map(|&(name, _)| name);
+    beyond.chain(unknown).filter(|name| tree.listing(name).is_some()).map(String::from).collect()
 }
 
 impl Policy {
@@ -113,6 +173,11 @@ impl fmt::Display for PromotionRefused {
             ),
             Self::Unreplicated => write!(f, "commits may have been acknowledged with no standby"),
             Self::NobodyReachable => write!(f, "no standby can be reached"),
+            Self::NobodyMayLead => write!(f, "no standby that may lead can be reached"),
+            Self::Behind { standby, ahead } => write!(
+                f,
+                "{standby:?} could lack commits, until it catches up with {ahead:?}, which may not lead"
+            ),
         }
     }
 }

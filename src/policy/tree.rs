@@ -11,14 +11,14 @@ pub(super) enum Method {
     All,
 }
 
-#[derive(Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) enum Member {
     Name(String),
     /// An index into [`Tree::groups`].
     Group(usize),
 }
 
-#[derive(Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) struct Group {
     pub(super) method: Method,
     /// The votes needed: at least one, and under `ALL` the number of members.

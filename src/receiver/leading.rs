@@ -76,8 +76,8 @@ impl Receiver {
             return Err(LeadError::NotARecordEnd(end));
         }
         let history = state.history.begin(choice.term(), end)?;
-        let rep =
-            SyncRep::new(policy, end, slots)?.with_term(history.clone(), PolicyChanges::ByPrimary);
+        let rep = SyncRep::named(&state.cluster, policy, end, slots)?
+            .with_term(history.clone(), PolicyChanges::ByPrimary);
         let office =
             Office { rep: rep.clone(), fence: choice.fence.clone(), name: state.name.clone() };
 

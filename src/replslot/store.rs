@@ -185,7 +185,12 @@ impl SlotStore {
                 slot.record.lost = is_over(slot);
                 #[cfg(feature = "tracing")]
                 if slot.record.lost {
-                    tracing::warn!(slot = name, "replication slot is lost: it passed the cap");
+                    let file = disk.file(&name, "state");
+                    tracing::warn!(
+                        slot = name,
+                        ?file,
+                        "replication slot is lost: it passed the cap"
+                    );
                 }
             }
             let _ = self.0.sync(&disk, &name);

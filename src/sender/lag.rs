@@ -36,6 +36,11 @@ impl History {
         now.checked_duration_since(written)
     }
 
+    /// When the sender first had WAL beyond `lsn`, if it has had any.
+    pub(super) fn first_beyond(&self, lsn: Lsn) -> Option<Instant> {
+        self.0.get(self.0.partition_point(|&(sample, _)| sample <= lsn)).map(|&(_, time)| time)
+    }
+
     /// Keeps one sample at or below `lsn`, to interpolate from.
     pub(super) fn forget_before(&mut self, lsn: Lsn) {
         let passed = self.0.partition_point(|&(sample, _)| sample <= lsn);

@@ -157,7 +157,7 @@ impl Sender {
         }
         self.check()?;
         if self.sendable > from {
-            stream.history.record(self.sendable, now);
+            stream.wal_grew(self.sendable, now);
         }
         self.stream = Some(stream);
         self.handle.set_state(State::Catchup);
@@ -329,7 +329,11 @@ impl Sender {
             self.sendable = horizon.lsn();
         }
         if let Some(stream) = self.stream.as_mut().filter(|_| self.sendable > before) {
-            stream.history.record(self.sendable, now);
+            let was_waiting = stream.waiting;
+            stream.wal_grew(self.sendable, now);
+            if stream.waiting != was_waiting {
+                self.publish_activity();
+            }
             if self.config.allow_ahead {
                 self.count_reply();
             }
@@ -339,6 +343,7 @@ impl Sender {
     fn publish_activity(&self) {
         let progress = self.stream.as_ref().map(|stream| (stream.sent, stream.lags));
         let (sent, lag_micros) = progress.unwrap_or_default();
-        self.handle.set_activity(Activity { sent, lag_micros, feedback: self.feedback });
+        let waiting = self.stream.as_ref().map(|stream| stream.waiting);
+        self.handle.set_activity(Activity { sent, lag_micros, feedback: self.feedback, waiting });
     }
 }

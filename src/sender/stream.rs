@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use super::lag::History;
 use super::{Config, Output};
-use crate::activity::Lag;
+use crate::activity::{Acknowledgement, Lag, Waiting};
 use crate::level::{ByLevel, Level, Positions};
 use crate::lsn::Lsn;
 
@@ -25,8 +25,9 @@ pub(super) struct Stream {
     pub(super) offered: Option<Range<Lsn>>,
     /// The last reply, before any cap.
     pub(super) reported: Option<Positions>,
-    pub(super) history: History,
+    history: History,
     pub(super) lags: ByLevel<Option<Lag>>,
+    pub(super) waiting: Waiting,
     #[cfg(feature = "failover")]
     pub(super) follower: Option<super::follower::Follower>,
     heard_at: Instant,
@@ -46,6 +47,10 @@ impl Stream {
             reported: None,
             history: History::default(),
             lags: ByLevel::default(),
+            waiting: Waiting {
+                last_reply: now,
+                acknowledgements: ByLevel::from_fn(|_| Acknowledgement::UpToDate),
+            },
             #[cfg(feature = "failover")]
             follower: None,
             heard_at: now,
@@ -73,6 +78,18 @@ impl Stream {
         behind == 0 || self.offered.as_ref().is_some_and(keeps_up)
     }
 
+    /// There is now WAL to send up to `end`.
+    pub(super) fn wal_grew(&mut self, end: Lsn, now: Instant) {
+        self.history.record(end, now);
+        let (has, before) = (self.reported, self.waiting.acknowledgements);
+        self.waiting.acknowledgements = ByLevel::from_fn(|level| match before.get(level) {
+            Acknowledgement::UpToDate if end > has.map_or(self.sent, |has| has.get(level)) => {
+                Acknowledgement::DueSince(now)
+            }
+            unchanged => unchanged,
+        });
+    }
+
     pub(super) fn heard(&mut self, now: Instant) {
         (self.heard_at, self.pinged) = (now, false);
     }
@@ -89,7 +106,22 @@ impl Stream {
             let at = Some(positions.get(level)).filter(|&at| at != Lsn::ZERO && !is_idle)?;
             self.history.lag(before.get(level), at, now).map(Lag::from).or(self.lags.get(level))
         });
+        let acknowledgements = ByLevel::from_fn(|level| self.owed(level, before, positions));
+        self.waiting = Waiting { last_reply: now, acknowledgements };
         self.history.forget_before(slowest);
+    }
+
+    /// What the standby owes at `level`, now that its reply has gone from `before` to `at`.
+    fn owed(&self, level: Level, before: Positions, at: Positions) -> Acknowledgement {
+        match self.waiting.acknowledgements.get(level) {
+            _ if at.get(level) == Lsn::ZERO && at != Positions::default() => {
+                Acknowledgement::NotReported
+            }
+            // The history may have been thinned since, and would then give a later moment.
+            due @ Acknowledgement::DueSince(_) if at.get(level) == before.get(level) => due,
+            _ => (self.history.first_beyond(at.get(level)))
+                .map_or(Acknowledgement::UpToDate, Acknowledgement::DueSince),
+        }
     }
 
     /// Whether the standby has all that was sent: flushed, or written if it reports no flush.

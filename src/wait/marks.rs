@@ -17,15 +17,18 @@ pub(crate) enum Mark {
     /// The latest version of the policy to be established.
     Established,
     WalEnd,
+    /// How many events there have been that could make or break the quorum of some policy.
+    QuorumEvents,
 }
 
 impl Mark {
-    const ALL: [Self; 5] = [
+    const ALL: [Self; 6] = [
         Self::Confirmed(Level::Write),
         Self::Confirmed(Level::Flush),
         Self::Confirmed(Level::Apply),
         Self::Established,
         Self::WalEnd,
+        Self::QuorumEvents,
     ];
 
     /// Its place in [`Self::ALL`].
@@ -35,6 +38,7 @@ impl Mark {
             Self::Confirmed(level) => level as usize,
             Self::Established => 3,
             Self::WalEnd => 4,
+            Self::QuorumEvents => 5,
         }
     }
 }
@@ -55,8 +59,8 @@ impl MarkSet {
 
     /// A bit for each [`Subject`] that is measured against one of these marks, by its index.
     #[inline]
-    pub(super) fn subjects(self) -> u8 {
-        (self.0 & Self::WATERMARKS.0) | (self.0 << Level::ALL.len())
+    pub(super) fn subjects(self) -> usize {
+        usize::from(self.0 & Self::WATERMARKS.0) | (usize::from(self.0) << Level::ALL.len())
     }
 }
 
@@ -161,6 +165,7 @@ pub(crate) struct Marks {
     watermarks: CachePadded<Watermarks>,
     wal_end: CachePadded<AtomicU64>,
     established: AtomicU64,
+    quorum_events: AtomicU64,
     gate: AtomicU8,
     era: Published<Era>,
 }
@@ -180,6 +185,7 @@ impl Marks {
             watermarks: CachePadded::new(Watermarks { by_level, all_levels: AtomicU64::new(0) }),
             wal_end: CachePadded::new(AtomicU64::new(wal_end)),
             established: AtomicU64::new(0),
+            quorum_events: AtomicU64::new(0),
             gate: AtomicU8::new(Gate { is_closed: false, is_policy_empty }.to_bits()),
             era: Published::new(Arc::default()),
         }
@@ -192,6 +198,7 @@ impl Marks {
             Mark::Confirmed(level) => load(&by_level[level as usize]).max(load(all_levels)),
             Mark::Established => load(&self.established),
             Mark::WalEnd => load(&self.wal_end),
+            Mark::QuorumEvents => load(&self.quorum_events),
         }
     }
 
@@ -219,6 +226,13 @@ impl Marks {
 
     pub(crate) fn raise_established(&self, version: u64) -> MarkSet {
         MarkSet::from(Mark::Established).only_if(raise(&self.established, version))
+    }
+
+    /// Call it once the event is stored.
+    pub(crate) fn count_quorum_event(&self) -> MarkSet {
+        // Release pairs with `load`: whoever sees this count also sees the event.
+        self.quorum_events.fetch_add(1, Ordering::Release);
+        Mark::QuorumEvents.into()
     }
 
     #[inline]

@@ -13,7 +13,9 @@ use super::shard::{Duty, Shard, Spent};
 use super::sizes::SHARDS;
 use super::ticket::Ticket;
 use crate::level::Level;
-use crate::sync::{AtomicU8, Ordering, fence_after_rmw};
+use crate::sync::{AtomicUsize, Ordering, fence_after_rmw};
+
+const ALL_LANES: usize = (1 << Subject::COUNT) - 1;
 
 /// Whoever raises a mark or changes the gate must then release, holding no lock: that runs wakers.
 pub(crate) struct Queue {
@@ -21,7 +23,7 @@ pub(crate) struct Queue {
     /// A bit for each lane that has ever had a wait, so that a release looks at no other.
     ///
     /// Relaxed: it is set before the lane's shard is, which publishes it to all who claim cells there.
-    used_lanes: AtomicU8,
+    used_lanes: AtomicUsize,
     lanes: [Lane; Subject::COUNT],
     ended_at_once: [EndedAtOnce; 3],
     host: Weak<dyn Any + Send + Sync>,
@@ -32,7 +34,7 @@ impl Queue {
     pub(crate) fn new(marks: Marks, host: Weak<dyn Any + Send + Sync>) -> Self {
         Self {
             marks: Arc::new(marks),
-            used_lanes: AtomicU8::new(0),
+            used_lanes: AtomicUsize::new(0),
             lanes: std::array::from_fn(|_| Lane::new()),
             ended_at_once: Default::default(),
             host,
@@ -105,7 +107,7 @@ impl Queue {
     pub(crate) fn release_ended_eras(&self) {
         // As in `release`. Replacing the era was the read-modify-write.
         fence_after_rmw();
-        self.serve(u8::MAX, Duty::LOOK_AT_ALL, |shard| shard.may_have_due(u64::MAX));
+        self.serve(ALL_LANES, Duty::LOOK_AT_ALL, |shard| shard.may_have_due(u64::MAX));
     }
 
     /// The commits at `level`. This may run wakers too.
@@ -121,7 +123,7 @@ impl Queue {
     /// Ordinary threads are served first. The others get a pass each in turn, so that a short
     /// backlog is not held up by a long one.
     #[inline(never)]
-    fn serve(&self, mut lanes: u8, duty: Duty, needs_it: impl Fn(&Shard) -> bool) {
+    fn serve(&self, mut lanes: usize, duty: Duty, needs_it: impl Fn(&Shard) -> bool) {
         let spent = &mut Spent::new();
         let mut unfinished = SmallVec::<[_; SHARDS]>::new();
         while lanes != 0 {
@@ -146,6 +148,6 @@ impl Queue {
 impl Drop for Queue {
     /// The coordinator has been closed, so this pass makes each shard let go of its last segment.
     fn drop(&mut self) {
-        self.serve(u8::MAX, Duty::LOOK, |_| true);
+        self.serve(ALL_LANES, Duty::LOOK, |_| true);
     }
 }

@@ -7,7 +7,7 @@ use std::task::{Poll, Waker};
 use std::time::{Duration, Instant};
 
 use super::batch;
-use super::marks::Marks;
+use super::marks::{Marks, Subject};
 use super::outcome::Outcome;
 use super::segment::{CellRef, Owner};
 use super::shard::{Duty, Header, Spent};
@@ -69,10 +69,7 @@ impl Ticket {
     /// A ticket that timed out comes back.
     #[inline(never)]
     pub(crate) fn block(mut self, deadline: Option<Instant>) -> Result<Outcome, Self> {
-        match self
-            .sleep(deadline)
-            .unwrap_or_else(|| give_up(&self.0, Outcome::TimedOut, Party::Owner))
-        {
+        match self.sleep(deadline).unwrap_or_else(|| self.time_out()) {
             Outcome::TimedOut => Err(self),
             outcome => Ok(outcome),
         }
@@ -102,7 +99,12 @@ impl Ticket {
         }
     }
 
-    /// Ends the wait, unless it is over.
+    /// Ends the wait as timed out, unless it is over.
+    pub(crate) fn time_out(&self) -> Outcome {
+        give_up(&self.0, Outcome::TimedOut, Party::Owner)
+    }
+
+    /// Ends the wait as cancelled, unless it is over.
     #[inline(never)]
     pub(crate) fn cancel(self) -> Outcome {
         let outcome = self.0.waiter().outcome();
@@ -121,6 +123,15 @@ impl Ticket {
     #[cfg(test)]
     pub(super) fn cell(&self) -> &CellRef<Header> {
         &self.0
+    }
+
+    pub(crate) fn subject(&self) -> Subject {
+        self.0.header().shard.subject
+    }
+
+    /// The lowest value of its mark that ends the wait.
+    pub(crate) fn goal(&self) -> u64 {
+        self.0.waiter().beyond().saturating_add(1)
     }
 
     pub(crate) fn marks(&self) -> &Marks {

@@ -26,7 +26,8 @@ struct Contents {
     positions: Positions,
     /// `None` while the slot is free.
     occupant: Option<Occupant>,
-    activity: Activity,
+    /// Boxed, so that a slot fits its padding. Only a `Sender` sets it.
+    activity: Option<Box<Activity>>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -114,11 +115,11 @@ impl WalSndArray {
     }
 
     pub(crate) fn activity(&self, slot: u32) -> Activity {
-        self.0[slot as usize].contents.lock().activity
+        self.0[slot as usize].contents.lock().activity.as_deref().copied().unwrap_or_default()
     }
 
     pub(crate) fn set_activity(&self, slot: u32, activity: Activity) {
-        self.0[slot as usize].contents.lock().activity = activity;
+        **self.0[slot as usize].contents.lock().activity.get_or_insert_default() = activity;
     }
 
     /// Whether `slot` seems to be beyond `floor` at any level.

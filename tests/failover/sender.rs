@@ -12,7 +12,7 @@ use crate::support::{Wakes, at, connect_at, flush_wait, flushed, peek, policy};
 
 /// Term 3 starts at 100, and has written up to 200.
 fn in_term(text: &str) -> SyncRep {
-    SyncRep::in_term(history(&[(3, 100)]), policy(text), Lsn::new(200), 8).unwrap()
+    SyncRep::in_term("", history(&[(3, 100)]), policy(text), Lsn::new(200), 8).unwrap()
 }
 
 fn sender(rep: &SyncRep, name: &str) -> Sender {

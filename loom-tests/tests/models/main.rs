@@ -11,6 +11,7 @@ mod liveness;
 mod logical;
 mod policy_change;
 mod queue;
+mod quorum;
 mod reconnect;
 mod replslot;
 mod sender;

@@ -92,7 +92,7 @@ fn no_race_of_replies_confirms_below_the_floor() {
         explore(policy, Bound::Preemptions(2), move || {
             let history = History::default().begin(Term::new(2), Lsn::new(100)).unwrap();
             let world = World::around(
-                SyncRep::in_term(history, policy.parse().unwrap(), Lsn::new(200), 4).unwrap(),
+                SyncRep::in_term("", history, policy.parse().unwrap(), Lsn::new(200), 4).unwrap(),
             );
             let (a, b) = (world.connect_at("a", 100), world.connect_at("b", 90));
             let a = a.replying_meanwhile(90);

@@ -203,6 +203,7 @@ fn names_stay_text_in_the_log_the_status_and_the_metrics() {
         ),
         "{page}"
     );
+    assert!(page.contains("\nsyncrep_standby_connections{standby=\"x\\\"\\n\x1b\"} 2\n"), "{page}");
 }
 
 #[test]

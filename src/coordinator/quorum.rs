@@ -1,0 +1,147 @@
+//! Whether enough standbys are there to confirm commits, and a feed of when that changes.
+//!
+//! Nobody works the answer out unless it is asked for. Each event that could alter it is stored and
+//! then counted. A feed reads the count, copies the slots, and sleeps until the count is higher.
+//! So an event is either in its copies, or wakes it.
+
+use std::fmt;
+use std::future::poll_fn;
+use std::sync::Arc;
+use std::task::{Poll, Waker, ready};
+use std::time::Instant;
+
+use super::shared::View;
+use super::{Shared, SyncRep, Wait};
+use crate::level::{ByLevel, Level};
+use crate::lsn::Lsn;
+use crate::policy::Policy;
+use crate::snapshot::SyncRepStandbyData;
+use crate::wait::{Mark, Subject, block_on};
+
+/// Whether a policy has the votes that it needs, however far behind they are.
+///
+/// A standby that hangs keeps its vote until its connection ends, as it does at a
+/// [sender's timeout](crate::sender::Config::timeout). On a log that began empty, one that has only
+/// replied with zeros is counted too.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize))]
+#[cfg_attr(feature = "serde", serde(rename_all = "snake_case"))]
+pub enum Quorum {
+    /// Commits will be confirmed as the standbys reply.
+    Met,
+    /// Commits wait, until a standby arrives or the policy changes.
+    Unmet,
+    /// The policy is empty.
+    NotRequired,
+}
+
+impl View {
+    /// A level that the deciding standbys report as 0 has no quorum: archivers never apply.
+    pub(super) fn quorum_of(&self, policy: &Policy) -> ByLevel<Quorum> {
+        let mut snapshots = self.snapshots.clone();
+        if self.inherited_wal == Lsn::ZERO {
+            snapshots.assume_flush_of(SyncRepStandbyData::reports_empty_log);
+        }
+        let decision = policy.decide(&snapshots).unwrap_or_default();
+        ByLevel::from_fn(|level| match decision.get(level) {
+            _ if policy.is_empty() => Quorum::NotRequired,
+            Lsn::ZERO => Quorum::Unmet,
+            _ => Quorum::Met,
+        })
+    }
+}
+
+/// Yields the [`Quorum`] at the flush level: first as it is, and then each time that it differs.
+///
+/// A loss that is over before the feed looks again is not seen. After the coordinator is closed, it
+/// yields `None` for good. When it has been woken it takes locks, as [`SyncRep::status`] does.
+///
+/// ```
+/// # use syncrep::{Lsn, Positions, Quorum, Standby, SyncRep};
+/// let rep = SyncRep::new("ANY 1 (a, b)".parse()?, Lsn::new(500), 4)?;
+/// let mut quorum = rep.subscribe_quorum();
+/// assert_eq!(quorum.block(), Some(Quorum::Unmet));
+///
+/// let mut a = rep.register(Standby::new("a"))?;
+/// a.reply(Positions::all(Lsn::new(100)))?;
+/// assert_eq!(quorum.block(), Some(Quorum::Met));
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+#[must_use]
+pub struct QuorumFeed {
+    shared: Arc<Shared>,
+    /// `None` for whichever is in force.
+    policy: Option<Policy>,
+    last: Option<Quorum>,
+    /// Ends with the first event that `last` does not reckon with.
+    next_event: Option<Wait<()>>,
+}
+
+impl SyncRep {
+    /// Follows whether the policy in force has its quorum.
+    pub fn subscribe_quorum(&self) -> QuorumFeed {
+        QuorumFeed { shared: Arc::clone(&self.shared), policy: None, last: None, next_event: None }
+    }
+
+    /// Follows whether `policy` would have its quorum, in force or not. A host that has relaxed its
+    /// policy learns from this when it can go back.
+    pub fn subscribe_quorum_of(&self, policy: Policy) -> QuorumFeed {
+        QuorumFeed { policy: Some(policy), ..self.subscribe_quorum() }
+    }
+}
+
+impl QuorumFeed {
+    /// Waits for the next value.
+    ///
+    /// # Cancel safety
+    ///
+    /// Dropping the future loses nothing.
+    pub async fn next(&mut self) -> Option<Quorum> {
+        poll_fn(|cx| self.poll_with(cx.waker())).await
+    }
+
+    /// Parks this thread until the next value.
+    pub fn block(&mut self) -> Option<Quorum> {
+        block_on(None, |waker| self.poll_with(waker)).flatten()
+    }
+
+    /// Like [`block`](Self::block), but `Pending` if `deadline` comes first.
+    pub fn block_until(&mut self, deadline: Instant) -> Poll<Option<Quorum>> {
+        block_on(Some(deadline), |waker| self.poll_with(waker)).map_or(Poll::Pending, Poll::Ready)
+    }
+
+    /// Takes the next value, or else has `waker` woken when there may be one.
+    pub fn poll_with(&mut self, waker: &Waker) -> Poll<Option<Quorum>> {
+        if let Some(next_event) = &mut self.next_event {
+            let _ = ready!(next_event.poll_with(waker));
+        }
+        let queue = &self.shared.queue;
+        if queue.marks.gate().is_closed {
+            return Poll::Ready(None);
+        }
+        let events = queue.marks.get(Mark::QuorumEvents);
+        let view = self.shared.view();
+        let next_event = Wait::new(queue, Subject::Watch(Mark::QuorumEvents), events + 1, ());
+
+        // The slots were copied one after another. If `a` gained its vote and then `b` lost its own
+        // meanwhile, the copies could show a loss that never happened. So this tries again, after
+        // giving the executor a turn.
+        if self.next_event.insert(next_event).poll_with(waker).is_ready() {
+            waker.wake_by_ref();
+            return Poll::Pending;
+        }
+        let quorum = view.quorum_of(self.policy.as_ref().unwrap_or(&view.policy)).get(Level::Flush);
+        if self.last.replace(quorum) == Some(quorum) {
+            Poll::Pending
+        } else {
+            Poll::Ready(Some(quorum))
+        }
+    }
+}
+
+impl fmt::Debug for QuorumFeed {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut fields = f.debug_struct("QuorumFeed");
+        fields.field("policy", &self.policy).field("last", &self.last).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,109 @@
+//! What an operator sees of one connection.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use crate::activity::{Acknowledgement, Activity, Feedback};
+use crate::level::{ByLevel, Level};
+use crate::lsn::Lsn;
+use crate::policy::{Role, SyncState};
+use crate::snapshot::{Label, SyncRepStandbyData};
+
+/// One row of `pg_stat_replication`.
+#[derive(Clone, Debug)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize))]
+pub struct StandbyStatus {
+    #[cfg_attr(feature = "serde", serde(flatten))]
+    label: Arc<Label>,
+    #[cfg_attr(feature = "serde", serde(flatten))]
+    data: SyncRepStandbyData,
+    #[cfg_attr(feature = "serde", serde(flatten))]
+    role: Role,
+    #[cfg_attr(feature = "serde", serde(flatten))]
+    activity: Activity,
+    since_last_reply_micros: Option<u64>,
+    current_lag_micros: ByLevel<Option<u64>>,
+}
+
+impl StandbyStatus {
+    pub(super) fn new(
+        (label, data): (Arc<Label>, SyncRepStandbyData),
+        role: Role,
+        activity: Activity,
+        clock: impl Fn() -> Instant,
+    ) -> Self {
+        let micros_since = |moment| {
+            u64::try_from(clock().saturating_duration_since(moment).as_micros()).unwrap_or(u64::MAX)
+        };
+        let current_lag = |level| match activity.waiting?.acknowledgements.get(level) {
+            Acknowledgement::UpToDate => Some(0),
+            Acknowledgement::DueSince(moment) => Some(micros_since(moment)),
+            Acknowledgement::NotReported => None,
+        };
+        Self {
+            since_last_reply_micros: activity.waiting.map(|it| micros_since(it.last_reply)),
+            current_lag_micros: ByLevel::from_fn(current_lag),
+            label,
+            data,
+            role,
+            activity,
+        }
+    }
+    /// The standby's name, exactly as it was registered.
+    pub fn name(&self) -> &str {
+        &self.label.name
+    }
+
+    /// Whose vote it casts.
+    pub fn identity(&self) -> &str {
+        &self.label.identity
+    }
+
+    /// Its connection id, state and positions.
+    pub fn snapshot(&self) -> &SyncRepStandbyData {
+        &self.data
+    }
+
+    /// 0 if it is [async](SyncState::Async). Otherwise its place, from 1, in an outermost `FIRST`
+    /// group, and 1 under any other policy.
+    pub fn priority(&self) -> u32 {
+        self.role.priority
+    }
+
+    /// The part that it plays in releasing commits.
+    pub fn sync_state(&self) -> SyncState {
+        self.role.sync_state
+    }
+
+    /// How far its [`Sender`](crate::sender::Sender) has got, or zero without one.
+    pub fn sent(&self) -> Lsn {
+        self.activity.sent
+    }
+
+    /// How long recent WAL took to be acknowledged at `level`. `None` if the standby is idle or
+    /// does not report that level, or without a [`Sender`](crate::sender::Sender).
+    ///
+    /// As in PostgreSQL, only a reply changes it, so a standby that hangs keeps its last figure. For
+    /// alerts, use [`current_lag`](Self::current_lag).
+    pub fn lag(&self, level: Level) -> Option<Duration> {
+        self.activity.lag_micros.get(level).map(Duration::from)
+    }
+
+    /// The age of the oldest WAL that it has not acknowledged at `level`, or zero if it has it all.
+    /// This grows while the standby hangs. `None` if it does not report that level, or unless a
+    /// [`Sender`](crate::sender::Sender) is streaming to it.
+    pub fn current_lag(&self, level: Level) -> Option<Duration> {
+        self.current_lag_micros.get(level).map(Duration::from_micros)
+    }
+
+    /// The time since its last reply, or since its stream began if it has made none. `None` unless
+    /// a [`Sender`](crate::sender::Sender) is streaming to it.
+    pub fn since_last_reply(&self) -> Option<Duration> {
+        self.since_last_reply_micros.map(Duration::from_micros)
+    }
+
+    /// Its last hot standby feedback.
+    pub fn feedback(&self) -> Feedback {
+        self.activity.feedback
+    }
+}
