@@ -184,3 +184,33 @@ fn an_idle_coordinator_of_ten_slots_is_under_4_kib() {
     }
     assert!(each() < 4096, "{} bytes after a commit", each());
 }
+
+/// Each round ends a transaction or a subtransaction, and none is acknowledged.
+#[cfg(feature = "logical")]
+#[test]
+fn a_reorder_buffer_keeps_to_its_budget_however_much_has_ended() {
+    use syncrep::logical::{Record, ReorderBuffer, TableId, Xid};
+    use syncrep::replslot::{NewSlot, SlotStore};
+
+    let (_alone, directory) = (alone(), tempfile::tempdir().unwrap());
+    let store = SlotStore::open(&directory, Lsn::ZERO).unwrap();
+    for has_subtransactions in [false, true] {
+        let slot = NewSlot::logical("s", Lsn::ZERO, Lsn::ZERO).temporary(true);
+        let lease = store.create(slot, "test").unwrap();
+        let mut buffer = ReorderBuffer::open(lease, Lsn::ZERO, 32 * 1024).unwrap();
+        assert_flat(|| {
+            for n in 1..100_000 {
+                let (own, table) = (Xid::new(n * 1000), TableId::new(1));
+                let (xid, subtransaction, end) = if has_subtransactions {
+                    let xid = Xid::new(1);
+                    (xid, Some(own), Record::AbortSubtransaction { xid, subtransaction: own })
+                } else {
+                    (own, None, Record::Commit { xid: own })
+                };
+                let change = Record::Change { xid, subtransaction, table, data: b"row" };
+                buffer.push(Lsn::new(2 * n), change).unwrap();
+                drop(buffer.push(Lsn::new(2 * n + 1), end).unwrap());
+            }
+        });
+    }
+}

@@ -146,9 +146,9 @@ fn a_damaged_or_later_file_is_named_and_left_alone() {
         refusal(include_bytes!("data/formats/slot-v1/slot-sample.state")),
         SlotError::Damaged(_)
     ));
-    let later = b"SYNCSLOT\0\0\0\x02";
+    let later = b"SYNCSLOT\0\0\0\x03";
     let later = [&later[..], &crc32fast::hash(later).to_be_bytes()].concat();
-    assert!(matches!(refusal(&later), SlotError::UnknownVersion { version: 2, .. }));
+    assert!(matches!(refusal(&later), SlotError::UnknownVersion { version: 3, .. }));
 }
 
 #[test]

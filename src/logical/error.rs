@@ -36,6 +36,18 @@ pub enum LogicalError {
     NotReadyToCopy(TableId),
     /// An earlier call failed. Open it again from the slot.
     Failed,
+    /// The publication was rebuilt with another history than the subscription has seen. Going on
+    /// would skip this table's rows.
+    #[non_exhaustive]
+    PublicationDiffers {
+        /// The table.
+        table: TableId,
+        /// Where it was added or removed, by one account and not by the other.
+        lsn: Lsn,
+    },
+    /// The WAL was not fed from the buffer's [position](super::ReorderBuffer::position), where the
+    /// slot knows of a change. Going on would deliver its transaction in part.
+    MissedChange(Lsn),
 }
 
 impl From<SlotError> for LogicalError {
@@ -57,6 +69,17 @@ impl fmt::Display for LogicalError {
             Self::NotYetKnown(lsn) => write!(f, "the publication is not known yet at {lsn}"),
             Self::Forgotten(lsn) => write!(f, "the publication is no longer known at {lsn}"),
             Self::NotReadyToCopy(table) => write!(f, "table {} is not ready to be copied", table.0),
+            Self::PublicationDiffers { table, lsn } => write!(
+                f,
+                "the publication differs from what the subscription saw of table {} at {lsn}: \
+                 replay each addition and removal at the position that it had",
+                table.0
+            ),
+            Self::MissedChange(lsn) => write!(
+                f,
+                "the change at {lsn} was left out: feed the WAL from there, not from the \
+                 consumer's position"
+            ),
             Self::Failed => {
                 write!(f, "decoding failed earlier, and must start again from the slot")
             }

@@ -24,11 +24,16 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
+mod aborted;
+mod copies;
+mod delivered;
 mod error;
 mod log;
 mod publication;
 mod reorder;
+mod spill;
 mod subscriber;
+mod tables;
 mod transaction;
 
 pub use self::error::LogicalError;

@@ -1,6 +1,6 @@
 //! Which tables were published, at every position that somebody still reads.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -12,7 +12,8 @@ use crate::sync::Mutex;
 ///
 /// Those who write to the tables never touch it, so changing it blocks none of them. It is kept in
 /// memory: after a restart, the host replays its additions and removals, in order and each at the
-/// position that it had.
+/// position that it had. Those of a table that was removed before every slot's restart position may
+/// be left out.
 #[derive(Clone, Debug, Default)]
 pub struct Publication(Arc<Mutex<History>>);
 
@@ -20,6 +21,10 @@ pub struct Publication(Arc<Mutex<History>>);
 struct History {
     /// Where each table was added, removed, added again, and so on.
     tables: BTreeMap<TableId, Vec<Lsn>>,
+    /// The same turns in the order in which they were made, less those that were trimmed.
+    log: VecDeque<(Lsn, TableId)>,
+    /// How many have been trimmed from `log`.
+    trimmed: u64,
     known: Range<Lsn>,
     /// How many readers need each position onwards.
     readers: BTreeMap<Lsn, usize>,
@@ -78,6 +83,9 @@ impl Publication {
         let turns = history.tables.entry(table).or_default();
         if (turns.len() % 2 == 1) != published {
             turns.push(lsn);
+            history.log.push_back((lsn, table));
+        } else if turns.is_empty() {
+            history.tables.remove(&table);
         }
         Ok(())
     }
@@ -96,11 +104,17 @@ impl Publication {
         let mut history = self.0.lock();
         let oldest = history.readers.keys().copied().fold(lsn.min(history.known.end), Lsn::min);
         history.known.start = history.known.start.max(oldest);
-        history.tables.retain(|_, turns| {
+        // Not those at `oldest` itself: a reader may not have seen them yet.
+        while let Some(&(_, table)) = history.log.front().filter(|&&(turn, _)| turn < oldest) {
+            history.log.pop_front();
+            history.trimmed += 1;
+            let Some(turns) = history.tables.get_mut(&table) else { continue };
             // In pairs, so that odd still means published.
-            turns.drain(..turns.partition_point(|&turn| turn <= oldest) / 2 * 2);
-            !turns.is_empty()
-        });
+            turns.drain(..turns.partition_point(|&turn| turn < oldest) / 2 * 2);
+            if turns.is_empty() {
+                history.tables.remove(&table);
+            }
+        }
     }
 
     /// A reader that keeps the versions from `from` on.
@@ -114,16 +128,25 @@ impl Publication {
             return Err(LogicalError::Forgotten(from));
         }
         *history.readers.entry(from).or_default() += 1;
-        Ok(PublicationReader { publication: self.clone(), from, cache: BTreeMap::new() })
+        Ok(PublicationReader {
+            publication: self.clone(),
+            from,
+            cache: BTreeMap::new(),
+            pruned_to: 0,
+        })
     }
 }
 
 impl History {
     fn release(&mut self, from: Lsn) {
-        if let Some(readers) = self.readers.get_mut(&from) {
-            *readers -= 1;
+        match self.readers.get_mut(&from) {
+            Some(readers) if *readers > 1 => *readers -= 1,
+            _ => _ = self.readers.remove(&from),
         }
-        self.readers.retain(|_, readers| *readers > 0);
+    }
+
+    fn turns(&self, table: TableId) -> &[Lsn] {
+        self.tables.get(&table).map_or(&[], Vec::as_slice)
     }
 }
 
@@ -133,6 +156,8 @@ pub struct PublicationReader {
     publication: Publication,
     from: Lsn,
     cache: BTreeMap<TableId, Membership>,
+    /// How many answers the cache had left when it was last pruned.
+    pruned_to: usize,
 }
 
 impl PublicationReader {
@@ -154,7 +179,7 @@ impl PublicationReader {
         if lsn >= history.known.end {
             return Err(LogicalError::NotYetKnown(lsn));
         }
-        let turns = history.tables.get(&table).map_or(&[][..], Vec::as_slice);
+        let turns = history.turns(table);
         let (before, after) = turns.split_at(turns.partition_point(|&turn| turn <= lsn));
         let start = before.last().map_or(self.from, |&turn| turn.max(self.from));
         let interval = start..after.first().map_or(history.known.end, |&turn| turn);
@@ -163,20 +188,94 @@ impl PublicationReader {
         Ok(membership)
     }
 
-    /// The tables that are published at `lsn` as far as is known, each with where it was added.
-    pub(super) fn tables_at(&self, lsn: Lsn) -> Vec<(TableId, Lsn)> {
-        let history = self.publication.0.lock();
-        let since = |turns: &[Lsn]| added_at(&turns[..turns.partition_point(|&turn| turn <= lsn)]);
-        history.tables.iter().filter_map(|(&table, turns)| Some((table, since(turns)?))).collect()
-    }
-
     /// Stops keeping the versions before `lsn` from being [trimmed](Publication::trim).
     pub fn forget_before(&mut self, lsn: Lsn) {
         if lsn > self.from {
             let mut history = self.publication.0.lock();
             *history.readers.entry(lsn).or_default() += 1;
             history.release(std::mem::replace(&mut self.from, lsn));
-            self.cache.retain(|_, cached| cached.interval.end > lsn);
+            // Only once it has doubled, so that this is cheap enough to call after every commit.
+            if self.cache.len() > 2 * self.pruned_to {
+                self.cache.retain(|_, cached| cached.interval.end > lsn);
+                self.pruned_to = self.cache.len();
+            }
+        }
+    }
+}
+
+/// How many of a publication's additions and removals a subscription has taken in.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Cursor(Option<u64>);
+
+impl Cursor {
+    pub(super) const NOTHING_SEEN: Self = Self(None);
+}
+
+/// What has happened since a [`Cursor`].
+pub(super) struct News {
+    /// The tables that were added or removed, or `None` if any might have been.
+    pub(super) tables: Option<BTreeSet<TableId>>,
+    pub(super) cursor: Cursor,
+    /// No addition or removal can be made before this any more.
+    pub(super) known: Lsn,
+}
+
+/// What became of a table that is said to have been added at some position.
+#[derive(Clone, Copy)]
+pub(super) enum Tenure {
+    NeverBegan,
+    Lasts,
+    EndedAt(Lsn),
+}
+
+/// What a subscription asks. Each answer goes by as much as is known.
+impl PublicationReader {
+    /// The oldest position that it keeps.
+    pub(super) fn from(&self) -> Lsn {
+        self.from
+    }
+
+    pub(super) fn tables(&self) -> Vec<TableId> {
+        self.publication.0.lock().tables.keys().copied().collect()
+    }
+
+    /// Where `table` was added, if it is published at `lsn`.
+    pub(super) fn added_at(&self, table: TableId, lsn: Lsn) -> Option<Lsn> {
+        let history = self.publication.0.lock();
+        let turns = history.turns(table);
+        added_at(&turns[..turns.partition_point(|&turn| turn <= lsn)])
+    }
+
+    /// The tenure of `table` that began at `since`, and how far the publication is known.
+    pub(super) fn tenure(&self, table: TableId, since: Lsn) -> (Tenure, Lsn) {
+        let history = self.publication.0.lock();
+        let turns = history.turns(table);
+        // Additions are at the even places. This is the last one at or before `since`.
+        let place = turns.partition_point(|&turn| turn <= since).saturating_sub(1) / 2 * 2;
+        let tenure = match turns[place..] {
+            [added] if added == since => Tenure::Lasts,
+            [added, removed, ..] if added == since => Tenure::EndedAt(removed),
+            _ => Tenure::NeverBegan,
+        };
+        (tenure, history.known.end)
+    }
+
+    /// Whether `table` could have been added at `since`, removed, and then trimmed.
+    pub(super) fn may_have_let_go(&self, table: TableId, since: Lsn) -> bool {
+        let history = self.publication.0.lock();
+        since < history.known.start && history.turns(table).iter().all(|&turn| turn > since)
+    }
+
+    /// The additions and removals after `cursor`, up to `position`.
+    pub(super) fn news(&self, cursor: Cursor, position: Lsn) -> News {
+        let history = self.publication.0.lock();
+        let end = history.log.partition_point(|&(turn, _)| turn <= position);
+        let start = cursor.0.and_then(|seen| seen.checked_sub(history.trimmed));
+        let unseen = start.map(|start| history.log.range((start as usize).min(end)..end));
+        News {
+            tables: unseen.map(|turns| turns.map(|&(_, table)| table).collect()),
+            cursor: Cursor(Some(history.trimmed + end as u64)),
+            known: history.known.end,
         }
     }
 }
@@ -210,6 +309,6 @@ mod tests {
         assert_eq!(versions(), 99);
         drop(slow);
         assert_eq!(versions(), 1);
-        assert_eq!(fast.tables_at(Lsn::new(2000)), [(table, Lsn::new(1010))]);
+        assert_eq!(fast.added_at(table, Lsn::new(2000)), Some(Lsn::new(1010)));
     }
 }

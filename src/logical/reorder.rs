@@ -1,8 +1,12 @@
 //! Holds each transaction's changes until it ends, and knows how far the slot may move.
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::cmp::Ordering;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
+use std::sync::Arc;
 
+use super::aborted::Aborted;
+use super::delivered::Delivered;
 use super::log::{Log, Reader};
 use super::{Change, LogicalError, Record, Transaction, Xid};
 use crate::lsn::Lsn;
@@ -16,10 +20,14 @@ use crate::standby::Kind;
 #[derive(Debug)]
 pub struct ReorderBuffer {
     open: BTreeMap<Xid, Open>,
-    /// Commits that are not acknowledged, with where each began. Both columns only grow: one that
-    /// began after a later one holds nothing back.
-    delivered: VecDeque<(Lsn, Lsn)>,
+    /// The open transactions again, oldest first.
+    by_age: BTreeSet<(Lsn, Xid)>,
+    /// Those of them that have anything in memory.
+    in_memory: BTreeSet<Xid>,
+    delivered: Delivered,
     position: Lsn,
+    /// Whether the slot knows of a change at `position` that has not been fed yet.
+    expects_change: bool,
     last_commit: Option<Lsn>,
     /// The consumer came with every commit up to here.
     resumed: Lsn,
@@ -27,14 +35,20 @@ pub struct ReorderBuffer {
     budget: usize,
     failed: bool,
     directory: PathBuf,
-    pub(super) lease: Lease,
+    pub(super) lease: Arc<Lease>,
 }
 
 #[derive(Debug, Default)]
 struct Open {
     began: Lsn,
     log: Log,
-    aborted: BTreeSet<Xid>,
+    aborted: Aborted,
+}
+
+impl Open {
+    fn memory(&self) -> usize {
+        self.log.memory() + self.aborted.memory()
+    }
 }
 
 impl ReorderBuffer {
@@ -54,15 +68,18 @@ impl ReorderBuffer {
         lease.check_resume(from)?;
         Ok(Self {
             open: BTreeMap::new(),
-            delivered: VecDeque::new(),
+            by_age: BTreeSet::new(),
+            in_memory: BTreeSet::new(),
+            delivered: Delivered::default(),
             position: slot.restart(),
+            expects_change: lease.restarts_at_change()?,
             last_commit: None,
             resumed: from,
             memory: 0,
             budget: memory_budget,
             failed: false,
             directory: lease.fresh_spill_directory()?,
-            lease,
+            lease: Arc::new(lease),
         })
     }
 
@@ -78,96 +95,123 @@ impl ReorderBuffer {
 
     /// Every transaction that began before this has ended.
     pub(super) fn oldest_open(&self) -> Lsn {
-        self.open.values().map(|open| open.began).fold(self.position, Lsn::min)
+        self.by_age.first().map_or(self.position, |&(began, _)| began)
+    }
+
+    /// Runs `step` unless an earlier one failed. If it fails, so does everything after it.
+    pub(super) fn attempt<T>(
+        &mut self,
+        step: impl FnOnce(&mut Self) -> Result<T, LogicalError>,
+    ) -> Result<T, LogicalError> {
+        if std::mem::replace(&mut self.failed, true) {
+            return Err(LogicalError::Failed);
+        }
+        step(self).inspect(|_| self.failed = false)
     }
 
     /// Takes the next record. If that commits changes which the consumer lacks, it returns them.
     ///
     /// # Errors
     ///
-    /// If the record is out of order, spilling fails, or an earlier call failed.
+    /// If the record is out of order or [comes too late](LogicalError::MissedChange) to be the first,
+    /// spilling fails, or an earlier call failed.
     #[inline]
     pub fn push(
         &mut self,
         lsn: Lsn,
         record: Record<'_>,
     ) -> Result<Option<Transaction<'_>>, LogicalError> {
-        if std::mem::replace(&mut self.failed, true) {
-            return Err(LogicalError::Failed);
-        }
-        if lsn < self.position {
-            return Err(LogicalError::OutOfOrder { lsn, earliest: self.position });
-        }
-        self.position = lsn;
+        self.attempt(|buffer| buffer.take(lsn, record))?;
         match record {
-            Record::Change { xid, subtransaction, table, data } => {
-                self.add(xid, &Change { xid: subtransaction.unwrap_or(xid), lsn, table, data })?;
-            }
-            Record::Commit { xid } => return self.commit(xid),
-            Record::Abort { xid } => drop(self.end(xid)),
-            Record::AbortSubtransaction { xid, subtransaction } => {
-                self.open.entry(xid).and_modify(|open| _ = open.aborted.insert(subtransaction));
-            }
-            Record::Silence => {}
+            Record::Commit { xid } => self.commit(xid),
+            _ => Ok(None),
         }
-        self.failed = false;
-        Ok(None)
     }
 
-    fn add(&mut self, top: Xid, change: &Change<'_>) -> Result<(), LogicalError> {
-        let begin = || Open { began: change.lsn, ..Open::default() };
-        let log = &mut self.open.entry(top).or_insert_with(begin).log;
-        let before = log.memory();
-        log.append(change)?;
-        let grown = log.memory() - before;
-        self.memory += grown;
+    #[inline]
+    fn take(&mut self, lsn: Lsn, record: Record<'_>) -> Result<(), LogicalError> {
+        match lsn.cmp(&self.position) {
+            Ordering::Less => {
+                return Err(LogicalError::OutOfOrder { lsn, earliest: self.position });
+            }
+            Ordering::Equal => self.expects_change &= !matches!(record, Record::Change { .. }),
+            Ordering::Greater if self.expects_change => {
+                return Err(LogicalError::MissedChange(self.position));
+            }
+            Ordering::Greater => self.position = lsn,
+        }
+        let (xid, before, after) = match record {
+            Record::Change { xid, subtransaction, table, data } => {
+                let open = self.open.entry(xid).or_insert_with(|| {
+                    self.by_age.insert((lsn, xid));
+                    Open { began: lsn, ..Open::default() }
+                });
+                let before = open.memory();
+                open.log.append(&Change {
+                    xid: subtransaction.unwrap_or(xid),
+                    lsn,
+                    table,
+                    data,
+                })?;
+                (xid, before, open.memory())
+            }
+            Record::AbortSubtransaction { xid, subtransaction } => {
+                let Some(open) = self.open.get_mut(&xid) else { return Ok(()) };
+                let before = open.memory();
+                open.aborted.insert(subtransaction);
+                (xid, before, open.memory())
+            }
+            Record::Abort { xid } => {
+                self.end(xid);
+                return Ok(());
+            }
+            Record::Commit { .. } | Record::Silence => return Ok(()),
+        };
+        if before == 0 {
+            self.in_memory.insert(xid);
+        }
+        self.memory += after - before;
         if self.memory > self.budget { self.spill() } else { Ok(()) }
     }
 
     /// The largest first, and down to half the budget so that the sorting is seldom repeated.
     fn spill(&mut self) -> Result<(), LogicalError> {
-        let mut logs: Vec<_> =
-            self.open.iter_mut().map(|(&xid, open)| (xid, &mut open.log)).collect();
-        logs.sort_unstable_by_key(|(_, log)| log.memory());
-        while let Some((xid, log)) = logs.pop().filter(|_| self.memory > self.budget / 2) {
-            self.memory -= log.memory();
-            log.spill(&self.directory, xid)?;
+        let mut by_size: Vec<_> =
+            self.in_memory.iter().map(|xid| (self.open[xid].memory(), *xid)).collect();
+        by_size.sort_unstable();
+        while let Some((memory, xid)) = by_size.pop().filter(|_| self.memory > self.budget / 2) {
+            let Some(open) = self.open.get_mut(&xid) else { continue };
+            open.log.spill(&self.directory, xid)?;
+            open.aborted.spill(&self.directory, xid)?;
+            self.in_memory.remove(&xid);
+            self.memory -= memory;
         }
         Ok(())
     }
 
     fn end(&mut self, xid: Xid) -> Option<Open> {
-        self.open.remove(&xid).inspect(|open| self.memory -= open.log.memory())
+        let open = self.open.remove(&xid)?;
+        self.by_age.remove(&(open.began, xid));
+        self.in_memory.remove(&xid);
+        self.memory -= open.memory();
+        Some(open)
     }
 
     fn commit(&mut self, xid: Xid) -> Result<Option<Transaction<'_>>, LogicalError> {
-        let (commit, ended) = (self.position, self.end(xid));
-        let Some(Open { began, log, aborted }) = ended else {
-            self.failed = false;
-            return Ok(None);
-        };
+        let Some(Open { began, log, mut aborted }) = self.end(xid) else { return Ok(None) };
+        let commit = self.position;
         // Two commits at one position could not be told apart on resuming.
         if self.last_commit.replace(commit) == Some(commit) {
-            return Err(LogicalError::OutOfOrder {
-                lsn: commit,
-                earliest: Lsn::new(commit.get().saturating_add(1)),
-            });
-        }
-        while self.delivered.back().is_some_and(|&(_, earlier)| earlier >= began) {
-            self.delivered.pop_back();
+            self.failed = true;
+            let earliest = commit.checked_add(1).unwrap_or(commit);
+            return Err(LogicalError::OutOfOrder { lsn: commit, earliest });
         }
         // Even one that the consumer has: it may lose it again, until it acknowledges it.
-        self.delivered.push_back((commit, began));
-        self.failed = false;
+        self.delivered.push(began, commit);
+        aborted.sort();
         let (reader, failed) = (Reader::new(log), &mut self.failed);
-        Ok((commit > self.resumed).then_some(Transaction {
-            xid,
-            commit,
-            reader,
-            aborted,
-            filter: None,
-            failed,
-        }))
+        let transaction = Transaction { xid, commit, reader, aborted, filter: None, failed };
+        Ok((commit > self.resumed).then_some(transaction))
     }
 
     /// The consumer has durably applied every commit up to `lsn`: moves the slot, in memory. Its
@@ -177,15 +221,12 @@ impl ReorderBuffer {
     ///
     /// If the slot is lost or taken over, or an earlier call failed.
     pub fn acknowledge(&mut self, lsn: Lsn) -> Result<(), LogicalError> {
-        if std::mem::replace(&mut self.failed, true) {
-            return Err(LogicalError::Failed);
-        }
-        let confirmed = lsn.min(self.position);
-        self.delivered.drain(..self.delivered.partition_point(|&(commit, _)| commit <= confirmed));
-        let undelivered = self.delivered.front().map_or(confirmed, |&(_, began)| began);
-        self.lease.advance(undelivered.min(self.oldest_open()), confirmed)?;
-        self.failed = false;
-        Ok(())
+        self.attempt(|buffer| {
+            let confirmed = lsn.min(buffer.position);
+            let oldest_open = buffer.by_age.first().map(|&(began, _)| began);
+            let needed = buffer.delivered.acknowledge(confirmed).into_iter().chain(oldest_open);
+            Ok(buffer.lease.advance_decoding(needed.min(), confirmed)?)
+        })
     }
 }
 

@@ -1,35 +1,22 @@
 //! A subscription: where each table's copy ends, and so where its stream begins.
 
-use std::collections::BTreeMap;
+use std::sync::Arc;
 
-use super::{
-    LogicalError, Publication, PublicationReader, Record, ReorderBuffer, TableId, Transaction,
-};
+use super::copies::{Copied, Copies};
+use super::tables::Tables;
+use super::{LogicalError, Publication, Record, ReorderBuffer, TableId, Transaction};
 use crate::lsn::Lsn;
 use crate::replslot::{Lease, SlotError};
-
-/// The first byte of what is stored in the slot's file. docs/formats.md gives the rest.
-const FORMAT: u8 = 1;
-
-#[derive(Clone, Copy, Debug)]
-struct Copied {
-    /// Where the table was added. If it is removed and added again, it needs a new copy.
-    since: Lsn,
-    /// The copy has the commits up to here.
-    at: Lsn,
-}
-
-type Copies = BTreeMap<TableId, Copied>;
 
 /// Decodes for one subscription: a [`ReorderBuffer`] that gives a table's changes only if they are
 /// published and are not in its copy.
 ///
-/// Its state is in the slot's own file, so state, slot and position change together or not at all.
+/// Its state is stored with its slot. After a failure to decode or to store, it refuses everything:
+/// open it again from the slot, which loses nothing.
 #[derive(Debug)]
 pub struct Subscriber {
     buffer: ReorderBuffer,
-    publication: PublicationReader,
-    copies: Copies,
+    tables: Tables,
 }
 
 impl Subscriber {
@@ -58,37 +45,32 @@ impl Subscriber {
         let start = copied_at.unwrap_or(slot.confirmed());
         lease.check_resume(start)?;
         // For a table added later, some transaction may have rows in neither copy nor stream.
-        let tables = publication.reader(slot.restart())?.tables_at(slot.restart());
-        let copies = tables
-            .into_iter()
-            .filter_map(|(table, since)| Some((table, Copied { since, at: copied_at? })));
-        Ok(lease.attach(encode(&copies.collect()), start)?)
+        let reader = publication.reader(slot.restart())?;
+        let copies = reader.tables().into_iter().filter_map(|table| {
+            let since = reader.added_at(table, slot.restart())?;
+            Some((table, Copied { since, at: copied_at?, until: None }))
+        });
+        Ok(Copies::create(lease, &copies.collect(), start)?)
     }
 
     /// Resumes the slot's subscription, as [`ReorderBuffer::open`] does.
     ///
     /// # Errors
     ///
-    /// [`LogicalError::NotSubscribed`] if it has none yet, and otherwise as for that function.
+    /// [`LogicalError::NotSubscribed`] if it has none yet. [`LogicalError::PublicationDiffers`] if
+    /// the publication is not the one that it saw before; where that is not known yet, a later call
+    /// says so before any row is skipped. Otherwise as for that function.
     pub fn open(
         lease: Lease,
         publication: &Publication,
         from: Lsn,
         memory_budget: usize,
     ) -> Result<Self, LogicalError> {
-        let stored = lease.attachment()?;
-        let copies = match stored.split_first().ok_or(LogicalError::NotSubscribed)? {
-            (&FORMAT, entries) => decode(entries),
-            (&version, _) => {
-                return Err(SlotError::UnknownVersion {
-                    path: lease.path(),
-                    version: version.into(),
-                }
-                .into());
-            }
-        };
+        if lease.attachment()?.is_empty() {
+            return Err(LogicalError::NotSubscribed);
+        }
         let buffer = ReorderBuffer::open(lease, from, memory_budget)?;
-        Ok(Self { publication: publication.reader(buffer.position())?, buffer, copies })
+        Ok(Self { tables: Tables::open(Arc::clone(&buffer.lease), publication)?, buffer })
     }
 
     /// As [`ReorderBuffer::position`].
@@ -100,47 +82,57 @@ impl Subscriber {
     ///
     /// # Errors
     ///
-    /// As for that method.
+    /// As for that method, or if the publication [differs](LogicalError::PublicationDiffers).
     pub fn push(
         &mut self,
         lsn: Lsn,
         record: Record<'_>,
     ) -> Result<Option<Transaction<'_>>, LogicalError> {
+        if !matches!(record, Record::Change { .. }) {
+            self.buffer.attempt(|buffer| self.tables.catch_up(lsn.max(buffer.position())))?;
+        }
         let Some(mut transaction) = self.buffer.push(lsn, record)? else { return Ok(None) };
-        let (publication, copies) = (&mut self.publication, &self.copies);
-        // A table with no copy yet is skipped too: its copy will be taken after this commit.
-        transaction.filter = Some(Box::new(move |change| {
-            let since = publication.lookup(change.table, change.lsn)?.since;
-            Ok(copies
-                .get(&change.table)
-                .is_some_and(|copy| Some(copy.since) == since && copy.at < lsn))
-        }));
+        let tables = &mut self.tables;
+        transaction.filter = Some(Box::new(move |change| tables.streams(change, lsn)));
         Ok(Some(transaction))
     }
 
-    /// As [`ReorderBuffer::acknowledge`].
+    /// As [`ReorderBuffer::acknowledge`]. The slot goes no further than the publication is
+    /// [known](Publication::advance).
     ///
     /// # Errors
     ///
     /// As for that method.
     pub fn acknowledge(&mut self, lsn: Lsn) -> Result<(), LogicalError> {
-        self.buffer.acknowledge(lsn)?;
-        self.publication.forget_before(self.buffer.lease.info()?.restart());
+        let known = self.buffer.attempt(|buffer| self.tables.catch_up(buffer.position()))?;
+        self.buffer.acknowledge(lsn.min(known))?;
+        self.tables.forget_before(self.buffer.lease.info()?.restart());
         Ok(())
     }
 
-    fn ready(&self) -> impl Iterator<Item = (TableId, Lsn)> {
-        // Transactions that were open when a table was added have rows that are not published.
-        // Only a copy taken after they end will have those.
-        let settled = self.buffer.oldest_open();
-        self.publication.tables_at(self.position()).into_iter().filter(move |&(table, since)| {
-            since <= settled && self.copies.get(&table).is_none_or(|copy| copy.since < since)
-        })
+    /// The published tables that the consumer lacks, and that can be copied now. Their changes are
+    /// not streamed, so ask after a restart too.
+    ///
+    /// Transactions that were open when a table was added have rows that are not published. Only a
+    /// copy taken after they end will have those, so until then the table is not listed.
+    pub fn tables_to_copy(&self) -> Vec<TableId> {
+        self.tables.to_copy(self.position(), self.buffer.oldest_open())
     }
 
-    /// The published tables that the consumer lacks, and that can be copied now.
-    pub fn tables_to_copy(&self) -> Vec<TableId> {
-        self.ready().map(|(table, _)| table).collect()
+    /// Forgets this subscriber's copy of `table`, durably, as when the consumer's is damaged. The
+    /// table is not streamed until it has been [copied](Self::tables_to_copy) again. Other
+    /// subscribers of the publication are not affected.
+    ///
+    /// # Errors
+    ///
+    /// If that cannot be recorded.
+    pub fn copy_again(&mut self, table: TableId) -> Result<(), LogicalError> {
+        self.set_copy(table, None)
+    }
+
+    fn set_copy(&mut self, table: TableId, copy: Option<Copied>) -> Result<(), LogicalError> {
+        // A write that failed may still have landed, so nothing may go on from what is in memory.
+        self.buffer.attempt(|buffer| self.tables.set_copy(table, copy, buffer.position()))
     }
 
     /// Begins a table's copy, from a snapshot with exactly the commits up to `snapshot`. The
@@ -156,13 +148,19 @@ impl Subscriber {
         table: TableId,
         snapshot: Lsn,
     ) -> Result<TableCopy<'_>, LogicalError> {
-        let ready = self.ready().find(|&(ready, _)| ready == table);
-        let (_, since) = ready.ok_or(LogicalError::NotReadyToCopy(table))?;
+        self.buffer.attempt(|buffer| self.tables.catch_up(buffer.position()))?;
+        let since = self.tables.lacks(table, self.position());
+        let since = since.filter(|&since| since <= self.buffer.oldest_open());
+        let since = since.ok_or(LogicalError::NotReadyToCopy(table))?;
         let oldest = self.buffer.horizon();
         if snapshot < oldest {
             return Err(SlotError::Gap { wanted: snapshot, oldest }.into());
         }
-        Ok(TableCopy { subscriber: self, table, copied: Copied { since, at: snapshot } })
+        Ok(TableCopy {
+            subscriber: self,
+            table,
+            copied: Copied { since, at: snapshot, until: None },
+        })
     }
 }
 
@@ -180,25 +178,9 @@ impl TableCopy<'_> {
     ///
     /// # Errors
     ///
-    /// If that cannot be recorded. The table is then still to be copied.
+    /// If that cannot be recorded. Once it is opened again, the subscriber says whether the table is
+    /// still to be copied.
     pub fn finish(self) -> Result<(), LogicalError> {
-        let mut copies = self.subscriber.copies.clone();
-        copies.insert(self.table, self.copied);
-        self.subscriber.buffer.lease.attach(encode(&copies), Lsn::ZERO)?;
-        self.subscriber.copies = copies;
-        Ok(())
+        self.subscriber.set_copy(self.table, Some(self.copied))
     }
-}
-
-fn encode(copies: &Copies) -> Vec<u8> {
-    let words = copies.iter().flat_map(|(table, copy)| [table.0, copy.since.get(), copy.at.get()]);
-    [FORMAT].into_iter().chain(words.flat_map(u64::to_be_bytes)).collect()
-}
-
-fn decode(entries: &[u8]) -> Copies {
-    let entry = |bytes: &[u8]| {
-        let word = |n: usize| u64::from_be_bytes(std::array::from_fn(|byte| bytes[8 * n + byte]));
-        (TableId(word(0)), Copied { since: word(1).into(), at: word(2).into() })
-    };
-    entries.chunks_exact(24).map(entry).collect()
 }

@@ -1,8 +1,8 @@
 //! A committed transaction on its way out.
 
-use std::collections::BTreeSet;
 use std::fmt;
 
+use super::aborted::Aborted;
 use super::log::Reader;
 use super::{LogicalError, TableId, Xid};
 use crate::lsn::Lsn;
@@ -42,9 +42,10 @@ pub struct Transaction<'a> {
     pub(super) xid: Xid,
     pub(super) commit: Lsn,
     pub(super) reader: Reader,
-    pub(super) aborted: BTreeSet<Xid>,
+    pub(super) aborted: Aborted,
     pub(super) filter: Option<Filter<'a>>,
-    /// The buffer's.
+    /// The reorder buffer's own flag. A failed read sets it, so that the buffer refuses to go on
+    /// past lost changes.
     pub(super) failed: &'a mut bool,
 }
 
@@ -63,8 +64,8 @@ impl Transaction<'_> {
     ///
     /// # Errors
     ///
-    /// If a spill file is damaged or cannot be read, or the publication is not known at a change.
-    /// The consumer must then roll back what it has of this transaction.
+    /// If a spill file is damaged or cannot be read, or the publication is not known at a change or
+    /// [differs](LogicalError::PublicationDiffers). The consumer must then roll back what it has of this transaction.
     #[inline]
     pub fn next_change(&mut self) -> Result<Option<Change<'_>>, LogicalError> {
         if std::mem::replace(self.failed, true) {
@@ -72,7 +73,7 @@ impl Transaction<'_> {
         }
         while self.reader.advance()? {
             let change = self.reader.current();
-            if !self.aborted.contains(&change.xid)
+            if !self.aborted.contains(change.xid)?
                 && self.filter.as_mut().map_or(Ok(true), |wants| wants(&change))?
             {
                 *self.failed = false;

@@ -9,9 +9,17 @@ use crate::standby::Kind;
 use crate::stored::{self, Unsealed};
 
 const MAGIC: &[u8; 8] = b"SYNCSLOT";
-const VERSION: u32 = 1;
-/// Room for a subscription to over two million tables. A stray huge file is not read whole.
+const VERSION: u32 = 2;
+/// A stray huge file is not read whole. Version 1 of a subscription was in the slot's own file.
 const MOST_BYTES: u64 = 64 << 20;
+
+/// The extension of a subscription's journal.
+pub(super) const JOURNAL: &str = "tables";
+/// Room for a subscription to over three million tables.
+pub(super) const MOST_JOURNAL_BYTES: u64 = 256 << 20;
+
+const LOST: u8 = 1;
+const RESTARTS_AT_CHANGE: u8 = 2;
 
 #[derive(Debug)]
 pub(super) struct Directory {
@@ -67,14 +75,22 @@ impl Directory {
         Ok(entries.map_err(SlotError::io(&self.path))?.iter().filter_map(name).collect())
     }
 
-    /// Replaces a slot's file. Whatever happens, it is whole, and either the old or the new.
     pub(super) fn write(&self, name: &str, record: &Record) -> Result<(), SlotError> {
-        let (temporary, path) = (self.file(name, "tmp"), self.file(name, "state"));
-        let bytes = encode(name, record);
-        let replaced = if bytes.len() as u64 > MOST_BYTES {
+        self.replace(name, "state", &encode(name, record))
+    }
+
+    /// Whatever happens, the file is whole, and either the old or the new.
+    pub(super) fn replace(
+        &self,
+        name: &str,
+        extension: &str,
+        bytes: &[u8],
+    ) -> Result<(), SlotError> {
+        let (temporary, path) = (self.file(name, "tmp"), self.file(name, extension));
+        let replaced = if bytes.len() as u64 >= MOST_JOURNAL_BYTES {
             Err(ErrorKind::FileTooLarge.into())
         } else {
-            stored::replace(&path, &temporary, &bytes)
+            stored::replace(&path, &temporary, bytes)
         };
         replaced.map_err(SlotError::io(&temporary))?;
         sync_directory(&self.path)
@@ -82,9 +98,12 @@ impl Directory {
 
     pub(super) fn remove(&self, name: &str) -> Result<(), SlotError> {
         self.clear_spill(name)?;
-        let path = self.file(name, "state");
-        or_absent(fs::remove_file(&path)).map_err(SlotError::io(&path))?;
-        sync_directory(&self.path)
+        // The journal goes last: without its slot it means nothing, but a slot needs its journal.
+        ["state", JOURNAL].into_iter().try_for_each(|extension| {
+            let path = self.file(name, extension);
+            or_absent(fs::remove_file(&path)).map_err(SlotError::io(&path))?;
+            sync_directory(&self.path)
+        })
     }
 
     pub(super) fn clear_spill(&self, name: &str) -> Result<(), SlotError> {
@@ -102,9 +121,10 @@ fn sync_directory(path: &Path) -> Result<(), SlotError> {
 }
 
 fn encode(name: &str, record: &Record) -> Vec<u8> {
-    let Record { kind, lost, restart, confirmed, attachment } = record;
+    let Record { kind, lost, restart, restarts_at_change, confirmed, attachment } = record;
+    let flags = (u8::from(*lost) * LOST) | (u8::from(*restarts_at_change) * RESTARTS_AT_CHANGE);
     let body = [
-        &[u8::from(*kind == Kind::Logical), u8::from(*lost), name.len() as u8][..],
+        &[u8::from(*kind == Kind::Logical), flags, name.len() as u8][..],
         &restart.get().to_be_bytes(),
         &confirmed.get().to_be_bytes(),
         name.as_bytes(),
@@ -117,7 +137,8 @@ fn encode(name: &str, record: &Record) -> Vec<u8> {
 fn decode(path: &Path, name: &str, bytes: &[u8]) -> Result<Record, SlotError> {
     let damaged = || SlotError::Damaged(path.to_owned());
     match stored::unseal(MAGIC, bytes).ok_or_else(damaged)? {
-        Unsealed { version: VERSION, body } => decode_body(name, body).ok_or_else(damaged),
+        // Version 1 had the first flag alone.
+        Unsealed { version: 1..=VERSION, body } => decode_body(name, body).ok_or_else(damaged),
         Unsealed { version, .. } => {
             Err(SlotError::UnknownVersion { path: path.to_owned(), version })
         }
@@ -125,13 +146,14 @@ fn decode(path: &Path, name: &str, bytes: &[u8]) -> Result<Record, SlotError> {
 }
 
 fn decode_body(name: &str, body: &[u8]) -> Option<Record> {
-    let (&[kind, lost, name_bytes], rest) = body.split_first_chunk()?;
+    let (&[kind, flags, name_bytes], rest) = body.split_first_chunk()?;
     let (restart, rest) = rest.split_first_chunk()?;
     let (confirmed, rest) = rest.split_first_chunk()?;
     let (stored_name, attachment) = rest.split_at_checked(name_bytes.into())?;
     (stored_name == name.as_bytes()).then_some(Record {
         kind: *[Kind::Physical, Kind::Logical].get(usize::from(kind))?,
-        lost: lost != 0,
+        lost: flags & LOST != 0,
+        restarts_at_change: flags & RESTARTS_AT_CHANGE != 0,
         restart: u64::from_be_bytes(*restart).into(),
         confirmed: u64::from_be_bytes(*confirmed).into(),
         attachment: attachment.into(),

@@ -19,13 +19,13 @@ pub struct Lease {
 }
 
 impl Lease {
-    fn slot<'a>(&self, table: &'a mut Table) -> Result<&'a mut Slot, SlotError> {
+    pub(super) fn slot<'a>(&self, table: &'a mut Table) -> Result<&'a mut Slot, SlotError> {
         let slot = table.slots.get_mut(&self.name);
         slot.filter(|slot| slot.holder.as_ref().is_some_and(|held| held.0 == self.generation))
             .ok_or_else(|| SlotError::Displaced(self.name.clone()))
     }
 
-    fn live_slot<'a>(&self, table: &'a mut Table) -> Result<&'a mut Slot, SlotError> {
+    pub(super) fn live_slot<'a>(&self, table: &'a mut Table) -> Result<&'a mut Slot, SlotError> {
         let slot = Some(self.slot(table)?).filter(|slot| !slot.record.lost);
         slot.ok_or_else(|| SlotError::Lost(self.name.clone()))
     }
@@ -63,9 +63,7 @@ impl Lease {
     /// If the slot is lost or has been taken over.
     pub fn advance(&self, restart: Lsn, confirmed: Lsn) -> Result<(), SlotError> {
         let mut table = self.store.0.table.lock();
-        let record = &mut self.live_slot(&mut table)?.record;
-        record.confirmed = record.confirmed.max(confirmed);
-        record.restart = record.restart.max(restart.min(record.confirmed));
+        self.live_slot(&mut table)?.record.advance(restart, confirmed);
         Ok(())
     }
 
@@ -92,54 +90,6 @@ impl Lease {
         disk.remove(&self.name)?;
         self.store.0.table.lock().slots.remove(&self.name);
         Ok(())
-    }
-}
-
-/// What logical decoding keeps in the slot.
-#[cfg(feature = "logical")]
-impl Lease {
-    /// Clears all that earlier holders spilled, and gives a directory that none of them can name.
-    pub(crate) fn fresh_spill_directory(&self) -> Result<std::path::PathBuf, SlotError> {
-        let disk = self.store.0.disk.lock();
-        self.slot(&mut self.store.0.table.lock())?;
-        disk.clear_spill(&self.name)?;
-        let path = disk.file(&self.name, "spill").join(self.generation.to_string());
-        std::fs::create_dir_all(&path).map_err(SlotError::io(&path))?;
-        Ok(path)
-    }
-
-    pub(crate) fn path(&self) -> std::path::PathBuf {
-        self.store.0.disk.lock().file(&self.name, "state")
-    }
-
-    pub(crate) fn clear_spill(&self) -> Result<(), SlotError> {
-        let disk = self.store.0.disk.lock();
-        self.slot(&mut self.store.0.table.lock())?;
-        disk.clear_spill(&self.name)
-    }
-
-    pub(crate) fn attachment(&self) -> Result<std::sync::Arc<[u8]>, SlotError> {
-        Ok(self.slot(&mut self.store.0.table.lock())?.record.attachment.clone())
-    }
-
-    /// Replaces the attachment and raises the confirmed position: both or neither, durably.
-    pub(crate) fn attach(&self, attachment: Vec<u8>, confirmed: Lsn) -> Result<(), SlotError> {
-        let attachment = std::sync::Arc::<[u8]>::from(attachment);
-        let change = |record: &mut super::Record| {
-            (record.attachment, record.confirmed) =
-                (attachment.clone(), record.confirmed.max(confirmed));
-        };
-        let disk = self.store.0.disk.lock();
-        let mut table = self.store.0.table.lock();
-        let slot = self.live_slot(&mut table)?;
-        if !slot.temporary {
-            let mut record = slot.record.clone();
-            drop(table);
-            change(&mut record);
-            self.store.0.write(&disk, &self.name, record)?;
-            table = self.store.0.table.lock();
-        }
-        self.slot(&mut table).map(|slot| change(&mut slot.record))
     }
 }
 

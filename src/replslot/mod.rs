@@ -17,6 +17,8 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
+#[cfg(feature = "logical")]
+mod decoding;
 mod disk;
 mod error;
 mod lease;
@@ -36,9 +38,21 @@ struct Record {
     kind: Kind,
     lost: bool,
     restart: Lsn,
+    /// Whether a change that decoding still needs starts exactly at `restart`.
+    restarts_at_change: bool,
     confirmed: Lsn,
-    /// A subscription's state, so that it and the positions are replaced in one step.
+    /// Says that it has a subscription. That and the positions are replaced in one step.
     attachment: Arc<[u8]>,
+}
+
+impl Record {
+    fn advance(&mut self, restart: Lsn, confirmed: Lsn) {
+        self.confirmed = self.confirmed.max(confirmed);
+        let restart = restart.min(self.confirmed);
+        if restart > self.restart {
+            (self.restart, self.restarts_at_change) = (restart, false);
+        }
+    }
 }
 
 /// All that a slot is [created](SlotStore::create) with.
@@ -64,7 +78,9 @@ impl NewSlot {
     }
 
     fn new(name: String, kind: Kind, restart: Lsn, confirmed: Lsn) -> Self {
-        let record = Record { kind, lost: false, restart, confirmed, attachment: Arc::new([]) };
+        let attachment = Arc::from([]);
+        let record =
+            Record { kind, lost: false, restart, restarts_at_change: false, confirmed, attachment };
         Self { name, temporary: false, record }
     }
 

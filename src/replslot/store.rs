@@ -40,11 +40,21 @@ pub(super) struct Slot {
     pub(super) temporary: bool,
     /// The lease's generation, and its holder's name.
     pub(super) holder: Option<(u64, String)>,
+    /// The journal of its subscription, if it is temporary.
+    #[cfg(feature = "logical")]
+    pub(super) journal: Vec<u8>,
 }
 
 impl Slot {
     fn new(record: Record, temporary: bool) -> Self {
-        Self { synced: record.clone(), record, temporary, holder: None }
+        Self {
+            synced: record.clone(),
+            record,
+            temporary,
+            holder: None,
+            #[cfg(feature = "logical")]
+            journal: Vec::new(),
+        }
     }
 
     /// The oldest WAL that it could need after a crash, unless it is lost.

@@ -1,0 +1,142 @@
+//! What logical decoding keeps with a slot: its spill files, and its subscription.
+
+use std::fs::File;
+use std::io::{ErrorKind, Read, Seek, SeekFrom, Write};
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use super::disk::{Directory, JOURNAL, MOST_JOURNAL_BYTES};
+use super::{Lease, Record, SlotError};
+use crate::lsn::Lsn;
+
+impl Lease {
+    /// Clears all that earlier holders spilled, and gives a directory that none of them can name.
+    pub(crate) fn fresh_spill_directory(&self) -> Result<PathBuf, SlotError> {
+        let disk = self.store.0.disk.lock();
+        self.slot(&mut self.store.0.table.lock())?;
+        disk.clear_spill(&self.name)?;
+        let path = disk.file(&self.name, "spill").join(self.generation.to_string());
+        std::fs::create_dir_all(&path).map_err(SlotError::io(&path))?;
+        Ok(path)
+    }
+
+    pub(crate) fn path(&self) -> PathBuf {
+        self.store.0.disk.lock().file(&self.name, "state")
+    }
+
+    pub(crate) fn clear_spill(&self) -> Result<(), SlotError> {
+        let disk = self.store.0.disk.lock();
+        self.slot(&mut self.store.0.table.lock())?;
+        disk.clear_spill(&self.name)
+    }
+
+    pub(crate) fn attachment(&self) -> Result<Arc<[u8]>, SlotError> {
+        Ok(self.slot(&mut self.store.0.table.lock())?.record.attachment.clone())
+    }
+
+    /// Replaces the attachment and raises the confirmed position: both or neither, durably.
+    pub(crate) fn attach(&self, attachment: Vec<u8>, confirmed: Lsn) -> Result<(), SlotError> {
+        let attachment = Arc::<[u8]>::from(attachment);
+        let change = |record: &mut Record| {
+            (record.attachment, record.confirmed) =
+                (attachment.clone(), record.confirmed.max(confirmed));
+        };
+        let disk = self.store.0.disk.lock();
+        let mut table = self.store.0.table.lock();
+        let slot = self.live_slot(&mut table)?;
+        if !slot.temporary {
+            let mut record = slot.record.clone();
+            drop(table);
+            change(&mut record);
+            self.store.0.write(&disk, &self.name, record)?;
+            table = self.store.0.table.lock();
+        }
+        self.slot(&mut table).map(|slot| change(&mut slot.record))
+    }
+
+    /// Moves the slot up to `confirmed`, but not past the `oldest_change` that is still needed.
+    pub(crate) fn advance_decoding(
+        &self,
+        oldest_change: Option<Lsn>,
+        confirmed: Lsn,
+    ) -> Result<(), SlotError> {
+        let mut table = self.store.0.table.lock();
+        let record = &mut self.live_slot(&mut table)?.record;
+        record.advance(oldest_change.unwrap_or(confirmed), confirmed);
+        record.restarts_at_change |= oldest_change == Some(record.restart);
+        Ok(())
+    }
+
+    pub(crate) fn restarts_at_change(&self) -> Result<bool, SlotError> {
+        Ok(self.slot(&mut self.store.0.table.lock())?.record.restarts_at_change)
+    }
+
+    pub(crate) fn journal_path(&self) -> PathBuf {
+        self.store.0.disk.lock().file(&self.name, JOURNAL)
+    }
+
+    pub(crate) fn read_journal(&self) -> Result<Vec<u8>, SlotError> {
+        self.with_journal(|memory| memory.clone(), |disk| disk.read_journal(&self.name))
+    }
+
+    pub(crate) fn replace_journal(&self, bytes: &[u8]) -> Result<(), SlotError> {
+        self.with_journal(
+            |memory| *memory = bytes.into(),
+            |disk| disk.replace(&self.name, JOURNAL, bytes),
+        )
+    }
+
+    /// Writes at `end`, over whatever a crash has left there, durably.
+    pub(crate) fn append_journal(&self, end: usize, bytes: &[u8]) -> Result<(), SlotError> {
+        self.with_journal(
+            |memory| memory.extend(bytes),
+            |disk| disk.append_journal(&self.name, end, bytes),
+        )
+    }
+
+    /// A temporary slot has its journal in memory. Any other has it in a file.
+    fn with_journal<T>(
+        &self,
+        in_memory: impl FnOnce(&mut Vec<u8>) -> T,
+        on_disk: impl FnOnce(&Directory) -> Result<T, SlotError>,
+    ) -> Result<T, SlotError> {
+        let disk = self.store.0.disk.lock();
+        let mut table = self.store.0.table.lock();
+        let slot = self.live_slot(&mut table)?;
+        if slot.temporary {
+            return Ok(in_memory(&mut slot.journal));
+        }
+        drop(table);
+        on_disk(&disk)
+    }
+}
+
+impl Directory {
+    fn read_journal(&self, name: &str) -> Result<Vec<u8>, SlotError> {
+        let (path, mut bytes) = (self.file(name, JOURNAL), Vec::new());
+        let mut read = || {
+            let file = File::options().read(true).write(true).open(&path)?;
+            // A predecessor may have died between a write and its sync. What we read must stay.
+            file.sync_data()?;
+            file.take(MOST_JOURNAL_BYTES).read_to_end(&mut bytes)
+        };
+        match read().map_err(SlotError::io(&path))? as u64 {
+            MOST_JOURNAL_BYTES => Err(SlotError::Damaged(path)),
+            _ => Ok(bytes),
+        }
+    }
+
+    fn append_journal(&self, name: &str, end: usize, bytes: &[u8]) -> Result<(), SlotError> {
+        let path = self.file(name, JOURNAL);
+        let append = || {
+            if (end + bytes.len()) as u64 >= MOST_JOURNAL_BYTES {
+                return Err(ErrorKind::FileTooLarge.into());
+            }
+            let mut file = File::options().write(true).open(&path)?;
+            file.seek(SeekFrom::Start(end as u64))?;
+            file.write_all(bytes)?;
+            file.sync_data()
+        };
+        append().map_err(SlotError::io(&path))
+    }
+}

@@ -1,0 +1,148 @@
+//! Mistakes that a host can make after a restart. Each must give the rows, or an error.
+
+use super::*;
+
+const ADD: bool = true;
+const REMOVE: bool = false;
+
+/// A publication with these turns of the table, and known everywhere.
+fn replayed(turns: &[(bool, u64)]) -> Publication {
+    let publication = Publication::new();
+    replay(&publication, turns);
+    publication
+}
+
+fn replay(publication: &Publication, turns: &[(bool, u64)]) {
+    for &(turn, lsn) in turns {
+        let set = if turn == ADD { Publication::add_table } else { Publication::remove_table };
+        set(publication, T, Lsn::new(lsn)).unwrap();
+    }
+    publication.advance(Lsn::MAX);
+}
+
+/// Subscribes, and copies the table at 10.
+fn first_run(directory: &Path, publication: &Publication) -> (SlotStore, Subscriber) {
+    let (store, lease) = slot(directory);
+    Subscriber::create(&lease, publication, None).unwrap();
+    let mut subscriber = Subscriber::open(lease, publication, Lsn::ZERO, 0).unwrap();
+    push(&mut subscriber, &[(10, Record::Silence)]);
+    subscriber.begin_copy(T, Lsn::new(10)).unwrap().finish().unwrap();
+    (store, subscriber)
+}
+
+fn settle(store: SlotStore, mut subscriber: Subscriber, lsn: u64) {
+    push(&mut subscriber, &[(lsn, Record::Silence)]);
+    subscriber.acknowledge(Lsn::new(lsn)).unwrap();
+    store.sync().unwrap();
+}
+
+/// What becomes of a row at 100 after a restart. The host replays `turns` before or after opening.
+fn second_run(directory: &Path, from: u64, turns: &[(bool, u64)]) -> [String; 2] {
+    [true, false].map(|replays_first| {
+        let run = || {
+            let publication = if replays_first { replayed(turns) } else { Publication::new() };
+            let mut subscriber = Subscriber::open(slot(directory).1, &publication, from.into(), 0)?;
+            if !replays_first {
+                replay(&publication, turns);
+            }
+            read(subscriber.push(Lsn::new(100), change(9))?)?;
+            let rows = read(subscriber.push(Lsn::new(101), commit(9))?)?;
+            Ok(format!("rows {rows:?}, {} to copy", subscriber.tables_to_copy().len()))
+        };
+        run().unwrap_or_else(|error: LogicalError| error.to_string())
+    })
+}
+
+#[track_caller]
+fn assert_differs_at(outcomes: [String; 2], lsn: u64) {
+    let start = format!(
+        "the publication differs from what the subscription saw of table 1 at {}",
+        Lsn::new(lsn)
+    );
+    assert!(outcomes.iter().all(|outcome| outcome.starts_with(&start)), "{outcomes:?}");
+}
+
+#[test]
+fn an_addition_that_is_replayed_elsewhere_or_not_at_all_is_an_error() {
+    let (directory, _guard) = child::scratch();
+    let (store, subscriber) = first_run(directory.path(), &replayed(&[(ADD, 10)]));
+    settle(store, subscriber, 50);
+    for turns in [&[(ADD, 0)][..], &[(ADD, 50)], &[(ADD, 200)], &[], &[(ADD, 0), (ADD, 10)]] {
+        assert_differs_at(second_run(directory.path(), 50, turns), 10);
+    }
+    assert_eq!(second_run(directory.path(), 50, &[(ADD, 10)]), ["rows [100], 0 to copy"; 2]);
+}
+
+#[test]
+fn a_removal_that_the_subscription_never_saw_is_an_error() {
+    let (directory, _guard) = child::scratch();
+    let (store, subscriber) = first_run(directory.path(), &replayed(&[(ADD, 10), (REMOVE, 150)]));
+    settle(store, subscriber, 50);
+    for removed in [10, 20, 49] {
+        assert_differs_at(
+            second_run(directory.path(), 50, &[(ADD, 10), (REMOVE, removed)]),
+            removed,
+        );
+    }
+    let truth = [(ADD, 10), (REMOVE, 150)];
+    assert_eq!(second_run(directory.path(), 50, &truth), ["rows [100], 0 to copy"; 2]);
+}
+
+/// The consumer has gone past a row that was not published, and the slot was not synced since.
+#[test]
+fn a_forgotten_removal_is_an_error() {
+    let (directory, _guard) = child::scratch();
+    let truth = [(ADD, 10), (REMOVE, 20), (ADD, 30)];
+    let (store, mut subscriber) = first_run(directory.path(), &replayed(&truth));
+    assert_eq!(push(&mut subscriber, &[(22, change(1)), (25, commit(1))]), [0; 0]);
+    drop((subscriber, store));
+    for turns in [&[(ADD, 10)][..], &[(ADD, 10), (REMOVE, 28), (ADD, 30)]] {
+        assert_differs_at(second_run(directory.path(), 25, turns), 20);
+    }
+    assert_eq!(second_run(directory.path(), 25, &truth), ["rows [], 1 to copy"; 2]);
+}
+
+#[test]
+fn a_table_that_was_removed_before_the_slots_position_may_be_left_out_or_is_copied_again() {
+    let (directory, _guard) = child::scratch();
+    let (store, subscriber) = first_run(directory.path(), &replayed(&[(ADD, 10), (REMOVE, 20)]));
+    settle(store, subscriber, 50);
+    assert_eq!(second_run(directory.path(), 50, &[]), ["rows [], 0 to copy"; 2]);
+    for added in [0, 10, 30] {
+        assert_eq!(second_run(directory.path(), 50, &[(ADD, added)]), ["rows [], 1 to copy"; 2]);
+    }
+}
+
+#[test]
+fn the_slot_waits_for_the_publication_so_that_a_late_removal_is_no_error() {
+    let (directory, _guard) = child::scratch();
+    let publication = Publication::new();
+    publication.add_table(T, Lsn::new(10)).unwrap();
+    let (store, subscriber) = first_run(directory.path(), &publication);
+    settle(store, subscriber, 50);
+    publication.remove_table(T, Lsn::new(20)).unwrap();
+    publication.advance(Lsn::MAX);
+    let (store, lease) = slot(&directory);
+    publication.trim(store.trim(Lsn::MAX));
+    Subscriber::open(lease, &publication, Lsn::new(50), 0).unwrap();
+}
+
+#[test]
+fn feeding_the_wal_from_the_consumers_position_is_an_error() {
+    let (directory, _guard) = child::scratch();
+    let wal = [Record::Silence, change(1), change(2), commit(2), change(1), commit(1)];
+    let (store, lease) = slot(&directory);
+    let mut buffer = ReorderBuffer::open(lease, Lsn::ZERO, 0).unwrap();
+    feed(&mut buffer, &wal[..4]).unwrap();
+    buffer.acknowledge(Lsn::new(4)).unwrap();
+    store.sync().unwrap();
+    drop((buffer, store));
+
+    let reopen = || ReorderBuffer::open(slot(&directory).1, Lsn::new(4), 0).unwrap();
+    let mut buffer = reopen();
+    buffer.acknowledge(Lsn::new(4)).unwrap();
+    let error = buffer.push(Lsn::new(5), change(1)).unwrap_err().to_string();
+    assert!(error.starts_with("the change at 0/2 was left out"), "{error}");
+    drop(buffer);
+    assert_eq!(feed(&mut reopen(), &wal).unwrap(), [2, 5]);
+}
