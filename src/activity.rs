@@ -33,7 +33,9 @@ impl Feedback {
         self.catalog_xmin.map(u64::from)
     }
 
-    pub(crate) fn oldest(self, other: Self) -> Self {
+    /// The older of each id, which is what two standbys need together.
+    #[must_use]
+    pub fn oldest(self, other: Self) -> Self {
         let older = |a: Option<NonZeroU64>, b| a.into_iter().chain(b).min();
         Self {
             xmin: older(self.xmin, other.xmin),

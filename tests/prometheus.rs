@@ -77,6 +77,7 @@ fn a_standby_keeps_its_series_and_reads_zero_while_it_is_absent() {
     drop((first, second));
     let absent = scrape(exporter, [rep.status()]);
     assert_eq!([of_standby(&absent, "listed"), of_standby(&absent, "other")], [[0.0; 9]; 2]);
+    assert_eq!([connected["absent_members"], absent["absent_members"]], [0.0, 1.0]);
     assert!(connected.keys().eq(overlapping.keys()) && connected.keys().eq(absent.keys()));
 }
 

@@ -8,7 +8,7 @@ use std::path::Path;
 
 use child::scratch;
 use syncrep::replslot::{Lease, NewSlot, SlotError, SlotStore};
-use syncrep::{Kind, Lsn};
+use syncrep::{Feedback, Kind, Lsn};
 
 fn open(directory: impl AsRef<Path>) -> SlotStore {
     SlotStore::open(directory, Lsn::ZERO).unwrap()
@@ -157,6 +157,42 @@ fn the_stored_sample_opens() {
     let sample = include_bytes!("data/formats/slot-v1/slot-sample.state");
     fs::write(directory.path().join("slot-sample.state"), sample).unwrap();
     assert_eq!(positions(&open(&directory)), [(0x1_0000_0010, 0x1_0000_0020)]);
+}
+
+#[test]
+fn the_sample_of_version_2_opens_with_its_feedback() {
+    let (directory, _guard) = scratch();
+    let sample = include_bytes!("data/formats/slot-v2/slot-sample.state");
+    fs::write(directory.path().join("slot-sample.state"), sample).unwrap();
+    let store = open(&directory);
+    assert_eq!(positions(&store), [(0x1_0000_0010, 0x1_0000_0010)]);
+    assert_eq!(store.list()[0].feedback(), Feedback::new(Some(1 << 32 | 700), Some(650)));
+}
+
+#[test]
+fn feedback_outlives_its_lease_and_a_restart_but_not_its_slot() {
+    let (directory, _guard) = scratch();
+    let store = open(&directory);
+    create(&store, "a", 10).set_feedback(Feedback::new(Some(700), None)).unwrap();
+    create(&store, "b", 500).set_feedback(Feedback::new(Some(900), Some(800))).unwrap();
+    store.sync().unwrap();
+    drop(store);
+    let store = open(&directory);
+    assert_eq!(store.oldest_feedback(), Feedback::new(Some(700), Some(800)));
+    store.set_cap(Some(100));
+    assert_eq!(store.trim(Lsn::new(500)).get(), 500);
+    assert_eq!(store.oldest_feedback(), Feedback::new(Some(900), Some(800)), "a is lost");
+}
+
+#[test]
+fn a_rewind_moves_only_the_physical_slots_beyond_the_fork() {
+    let (directory, _guard) = scratch();
+    let store = open(&directory);
+    drop((create(&store, "a", 10), create(&store, "b", 90)));
+    drop(store.create(NewSlot::logical("c", Lsn::new(90), Lsn::new(95)), "me").unwrap());
+    store.rewind(Lsn::new(50)).unwrap();
+    drop(store);
+    assert_eq!(positions(&open(&directory)), [(10, 10), (50, 50), (90, 95)]);
 }
 
 #[cfg(target_os = "linux")]

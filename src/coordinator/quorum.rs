@@ -18,7 +18,7 @@ use crate::policy::Policy;
 use crate::snapshot::SyncRepStandbyData;
 use crate::wait::{Mark, Subject, block_on};
 
-/// Whether a policy has the votes that it needs, however far behind they are.
+/// Whether enough standbys are voting to satisfy a policy. How far behind they are does not matter.
 ///
 /// A standby that hangs keeps its vote until its connection ends, as it does at a
 /// [sender's timeout](crate::sender::Config::timeout). On a log that began empty, one that has only

@@ -14,8 +14,8 @@ use crate::stored;
 const MAGIC: &[u8; 8] = b"SYNCTABL";
 /// The slot's own file has this as one byte, which says that there is a subscription.
 const VERSION: u8 = 2;
-/// The magic, the version and the count of entries.
-const HEADER_BYTES: usize = 20;
+/// The magic, the version, the count of entries and a flag.
+const HEADER_BYTES: usize = 21;
 const ENTRY_BYTES: usize = 33;
 const CHECKSUM_BYTES: usize = 4;
 /// A journal is rewritten once this many more entries were appended than it began with.
@@ -43,10 +43,17 @@ pub(super) type ByTable = BTreeMap<TableId, Copied>;
 #[derive(Debug)]
 pub(super) struct Copies {
     lease: Arc<Lease>,
+    journal: Journal,
+}
+
+#[derive(Debug)]
+struct Journal {
     by_table: ByTable,
-    /// The end of the journal's last whole entry.
-    journal_end: usize,
-    /// How many more entries may be appended before the journal is rewritten.
+    /// Whether every removal before the slot's confirmed position is on record.
+    is_complete: bool,
+    /// The end of its last whole entry.
+    end: usize,
+    /// How many more entries may be appended before it is rewritten.
     room: usize,
 }
 
@@ -54,22 +61,14 @@ impl Copies {
     /// Gives the slot a subscription, and raises its confirmed position. The journal comes first,
     /// and counts for nothing until the slot's own file says that it exists.
     pub(super) fn create(lease: &Lease, copies: &ByTable, confirmed: Lsn) -> Result<(), SlotError> {
-        lease.replace_journal(&encode_journal(copies))?;
+        lease.replace_journal(&encode_journal(copies, false))?;
         lease.attach(vec![VERSION], confirmed)
     }
 
-    /// A subscription of version 1 is migrated, keeping the copies for which `keep` is true.
-    pub(super) fn open(
-        lease: Arc<Lease>,
-        keep: impl Fn(TableId, &Copied) -> bool,
-    ) -> Result<Self, LogicalError> {
+    /// A subscription of version 1 is migrated.
+    pub(super) fn open(lease: Arc<Lease>) -> Result<Self, LogicalError> {
         match lease.attachment()?.split_first().ok_or(LogicalError::NotSubscribed)? {
-            (1, entries) => {
-                let confirmed = lease.info()?.confirmed();
-                let copies = decode_version_1(entries, confirmed);
-                let kept = copies.filter(|(table, copy)| keep(*table, copy));
-                Self::create(&lease, &kept.collect(), confirmed)?;
-            }
+            (1, entries) => Self::create(&lease, &decode_version_1(entries), Lsn::ZERO)?,
             (&VERSION, _) => {}
             (&version, _) => {
                 let (path, version) = (lease.path(), version.into());
@@ -77,41 +76,52 @@ impl Copies {
             }
         }
         let journal = decode_journal(&lease.read_journal()?);
-        let (by_table, journal_end, room) =
-            journal.ok_or_else(|| SlotError::Damaged(lease.journal_path()))?;
-        Ok(Self { lease, by_table, journal_end, room })
+        Ok(Self {
+            journal: journal.ok_or_else(|| SlotError::Damaged(lease.journal_path()))?,
+            lease,
+        })
     }
 
     pub(super) fn by_table(&self) -> &ByTable {
-        &self.by_table
+        &self.journal.by_table
+    }
+
+    /// Whether every removal before the slot's confirmed position is on record.
+    pub(super) fn is_complete(&self) -> bool {
+        self.journal.is_complete
+    }
+
+    pub(super) fn set_complete(&mut self, is_complete: bool) -> Result<(), SlotError> {
+        if is_complete == self.is_complete() { Ok(()) } else { self.rewrite(is_complete) }
     }
 
     /// Records a table's copy, or with `None` that it has none, durably.
     pub(super) fn set(&mut self, table: TableId, copy: Option<Copied>) -> Result<(), SlotError> {
-        if self.room == 0 {
-            self.rewrite()?;
+        if self.journal.room == 0 {
+            self.rewrite(self.is_complete())?;
         }
-        let mut entry = encode_entry(table, copy);
+        let (journal, mut entry) = (&mut self.journal, encode_entry(table, copy));
         entry.extend(crc32fast::hash(&entry).to_be_bytes());
-        self.lease.append_journal(self.journal_end, &entry)?;
-        (self.journal_end, self.room) = (self.journal_end + entry.len(), self.room - 1);
-        apply(&mut self.by_table, (table, copy));
+        self.lease.append_journal(journal.end, &entry)?;
+        (journal.end, journal.room) = (journal.end + entry.len(), journal.room - 1);
+        apply(&mut journal.by_table, (table, copy));
         Ok(())
     }
 
     /// Drops an [obsolete](Copied::is_obsolete) copy. The journal loses it when it is next rewritten.
     pub(super) fn discard(&mut self, table: TableId) {
-        self.by_table.remove(&table);
+        self.journal.by_table.remove(&table);
     }
 
-    fn rewrite(&mut self) -> Result<(), SlotError> {
+    fn rewrite(&mut self, is_complete: bool) -> Result<(), SlotError> {
         // A crash must not put the slot back to where it needs an obsolete copy.
         self.lease.sync()?;
-        let restart = self.lease.info()?.restart();
-        self.by_table.retain(|_, copy| !copy.is_obsolete(restart));
-        let journal = encode_journal(&self.by_table);
-        self.lease.replace_journal(&journal)?;
-        (self.journal_end, self.room) = (journal.len(), self.by_table.len() + SLACK);
+        let (journal, restart) = (&mut self.journal, self.lease.info()?.restart());
+        journal.by_table.retain(|_, copy| !copy.is_obsolete(restart));
+        let bytes = encode_journal(&journal.by_table, is_complete);
+        self.lease.replace_journal(&bytes)?;
+        journal.is_complete = is_complete;
+        (journal.end, journal.room) = (bytes.len(), journal.by_table.len() + SLACK);
         Ok(())
     }
 }
@@ -144,42 +154,44 @@ fn decode_entry(entry: &[u8]) -> Option<(TableId, Option<Copied>)> {
     }
 }
 
-fn encode_journal(copies: &ByTable) -> Vec<u8> {
+fn encode_journal(copies: &ByTable, is_complete: bool) -> Vec<u8> {
+    let header = (copies.len() as u64).to_be_bytes().into_iter().chain([u8::from(is_complete)]);
     let entries = copies.iter().flat_map(|(&table, &copy)| encode_entry(table, Some(copy)));
-    let body: Vec<_> = (copies.len() as u64).to_be_bytes().into_iter().chain(entries).collect();
-    stored::seal(MAGIC, VERSION.into(), &body)
+    stored::seal(MAGIC, VERSION.into(), &Vec::from_iter(header.chain(entries)))
 }
 
-/// The copies, the end of the last whole entry, and the room that is left. `None` if it is damaged.
-fn decode_journal(bytes: &[u8]) -> Option<(ByTable, usize, usize)> {
-    let [count] = big_endian_words(bytes.get(HEADER_BYTES - 8..HEADER_BYTES)?);
-    let count = usize::try_from(count).ok()?;
-    let mut end = count.checked_mul(ENTRY_BYTES)?.checked_add(HEADER_BYTES + CHECKSUM_BYTES)?;
-    let sealed =
-        stored::unseal(MAGIC, bytes.get(..end)?).filter(|it| it.version == VERSION.into())?;
-    let (mut copies, mut room) = (ByTable::new(), count + SLACK);
-    for entry in sealed.body[8..].chunks_exact(ENTRY_BYTES) {
-        apply(&mut copies, decode_entry(entry)?);
+/// Returns `None` if it is damaged.
+fn decode_journal(bytes: &[u8]) -> Option<Journal> {
+    let (&flag, count) = bytes.get(HEADER_BYTES - 9..HEADER_BYTES)?.split_last()?;
+    let count = usize::try_from(big_endian_words::<1>(count)[0]).ok()?;
+    let end = count.checked_mul(ENTRY_BYTES)?.checked_add(HEADER_BYTES + CHECKSUM_BYTES)?;
+    stored::unseal(MAGIC, bytes.get(..end)?).filter(|sealed| sealed.version == VERSION.into())?;
+
+    let mut journal =
+        Journal { by_table: ByTable::new(), is_complete: flag != 0, end, room: count + SLACK };
+    for entry in bytes[HEADER_BYTES..end - CHECKSUM_BYTES].chunks_exact(ENTRY_BYTES) {
+        apply(&mut journal.by_table, decode_entry(entry)?);
     }
     for appended in bytes[end..].chunks_exact(ENTRY_BYTES + CHECKSUM_BYTES) {
         let (entry, checksum) = appended.split_at(ENTRY_BYTES);
         if crc32fast::hash(entry).to_be_bytes() != checksum {
             // A crash may have torn the last entry, which nobody has then relied on.
-            return (end + appended.len() == bytes.len()).then_some((copies, end, room));
+            return (journal.end + appended.len() == bytes.len()).then_some(journal);
         }
-        apply(&mut copies, decode_entry(entry)?);
-        (end, room) = (end + appended.len(), room.saturating_sub(1));
+        apply(&mut journal.by_table, decode_entry(entry)?);
+        (journal.end, journal.room) =
+            (journal.end + appended.len(), journal.room.saturating_sub(1));
     }
-    Some((copies, end, room))
+    Some(journal)
 }
 
-/// Version 1 recorded no removals. Each copy is taken to be as of `confirmed`, before which nothing
-/// is delivered again, so that a removal before that is not expected to be on record.
-fn decode_version_1(entries: &[u8], confirmed: Lsn) -> impl Iterator<Item = (TableId, Copied)> {
-    entries.chunks_exact(24).map(move |entry| {
+/// Version 1 recorded no removals.
+fn decode_version_1(entries: &[u8]) -> ByTable {
+    let copies = entries.chunks_exact(24).map(|entry| {
         let [table, since, at] = big_endian_words(entry);
-        (TableId(table), Copied { since: since.into(), at: confirmed.max(at.into()), until: None })
-    })
+        (TableId(table), Copied { since: since.into(), at: at.into(), until: None })
+    });
+    copies.collect()
 }
 
 fn big_endian_words<const N: usize>(bytes: &[u8]) -> [u64; N] {

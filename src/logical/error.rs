@@ -45,8 +45,8 @@ pub enum LogicalError {
         /// Where it was added or removed, by one account and not by the other.
         lsn: Lsn,
     },
-    /// The WAL was not fed from the buffer's [position](super::ReorderBuffer::position), where the
-    /// slot knows of a change. Going on would deliver its transaction in part.
+    /// The slot knows of a change at this position, and the host has fed the WAL from after it.
+    /// Going on would deliver its transaction in part.
     MissedChange(Lsn),
 }
 
@@ -77,8 +77,8 @@ impl fmt::Display for LogicalError {
             ),
             Self::MissedChange(lsn) => write!(
                 f,
-                "the change at {lsn} was left out: feed the WAL from there, not from the \
-                 consumer's position"
+                "the change at {lsn} was left out: feed the WAL from the slot's restart position, \
+ not from the consumer's"
             ),
             Self::Failed => {
                 write!(f, "decoding failed earlier, and must start again from the slot")

@@ -19,7 +19,7 @@ pub struct Publication(Arc<Mutex<History>>);
 
 #[derive(Debug, Default)]
 struct History {
-    /// Where each table was added, removed, added again, and so on.
+    /// Each table's *turns*: where it was added, removed, added again, and so on.
     tables: BTreeMap<TableId, Vec<Lsn>>,
     /// The same turns in the order in which they were made, less those that were trimmed.
     log: VecDeque<(Lsn, TableId)>,
@@ -220,7 +220,7 @@ pub(super) struct News {
     pub(super) known: Lsn,
 }
 
-/// What became of a table that is said to have been added at some position.
+/// A table's time in the publication, from a given addition until the removal that follows it.
 #[derive(Clone, Copy)]
 pub(super) enum Tenure {
     NeverBegan,
@@ -233,6 +233,11 @@ impl PublicationReader {
     /// The oldest position that it keeps.
     pub(super) fn from(&self) -> Lsn {
         self.from
+    }
+
+    /// No addition or removal can be made before this any more.
+    pub(super) fn known(&self) -> Lsn {
+        self.publication.0.lock().known.end
     }
 
     pub(super) fn tables(&self) -> Vec<TableId> {

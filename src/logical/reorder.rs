@@ -1,6 +1,5 @@
 //! Holds each transaction's changes until it ends, and knows how far the slot may move.
 
-use std::cmp::Ordering;
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -26,8 +25,8 @@ pub struct ReorderBuffer {
     in_memory: BTreeSet<Xid>,
     delivered: Delivered,
     position: Lsn,
-    /// Whether the slot knows of a change at `position` that has not been fed yet.
-    expects_change: bool,
+    /// Where the slot knows that a change starts, until that has been fed.
+    expected_change: Option<Lsn>,
     last_commit: Option<Lsn>,
     /// The consumer came with every commit up to here.
     resumed: Lsn,
@@ -72,7 +71,7 @@ impl ReorderBuffer {
             in_memory: BTreeSet::new(),
             delivered: Delivered::default(),
             position: slot.restart(),
-            expects_change: lease.restarts_at_change()?,
+            expected_change: lease.needed_change()?,
             last_commit: None,
             resumed: from,
             memory: 0,
@@ -113,7 +112,7 @@ impl ReorderBuffer {
     ///
     /// # Errors
     ///
-    /// If the record is out of order or [comes too late](LogicalError::MissedChange) to be the first,
+    /// If the record is out of order or [one was left out](LogicalError::MissedChange),
     /// spilling fails, or an earlier call failed.
     #[inline]
     pub fn push(
@@ -130,16 +129,19 @@ impl ReorderBuffer {
 
     #[inline]
     fn take(&mut self, lsn: Lsn, record: Record<'_>) -> Result<(), LogicalError> {
-        match lsn.cmp(&self.position) {
-            Ordering::Less => {
-                return Err(LogicalError::OutOfOrder { lsn, earliest: self.position });
-            }
-            Ordering::Equal => self.expects_change &= !matches!(record, Record::Change { .. }),
-            Ordering::Greater if self.expects_change => {
-                return Err(LogicalError::MissedChange(self.position));
-            }
-            Ordering::Greater => self.position = lsn,
+        if lsn < self.position {
+            return Err(LogicalError::OutOfOrder { lsn, earliest: self.position });
         }
+        match (self.expected_change, record) {
+            (Some(expected), _) if lsn > expected => {
+                return Err(LogicalError::MissedChange(expected));
+            }
+            (Some(expected), Record::Change { .. }) if lsn == expected => {
+                self.expected_change = None
+            }
+            _ => {}
+        }
+        self.position = lsn;
         let (xid, before, after) = match record {
             Record::Change { xid, subtransaction, table, data } => {
                 let open = self.open.entry(xid).or_insert_with(|| {
@@ -224,7 +226,9 @@ impl ReorderBuffer {
         self.attempt(|buffer| {
             let confirmed = lsn.min(buffer.position);
             let oldest_open = buffer.by_age.first().map(|&(began, _)| began);
-            let needed = buffer.delivered.acknowledge(confirmed).into_iter().chain(oldest_open);
+            let unacknowledged = buffer.delivered.acknowledge(confirmed);
+            let needed =
+                [oldest_open, unacknowledged, buffer.expected_change].into_iter().flatten();
             Ok(buffer.lease.advance_decoding(needed.min(), confirmed)?)
         })
     }

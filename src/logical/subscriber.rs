@@ -97,8 +97,8 @@ impl Subscriber {
         Ok(Some(transaction))
     }
 
-    /// As [`ReorderBuffer::acknowledge`]. The slot goes no further than the publication is
-    /// [known](Publication::advance).
+    /// As [`ReorderBuffer::acknowledge`]. Once a table has been copied, the slot goes no further than
+    /// the publication is [known](Publication::advance).
     ///
     /// # Errors
     ///
@@ -106,7 +106,7 @@ impl Subscriber {
     pub fn acknowledge(&mut self, lsn: Lsn) -> Result<(), LogicalError> {
         let known = self.buffer.attempt(|buffer| self.tables.catch_up(buffer.position()))?;
         self.buffer.acknowledge(lsn.min(known))?;
-        self.tables.forget_before(self.buffer.lease.info()?.restart());
+        self.tables.follow_slot(&self.buffer.lease.info()?);
         Ok(())
     }
 

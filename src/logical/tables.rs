@@ -4,6 +4,11 @@
 //! The publication is in memory, and the host rebuilds it after a restart. If it got that wrong,
 //! rows would be skipped as unpublished. So each copy records where its table was added, and where
 //! it was removed. No change of a copied table is skipped until the publication agrees with both.
+//!
+//! A removal is recorded before the slot passes it, so normally the record is *complete*: a removal
+//! that is behind the slot and not on record never happened. It is incomplete while a copy is newer
+//! than our knowledge of the WAL behind the slot, as after a migration. Until decoding and the
+//! publication have both reached the slot's position, the publication's removals are then believed.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -12,7 +17,7 @@ use super::copies::{Copied, Copies};
 use super::publication::{Cursor, Tenure};
 use super::{Change, LogicalError, Publication, PublicationReader, TableId};
 use crate::lsn::Lsn;
-use crate::replslot::Lease;
+use crate::replslot::{Lease, SlotInfo};
 
 #[derive(Debug)]
 pub(super) struct Tables {
@@ -22,20 +27,16 @@ pub(super) struct Tables {
     lacking: BTreeMap<TableId, Lsn>,
     /// How much of the publication `lacking` and `copies` reckon with.
     cursor: Cursor,
-    /// The slot's confirmed position on opening. No removal is acknowledged before it is recorded,
-    /// so one that comes before this and is not on record never happened.
+    /// The slot's confirmed position.
     acknowledged: Lsn,
 }
 
 impl Tables {
     pub(super) fn open(lease: Arc<Lease>, publication: &Publication) -> Result<Self, LogicalError> {
         let slot = lease.info()?;
-        let publication = publication.reader(slot.restart())?;
-        // Version 1 kept the copies of removed tables, which the publication may have let go since.
-        let is_known = |table, copy: &Copied| !publication.may_have_let_go(table, copy.since);
         let mut tables = Self {
-            copies: Copies::open(lease, is_known)?,
-            publication,
+            publication: publication.reader(slot.restart())?,
+            copies: Copies::open(lease)?,
             lacking: BTreeMap::new(),
             cursor: Cursor::NOTHING_SEEN,
             acknowledged: slot.confirmed(),
@@ -48,8 +49,12 @@ impl Tables {
     /// acknowledgements may go: not past a removal that the host has yet to make known.
     pub(super) fn catch_up(&mut self, position: Lsn) -> Result<Lsn, LogicalError> {
         let news = self.publication.news(self.cursor, position);
-        for table in news.tables.unwrap_or_else(|| self.all()) {
+        let completes = !self.copies.is_complete() && news.known.min(position) >= self.acknowledged;
+        for table in news.tables.filter(|_| !completes).unwrap_or_else(|| self.all()) {
             self.review(table, position)?;
+        }
+        if completes {
+            self.copies.set_complete(true)?;
         }
         self.cursor = news.cursor;
         Ok(if self.copies.by_table().is_empty() { Lsn::MAX } else { news.known })
@@ -60,8 +65,9 @@ impl Tables {
         ours.chain(self.publication.tables()).collect()
     }
 
-    pub(super) fn forget_before(&mut self, restart: Lsn) {
-        self.publication.forget_before(restart);
+    pub(super) fn follow_slot(&mut self, slot: &SlotInfo) {
+        self.acknowledged = slot.confirmed();
+        self.publication.forget_before(slot.restart());
     }
 
     /// Whether to stream a change of the transaction that commits at `commit`.
@@ -97,15 +103,22 @@ impl Tables {
     fn check(&mut self, table: TableId, copy: Copied, position: Lsn) -> Result<(), LogicalError> {
         let differs_at = |lsn| Err(LogicalError::PublicationDiffers { table, lsn });
         let (tenure, known) = self.publication.tenure(table, copy.since);
+        let is_complete = self.copies.is_complete();
         match (tenure, copy.until) {
+            (Tenure::NeverBegan, None)
+                if !is_complete && self.publication.may_have_let_go(table, copy.since) =>
+            {
+                Ok(self.copies.set(table, None)?)
+            }
             (Tenure::NeverBegan, _) if copy.since < known => differs_at(copy.since),
             (Tenure::Lasts, Some(until)) if until < known => differs_at(until),
             (Tenure::EndedAt(removed), Some(until)) if removed != until => differs_at(until),
-            (Tenure::EndedAt(removed), None) if removed.max(copy.at) < self.acknowledged => {
+            (Tenure::EndedAt(removed), None) if is_complete && removed < self.acknowledged => {
                 differs_at(removed)
             }
             (Tenure::EndedAt(removed), None) if removed <= position => {
-                // If it went where it came, it could be added there again, and look the same.
+                // A table that is added and removed at one position could be added there once more.
+                // This copy would then be taken for that addition's, so it is forgotten.
                 let ended =
                     (removed > copy.since).then_some(Copied { until: Some(removed), ..copy });
                 Ok(self.copies.set(table, ended)?)
@@ -142,6 +155,9 @@ impl Tables {
         copy: Option<Copied>,
         position: Lsn,
     ) -> Result<(), LogicalError> {
+        if copy.is_some() && self.publication.known().min(position) < self.acknowledged {
+            self.copies.set_complete(false)?;
+        }
         self.copies.set(table, copy)?;
         self.review(table, position)
     }

@@ -82,8 +82,8 @@ pub fn choose_promotion(
 /// Like [`choose_promotion`], but picks only a member for whose name `may_lead` is true.
 ///
 /// The others, such as archivers and standbys in a far region, must still be in `members`: their
-/// positions show what may have been confirmed. One of them can be ahead of the choice, if it could
-/// not have confirmed that WAL without members that lack it. It must then be rewound.
+/// positions show what may have been confirmed. The choice may be behind one of them, if those
+/// that are ahead are too few to have confirmed anything. They must then be rewound.
 ///
 /// ```
 /// use syncrep::{Lsn, choose_promotion_among};

@@ -18,6 +18,7 @@
 //! | Metric, after `syncrep_` | Labels | Value |
 //! | --- | --- | --- |
 //! | `quorum` | `level` | 0 while commits wait for want of standbys, and otherwise 1 |
+//! | `absent_members` | | How many of the names in the policy have no connection |
 //! | `policy_empty` | | 1 if the policy requires no standby |
 //! | `policy_established` | | 1 once the policy is established |
 //! | `policy_version` | | The policy's version |
@@ -37,7 +38,7 @@
 //! `standby` is the name in ASCII lower case, as a policy matches it. An
 //! [identity](crate::Standby::identity) that is anything else adds an `identity` label. A standby
 //! keeps its series when it reconnects, and while it has several connections each series shows the
-//! best of them. While it is absent they are all 0, its lag too, so alert on `standby_connections`.
+//! best of them. While it is absent they are all 0, its lag too, so alert on `absent_members`.
 
 mod series;
 

@@ -94,6 +94,8 @@ impl Scrape {
         gauge(out, about, by_level(self.logs()), |(status, level)| {
             u64::from(status.quorum(level) != Quorum::Unmet)
         })?;
+        let about = ("absent_members", "The names in the policy that have no connection.");
+        gauge(out, about, self.logs(), |status| status.absent().len() as u64)?;
         let about = ("policy_empty", "1 if the policy requires no standby.");
         gauge(out, about, self.logs(), |status| u64::from(status.policy().is_empty()))?;
         let about = ("policy_established", "1 once a failover need not know earlier policies.");

@@ -63,12 +63,12 @@ impl Lease {
         let mut table = self.store.0.table.lock();
         let record = &mut self.live_slot(&mut table)?.record;
         record.advance(oldest_change.unwrap_or(confirmed), confirmed);
-        record.restarts_at_change |= oldest_change == Some(record.restart);
+        record.needed_change = oldest_change.filter(|&change| change >= record.restart);
         Ok(())
     }
 
-    pub(crate) fn restarts_at_change(&self) -> Result<bool, SlotError> {
-        Ok(self.slot(&mut self.store.0.table.lock())?.record.restarts_at_change)
+    pub(crate) fn needed_change(&self) -> Result<Option<Lsn>, SlotError> {
+        Ok(self.slot(&mut self.store.0.table.lock())?.record.needed_change)
     }
 
     pub(crate) fn journal_path(&self) -> PathBuf {

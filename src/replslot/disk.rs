@@ -5,6 +5,8 @@ use std::io::{self, ErrorKind, Read};
 use std::path::{Path, PathBuf};
 
 use super::{Record, SlotError};
+use crate::activity::Feedback;
+use crate::lsn::Lsn;
 use crate::standby::Kind;
 use crate::stored::{self, Unsealed};
 
@@ -19,7 +21,7 @@ pub(super) const JOURNAL: &str = "tables";
 pub(super) const MOST_JOURNAL_BYTES: u64 = 256 << 20;
 
 const LOST: u8 = 1;
-const RESTARTS_AT_CHANGE: u8 = 2;
+const NEEDS_CHANGE: u8 = 2;
 
 #[derive(Debug)]
 pub(super) struct Directory {
@@ -121,12 +123,14 @@ fn sync_directory(path: &Path) -> Result<(), SlotError> {
 }
 
 fn encode(name: &str, record: &Record) -> Vec<u8> {
-    let Record { kind, lost, restart, restarts_at_change, confirmed, attachment } = record;
-    let flags = (u8::from(*lost) * LOST) | (u8::from(*restarts_at_change) * RESTARTS_AT_CHANGE);
+    let Record { kind, lost, restart, needed_change, confirmed, feedback, attachment } = record;
+    let flags = (u8::from(*lost) * LOST) | (u8::from(needed_change.is_some()) * NEEDS_CHANGE);
+    let positions = [*restart, *confirmed, needed_change.unwrap_or_default()].map(Lsn::get);
+    let xmins = [feedback.xmin(), feedback.catalog_xmin()].map(Option::unwrap_or_default);
     let body = [
         &[u8::from(*kind == Kind::Logical), flags, name.len() as u8][..],
-        &restart.get().to_be_bytes(),
-        &confirmed.get().to_be_bytes(),
+        positions.map(u64::to_be_bytes).as_flattened(),
+        xmins.map(u64::to_be_bytes).as_flattened(),
         name.as_bytes(),
         attachment,
     ]
@@ -137,25 +141,31 @@ fn encode(name: &str, record: &Record) -> Vec<u8> {
 fn decode(path: &Path, name: &str, bytes: &[u8]) -> Result<Record, SlotError> {
     let damaged = || SlotError::Damaged(path.to_owned());
     match stored::unseal(MAGIC, bytes).ok_or_else(damaged)? {
-        // Version 1 had the first flag alone.
-        Unsealed { version: 1..=VERSION, body } => decode_body(name, body).ok_or_else(damaged),
+        // Version 1 had only the first two numbers.
+        Unsealed { version: 1, body } => decode_body(name, body, 2).ok_or_else(damaged),
+        Unsealed { version: VERSION, body } => decode_body(name, body, 5).ok_or_else(damaged),
         Unsealed { version, .. } => {
             Err(SlotError::UnknownVersion { path: path.to_owned(), version })
         }
     }
 }
 
-fn decode_body(name: &str, body: &[u8]) -> Option<Record> {
-    let (&[kind, flags, name_bytes], rest) = body.split_first_chunk()?;
-    let (restart, rest) = rest.split_first_chunk()?;
-    let (confirmed, rest) = rest.split_first_chunk()?;
+fn decode_body(name: &str, body: &[u8], stored_numbers: usize) -> Option<Record> {
+    let (&[kind, flags, name_bytes], mut rest) = body.split_first_chunk()?;
+    let mut numbers = [0; 5];
+    for number in &mut numbers[..stored_numbers] {
+        let (bytes, after) = rest.split_first_chunk()?;
+        (*number, rest) = (u64::from_be_bytes(*bytes), after);
+    }
+    let [restart, confirmed, needed_change, xmin, catalog_xmin] = numbers;
     let (stored_name, attachment) = rest.split_at_checked(name_bytes.into())?;
     (stored_name == name.as_bytes()).then_some(Record {
         kind: *[Kind::Physical, Kind::Logical].get(usize::from(kind))?,
         lost: flags & LOST != 0,
-        restarts_at_change: flags & RESTARTS_AT_CHANGE != 0,
-        restart: u64::from_be_bytes(*restart).into(),
-        confirmed: u64::from_be_bytes(*confirmed).into(),
+        restart: restart.into(),
+        needed_change: (flags & NEEDS_CHANGE != 0).then_some(needed_change.into()),
+        confirmed: confirmed.into(),
+        feedback: Feedback::new(Some(xmin), Some(catalog_xmin)),
         attachment: attachment.into(),
     })
 }

@@ -2,6 +2,7 @@
 
 use super::store::{Slot, Table};
 use super::{SlotError, SlotInfo, SlotStore};
+use crate::activity::Feedback;
 use crate::lsn::Lsn;
 use crate::standby::Kind;
 
@@ -64,6 +65,17 @@ impl Lease {
     pub fn advance(&self, restart: Lsn, confirmed: Lsn) -> Result<(), SlotError> {
         let mut table = self.store.0.table.lock();
         self.live_slot(&mut table)?.record.advance(restart, confirmed);
+        Ok(())
+    }
+
+    /// Replaces the hot standby feedback that the slot keeps, in memory. As in PostgreSQL, it stays
+    /// while the standby is away, and across restarts once the slot has been synced.
+    ///
+    /// # Errors
+    ///
+    /// If the slot is lost or has been taken over.
+    pub fn set_feedback(&self, feedback: Feedback) -> Result<(), SlotError> {
+        self.live_slot(&mut self.store.0.table.lock())?.record.feedback = feedback;
         Ok(())
     }
 

@@ -29,8 +29,10 @@ use std::sync::Arc;
 pub use self::error::SlotError;
 pub use self::lease::Lease;
 pub use self::store::SlotStore;
+use crate::activity::Feedback;
 use crate::lsn::Lsn;
 use crate::standby::Kind;
+use crate::text::excerpt;
 
 /// What is stored of a slot.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -38,9 +40,10 @@ struct Record {
     kind: Kind,
     lost: bool,
     restart: Lsn,
-    /// Whether a change that decoding still needs starts exactly at `restart`.
-    restarts_at_change: bool,
+    /// Where the first change starts that decoding is known to need. It is not before `restart`.
+    needed_change: Option<Lsn>,
     confirmed: Lsn,
+    feedback: Feedback,
     /// Says that it has a subscription. That and the positions are replaced in one step.
     attachment: Arc<[u8]>,
 }
@@ -48,10 +51,8 @@ struct Record {
 impl Record {
     fn advance(&mut self, restart: Lsn, confirmed: Lsn) {
         self.confirmed = self.confirmed.max(confirmed);
-        let restart = restart.min(self.confirmed);
-        if restart > self.restart {
-            (self.restart, self.restarts_at_change) = (restart, false);
-        }
+        self.restart = self.restart.max(restart.min(self.confirmed));
+        self.needed_change = self.needed_change.filter(|&change| change >= self.restart);
     }
 }
 
@@ -79,9 +80,28 @@ impl NewSlot {
 
     fn new(name: String, kind: Kind, restart: Lsn, confirmed: Lsn) -> Self {
         let attachment = Arc::from([]);
-        let record =
-            Record { kind, lost: false, restart, restarts_at_change: false, confirmed, attachment };
+        let record = Record {
+            kind,
+            lost: false,
+            restart,
+            needed_change: None,
+            feedback: Feedback::default(),
+            confirmed,
+            attachment,
+        };
         Self { name, temporary: false, record }
+    }
+
+    /// Checks a name against the rule for slots, which leaves nothing that needs quoting in SQL or
+    /// in a path.
+    ///
+    /// # Errors
+    ///
+    /// [`SlotError::InvalidName`], as [creating](SlotStore::create) such a slot would give.
+    pub fn check_name(name: &str) -> Result<(), SlotError> {
+        let is_allowed = |byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'_');
+        let is_valid = (1..=63).contains(&name.len()) && name.bytes().all(is_allowed);
+        if is_valid { Ok(()) } else { Err(SlotError::InvalidName(excerpt(name))) }
     }
 
     /// With `true`, the slot is never written to disk, and goes with its lease.
@@ -101,6 +121,7 @@ pub struct SlotInfo {
     lost: bool,
     restart: Lsn,
     confirmed: Lsn,
+    feedback: Feedback,
     holder: Option<String>,
 }
 
@@ -133,6 +154,11 @@ impl SlotInfo {
     /// How far its consumer has acknowledged, synced or not.
     pub fn confirmed(&self) -> Lsn {
         self.confirmed
+    }
+
+    /// The hot standby feedback that it [keeps](Lease::set_feedback).
+    pub fn feedback(&self) -> Feedback {
+        self.feedback
     }
 
     /// What the holder of its lease called itself.

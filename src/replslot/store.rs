@@ -6,7 +6,9 @@ use std::sync::Arc;
 
 use super::disk::Directory;
 use super::{Lease, NewSlot, Record, SlotError, SlotInfo};
+use crate::activity::Feedback;
 use crate::lsn::Lsn;
+use crate::standby::Kind;
 use crate::sync::Mutex;
 use crate::text::excerpt;
 
@@ -64,9 +66,18 @@ impl Slot {
     }
 
     pub(super) fn info(&self, name: &str) -> SlotInfo {
-        let Record { kind, lost, restart, confirmed, .. } = self.record;
+        let Record { kind, lost, restart, confirmed, feedback, .. } = self.record;
         let (name, holder) = (name.to_owned(), self.holder.clone().map(|(_, holder)| holder));
-        SlotInfo { name, kind, temporary: self.temporary, lost, restart, confirmed, holder }
+        SlotInfo {
+            name,
+            kind,
+            temporary: self.temporary,
+            lost,
+            restart,
+            confirmed,
+            feedback,
+            holder,
+        }
     }
 }
 
@@ -95,10 +106,7 @@ impl SlotStore {
     /// If the name is invalid or taken, its WAL has been [trimmed](Self::trim), or the write fails.
     pub fn create(&self, slot: NewSlot, holder: &str) -> Result<Lease, SlotError> {
         let NewSlot { name, temporary, record } = slot;
-        let is_allowed = |byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'_');
-        if !(1..=63).contains(&name.len()) || !name.bytes().all(is_allowed) {
-            return Err(SlotError::InvalidName(excerpt(&name)));
-        }
+        NewSlot::check_name(&name)?;
         let disk = self.0.disk.lock();
         let table = self.0.table.lock();
         if table.slots.contains_key(&name) {
@@ -165,6 +173,34 @@ impl SlotStore {
         let disk = self.0.disk.lock();
         let names: Vec<_> = self.0.table.lock().slots.keys().cloned().collect();
         names.iter().map(|name| self.0.sync(&disk, name)).fold(Ok(()), Result::and)
+    }
+
+    /// Moves every physical slot back to `fork` if it is beyond that, durably. Call it when the
+    /// log is cut back to `fork` and goes on with other WAL, as after a failover, while no lease is
+    /// being advanced.
+    ///
+    /// # Errors
+    ///
+    /// If a write fails. Call it again before going on.
+    pub fn rewind(&self, fork: Lsn) -> Result<(), SlotError> {
+        let disk = self.0.disk.lock();
+        let mut table = self.0.table.lock();
+        table.oldest_wal = table.oldest_wal.min(fork);
+        for Slot { record, .. } in table.slots.values_mut() {
+            if record.kind == Kind::Physical {
+                (record.restart, record.confirmed) =
+                    (record.restart.min(fork), record.confirmed.min(fork));
+            }
+        }
+        drop((table, disk));
+        self.sync()
+    }
+
+    /// The oldest hot standby feedback that any slot [keeps](Lease::set_feedback), unless it is lost.
+    pub fn oldest_feedback(&self) -> Feedback {
+        let table = self.0.table.lock();
+        let kept = table.slots.values().filter(|slot| !slot.record.lost);
+        kept.map(|slot| slot.record.feedback).fold(Feedback::default(), Feedback::oldest)
     }
 
     /// Limits how many bytes a slot may keep beyond what [`trim`](Self::trim) is asked to. One

@@ -146,3 +146,55 @@ fn feeding_the_wal_from_the_consumers_position_is_an_error() {
     drop(buffer);
     assert_eq!(feed(&mut reopen(), &wal).unwrap(), [2, 5]);
 }
+
+#[test]
+fn that_holds_too_if_the_consumer_had_not_acknowledged_up_to_the_transaction() {
+    let (directory, _guard) = child::scratch();
+    let wal = [change(1), commit(1), Record::Silence, change(2), Record::Silence, commit(2)];
+    let (store, lease) = slot(&directory);
+    let mut buffer = ReorderBuffer::open(lease, Lsn::ZERO, 0).unwrap();
+    feed(&mut buffer, &wal[..5]).unwrap();
+    buffer.acknowledge(Lsn::new(2)).unwrap();
+    store.sync().unwrap();
+    drop((buffer, store));
+
+    let reopen = || ReorderBuffer::open(slot(&directory).1, Lsn::new(5), 0).unwrap();
+    assert!(matches!(reopen().push(Lsn::new(6), commit(2)), Err(LogicalError::MissedChange(_))));
+    assert_eq!(feed(&mut reopen(), &wal).unwrap(), [4]);
+}
+
+/// The table is copied although it has been removed, since the host has not said so yet.
+#[test]
+fn a_removal_that_is_made_known_late_and_trimmed_at_once_is_no_error() {
+    for is_copied_first in [false, true] {
+        let ((directory, _guard), publication) = (child::scratch(), Publication::new());
+        let (store, start) = (SlotStore::open(&directory, Lsn::ZERO).unwrap(), Lsn::new(50));
+        let lease = store.create(NewSlot::logical("s", start, start), "test").unwrap();
+        publication.add_table(T, Lsn::new(10)).unwrap();
+        Subscriber::create(&lease, &publication, is_copied_first.then_some(start)).unwrap();
+        let mut subscriber = Subscriber::open(lease, &publication, start, 0).unwrap();
+        if !is_copied_first {
+            subscriber.begin_copy(T, start).unwrap().finish().unwrap();
+        }
+        replay(&publication, &[(REMOVE, 20)]);
+        publication.trim(store.trim(Lsn::MAX));
+        assert_eq!(push(&mut subscriber, &[(60, change(1)), (61, commit(1))]), [0; 0]);
+        drop((subscriber, store));
+        assert_eq!(second_run(directory.path(), 61, &[]), ["rows [], 0 to copy"; 2]);
+    }
+}
+
+#[test]
+fn a_removal_before_the_copy_cannot_be_invented_and_a_copy_can_be_given_up_unchecked() {
+    let ((directory, _guard), publication) = (child::scratch(), replayed(&[(ADD, 10)]));
+    let (store, mut subscriber) = first_run(directory.path(), &publication);
+    subscriber.copy_again(T).unwrap();
+    subscriber.begin_copy(T, Lsn::new(50)).unwrap().finish().unwrap();
+    settle(store, subscriber, 50);
+    let wrong = [(ADD, 10), (REMOVE, 20), (ADD, 30)];
+    assert_differs_at(second_run(directory.path(), 50, &wrong), 20);
+
+    let unchecked = Subscriber::open(slot(&directory).1, &Publication::new(), Lsn::new(50), 0);
+    unchecked.unwrap().copy_again(T).unwrap();
+    assert_eq!(second_run(directory.path(), 50, &wrong), ["rows [], 1 to copy"; 2]);
+}

@@ -105,6 +105,14 @@ fn version_1_is_migrated() {
     for publication in [&removed, &trimmed] {
         with_version_1(publication, |it| assert_eq!(push(&mut it.unwrap(), &wal), [0; 0]));
     }
+    let late = Publication::new();
+    with_version_1(&late, |subscriber| {
+        // The second time round, the publication has all this already.
+        let _ = late.add_table(T, Lsn::new(2)).and(late.remove_table(T, Lsn::new(2)));
+        late.advance(Lsn::MAX);
+        late.trim(Lsn::new(3));
+        assert_eq!(push(&mut subscriber.unwrap(), &wal), [0; 0]);
+    });
     with_version_1(&wrong, |it| {
         assert!(matches!(it, Err(LogicalError::PublicationDiffers { .. })))
     });
