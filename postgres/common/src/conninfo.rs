@@ -1,0 +1,125 @@
+//! A connection's settings. libpq reads them, and fills in the rest when it connects.
+
+use std::ffi::CString;
+use std::fmt;
+
+use crate::error::{Error, one_line};
+use crate::libpq;
+
+const HOST_LISTS: [&str; 3] = ["host", "hostaddr", "port"];
+
+/// The options of a connection string or URI.
+#[derive(Clone)]
+pub struct ConnInfo(pub(crate) Vec<(String, String)>);
+
+impl ConnInfo {
+    /// Two defaults differ from libpq's, unless a service is named. The host is `localhost`, since
+    /// where the socket is depends on how the server was built. And each host gets ten seconds.
+    pub fn parse(text: &str) -> Result<Self, Error> {
+        let text = CString::new(text.trim()).map_err(|_| "there is a NUL character".to_owned());
+        let pairs = text.and_then(|text| libpq::parse(&text));
+        let mut info =
+            Self(pairs.map_err(|message| Error::Settings(without_quotations(&message)))?);
+
+        let is_set = |info: &Self, key, variable| {
+            info.get(key).is_some() || std::env::var_os(variable).is_some_and(|it| !it.is_empty())
+        };
+        if !is_set(&info, "service", "PGSERVICE") {
+            if !is_set(&info, "host", "PGHOST") && !is_set(&info, "hostaddr", "PGHOSTADDR") {
+                info = info.with("host", "localhost");
+            }
+            if !is_set(&info, "connect_timeout", "PGCONNECT_TIMEOUT") {
+                info = info.with("connect_timeout", "10");
+            }
+        }
+        Ok(info)
+    }
+
+    /// For physical replication. As for a standby, `.pgpass` is searched for `replication`.
+    #[must_use]
+    pub fn for_replication(self) -> Self {
+        self.or("dbname", "replication").with("replication", "true")
+    }
+
+    /// Sets an option.
+    #[must_use]
+    pub fn with(mut self, key: &str, value: &str) -> Self {
+        self.0.retain(|(other, _)| other != key);
+        self.0.push((key.into(), value.into()));
+        self
+    }
+
+    /// Sets an option, unless the string has it.
+    #[must_use]
+    pub fn or(self, key: &str, value: &str) -> Self {
+        if self.get(key).is_some() { self } else { self.with(key, value) }
+    }
+
+    /// Has the first host of a list tried last. Returns whether there was a list.
+    pub fn rotate_hosts(&mut self) -> bool {
+        let mut is_list = false;
+        for (_, list) in self.0.iter_mut().filter(|(key, _)| HOST_LISTS.contains(&key.as_str())) {
+            if let Some((first, rest)) = list.split_once(',') {
+                (*list, is_list) = (format!("{rest},{first}"), true);
+            }
+        }
+        is_list
+    }
+
+    pub(crate) fn with_only(self, server: [String; 3]) -> Self {
+        HOST_LISTS.iter().zip(server).fold(self, |info, (key, value)| info.with(key, &value))
+    }
+
+    fn get(&self, key: &str) -> Option<&str> {
+        let value = self.0.iter().find(|(other, _)| other == key).map(|(_, value)| value.as_str());
+        value.filter(|value| !value.is_empty())
+    }
+}
+
+/// Only the keys, since a value may be a password.
+impl fmt::Debug for ConnInfo {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_set().entries(self.0.iter().map(|(key, _)| key)).finish()
+    }
+}
+
+/// libpq quotes the text that it could not read, which may be part of a password.
+fn without_quotations(message: &str) -> String {
+    let unknown_option = ["invalid connection option", "invalid URI query parameter"];
+    if message.starts_with("missing \"=\" after") {
+        "expected key=value; a value with spaces needs single quotes".into()
+    } else if unknown_option.iter().any(|start| message.starts_with(start)) {
+        one_line(message)
+    } else {
+        one_line(message.split('"').next().unwrap_or_default()).trim_end_matches(':').into()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn errors_name_the_cause_and_not_the_password() {
+        for (text, cause) in [
+            ("password=my secret port=1", "single quotes"),
+            ("password='secret", "unterminated"),
+            ("hots=a", "\"hots\""),
+            ("postgres://me:secret@[::1/db", "end of string"),
+            ("postgres://me:secret%zz@host", "percent-encoded"),
+            ("password=secret\0", "NUL"),
+        ] {
+            let error = ConnInfo::parse(text).unwrap_err().to_string();
+            assert!(error.contains(cause) && !error.contains("secret"), "{error}");
+        }
+        assert!(!format!("{:?}", ConnInfo::parse("password=secret")).contains("secret"));
+    }
+
+    #[test]
+    fn hosts_rotate_together_with_their_ports() {
+        let mut info = ConnInfo::parse("postgres://a:1,b:2,c:3").unwrap();
+        assert!(info.rotate_hosts());
+        assert_eq!([info.get("host"), info.get("port")], [Some("b,c,a"), Some("2,3,1")]);
+        assert!(!ConnInfo::parse("host=a").unwrap().rotate_hosts());
+    }
+}

@@ -1,0 +1,17 @@
+//! What syncrep's programs for PostgreSQL share.
+//!
+//! They connect through libpq itself, so a connection string, the `PG*` variables, `.pgpass`, service
+//! files and certificates mean exactly what they do to `psql`.
+
+#![warn(missing_docs)]
+
+mod connection;
+mod conninfo;
+mod error;
+mod libpq;
+pub mod policy_text;
+
+pub use self::connection::{Connection, Row};
+pub use self::conninfo::ConnInfo;
+pub use self::error::Error;
+pub use self::libpq::CopyData;

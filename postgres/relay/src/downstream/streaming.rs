@@ -1,0 +1,388 @@
+//! `START_REPLICATION`: drives a [`Sender`] from a socket, across changes of the relay's timeline.
+
+use std::future::poll_fn;
+use std::pin::{Pin, pin};
+use std::sync::Arc;
+use std::task::{Context, Poll};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context as _, Result, anyhow, bail};
+use futures_util::{SinkExt, StreamExt};
+use pgwire::messages::copy::{CopyBothResponse, CopyDone};
+use syncrep::replslot::Lease;
+use syncrep::sender::{Config, Disconnect, Output, Sender, SenderMessage, StandbyMessage, Step};
+use syncrep::{Level, Lsn, Positions, Standby};
+use tokio::time::Sleep;
+use tracing::{error, info, warn};
+
+use super::response::Type::{Int8, Text};
+use super::response::{Refusal, complete, row, text};
+use super::session::Session;
+use super::vote::{Log, Verdict, Vote};
+use super::wire::{self, Backend, Frontend, ServerWire};
+use crate::primary;
+use crate::relay::{Relay, StandbyNote, Timeline};
+use crate::wal::Switch;
+
+/// How long the primary may take to say where its WAL ends.
+const PRIMARY_PATIENCE: Duration = Duration::from_secs(5);
+
+/// Streams the timeline of this `number` from `from`.
+pub async fn start_replication(
+    session: &mut Session<'_>,
+    mut timeline: Arc<Timeline>,
+    lease: Option<Arc<Lease>>,
+    from: Lsn,
+    number: u32,
+) -> Result<()> {
+    let (relay, settings, name) = (session.relay, session.settings, session.client.name.clone());
+    if let Some(why) = relay.refused.why(&name) {
+        bail!(refusal_of_other_history(&name, &why));
+    }
+    let mut switch = end_of(&timeline, number)?;
+    if let Some(Switch { at, .. }) = switch.filter(|switch| from > switch.at) {
+        let message = format!(
+            "requested starting point {from} on timeline {number} is not in this server's history"
+        );
+        bail!(
+            Refusal::new("XX000", message)
+                .detail(format!("This server's history forked from timeline {number} at {at}."))
+        );
+    }
+
+    if switch.is_none_or(|switch| from < switch.at) {
+        let mut vote = admit(session, &timeline, lease.as_deref(), from)?;
+        let (mut position, mut has_begun) = (from, false);
+        let ending = loop {
+            let until = switch.map_or(Lsn::MAX, |switch| switch.at);
+            if position >= until {
+                break Ending::Timeline;
+            }
+            let mut stream =
+                Stream::new(session, timeline, lease.as_deref(), &mut vote, position..until)?;
+            if !std::mem::replace(&mut has_begun, true) {
+                stream.check_history().await?;
+                session
+                    .wire
+                    .feed(Backend::CopyBothResponse(CopyBothResponse::new(0, 0, Vec::new())))
+                    .await?;
+            }
+            match stream.run(&mut session.wire).await? {
+                // The client's timeline now has an end, and it goes on to that under the new coordinator.
+                Ending::Superseded => position = stream.sent,
+                ending => break ending,
+            }
+            drop(stream);
+            timeline = relay.timeline().await.context("the relay has no WAL")?;
+            switch = end_of(&timeline, number)?;
+        };
+        if ending == Ending::Stopped {
+            // As a walsender ends when its server shuts down.
+            complete(&mut session.wire, "COPY 0").await?;
+            settings.patiently(session.wire.flush()).await?;
+            bail!("the relay is stopping, and the standby has all its WAL");
+        }
+        settings.patiently(session.wire.send(Backend::CopyDone(CopyDone::new()))).await?;
+        while ending == Ending::Timeline
+            && matches!(
+                settings.patiently(wire::receive(&mut session.wire)).await?,
+                Frontend::CopyData(_)
+            )
+        {}
+    }
+    if let Some(Switch { to, at }) = switch {
+        row(
+            &mut session.wire,
+            [("next_tli", Int8, text(to)), ("next_tli_startpos", Text, text(at))],
+        )
+        .await?;
+    }
+    complete(&mut session.wire, "START_STREAMING").await
+}
+
+fn end_of(timeline: &Timeline, number: u32) -> Result<Option<Switch>, Refusal> {
+    timeline.wal.end_of_timeline(number).ok_or_else(|| {
+        Refusal::new(
+            "XX000",
+            format!("requested timeline {number} is not in this server's history"),
+        )
+    })
+}
+
+fn admit(
+    session: &mut Session<'_>,
+    timeline: &Timeline,
+    lease: Option<&Lease>,
+    from: Lsn,
+) -> Result<Vote, Refusal> {
+    let slot = lease.map(Lease::info).transpose()?.map(|slot| slot.restart());
+    if let Some((lease, restart)) = lease.zip(slot) {
+        // Clients start at the beginning of the segment, which is kept whole.
+        lease.check_resume(from.max(restart))?;
+    }
+    if from < timeline.wal.oldest() {
+        let refusal = Refusal::new("58P01", timeline.wal.removed(from));
+        return Err(refusal.detail(format!("The relay's WAL starts at {}.", timeline.wal.oldest())));
+    }
+    let (name, peer) = (&session.client.name, session.client.peer);
+    if timeline.rep.snapshots().iter().any(|(other, _)| other.eq_ignore_ascii_case(name)) {
+        warn!(?name, %peer, "another connection has this name: they share one vote");
+    }
+    info!(?name, %peer, %from, "streaming to a standby");
+    session.stopping.get_or_insert_with(|| session.relay.stopping.subscribe());
+    let is_excluded =
+        session.settings.non_voting.iter().any(|other| other.eq_ignore_ascii_case(name));
+    Ok(Vote::new(is_excluded, from, slot))
+}
+
+fn refusal_of_other_history(name: &str, why: &str) -> Refusal {
+    let remedy = format!("Rebuild it, and then run: syncrep-relay readmit {name:?}");
+    Refusal::new("XX000", format!("{why}: it has another history")).detail(remedy)
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Ending {
+    /// The client's timeline has been sent to its end.
+    Timeline,
+    ClientIsDone,
+    /// The relay has left the timeline that it was on.
+    Superseded,
+    /// The relay is stopping, and the client has all its WAL.
+    Stopped,
+}
+
+enum Event {
+    Step(Step),
+    /// The client claims more WAL than the primary is known to have.
+    Suspicion,
+    End(Ending),
+}
+
+/// A client's stream under one of the relay's coordinators.
+struct Stream<'a> {
+    relay: &'a Relay,
+    timeline: Arc<Timeline>,
+    sender: Sender,
+    lease: Option<&'a Lease>,
+    vote: &'a mut Vote,
+    /// The last that the sender was told of.
+    verdict: Option<Verdict>,
+    sent: Lsn,
+    until: Lsn,
+}
+
+impl<'a> Stream<'a> {
+    fn new<'session: 'a>(
+        session: &Session<'session>,
+        timeline: Arc<Timeline>,
+        lease: Option<&'a Lease>,
+        vote: &'a mut Vote,
+        range: std::ops::Range<Lsn>,
+    ) -> Result<Self, Refusal> {
+        // We hold only part of the primary's log, so a standby may well have more of it.
+        let config = Config::default().timeout(session.settings.standby_timeout).allow_ahead(true);
+        let sender =
+            Sender::new(&timeline.rep, Standby::new(&session.client.name).voting(false), config);
+        let mut sender = sender.map_err(|error| Refusal::new("53300", error))?;
+        sender
+            .start_until(range.start, range.end, Instant::now())
+            .map_err(|why| Refusal::new("XX000", why))?;
+        let (sent, until) = (range.start, range.end);
+        Ok(Self { relay: session.relay, timeline, sender, lease, vote, verdict: None, sent, until })
+    }
+
+    /// Where the primary's WAL was last heard to end, if the client says that it has more.
+    fn primary_end_before_claim(&self) -> Option<Lsn> {
+        let claimed = self.vote.claimed();
+        let end =
+            self.relay.upstream.lock().link.as_ref().ok().filter(|link| link.is_primary)?.wal_end;
+        // Replaying a switch of segments jumps to the segment's end, before the rest has arrived.
+        let has_jumped = claimed == self.timeline.wal.origin.segment_end(end);
+        // On a timeline that has ended, WAL beyond the end is only what the failover left behind.
+        (claimed > end && !has_jumped && self.until == Lsn::MAX).then_some(end)
+    }
+
+    /// A standby may be ahead of us, but not of the primary. What we last heard may be out of date,
+    /// so the primary is asked before anybody is refused for good.
+    async fn check_history(&mut self) -> Result<()> {
+        if self.primary_end_before_claim().is_none() {
+            return Ok(());
+        }
+        let asked = tokio::time::timeout(PRIMARY_PATIENCE, primary::ask(self.relay)).await;
+        let Some(end) = self.primary_end_before_claim().filter(|_| !self.timeline.rep.is_closed())
+        else {
+            return Ok(());
+        };
+        let why = format!(
+            "the standby was at {} when the primary's WAL ended at {end}",
+            self.vote.claimed()
+        );
+        if let Err(error) = asked.map_err(anyhow::Error::from).flatten() {
+            bail!(
+                Refusal::new("XX000", format!("{why}: it may have another history"))
+                    .detail(format!("{error:#}"))
+            );
+        }
+        let (name, refused) = (self.sender.handle().name(), Arc::clone(&self.relay.refused));
+        error!(?name, "refused until it is readmitted: {why}");
+        refused.add(name, why.clone());
+        // If this fails, it is tried again each second.
+        let _ = tokio::task::spawn_blocking(move || refused.sync()).await;
+        bail!(refusal_of_other_history(name, &why))
+    }
+
+    /// Tells the sender as much of the client's last reply as is believed. `reply_requested` is there
+    /// if that reply is new.
+    fn count_reply(&mut self, reply_requested: Option<bool>, now: Instant) -> Result<()> {
+        let timeline = &*self.timeline;
+        let (end, sent) = (timeline.rep.wal_end(), self.sent);
+        let log =
+            Log { end, sent, confirmed: timeline.confirmed(), unseen_floor: timeline.unseen_floor };
+        let verdict = self.vote.review(log, now);
+        if self.verdict.replace(verdict) == Some(verdict) && reply_requested.is_none() {
+            return Ok(());
+        }
+
+        // The vote goes before the reply is counted, and comes only after it.
+        let cap = if let Verdict::CountsUpTo(cap) = verdict { Some(cap) } else { None };
+        if cap.is_none() {
+            self.sender.set_voting(false);
+        }
+        let reported = self.vote.reported.unwrap_or_default();
+        let up_to = |cap: Lsn| Level::ALL.map(|level| reported.get(level).min(cap));
+        if self.vote.reported.is_some() {
+            let [write, flush, apply] = up_to(cap.unwrap_or(Lsn::MAX));
+            let (positions, reply_requested) =
+                (Positions::new(write, flush, apply), reply_requested == Some(true));
+            self.sender.receive(
+                StandbyMessage::Reply { positions, time: Default::default(), reply_requested },
+                now,
+            )?;
+        }
+        self.sender.set_voting(cap.is_some());
+
+        // Were the slot to follow a client with a gap, that client could vote next time.
+        if let Some((lease, believed)) = self.lease.zip(self.vote.believed_up_to().ok()) {
+            let [_, flushed, _] = up_to(believed.min(self.until).min(end));
+            lease.advance(flushed, flushed)?;
+        }
+        let note = StandbyNote { reported, why_no_vote: self.vote.why_none(verdict) };
+        timeline.standbys.lock().insert(self.sender.handle().snapshot().connection(), note);
+        Ok(())
+    }
+
+    async fn run(&mut self, wire: &mut ServerWire) -> Result<Ending> {
+        let mut timer = pin!(tokio::time::sleep_until(Instant::now().into()));
+        let (mut reply_wanted, mut stopping) =
+            (self.relay.reply_wanted.subscribe(), self.relay.stopping.subscribe());
+        stopping.mark_changed();
+        loop {
+            let event = tokio::select! {
+                            biased;
+                            _ = stopping.changed() => {
+                                if *stopping.borrow() {
+                                    self.sender.stop();
+                                }
+                                continue;
+                            }
+                            event = poll_fn(|cx| self.poll_event(wire, timer.as_mut(), cx)) => event?,
+                            _ = reply_wanted.changed() => {
+                                // For a client that is not reading, pings would pile up.
+            if !wire.write_buffer().is_empty() {
+                                    continue;
+                                }
+                                Event::Step(Step::Keepalive { position: self.sent, reply_requested: true })
+                            }
+                        };
+            let message = match event {
+                Event::Step(Step::Send(range)) => {
+                    let (start, wal_end) = (range.start, range.end);
+                    let read = self.timeline.wal.read(range).await;
+                    let data = &read.map_err(|error| Refusal::new("58P01", error))?;
+                    self.sent = Lsn::new(start.get() + data.len() as u64);
+                    self.sender.sent(self.sent);
+                    wire::copy_data(|time| SenderMessage::Wal { start, wal_end, time, data })
+                }
+                Event::Step(Step::Keepalive { position, reply_requested }) => {
+                    wire::copy_data(|time| SenderMessage::Keepalive {
+                        position,
+                        time,
+                        reply_requested,
+                    })
+                }
+                Event::Step(Step::Disconnect(Disconnect::Stopped)) => return Ok(Ending::Stopped),
+                Event::Step(Step::Disconnect(why)) => bail!("{why}"),
+                Event::Step(Step::EndOfStream | Step::Sleep(_)) => return Ok(Ending::Timeline),
+                Event::End(ending) => return Ok(ending),
+                Event::Suspicion => {
+                    self.check_history().await?;
+                    self.count_reply(Some(false), Instant::now())?;
+                    continue;
+                }
+            };
+            // It only queues. No more WAL is offered until it has gone, which bounds the buffer.
+            wire.start_send_unpin(message)?;
+        }
+    }
+
+    /// The next event that is not a sleep.
+    fn poll_event(
+        &mut self,
+        wire: &mut ServerWire,
+        mut timer: Pin<&mut Sleep>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Result<Event>> {
+        // First, since the slots are being moved back. Closing has woken us through the sender.
+        if self.timeline.rep.is_closed() {
+            return Poll::Ready(Ok(Event::End(Ending::Superseded)));
+        }
+        let output =
+            if wire.poll_flush_unpin(cx)?.is_ready() { Output::Ready } else { Output::Blocked };
+        while let Poll::Ready(message) = wire.poll_next_unpin(cx) {
+            let message = match message.context("the connection was closed")?? {
+                Frontend::CopyData(payload) => StandbyMessage::decode(&payload.data)?,
+                Frontend::CopyDone(_) => return Poll::Ready(Ok(Event::End(Ending::ClientIsDone))),
+                _ => return Poll::Ready(Err(anyhow!("the standby left the stream"))),
+            };
+            if let StandbyMessage::Reply { positions, reply_requested, .. } = message {
+                self.vote.replied(positions);
+                if self.primary_end_before_claim().is_some() {
+                    return Poll::Ready(Ok(Event::Suspicion));
+                }
+                self.count_reply(Some(reply_requested), Instant::now())?;
+            } else {
+                if let (StandbyMessage::Feedback { feedback, .. }, Some(lease)) =
+                    (message, self.lease)
+                {
+                    lease.set_feedback(feedback)?;
+                }
+                self.sender.receive(message, Instant::now())?;
+            }
+        }
+        // It may have connected while the primary's end was unknown.
+        if self.primary_end_before_claim().is_some() {
+            return Poll::Ready(Ok(Event::Suspicion));
+        }
+        let now = Instant::now();
+        if self.verdict != Some(Verdict::CountsUpTo(Lsn::MAX)) {
+            self.count_reply(None, now)?;
+        }
+        let deadline = match self.sender.poll(now, output, cx.waker()) {
+            Step::Sleep(deadline) => deadline.into_iter().chain(self.vote.deadline()).min(),
+            step => return Poll::Ready(Ok(Event::Step(step))),
+        };
+        if let Some(deadline) = deadline {
+            timer.as_mut().reset(deadline.into());
+            if timer.poll(cx).is_ready() {
+                cx.waker().wake_by_ref();
+            }
+        }
+        Poll::Pending
+    }
+}
+
+impl Drop for Stream<'_> {
+    fn drop(&mut self) {
+        self.timeline.standbys.lock().remove(&self.sender.handle().snapshot().connection());
+    }
+}

@@ -1,0 +1,210 @@
+//! Whether a client's positions can be believed. It has no I/O and no clock.
+//!
+//! A position says how much WAL a client has, but not whose. Two kinds of client would confirm
+//! commits that they lack:
+//!
+//! - A fresh `pg_receivewal` reports all the WAL before its start as flushed. So a client that reports
+//!   no apply position votes only if it has skipped nothing that is still unconfirmed.
+//! - A standby that was once written to has WAL of its own at our positions. It flushes ours on top of
+//!   that, and only its replay notices, which then ends the connection. So a standby is on trial until
+//!   it has replayed some of what we sent, or has had time to choke on it. Otherwise one whose replay
+//!   is paused or delayed would never vote.
+
+use std::time::{Duration, Instant};
+
+use syncrep::{Level, Lsn, Positions};
+
+/// How long a trial lasts once the standby has acknowledged WAL beyond its replay.
+const TRIAL_ONCE_ACKNOWLEDGED: Duration = Duration::from_secs(1);
+/// How long it lasts once such WAL has been sent, whatever the standby says.
+const TRIAL_ONCE_SENT: Duration = Duration::from_secs(10);
+
+pub struct Vote {
+    is_excluded: bool,
+    /// Where its stream began.
+    from: Lsn,
+    has_slot: bool,
+    /// Whether it is known to have the WAL before `from`, or that WAL no longer needs a vote.
+    has_earlier_wal: bool,
+    replay: Replay,
+    pub reported: Option<Positions>,
+}
+
+#[derive(Clone, Copy)]
+enum Replay {
+    NotReported,
+    OnTrial {
+        /// Its first apply position.
+        at: Lsn,
+        /// Whether our WAL has ended exactly there, which other WAL is most unlikely to do.
+        was_level: bool,
+        ends: Option<Instant>,
+    },
+    Proven,
+}
+
+/// What the relay's log looks like just now.
+#[derive(Clone, Copy)]
+pub struct Log {
+    pub end: Lsn,
+    pub sent: Lsn,
+    pub confirmed: Lsn,
+    pub unseen_floor: Lsn,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Verdict {
+    /// Its positions count as far as this.
+    CountsUpTo(Lsn),
+    Excluded,
+    SkippedWal,
+    OnTrial,
+    BelowFloor,
+}
+
+impl Vote {
+    /// `slot` is the restart position of its slot, if it has one.
+    pub fn new(is_excluded: bool, from: Lsn, slot: Option<Lsn>) -> Self {
+        let has_earlier_wal = slot.is_some_and(|restart| from <= restart);
+        let has_slot = slot.is_some();
+        Self {
+            is_excluded,
+            from,
+            has_slot,
+            has_earlier_wal,
+            replay: Replay::NotReported,
+            reported: None,
+        }
+    }
+
+    pub fn replied(&mut self, positions: Positions) {
+        self.reported = Some(positions);
+        self.replay = match (self.replay, positions.get(Level::Apply)) {
+            (Replay::NotReported, at) if at != Lsn::ZERO => {
+                Replay::OnTrial { at, was_level: false, ends: None }
+            }
+            (Replay::OnTrial { at, .. }, applied) if applied > at => Replay::Proven,
+            (unchanged, _) => unchanged,
+        };
+    }
+
+    /// The furthest that it says it has.
+    pub fn claimed(&self) -> Lsn {
+        let reported = self.reported.unwrap_or_default();
+        Level::ALL.map(|level| reported.get(level)).into_iter().fold(self.from, Lsn::max)
+    }
+
+    /// When the verdict may change by itself.
+    pub fn deadline(&self) -> Option<Instant> {
+        if let Replay::OnTrial { ends, .. } = self.replay { ends } else { None }
+    }
+
+    pub fn review(&mut self, log: Log, now: Instant) -> Verdict {
+        self.has_earlier_wal |= self.from <= log.confirmed;
+        let claimed = self.claimed();
+        if let Replay::OnTrial { at, was_level, ends } = &mut self.replay {
+            *was_level |= *at == log.end;
+            if log.sent > *at {
+                let left = if claimed > *at { TRIAL_ONCE_ACKNOWLEDGED } else { TRIAL_ONCE_SENT };
+                *ends = Some(ends.map_or(now + left, |ends| ends.min(now + left)));
+            }
+            if ends.is_some_and(|ends| now >= ends) {
+                self.replay = Replay::Proven;
+            }
+        }
+        let flushed = self.reported.unwrap_or_default().get(Level::Flush);
+        match self.believed_up_to() {
+            _ if self.is_excluded => Verdict::Excluded,
+            Err(doubt) => doubt,
+            Ok(_) if flushed < log.unseen_floor => Verdict::BelowFloor,
+            Ok(cap) => Verdict::CountsUpTo(cap),
+        }
+    }
+
+    /// How far its positions are taken for our own WAL, vote or no vote.
+    pub fn believed_up_to(&self) -> Result<Lsn, Verdict> {
+        match self.replay {
+            Replay::NotReported if !self.has_earlier_wal => Err(Verdict::SkippedWal),
+            Replay::NotReported | Replay::Proven => Ok(Lsn::MAX),
+            Replay::OnTrial { at, was_level: true, .. } => Ok(at),
+            Replay::OnTrial { .. } => Err(Verdict::OnTrial),
+        }
+    }
+
+    pub fn why_none(&self, verdict: Verdict) -> Option<String> {
+        let slot = if self.has_slot { "its slot's position and " } else { "" };
+        Some(match verdict {
+            Verdict::CountsUpTo(_) => return None,
+            Verdict::Excluded => "it is excluded by --non-voting".into(),
+            Verdict::SkippedWal => format!(
+                "it reports no apply position, and started at {}, after {slot}the last confirmed position",
+                self.from
+            ),
+            Verdict::OnTrial => "it has not yet replayed any WAL from this relay".into(),
+            Verdict::BelowFloor => {
+                "it lacks WAL that may have been confirmed before the relay started".into()
+            }
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// A standby whose replay stands at 100. Times are in milliseconds.
+    struct Trial(Vote, Instant);
+
+    impl Trial {
+        fn new() -> Self {
+            let mut trial = Self(Vote::new(false, Lsn::ZERO, None), Instant::now());
+            trial.reply(100, 100);
+            trial
+        }
+
+        fn reply(&mut self, flush: u64, apply: u64) {
+            self.0.replied(Positions::new(flush.into(), flush.into(), apply.into()));
+        }
+
+        fn verdict(&mut self, millis: u64, end: u64) -> Verdict {
+            let log = Log {
+                end: end.into(),
+                sent: end.into(),
+                confirmed: Lsn::ZERO,
+                unseen_floor: Lsn::ZERO,
+            };
+            self.0.review(log, self.1 + Duration::from_millis(millis))
+        }
+    }
+
+    const ALL: Verdict = Verdict::CountsUpTo(Lsn::MAX);
+
+    #[test]
+    fn flushing_is_not_enough_and_replaying_is() {
+        let mut trial = Trial::new();
+        trial.reply(200, 100);
+        assert_eq!(trial.verdict(0, 200), Verdict::OnTrial);
+        trial.reply(200, 108);
+        assert_eq!(trial.verdict(1, 200), ALL);
+    }
+
+    #[test]
+    fn a_paused_standby_passes_a_second_after_it_has_acknowledged_more() {
+        let mut trial = Trial::new();
+        assert_eq!([trial.verdict(0, 200), trial.verdict(5000, 200)], [Verdict::OnTrial; 2]);
+        trial.reply(200, 100);
+        assert_eq!(
+            [5000, 5999, 6000].map(|at| trial.verdict(at, 200)),
+            [Verdict::OnTrial, Verdict::OnTrial, ALL]
+        );
+    }
+
+    #[test]
+    fn one_that_is_level_counts_that_far_and_one_that_is_ahead_not_at_all() {
+        let mut trial = Trial::new();
+        assert_eq!([trial.verdict(0, 50), trial.verdict(99_000, 50)], [Verdict::OnTrial; 2]);
+        assert_eq!(trial.verdict(99_000, 100), Verdict::CountsUpTo(Lsn::new(100)));
+        trial.reply(200, 100);
+        assert_eq!(trial.verdict(99_001, 200), Verdict::CountsUpTo(Lsn::new(100)));
+    }
+}

@@ -1,0 +1,124 @@
+//! A WAL server on syncrep. It streams from a PostgreSQL primary as its one synchronous standby,
+//! serves real standbys, and acknowledges upstream only what its own policy has confirmed.
+//!
+//! Each module uses only those that come after it: `run`; `upstream`, `downstream` and `metrics`;
+//! `report`; `primary`; `relay`; `wal` and `refused`; `exit` and `size`.
+
+mod bench;
+mod demo;
+mod downstream;
+mod exit;
+mod listener;
+mod logging;
+mod metrics;
+mod options;
+mod primary;
+mod refused;
+mod relay;
+mod report;
+mod run;
+mod size;
+mod upstream;
+mod wal;
+
+use std::io::Write;
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::Parser;
+use syncrep_postgres::{ConnInfo, Connection, policy_text};
+use tracing::level_filters::LevelFilter;
+
+use crate::logging::Log;
+
+/// Zone-aware quorums and synchronous cascading for unmodified PostgreSQL.
+#[derive(Parser)]
+#[command(name = "syncrep-relay", version)]
+enum Command {
+    /// Run the relay.
+    Run(Box<options::Options>),
+    /// Show a running relay's standbys, and why commits wait.
+    Status {
+        #[command(flatten)]
+        relay: RunningRelay,
+        /// Print JSON.
+        #[arg(long)]
+        json: bool,
+    },
+    /// Let a standby back in that was refused for having another history. Rebuild it first.
+    Readmit {
+        #[command(flatten)]
+        relay: RunningRelay,
+        /// The standby's application_name.
+        name: String,
+    },
+    /// Parse a policy, and warn of anything in it that looks like a slip.
+    Check {
+        /// A policy, as in 'ALL (ANY 1 (a1, a2), ANY 1 (b1, b2))', or a file with one.
+        policy: String,
+    },
+    /// Start a throw-away primary and standbys, and take a zone down and up again.
+    Demo,
+    /// Compare pgbench through the relay with PostgreSQL's own ANY 2 (a, b, c).
+    Bench {
+        /// The length of each run of pgbench.
+        #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u32).range(1..))]
+        seconds: u32,
+    },
+}
+
+#[derive(clap::Args)]
+struct RunningRelay {
+    /// The relay, as a connection string. PGPASSWORD or .pgpass gives its password.
+    #[arg(long, value_name = "CONNINFO", default_value = "host=127.0.0.1 port=5433")]
+    relay: String,
+}
+
+impl RunningRelay {
+    async fn ask(&self, command: &str) -> Result<String> {
+        let mut relay =
+            Connection::connect(&ConnInfo::parse(&self.relay)?.for_replication()).await?;
+        Ok(relay.query(command).await?.parse(0, "text")?)
+    }
+}
+
+fn main() -> ExitCode {
+    let command = Command::parse();
+    let log = Log::start(match &command {
+        Command::Run(options) => options.log_level,
+        _ => LevelFilter::INFO,
+    });
+    let code = match execute(command) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            log.line(format!("syncrep-relay: {error:#}\n"));
+            exit::code_for(&error)
+        }
+    };
+    log.finish();
+    code
+}
+
+fn execute(command: Command) -> Result<()> {
+    // One thread: a commit crosses the relay without a hand-over. The disk has threads of its own.
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let output = match command {
+        Command::Run(options) => return runtime.block_on(run::run(*options)),
+        Command::Demo => return demo::demo(),
+        Command::Bench { seconds } => return bench::bench(seconds),
+        Command::Status { relay, json } => {
+            let setting = if json { report::JSON_SETTING } else { report::TEXT_SETTING };
+            runtime.block_on(relay.ask(&format!("SHOW {setting}")))?
+        }
+        Command::Readmit { relay, name } => {
+            let command = format!("READMIT_STANDBY \"{}\"", name.replace('"', "\"\""));
+            runtime.block_on(relay.ask(&command))?
+        }
+        Command::Check { policy } => {
+            let policy = policy_text::read_or_parse(&policy)?;
+            let warnings = policy.lint().into_iter().map(|lint| format!("\nwarning: {lint}"));
+            format!("{policy}{}", warnings.collect::<String>())
+        }
+    };
+    Ok(writeln!(std::io::stdout(), "{output}")?)
+}

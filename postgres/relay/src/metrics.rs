@@ -1,0 +1,156 @@
+//! Metrics and the readiness check, over as much HTTP as a scraper needs.
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use parking_lot::Mutex;
+use prometheus_client::collector::Collector;
+use prometheus_client::encoding::{DescriptorEncoder, EncodeGaugeValue, prometheus_text};
+use prometheus_client::metrics::MetricType;
+use prometheus_client::registry::Registry;
+use syncrep::prometheus::Exporter;
+use syncrep::{Level, StandbyStatus, SyncState};
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::Semaphore;
+
+use crate::listener::accept;
+use crate::relay::Relay;
+use crate::report::Report;
+
+/// Anybody may scrape, so this bounds how often they can make us connect to the primary.
+const SETTINGS_AGE: Duration = Duration::from_secs(5);
+
+pub async fn serve(listener: TcpListener, relay: Arc<Relay>) {
+    let scrapers = Arc::new(Semaphore::new(8));
+    let exporter = Arc::new(Mutex::new(Exporter::new()));
+    loop {
+        let (socket, _) = accept(&listener).await;
+        let Ok(permit) = Arc::clone(&scrapers).try_acquire_owned() else { continue };
+        let (relay, exporter) = (Arc::clone(&relay), Arc::clone(&exporter));
+        tokio::spawn(async move {
+            let answer = answer(socket, &relay, &exporter);
+            let _ = tokio::time::timeout(Duration::from_secs(5), answer).await;
+            drop(permit);
+        });
+    }
+}
+
+/// Every path but `/ready` gets the metrics.
+async fn answer(mut socket: TcpStream, relay: &Relay, exporter: &Mutex<Exporter>) -> Result<()> {
+    let mut request = BufReader::new((&mut socket).take(8192)).lines();
+    let first = request.next_line().await?.unwrap_or_default();
+    let (method, target) = first.split_once(' ').context("this is not HTTP")?;
+    anyhow::ensure!(["GET", "HEAD", "OPTIONS"].contains(&method));
+    while request.next_line().await?.is_some_and(|line| !line.is_empty()) {}
+
+    let report = Report::of(relay, SETTINGS_AGE).await;
+    let path = target.split([' ', '?']).next().unwrap_or_default().trim_end_matches('/');
+    let (code, body) = match (path, &report.why_not_ready) {
+        ("/ready", Some(why)) => {
+            ("503 Service Unavailable", format!("commits cannot proceed: {why}\n"))
+        }
+        ("/ready", None) => {
+            let warning = report.why_unprotected.map(|why| format!("warning: {why}\n"));
+            ("200 OK", format!("commits can proceed\n{}", warning.unwrap_or_default()))
+        }
+        _ => ("200 OK", render(report, &mut exporter.lock())?),
+    };
+    let (kind, length) = (Exporter::CONTENT_TYPE, body.len());
+    let headers = format!("Content-Type: {kind}\r\nConnection: close\r\nContent-Length: {length}");
+    let body = if method == "HEAD" { "" } else { &body };
+    Ok(socket.write_all(format!("HTTP/1.1 {code}\r\n{headers}\r\n\r\n{body}").as_bytes()).await?)
+}
+
+fn render(report: Report, exporter: &mut Exporter) -> Result<String> {
+    let (of_library, mut text) = (exporter.encode([report.status.clone()])?, String::new());
+    let mut registry = Registry::with_prefix("syncrep_relay");
+    registry.register_collector(Box::new(OwnMetrics(report)));
+    prometheus_text::encode(&mut text, &registry)?;
+    Ok(text + &of_library)
+}
+
+struct OwnMetrics(Report);
+
+impl fmt::Debug for OwnMetrics {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("OwnMetrics").finish_non_exhaustive()
+    }
+}
+
+type Labels = Vec<(&'static str, String)>;
+
+impl Collector for OwnMetrics {
+    fn encode(&self, mut out: DescriptorEncoder<'_>) -> fmt::Result {
+        let (report, status, out) = (&self.0, &self.0.status, &mut out);
+        let is_streaming = report.upstream_problem.is_none();
+        let is_protected = is_streaming && report.why_unprotected.is_none();
+        for (name, help, value) in [
+            ("ready", "1 while commits can proceed.", report.why_not_ready.is_none().into()),
+            (
+                "primary_waits",
+                "1 while the primary is known to wait for the relay.",
+                is_protected.into(),
+            ),
+            ("upstream_streaming", "1 while WAL is coming in.", is_streaming.into()),
+            ("timeline", "The timeline that is followed.", report.timeline.into()),
+            ("wal_end_bytes", "The end of the stored WAL.", status.wal_end().get()),
+            ("wal_start_bytes", "The start of the stored WAL.", report.oldest_wal.get()),
+            (
+                "refused_standbys",
+                "The standbys that have another history.",
+                report.refused.len() as u64,
+            ),
+        ] {
+            gauge(out, name, help, [(Labels::new(), value)])?;
+        }
+        let slots = report.slots.iter();
+        let lost =
+            slots.map(|slot| (vec![("slot", slot.name().into())], u64::from(slot.is_lost())));
+        gauge(out, "slot_lost", "1 if the replication slot's WAL has been given up.", lost)?;
+        let at_level = |level: Level| ("level", level.to_string());
+        let confirmed =
+            Level::ALL.map(|level| (vec![at_level(level)], status.watermarks().get(level).get()));
+        gauge(out, "confirmed_bytes", "The position that the policy has confirmed.", confirmed)?;
+
+        // These have series for each connection. The library's have one set for each standby.
+        let who = |row: &StandbyStatus| {
+            vec![
+                ("name", row.name().into()),
+                ("connection", row.snapshot().connection().to_string()),
+            ]
+        };
+        let rows = status.standbys().iter();
+        let synchronous =
+            rows.clone().map(|row| (who(row), u64::from(row.sync_state() >= SyncState::Quorum)));
+        gauge(
+            out,
+            "standby_synchronous",
+            "1 if the standby counts towards the policy.",
+            synchronous,
+        )?;
+        let by_level = rows.flat_map(|row| {
+            Level::ALL.map(|level| ([who(row), vec![at_level(level)]].concat(), row, level))
+        });
+        let positions = (by_level.clone())
+            .map(|(labels, row, level)| (labels, row.snapshot().positions().get(level).get()));
+        gauge(out, "standby_position_bytes", "The standby's last reply.", positions)?;
+        let lags = by_level
+            .filter_map(|(labels, row, level)| Some((labels, row.lag(level)?.as_secs_f64())));
+        gauge(out, "standby_lag_seconds", "How long recent WAL took to be acknowledged.", lags)
+    }
+}
+
+fn gauge(
+    out: &mut DescriptorEncoder<'_>,
+    name: &str,
+    help: &str,
+    series: impl IntoIterator<Item = (Labels, impl EncodeGaugeValue)>,
+) -> fmt::Result {
+    let mut family = out.encode_descriptor(name, help, None, MetricType::Gauge)?;
+    series
+        .into_iter()
+        .try_for_each(|(labels, value)| family.encode_family(&labels)?.encode_gauge(&value))
+}

@@ -1,0 +1,108 @@
+//! Asks the primary what a stream does not tell: where its WAL ends right now, and whether its
+//! commits wait for the relay at all. Each question takes a short connection of its own.
+
+use std::convert::Infallible;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use syncrep::{Lsn, Member, Policy, Positions, Standby};
+use syncrep_postgres::Connection;
+use tracing::{info, warn};
+
+use crate::relay::Relay;
+
+const WATCH_INTERVAL: Duration = Duration::from_secs(30);
+
+/// Brings the relay's [`Link`](crate::relay::Link) up to date.
+pub async fn ask(relay: &Relay) -> Result<()> {
+    let timeline = relay.timeline().await.context("there is no WAL yet")?;
+    let link = relay.upstream.lock().link.clone().map_err(anyhow::Error::msg)?;
+    // Under another name, so that it is never taken for the synchronous standby.
+    let conninfo = link.conninfo.with("application_name", "syncrep_relay_probe");
+    let mut primary = Connection::connect(&conninfo).await?;
+    let row = primary.query("IDENTIFY_SYSTEM").await?;
+    let origin = &timeline.wal.origin;
+    let identity = (row.parse(0, "system identifier")?, row.parse(1, "timeline")?);
+    ensure!(identity == (origin.system.clone(), origin.timeline), "the upstream has changed");
+    let wal_end: Lsn = row.parse(2, "position")?;
+    let why = why_unprotected(&mut primary, &link.application_name).await?;
+
+    if let (Ok(link), false) = (&mut relay.upstream.lock().link, timeline.rep.is_closed()) {
+        match &why {
+            _ if why == link.why_unprotected => {}
+            Some(why) => warn!("{why}"),
+            None => info!("the primary now waits for the relay"),
+        }
+        (link.wal_end, link.why_unprotected) = (link.wal_end.max(wal_end), why);
+    }
+    Ok(())
+}
+
+/// Asks again if the last answer is older than `age`, but holds its caller up for a second at most.
+pub async fn refresh(relay: &Relay, age: Duration) {
+    match &mut relay.upstream.lock().link {
+        Ok(link) if link.is_primary && link.asked_at.elapsed() >= age => {
+            link.asked_at = Instant::now()
+        }
+        _ => return,
+    }
+    // The last answer stands.
+    let _ = tokio::time::timeout(Duration::from_secs(1), ask(relay)).await;
+}
+
+/// Sees to it that a change on the primary is logged, even if nobody reads the status.
+pub async fn watch(relay: &Relay) -> Infallible {
+    loop {
+        tokio::time::sleep(WATCH_INTERVAL).await;
+        refresh(relay, WATCH_INTERVAL / 2).await;
+    }
+}
+
+/// Why the primary could acknowledge a commit without the standby called `name`, if it could.
+pub async fn why_unprotected(primary: &mut Connection, name: &str) -> Result<Option<String>> {
+    let names = primary.show("synchronous_standby_names").await?;
+    let level = primary.show("synchronous_commit").await?;
+    Ok(judge(&names, &level, name))
+}
+
+fn judge(names: &str, level: &str, name: &str) -> Option<String> {
+    let policy: Policy = names.parse().unwrap_or_default();
+    let has_wildcard = policy.members().any(|member| member == Member::Wildcard);
+    let others = policy.names().filter(|other| !other.eq_ignore_ascii_case(name));
+    let without_us = others.map(|other| (Standby::new(other), Positions::all(Lsn::MAX))).collect();
+    let setting = format!("synchronous_standby_names is {names:?}");
+
+    if !has_wildcard && !policy.names().any(|listed| listed.eq_ignore_ascii_case(name)) {
+        Some(format!(
+            "the primary does not wait for the relay: its {setting}, which lacks {name:?}"
+        ))
+    } else if has_wildcard || policy.decide(&without_us).is_some() {
+        Some(format!("the primary may commit on another standby's word alone: its {setting}"))
+    } else if matches!(level, "off" | "local") {
+        Some(format!("the primary does not wait for the relay: its synchronous_commit is {level}"))
+    } else {
+        None
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn only_a_primary_that_cannot_commit_without_the_relay_is_protected() {
+        for (names, level, complaint) in [
+            ("Relay", "on", ""),
+            ("ANY 2 (relay, x)", "remote_write", ""),
+            ("", "on", "which lacks"),
+            ("other", "on", "which lacks"),
+            ("relay, x", "on", "another standby"),
+            ("*", "on", "another standby"),
+            ("relay", "local", "synchronous_commit is local"),
+        ] {
+            let why = super::judge(names, level, "relay").unwrap_or_default();
+            assert!(
+                why.contains(complaint) && why.is_empty() == complaint.is_empty(),
+                "{names}: {why}"
+            );
+        }
+    }
+}

@@ -1,0 +1,269 @@
+//! What the relay's tasks share, and how much WAL it keeps.
+//!
+//! Positions mean something only on one timeline. So each timeline gets a coordinator of its own,
+//! and what standbys confirmed of the old one beyond the fork can confirm nothing on the new one.
+
+use std::collections::BTreeMap;
+use std::convert::Infallible;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use parking_lot::Mutex;
+use syncrep::replslot::{SlotError, SlotStore};
+use syncrep::{ConnectionId, Feedback, Level, Lsn, Policy, Positions, State, SyncRep, Wait};
+use syncrep_postgres::ConnInfo;
+use tokio::sync::watch;
+use tokio::task::spawn_blocking;
+use tracing::warn;
+
+use crate::exit::NeedsOperator;
+use crate::refused::Refused;
+use crate::wal::{Origin, Wal, files};
+
+/// The upstream's settings that a server reports at log-in, each with what clients are told until we
+/// know better. A relay stands in for its upstream, so that `target_session_attrs` treats them alike.
+pub const REPORTED_SETTINGS: [(&str, Option<&str>); 9] = [
+    ("DateStyle", Some("ISO, MDY")),
+    ("default_transaction_read_only", Some("off")),
+    ("in_hot_standby", Some("off")),
+    ("IntervalStyle", Some("postgres")),
+    ("search_path", None),
+    ("server_encoding", Some("UTF8")),
+    ("server_version", None),
+    ("standard_conforming_strings", Some("on")),
+    ("TimeZone", Some("UTC")),
+];
+
+/// More of its settings, which clients may ask for.
+pub const SHOWN_SETTINGS: [&str; 5] =
+    ["block_size", "data_checksums", "server_version_num", "wal_block_size", "wal_level"];
+
+/// Reported at log-in by relays alone.
+pub const RELAY_PARAMETER: &str = "syncrep.relay_version";
+
+pub struct Storage {
+    pub directory: PathBuf,
+    pub keep: u64,
+    pub max_slot_keep: Option<u64>,
+}
+
+pub struct Relay {
+    pub storage: Storage,
+    max_standbys: usize,
+    /// The current timeline's. Before there is one, it only holds the policy.
+    rep: Mutex<SyncRep>,
+    /// `None` until the directory has been started from an upstream.
+    timeline: watch::Sender<Option<Arc<Timeline>>>,
+    /// Held while segments are removed, and while the timeline changes.
+    disk: tokio::sync::Mutex<()>,
+    pub upstream: Mutex<UpstreamState>,
+    pub refused: Arc<Refused>,
+    /// Signalled when the upstream waits for a reply that only the standbys can improve on.
+    pub reply_wanted: watch::Sender<()>,
+    /// True once the relay is stopping. Each client that has streamed holds a receiver.
+    pub stopping: watch::Sender<bool>,
+}
+
+/// The log as one timeline has it. Its coordinator is closed when the relay leaves it.
+pub struct Timeline {
+    pub rep: SyncRep,
+    pub wal: Arc<Wal>,
+    pub slots: SlotStore,
+    /// What an earlier run may have confirmed, if the coordinator began with less WAL than that.
+    pub unseen_floor: Lsn,
+    pub standbys: Mutex<BTreeMap<ConnectionId, StandbyNote>>,
+    /// For each level, one wait that stands for all the commits that wait on the primary.
+    pub waits: Mutex<[Option<Wait>; 3]>,
+    /// The flush watermark, and when it last rose or had nothing to confirm.
+    last_progress: Mutex<(Lsn, Instant)>,
+}
+
+/// What the coordinator does not know of a connection.
+#[derive(Clone, Default)]
+pub struct StandbyNote {
+    /// Its last reply, of which less may count.
+    pub reported: Positions,
+    pub why_no_vote: Option<String>,
+}
+
+pub struct UpstreamState {
+    /// The stream, or why there is none.
+    pub link: Result<Link, String>,
+    /// Those of its settings that our own clients are shown, as last heard.
+    pub settings: BTreeMap<&'static str, String>,
+}
+
+#[derive(Clone)]
+pub struct Link {
+    pub conninfo: ConnInfo,
+    /// The end of its WAL, as last heard.
+    pub wal_end: Lsn,
+    /// False for a standby or another relay, which our own standbys may be ahead of.
+    pub is_primary: bool,
+    /// What it calls us.
+    pub application_name: String,
+    /// Why its commits do not wait for us, as of when it was last asked.
+    pub why_unprotected: Option<String>,
+    pub asked_at: Instant,
+}
+
+impl Relay {
+    pub fn open(storage: Storage, policy: Policy, max_standbys: usize) -> Result<Self> {
+        let rep =
+            SyncRep::new(policy, Lsn::ZERO, max_standbys).map_err(NeedsOperator::from_error)?;
+        let upstream = UpstreamState { link: Err("connecting".into()), settings: BTreeMap::new() };
+        let relay = Self {
+            refused: Arc::new(Refused::open(&storage.directory)?),
+            storage,
+            max_standbys,
+            rep: Mutex::new(rep),
+            timeline: watch::Sender::new(None),
+            disk: tokio::sync::Mutex::new(()),
+            upstream: Mutex::new(upstream),
+            reply_wanted: watch::Sender::new(()),
+            stopping: watch::Sender::new(false),
+        };
+        if let Some(origin) = Origin::read(&relay.storage.directory)? {
+            relay.publish(Wal::open(&relay.storage.directory, origin)?)?;
+        }
+        Ok(relay)
+    }
+
+    pub fn rep(&self) -> SyncRep {
+        self.rep.lock().clone()
+    }
+
+    /// The current timeline, once any change of timeline that is under way has ended.
+    pub async fn timeline(&self) -> Option<Arc<Timeline>> {
+        let is_settled =
+            |it: &Option<Arc<Timeline>>| !it.as_ref().is_some_and(|it| it.rep.is_closed());
+        self.timeline.subscribe().wait_for(is_settled).await.ok()?.clone()
+    }
+
+    /// Stops all streams, has `change` alter the directory, and goes on with what is then in it.
+    pub async fn change_timeline(
+        &self,
+        change: impl FnOnce() -> Result<()> + Send + 'static,
+    ) -> Result<Arc<Timeline>> {
+        let _disk = self.disk.lock().await;
+        self.rep().close();
+        let directory = self.storage.directory.clone();
+        let (changed, wal) = spawn_blocking(move || {
+            // A change that fails leaves the old timeline or the new one, whole.
+            let changed = change();
+            let origin = Origin::read(&directory).transpose();
+            (changed, origin.map(|origin| Wal::open(&directory, origin?)))
+        })
+        .await?;
+        // Without a timeline there is nothing to go on with, so that is not tried again.
+        let timeline = wal.map(|wal| self.publish(wal?)).transpose();
+        let timeline = timeline.map_err(NeedsOperator::from_error)?;
+        changed?;
+        timeline.ok_or_else(|| NeedsOperator("the directory has been emptied".into()).into())
+    }
+
+    fn publish(&self, wal: Wal) -> Result<Arc<Timeline>> {
+        let slots = self.timeline.borrow().as_ref().map(|timeline| timeline.slots.clone());
+        let slots = slots.map_or_else(|| self.open_slots(wal.oldest()), Ok)?;
+        let rep = SyncRep::new(self.rep().policy(), wal.end(), self.max_standbys)?;
+        let unseen_floor = Some(wal.progress.get().confirmed_at_most).filter(|&it| it > wal.end());
+        let timeline = Arc::new(Timeline {
+            rep: rep.clone(),
+            wal: Arc::new(wal),
+            slots,
+            unseen_floor: unseen_floor.unwrap_or_default(),
+            standbys: Mutex::default(),
+            waits: Mutex::default(),
+            last_progress: Mutex::new((Lsn::ZERO, Instant::now())),
+        });
+        *self.rep.lock() = rep;
+        self.timeline.send_replace(Some(Arc::clone(&timeline)));
+        Ok(timeline)
+    }
+
+    fn open_slots(&self, oldest_wal: Lsn) -> Result<SlotStore> {
+        let slots = SlotStore::open(self.storage.directory.join("slots"), oldest_wal);
+        let slots = slots.map_err(|error| match error {
+            SlotError::Io { .. } => error.into(),
+            _ => NeedsOperator::from_error(error),
+        })?;
+        slots.set_cap(self.storage.max_slot_keep);
+        Ok(slots)
+    }
+
+    pub async fn tidy_regularly(&self) -> Infallible {
+        loop {
+            tokio::time::sleep(Duration::from_secs(1)).await;
+            let _disk = self.disk.lock().await;
+            let Some(timeline) = self.timeline.borrow().clone() else { continue };
+            timeline.stalled_for();
+            let (keep, refused) = (self.storage.keep, Arc::clone(&self.refused));
+            if let Ok(Err(error)) =
+                spawn_blocking(move || timeline.tidy(keep).and(refused.sync())).await
+            {
+                warn!("{error:#}");
+            }
+        }
+    }
+
+    /// Returns once every client that streams has taken all the WAL, or left.
+    pub async fn drain(&self) {
+        self.upstream.lock().link = Err("the relay is stopping".into());
+        self.stopping.send_replace(true);
+        self.stopping.closed().await;
+    }
+
+    /// Nothing may be acknowledged upstream after this.
+    pub async fn close(&self) -> Result<()> {
+        let Some(timeline) = self.timeline.borrow().clone() else { return Ok(()) };
+        // A change of timeline that was cut short may still be writing.
+        if timeline.rep.is_closed() {
+            return Ok(());
+        }
+        timeline.slots.sync()?;
+        timeline.wal.progress.close()?;
+        self.refused.sync()
+    }
+}
+
+impl Timeline {
+    /// The last confirmed flush position, in this run or an earlier one.
+    pub fn confirmed(&self) -> Lsn {
+        // Only confirmed WAL is ever removed.
+        let earlier = self.wal.progress.get().confirmed.max(self.wal.oldest());
+        self.rep.watermark(Level::Flush).max(earlier)
+    }
+
+    /// What the standbys need, whether they are connected or have only left a slot.
+    pub fn oldest_feedback(&self) -> Feedback {
+        self.rep.oldest_feedback().oldest(self.slots.oldest_feedback())
+    }
+
+    /// For how long there has been WAL to confirm, and none has been. It must be called regularly.
+    pub fn stalled_for(&self) -> Duration {
+        let (watermark, mut last) = (self.rep.watermark(Level::Flush), self.last_progress.lock());
+        if watermark > last.0 || watermark >= self.rep.wal_end() {
+            *last = (watermark, Instant::now());
+        }
+        last.1.elapsed()
+    }
+
+    /// Syncs the slots, and removes the WAL that is confirmed and that nobody needs. Blocks.
+    fn tidy(&self, keep_bytes: u64) -> Result<()> {
+        // A failure leaves the slots where they were, and removing WAL may be what cures it.
+        let synced = files::with_reserve(self.wal.directory(), || Ok(self.slots.sync()?));
+        let status = self.rep.status();
+        let streaming =
+            status.standbys().iter().filter(|row| row.snapshot().state() != State::Startup);
+        let needs = streaming.map(|row| match row.snapshot().positions().get(Level::Flush) {
+            Lsn::ZERO => row.sent(),
+            flushed => flushed.min(row.sent()),
+        });
+        let kept = Lsn::new(status.wal_end().get().saturating_sub(keep_bytes));
+        let wanted = needs.fold(kept.min(self.confirmed()), Lsn::min);
+        self.wal.remove_before(self.slots.trim(self.wal.origin.segment_start(wanted)))?;
+        synced
+    }
+}

@@ -1,0 +1,173 @@
+//! What `syncrep-relay status` prints.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::task::Waker;
+use std::time::Duration;
+
+use serde::Serialize;
+use syncrep::replslot::SlotInfo;
+use syncrep::{Explanation, Level, Lsn, Positions, Quorum, Status};
+
+use crate::primary;
+use crate::relay::{Relay, Timeline};
+
+/// The report is fetched with `SHOW`, so it has the same password and TLS as the WAL.
+pub const TEXT_SETTING: &str = "syncrep.status";
+pub const JSON_SETTING: &str = "syncrep.status_json";
+
+/// With a quorum that confirms nothing for this long, commits count as held up.
+const LONGEST_STALL: Duration = Duration::from_secs(5);
+
+#[derive(Serialize)]
+pub struct Report {
+    #[serde(flatten)]
+    pub status: Status,
+    /// 0 until the upstream has been reached.
+    pub timeline: u32,
+    pub oldest_wal: Lsn,
+    pub upstream_problem: Option<String>,
+    /// Why commits that wait for the relay cannot proceed.
+    pub why_not_ready: Option<String>,
+    /// Why the primary's commits need not wait for the relay.
+    pub why_unprotected: Option<String>,
+    /// By level, why the end of the WAL is not confirmed.
+    why_waiting: BTreeMap<String, String>,
+    reported: Vec<Reported>,
+    no_vote: Vec<NoVote>,
+    pub refused: BTreeMap<String, String>,
+    pub slots: Vec<SlotInfo>,
+    warnings: Vec<String>,
+}
+
+/// A standby's own word. The status has only as much of it as counts.
+#[derive(Serialize)]
+struct Reported {
+    name: String,
+    connection: u64,
+    #[serde(flatten)]
+    positions: Positions,
+}
+
+#[derive(Serialize)]
+struct NoVote {
+    name: String,
+    connection: u64,
+    why: String,
+}
+
+impl Report {
+    /// `age` is how old the primary's last answer about its settings may be.
+    pub async fn of(relay: &Relay, age: Duration) -> Self {
+        primary::refresh(relay, age).await;
+        let (timeline, rep) = (relay.timeline().await, relay.rep());
+        let timeline = timeline.as_deref();
+        timeline.inspect(|timeline| stand_in_for_commits(timeline));
+        let status = rep.status();
+        let why_waiting = Level::ALL.into_iter().filter_map(|level| {
+            let why = rep.explain(status.wal_end(), level);
+            (why != Explanation::Met).then(|| (level.to_string(), why.to_string()))
+        });
+
+        let notes = timeline.map(|timeline| timeline.standbys.lock().clone()).unwrap_or_default();
+        let (mut reported, mut no_vote) = (Vec::new(), Vec::new());
+        for row in status.standbys() {
+            let id = row.snapshot().connection();
+            let note = notes.get(&id).cloned().unwrap_or_default();
+            let (name, connection) = (row.name().to_owned(), id.get());
+            no_vote.extend(note.why_no_vote.map(|why| NoVote {
+                name: name.clone(),
+                connection,
+                why,
+            }));
+            reported.push(Reported { name, connection, positions: note.reported });
+        }
+
+        let link = relay.upstream.lock().link.clone();
+        let why_unprotected = link.as_ref().ok().and_then(|link| link.why_unprotected.clone());
+        let lints = status.policy().lint_against(&rep.snapshots());
+        let stalled_for = timeline.map(Timeline::stalled_for).unwrap_or_default();
+        Self {
+            timeline: timeline.map_or(0, |timeline| timeline.wal.origin.timeline),
+            oldest_wal: timeline.map(|timeline| timeline.wal.oldest()).unwrap_or_default(),
+            why_not_ready: why_not_ready(link.is_ok(), status.quorum(Level::Flush), stalled_for),
+            upstream_problem: link.err(),
+            why_waiting: why_waiting.collect(),
+            reported,
+            no_vote,
+            refused: relay.refused.all(),
+            slots: timeline.map(|timeline| timeline.slots.list()).unwrap_or_default(),
+            warnings: lints
+                .iter()
+                .map(ToString::to_string)
+                .chain(why_unprotected.clone())
+                .collect(),
+            why_unprotected,
+            status,
+        }
+    }
+}
+
+fn why_not_ready(is_streaming: bool, quorum: Quorum, stalled_for: Duration) -> Option<String> {
+    if !is_streaming {
+        Some("the relay is not streaming from the upstream".into())
+    } else if quorum == Quorum::Unmet {
+        Some("there is no quorum".into())
+    } else {
+        let seconds = stalled_for.as_secs();
+        (stalled_for > LONGEST_STALL).then(|| format!("nothing has been confirmed for {seconds} s"))
+    }
+}
+
+/// The commits wait on the primary, where we cannot count them. So that the status does not say that
+/// nothing waits, each level has one wait here for as long as it has unconfirmed WAL.
+fn stand_in_for_commits(timeline: &Timeline) {
+    for (wait, level) in timeline.waits.lock().iter_mut().zip(Level::ALL) {
+        if wait.as_mut().is_none_or(|wait| wait.poll_with(Waker::noop()).is_ready()) {
+            *wait = Some(timeline.rep.wait(timeline.rep.wal_end(), level));
+        }
+    }
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}", self.status)?;
+        if let Some(why) = &self.why_not_ready {
+            write!(f, "\ncommits cannot proceed: {why}")?;
+        }
+        if let Some(problem) = &self.upstream_problem {
+            write!(f, "\nnot streaming from the upstream: {problem}")?;
+        }
+        // The levels usually wait for the same reason.
+        let mut levels = BTreeMap::<_, Vec<_>>::new();
+        self.why_waiting
+            .iter()
+            .for_each(|(level, why)| levels.entry(why).or_default().push(&**level));
+        for (why, levels) in levels {
+            write!(f, "\nwaiting for {}: {why}", levels.join(", "))?;
+        }
+        for (Reported { name, positions, .. }, row) in
+            self.reported.iter().zip(self.status.standbys())
+        {
+            if *positions != row.snapshot().positions() {
+                let [write, flush, apply] = Level::ALL.map(|level| positions.get(level));
+                write!(
+                    f,
+                    "\n{name:?} reported write {write}, flush {flush}, apply {apply}, of which the \
+                     table has what counts"
+                )?;
+            }
+        }
+        for NoVote { name, why, .. } in &self.no_vote {
+            write!(f, "\n{name:?} has no vote: {why}")?;
+        }
+        for (name, why) in &self.refused {
+            write!(f, "\n{name:?} is refused until it is readmitted: {why}")?;
+        }
+        for slot in &self.slots {
+            let state = if slot.is_lost() { "is lost, and needed" } else { "keeps" };
+            write!(f, "\nslot {} {state} WAL from {}", slot.name(), slot.restart())?;
+        }
+        self.warnings.iter().try_for_each(|warning| write!(f, "\nwarning: {warning}"))
+    }
+}

@@ -1,0 +1,290 @@
+//! The connection to the primary: made, checked and made again.
+
+mod pacing;
+mod server;
+mod streaming;
+mod timelines;
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail};
+use syncrep::Lsn;
+use syncrep_postgres::{ConnInfo, Error};
+use tracing::{info, warn};
+
+use self::server::{Server, Slot};
+use self::streaming::Streaming;
+use crate::exit::NeedsOperator;
+use crate::relay::{Link, Relay, Timeline};
+use crate::wal::{Progress, Wal, Writer};
+
+/// What PostgreSQL says when the WAL that is asked for has been removed.
+const UNDEFINED_FILE: &str = "58P01";
+/// What PostgreSQL 18 says when it has invalidated the slot that is asked for.
+const INVALID_SLOT: &str = "55000";
+
+pub struct Upstream {
+    conninfo: ConnInfo,
+    /// Checked to need no escaping.
+    slot: String,
+    accept_loss: Option<u32>,
+    receive_timeout: Duration,
+    shutdown_timeout: Duration,
+    /// Whether the settings have been good enough to reach a server with.
+    has_connected: bool,
+    has_read_slot: bool,
+    /// Set from when our slot is found invalid until it has been made again.
+    is_replacing_slot: bool,
+}
+
+impl Upstream {
+    pub fn new(conninfo: ConnInfo, slot: String, accept_loss: Option<u32>) -> Self {
+        Self {
+            conninfo: conninfo.or("fallback_application_name", "syncrep_relay"),
+            slot,
+            accept_loss,
+            receive_timeout: Duration::MAX,
+            shutdown_timeout: Duration::MAX,
+            has_connected: false,
+            has_read_slot: false,
+            is_replacing_slot: false,
+        }
+    }
+
+    pub fn timeouts(self, receive_timeout: Duration, shutdown_timeout: Duration) -> Self {
+        Self { receive_timeout, shutdown_timeout, ..self }
+    }
+
+    /// Starts a new directory from where the upstream's slot stands, waiting until it can.
+    pub async fn initialise(&mut self, relay: &Relay) -> Result<Arc<Timeline>> {
+        let mut retry = Retry::default();
+        loop {
+            if let Some(timeline) = relay.timeline().await {
+                return Ok(timeline);
+            }
+            retry.after(self.create_directory(relay), relay).await?;
+        }
+    }
+
+    /// Streams for as long as the upstream has the log that we store, or one that continues it.
+    pub async fn follow(&mut self, relay: &Relay) -> Result<()> {
+        let mut retry = Retry::default();
+        loop {
+            retry.after(self.stream(relay), relay).await?;
+        }
+    }
+
+    async fn connect(&mut self, relay: &Relay) -> Result<Server> {
+        let server =
+            Server::connect(&self.conninfo).await.map_err(|error| match error.downcast_ref() {
+                Some(Error::Settings(_)) if !self.has_connected => NeedsOperator::from_error(error),
+                _ => error,
+            })?;
+        self.has_connected = true;
+        relay.upstream.lock().settings = server.settings.clone();
+        Ok(server)
+    }
+
+    async fn create_directory(&mut self, relay: &Relay) -> Result<()> {
+        let mut server = self.connect(relay).await?;
+        let history = server.history().await?;
+        let (position, confirmed_at_most) = match server.slot(&self.slot).await? {
+            // An earlier relay may have acknowledged that much.
+            Slot::At(position) => (position, position),
+            absent => (server.make_slot(&self.slot, absent).await?, Lsn::ZERO),
+        };
+        let directory = relay.storage.directory.clone();
+        timelines::store_history_files(&mut server, &directory, &history, 1).await?;
+        let (origin, progress) =
+            (server.origin, Progress { synced: Lsn::ZERO, confirmed: position, confirmed_at_most });
+        // A server that was made from a backup may lack the segments of earlier timelines.
+        let start = position.max(history.start());
+        let create = move || Wal::create(&directory, &origin, &history, start, progress);
+        relay.change_timeline(create).await.map(drop)
+    }
+
+    /// `Ok` means that an old timeline has been fetched to its end.
+    async fn stream(&mut self, relay: &Relay) -> Result<()> {
+        let mut server = self.connect(relay).await?;
+        let mut timeline = relay.timeline().await.context("there is no WAL yet")?;
+        let (stored, origin) = (timeline.wal.origin.clone(), server.origin.clone());
+        if !origin.is_same_system(&stored) {
+            bail!(NeedsOperator(format!(
+                "the upstream is {origin}, but the stored WAL is of {stored}: start again with a new --wal-dir"
+            )));
+        }
+        if origin.timeline < stored.timeline {
+            // An old primary that has come back must not hide the new one from us.
+            self.conninfo.rotate_hosts();
+            bail!(
+                "{} is still on timeline {}, and we are on {}",
+                server.name,
+                origin.timeline,
+                stored.timeline
+            );
+        }
+
+        let history = server.history().await?;
+        let fork = timelines::check(&timeline.wal, &server, &history, self.accept_loss)?;
+        self.check_end(&server, timeline.wal.end().min(fork))?;
+        let slot_position = self.slot_position(&mut server, &timeline).await?;
+        let directory = &relay.storage.directory;
+        timelines::store_history_files(&mut server, directory, &history, stored.timeline).await?;
+        if origin.timeline > stored.timeline {
+            let (old, new) = (Arc::clone(&timeline), origin.clone());
+            let switch = move || {
+                old.slots.rewind(fork)?;
+                old.wal.switch_to(&new, &history, fork)
+            };
+            timeline = relay.change_timeline(switch).await?;
+            info!(
+                "following timeline {}, which leaves timeline {} at {fork}",
+                origin.timeline, stored.timeline
+            );
+        }
+
+        let streamed = self.stream_timeline(relay, &timeline, server, slot_position).await;
+        streamed.map_err(|error| match error.downcast_ref().and_then(Error::sqlstate) {
+            Some(UNDEFINED_FILE) => NeedsOperator::from_error(error.context(format!(
+                "the upstream has removed WAL that the relay lacks, from {}: put its segments back \
+                 into pg_wal, or start again with a new --wal-dir",
+                origin.segment_start(timeline.wal.end())
+            ))),
+            Some(INVALID_SLOT) => {
+                self.is_replacing_slot = true;
+                error
+            }
+            _ => error,
+        })
+    }
+
+    fn check_end(&mut self, server: &Server, our_end: Lsn) -> Result<()> {
+        if server.wal_end >= our_end {
+            return Ok(());
+        }
+        let problem = format!(
+            "the upstream's WAL ends at {}, before the stored WAL at {our_end}",
+            server.wal_end
+        );
+        if server.is_primary {
+            // It was restored from a backup. Waiting until it had caught up would splice two histories.
+            bail!(NeedsOperator(format!("{problem}: start again with a new --wal-dir")));
+        }
+        self.conninfo.rotate_hosts();
+        bail!("{problem}; it is a standby or a relay, and may yet catch up")
+    }
+
+    /// Where our slot on the upstream stands, once it is fit for use.
+    async fn slot_position(&mut self, server: &mut Server, timeline: &Timeline) -> Result<Lsn> {
+        let is_new_timeline = server.origin.timeline > timeline.wal.origin.timeline;
+        let slot = server.slot(&self.slot).await?;
+        let is_first_look = !std::mem::replace(&mut self.has_read_slot, true);
+        match slot {
+            Slot::At(position) if !self.is_replacing_slot => {
+                if is_first_look && timeline.wal.had_no_progress && !is_new_timeline {
+                    // The slot is the only record of what an earlier run confirmed.
+                    timeline.wal.progress.advance(Lsn::ZERO, position)?;
+                }
+                return Ok(position);
+            }
+            Slot::Absent if !is_new_timeline && !self.is_replacing_slot => {
+                let (name, slot) = (&server.name, &self.slot);
+                if !server.is_primary && self.conninfo.rotate_hosts() {
+                    bail!(
+                        "{name} is a standby without the slot {slot}: add target_session_attrs=primary"
+                    );
+                }
+                // A backup has no slots, so this may be one that has since written other WAL.
+                bail!(NeedsOperator(format!(
+                    "the upstream no longer has the slot {slot}. If it was restored from a backup, \
+                     start again with a new --wal-dir. If not, run there: \
+                     SELECT pg_create_physical_replication_slot('{slot}', true)"
+                )));
+            }
+            Slot::Absent => {}
+            _ => warn!("the slot {} keeps no WAL on the upstream, and is made again", self.slot),
+        }
+        self.is_replacing_slot = true;
+        let position = server.make_slot(&self.slot, slot).await?;
+        self.is_replacing_slot = false;
+        Ok(position)
+    }
+
+    async fn stream_timeline(
+        &self,
+        relay: &Relay,
+        timeline: &Timeline,
+        mut server: Server,
+        slot_position: Lsn,
+    ) -> Result<()> {
+        let writer = Writer::new(&timeline.wal)?;
+        let (slot, start) = (&self.slot, writer.position());
+        let wanted = timeline.wal.timeline_of_segment(start);
+        let until = timeline.wal.end_of_timeline(wanted).flatten().map_or(Lsn::MAX, |end| end.at);
+
+        let connection = &mut server.connection;
+        let application_name = connection.parameter("application_name").unwrap_or_default();
+        let mut why_unprotected = None;
+        if server.is_primary {
+            why_unprotected =
+                crate::primary::why_unprotected(connection, &application_name).await?;
+        }
+        connection
+            .query(&format!("START_REPLICATION SLOT \"{slot}\" {start} TIMELINE {wanted}"))
+            .await?;
+        info!(%start, timeline = wanted, server = server.name, "streaming from the upstream");
+        why_unprotected.iter().for_each(|why| warn!("{why}"));
+        relay.upstream.lock().link = Ok(Link {
+            conninfo: connection.conninfo().clone(),
+            wal_end: server.wal_end,
+            is_primary: server.is_primary,
+            application_name,
+            why_unprotected,
+            asked_at: Instant::now(),
+        });
+        let (receive_timeout, shutdown_timeout) = (self.receive_timeout, self.shutdown_timeout);
+        let streaming =
+            Streaming { relay, timeline, until, slot_position, receive_timeout, shutdown_timeout };
+        streaming.run(server.connection, writer).await
+    }
+}
+
+#[derive(Default)]
+struct Retry {
+    pause: Duration,
+    last_problem: String,
+}
+
+impl Retry {
+    const SHORTEST: Duration = Duration::from_millis(50);
+    /// Commits wait for us once the primary is back, so this stays short.
+    const LONGEST: Duration = Duration::from_millis(500);
+
+    /// Makes one attempt, and pauses if it fails. The error is one that needs an operator.
+    async fn after(
+        &mut self,
+        attempt: impl Future<Output = Result<()>>,
+        relay: &Relay,
+    ) -> Result<()> {
+        let started = Instant::now();
+        let problem = match attempt.await {
+            Err(error) if !error.is::<NeedsOperator>() => format!("{error:#}"),
+            finished => return finished,
+        };
+        let had_worked =
+            relay.upstream.lock().link.is_ok() && started.elapsed() > 4 * Self::LONGEST;
+        if had_worked || problem != self.last_problem {
+            warn!("not streaming from the upstream, and trying again: {problem}");
+        }
+        relay.upstream.lock().link = Err(problem.clone());
+        self.last_problem = problem;
+        self.pause = if had_worked {
+            Self::SHORTEST
+        } else {
+            (self.pause * 2).clamp(Self::SHORTEST, Self::LONGEST)
+        };
+        tokio::time::sleep(self.pause).await;
+        Ok(())
+    }
+}
