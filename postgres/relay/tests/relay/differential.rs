@@ -51,6 +51,8 @@ fn answer(peer: &mut Peer, command: &str) -> Vec<String> {
         let (tag, body) = peer.read().unwrap();
         let text = match tag {
             b'E' => {
+                // PostgreSQL may describe a row before it finds that it has none. Clients drop that.
+                messages.retain(|message: &String| !message.starts_with('T'));
                 let fields = strings(&body).filter(|field| field.starts_with(['S', 'C', 'M']));
                 // We name the holder of a slot, where PostgreSQL gives its process.
                 fields

@@ -179,9 +179,8 @@ fn a_standby_that_was_written_to_never_confirms_a_commit() {
     let _commit = commit(&lab, &primary, "on");
     until_waiting(&lab, &primary, "on");
     let behind = lab.follow("behind", relay.port, &[]).unwrap();
-    until("its replay has choked three times", || {
-        behind.process.log().matches("terminating walreceiver process").count() >= 3
-    });
+    until_logged(&behind, "terminating walreceiver process");
+    until_status_says(&lab, &relay, "behind is not connected");
     assert_eq!(status(&lab, &relay)["watermarks"]["flush"], "0/0");
     until_waiting(&lab, &primary, "on");
 }

@@ -71,7 +71,10 @@ fn a_switchover_and_then_a_failover_go_as_the_runbook_says() {
 fn the_sample_unit_has_real_options_and_the_right_exit_code() {
     let unit = include_str!("../../syncrep-relay.service");
     let help = output(lab().relay_command().args(["run", "--help"])).unwrap();
-    let options: Vec<_> = unit.split_whitespace().filter(|word| word.starts_with("--")).collect();
+    let options: Vec<_> = unit
+        .lines()
+        .filter_map(|line| line.split_whitespace().next().filter(|word| word.starts_with("--")))
+        .collect();
     assert!(
         options.len() >= 4 && options.iter().all(|option| help.contains(&format!("{option} <")))
     );

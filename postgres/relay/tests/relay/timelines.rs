@@ -90,13 +90,7 @@ fn it_finds_the_new_primary_and_every_client_crosses_over() {
     }
     lab.copy(&first, "second").unwrap();
     let second = lab.follow_on(second_port, "second", relay.port, &[]).unwrap();
-    let a = standby(
-        &lab,
-        &first,
-        "a",
-        &relay,
-        &["wal_receiver_create_temp_slot=on", "hot_standby_feedback=on"],
-    );
+    let a = standby(&lab, &first, "a", &relay, &["hot_standby_feedback=on"]);
     lab.copy(&first, "lagging").unwrap();
     fs::create_dir(lab.path("archive")).unwrap();
     lab.give_to_postgres("archive").unwrap();
