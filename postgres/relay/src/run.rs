@@ -42,7 +42,8 @@ pub async fn run(options: Options) -> Result<()> {
 
     let (policy, upstream, settings) = configure(&options).map_err(NeedsOperator::from_error)?;
     announce(&policy);
-    let listener = listen(&options.listen, settings.security.lock().has_password()).await?;
+    let has_password = settings.security.lock().has_password();
+    let listener = listen(&options.listen, has_password).await?;
     let scrapers = match &options.metrics {
         Some(address) => Some(listen(address, true).await?),
         None => None,

@@ -36,6 +36,8 @@ pub struct Upstream {
     has_read_slot: bool,
     /// Set from when our slot is found invalid until it has been made again.
     is_replacing_slot: bool,
+    /// Where our WAL ended, if the last stream failed for want of a segment.
+    missing_wal: Option<Lsn>,
 }
 
 impl Upstream {
@@ -49,6 +51,7 @@ impl Upstream {
             has_connected: false,
             has_read_slot: false,
             is_replacing_slot: false,
+            missing_wal: None,
         }
     }
 
@@ -145,7 +148,13 @@ impl Upstream {
         }
 
         let streamed = self.stream_timeline(relay, &timeline, server, slot_position).await;
+        let was_missing = self.missing_wal.take();
         streamed.map_err(|error| match error.downcast_ref().and_then(Error::sqlstate) {
+            // A promotion renames the last segment, so once may be no more than a race with that.
+            Some(UNDEFINED_FILE) if was_missing != Some(timeline.wal.end()) => {
+                self.missing_wal = Some(timeline.wal.end());
+                error
+            }
             Some(UNDEFINED_FILE) => NeedsOperator::from_error(error.context(format!(
                 "the upstream has removed WAL that the relay lacks, from {}: put its segments back \
                  into pg_wal, or start again with a new --wal-dir",
