@@ -230,8 +230,9 @@ impl Marks {
 
     /// Call it once the event is stored.
     pub(crate) fn count_quorum_event(&self) -> MarkSet {
-        // Release pairs with `load`: whoever sees this count also sees the event.
-        self.quorum_events.fetch_add(1, Ordering::Release);
+        // Relaxed: the event is stored under a mutex that a feed takes after reading the count. If
+        // the feed takes it first, it cannot have read this count.
+        self.quorum_events.fetch_add(1, Ordering::Relaxed);
         Mark::QuorumEvents.into()
     }
 

@@ -22,8 +22,6 @@ pub struct Connection {
     conn: Conn,
     socket: AsyncFd<OwnedFd>,
     info: ConnInfo,
-    /// Whether OpenSSL may hold the rest of a record, of which the socket would give no sign.
-    may_have_unread_record: bool,
 }
 
 /// The first row of an answer. With no row, every column is null.
@@ -60,13 +58,17 @@ impl Connection {
             }
         })?;
         let socket = conn.socket()?;
-        let info = info.clone().with_only(conn.server());
-        Ok(Self { may_have_unread_record: conn.is_encrypted(), conn, socket, info })
+        Ok(Self { conn, socket, info: info.clone() })
     }
 
     /// The settings with which another connection would reach this very server.
-    pub fn conninfo(&self) -> &ConnInfo {
-        &self.info
+    pub fn for_this_server(&self) -> ConnInfo {
+        self.info.clone().with_only(self.conn.server())
+    }
+
+    /// Its settings, but with the first of several hosts tried last. `None` if there is only one.
+    pub fn for_another_server(&self) -> Option<ConnInfo> {
+        self.info.clone().with_hosts_rotated(&self.conn.options())
     }
 
     /// The host and port, for people to read.
@@ -149,12 +151,10 @@ impl Connection {
 
     /// Waits until there may be more input, and has libpq take it. Cancel safe.
     async fn read(&mut self) -> Result<(), Error> {
-        // libpq reads at least 8 kB at a time, and a record has at most 16. So one more read will do.
-        if !std::mem::take(&mut self.may_have_unread_record) {
+        if !self.conn.has_unread_record() {
             // libpq does not say when it has emptied the socket, which tokio must know.
             let peek = |socket: &OwnedFd| Ok(rustix::net::recv(socket, &mut [0], RecvFlags::PEEK)?);
             self.socket.async_io(Interest::READABLE, peek).await.map_err(broken)?;
-            self.may_have_unread_record = self.conn.is_encrypted();
         }
         self.conn.read()
     }

@@ -55,15 +55,15 @@ impl ConnInfo {
         if self.get(key).is_some() { self } else { self.with(key, value) }
     }
 
-    /// Has the first host of a list tried last. Returns whether there was a list.
-    pub fn rotate_hosts(&mut self) -> bool {
-        let mut is_list = false;
-        for (_, list) in self.0.iter_mut().filter(|(key, _)| HOST_LISTS.contains(&key.as_str())) {
-            if let Some((first, rest)) = list.split_once(',') {
-                (*list, is_list) = (format!("{rest},{first}"), true);
-            }
-        }
-        is_list
+    /// `resolved` are the options as libpq worked them out, wherever they came from.
+    pub(crate) fn with_hosts_rotated(self, resolved: &[(String, String)]) -> Option<Self> {
+        let lists = resolved.iter().filter(|(key, _)| HOST_LISTS.contains(&key.as_str()));
+        let lists: Vec<_> =
+            lists.filter_map(|(key, list)| Some((key, list.split_once(',')?))).collect();
+        let rotate = |info: Self, &(key, (first, rest)): &(&String, _)| {
+            info.with(key, &format!("{rest},{first}"))
+        };
+        (!lists.is_empty()).then(|| lists.iter().fold(self, rotate))
     }
 
     pub(crate) fn with_only(self, server: [String; 3]) -> Self {
@@ -117,9 +117,12 @@ mod tests {
 
     #[test]
     fn hosts_rotate_together_with_their_ports() {
-        let mut info = ConnInfo::parse("postgres://a:1,b:2,c:3").unwrap();
-        assert!(info.rotate_hosts());
+        let rotated = |text| {
+            let info = ConnInfo::parse(text).unwrap();
+            info.clone().with_hosts_rotated(&info.0)
+        };
+        let info = rotated("postgres://a:1,b:2,c:3").unwrap();
         assert_eq!([info.get("host"), info.get("port")], [Some("b,c,a"), Some("2,3,1")]);
-        assert!(!ConnInfo::parse("host=a").unwrap().rotate_hosts());
+        assert!(rotated("host=a").is_none());
     }
 }

@@ -28,24 +28,32 @@ fn c_string(text: &str) -> Result<CString, Error> {
 
 /// The options that a connection string sets. The error is libpq's text, which may quote any of it.
 pub(crate) fn parse(conninfo: &CStr) -> Result<Vec<(String, String)>, String> {
-    let (mut error, mut pairs) = (ptr::null_mut(), Vec::new());
-    // SAFETY: this gives either an array that ends with a null keyword, or null and perhaps a
-    // message. Each is ours to free, and is copied first.
+    let mut error = ptr::null_mut();
+    // SAFETY: this gives either an array of options, or null and perhaps a message. Each is ours.
     unsafe {
         let options = PQconninfoParse(conninfo.as_ptr(), &mut error);
-        if options.is_null() {
-            let message = text(error).unwrap_or_else(|| "out of memory".into());
-            PQfreemem(error.cast());
-            return Err(message);
-        }
-        let mut option = options;
+        let message = text(error).unwrap_or_else(|| "out of memory".into());
+        PQfreemem(error.cast());
+        take_options(options).ok_or(message)
+    }
+}
+
+/// Copies the options that have values, and frees the array.
+///
+/// # Safety
+///
+/// `options` must be null, or an array from libpq that is ours to free.
+unsafe fn take_options(options: *mut PQconninfoOption) -> Option<Vec<(String, String)>> {
+    let (mut option, mut pairs) = (NonNull::new(options)?.as_ptr(), Vec::new());
+    // SAFETY: such an array ends with a null keyword.
+    unsafe {
         while let Some(keyword) = text((*option).keyword) {
             pairs.extend(text((*option).val).map(|value| (keyword, value)));
             option = option.add(1);
         }
         PQconninfoFree(options);
     }
-    Ok(pairs)
+    Some(pairs)
 }
 
 /// A connection that does not block once it has been made.
@@ -129,9 +137,19 @@ impl Conn {
             .map_err(|error| Error::connection(&error.to_string()))
     }
 
-    pub(crate) fn is_encrypted(&self) -> bool {
-        // SAFETY: the connection is live.
-        unsafe { PQsslInUse(self.raw()) != 0 }
+    /// Whether OpenSSL holds the rest of a record, of which the socket would give no sign.
+    pub(crate) fn has_unread_record(&self) -> bool {
+        // SAFETY: the connection is live. This gives its `SSL`, or null if it is not encrypted.
+        unsafe {
+            let ssl = PQsslStruct(self.raw(), c"OpenSSL".as_ptr());
+            !ssl.is_null() && openssl_sys::SSL_pending(ssl.cast()) > 0
+        }
+    }
+
+    /// Its options, with those from the environment and from a service file.
+    pub(crate) fn options(&self) -> Vec<(String, String)> {
+        // SAFETY: the connection is live, and gives an array that is ours.
+        unsafe { take_options(PQconninfo(self.raw())) }.unwrap_or_default()
     }
 
     /// The host, address and port that it is connected to.

@@ -5,11 +5,14 @@ use std::convert::Infallible;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use syncrep::{Lsn, Member, Policy, Positions, Standby};
+use syncrep::{Lsn, Member, Policy, Positions, Standby, SynchronousCommit};
 use syncrep_postgres::Connection;
 use tracing::{info, warn};
 
-use crate::relay::Relay;
+use crate::relay::{Commits, Relay};
+
+/// What such connections are called, so that none is taken for the synchronous standby.
+pub const PROBE_NAME: &str = "syncrep_relay_probe";
 
 const WATCH_INTERVAL: Duration = Duration::from_secs(30);
 
@@ -17,23 +20,23 @@ const WATCH_INTERVAL: Duration = Duration::from_secs(30);
 pub async fn ask(relay: &Relay) -> Result<()> {
     let timeline = relay.timeline().await.context("there is no WAL yet")?;
     let link = relay.upstream.lock().link.clone().map_err(anyhow::Error::msg)?;
-    // Under another name, so that it is never taken for the synchronous standby.
-    let conninfo = link.conninfo.with("application_name", "syncrep_relay_probe");
+
+    let conninfo = link.conninfo.with("application_name", PROBE_NAME);
     let mut primary = Connection::connect(&conninfo).await?;
     let row = primary.query("IDENTIFY_SYSTEM").await?;
     let origin = &timeline.wal.origin;
     let identity = (row.parse(0, "system identifier")?, row.parse(1, "timeline")?);
     ensure!(identity == (origin.system.clone(), origin.timeline), "the upstream has changed");
     let wal_end: Lsn = row.parse(2, "position")?;
-    let why = why_unprotected(&mut primary, &link.application_name).await?;
+    let commits = commits(&mut primary, &link.application_name).await?;
 
     if let (Ok(link), false) = (&mut relay.upstream.lock().link, timeline.rep.is_closed()) {
-        match &why {
-            _ if why == link.why_unprotected => {}
+        match &commits.why_unprotected {
+            why if *why == link.commits.why_unprotected => {}
             Some(why) => warn!("{why}"),
             None => info!("the primary now waits for the relay"),
         }
-        (link.wal_end, link.why_unprotected) = (link.wal_end.max(wal_end), why);
+        (link.wal_end, link.commits) = (link.wal_end.max(wal_end), commits);
     }
     Ok(())
 }
@@ -58,13 +61,17 @@ pub async fn watch(relay: &Relay) -> Infallible {
     }
 }
 
-/// Why the primary could acknowledge a commit without the standby called `name`, if it could.
-pub async fn why_unprotected(primary: &mut Connection, name: &str) -> Result<Option<String>> {
+/// `name` is what the primary calls us.
+pub async fn commits(primary: &mut Connection, name: &str) -> Result<Commits> {
     let names = primary.show("synchronous_standby_names").await?;
     let level = primary.show("synchronous_commit").await?;
-    Ok(judge(&names, &level, name))
+    Ok(Commits {
+        why_unprotected: judge(&names, &level, name),
+        level: level.parse().ok().and_then(SynchronousCommit::level),
+    })
 }
 
+/// Why the primary could acknowledge a commit without the standby called `name`, if it could.
 fn judge(names: &str, level: &str, name: &str) -> Option<String> {
     let policy: Policy = names.parse().unwrap_or_default();
     let has_wildcard = policy.members().any(|member| member == Member::Wildcard);

@@ -71,13 +71,14 @@ pub struct Timeline {
     pub rep: SyncRep,
     pub wal: Arc<Wal>,
     pub slots: SlotStore,
-    /// What an earlier run may have confirmed, if the coordinator began with less WAL than that.
+    /// After a crash of the machine, an earlier run may have confirmed more WAL than we can serve yet.
+    /// This is how much, and otherwise zero. A standby that lacks it must not establish the policy.
     pub unseen_floor: Lsn,
     pub standbys: Mutex<BTreeMap<ConnectionId, StandbyNote>>,
     /// For each level, one wait that stands for all the commits that wait on the primary.
     pub waits: Mutex<[Option<Wait>; 3]>,
-    /// The flush watermark, and when it last rose or had nothing to confirm.
-    last_progress: Mutex<(Lsn, Instant)>,
+    /// Each watermark, and when it last rose or had nothing to confirm.
+    last_progress: Mutex<[(Lsn, Instant); 3]>,
 }
 
 /// What the coordinator does not know of a connection.
@@ -104,9 +105,18 @@ pub struct Link {
     pub is_primary: bool,
     /// What it calls us.
     pub application_name: String,
-    /// Why its commits do not wait for us, as of when it was last asked.
-    pub why_unprotected: Option<String>,
+    pub commits: Commits,
+    /// When `commits` was last asked for.
     pub asked_at: Instant,
+}
+
+/// How the primary's commits wait, by its own settings.
+#[derive(Clone, Default)]
+pub struct Commits {
+    /// `None` if they do not wait, or the upstream is not a primary.
+    pub level: Option<Level>,
+    /// Why they could be acknowledged without us.
+    pub why_unprotected: Option<String>,
 }
 
 impl Relay {
@@ -176,7 +186,7 @@ impl Relay {
             unseen_floor: unseen_floor.unwrap_or_default(),
             standbys: Mutex::default(),
             waits: Mutex::default(),
-            last_progress: Mutex::new((Lsn::ZERO, Instant::now())),
+            last_progress: Mutex::new([(Lsn::ZERO, Instant::now()); 3]),
         });
         *self.rep.lock() = rep;
         self.timeline.send_replace(Some(Arc::clone(&timeline)));
@@ -198,7 +208,7 @@ impl Relay {
             tokio::time::sleep(Duration::from_secs(1)).await;
             let _disk = self.disk.lock().await;
             let Some(timeline) = self.timeline.borrow().clone() else { continue };
-            timeline.stalled_for();
+            Level::ALL.into_iter().for_each(|level| _ = timeline.stalled_for(level));
             let (keep, refused) = (self.storage.keep, Arc::clone(&self.refused));
             if let Ok(Err(error)) =
                 spawn_blocking(move || timeline.tidy(keep).and(refused.sync())).await
@@ -242,8 +252,9 @@ impl Timeline {
     }
 
     /// For how long there has been WAL to confirm, and none has been. It must be called regularly.
-    pub fn stalled_for(&self) -> Duration {
-        let (watermark, mut last) = (self.rep.watermark(Level::Flush), self.last_progress.lock());
+    pub fn stalled_for(&self, level: Level) -> Duration {
+        let (watermark, last) =
+            (self.rep.watermark(level), &mut self.last_progress.lock()[level as usize]);
         if watermark > last.0 || watermark >= self.rep.wal_end() {
             *last = (watermark, Instant::now());
         }

@@ -10,7 +10,7 @@ use syncrep::replslot::SlotInfo;
 use syncrep::{Explanation, Level, Lsn, Positions, Quorum, Status};
 
 use crate::primary;
-use crate::relay::{Relay, Timeline};
+use crate::relay::{Commits, Relay, Timeline};
 
 /// The report is fetched with `SHOW`, so it has the same password and TLS as the WAL.
 pub const TEXT_SETTING: &str = "syncrep.status";
@@ -84,13 +84,15 @@ impl Report {
         }
 
         let link = relay.upstream.lock().link.clone();
-        let why_unprotected = link.as_ref().ok().and_then(|link| link.why_unprotected.clone());
+        let Commits { level, why_unprotected } =
+            link.as_ref().map(|link| link.commits.clone()).unwrap_or_default();
+        let level = level.unwrap_or(Level::Flush);
         let lints = status.policy().lint_against(&rep.snapshots());
-        let stalled_for = timeline.map(Timeline::stalled_for).unwrap_or_default();
+        let stalled_for = timeline.map(|timeline| timeline.stalled_for(level)).unwrap_or_default();
         Self {
             timeline: timeline.map_or(0, |timeline| timeline.wal.origin.timeline),
             oldest_wal: timeline.map(|timeline| timeline.wal.oldest()).unwrap_or_default(),
-            why_not_ready: why_not_ready(link.is_ok(), status.quorum(Level::Flush), stalled_for),
+            why_not_ready: why_not_ready(link.is_ok(), status.quorum(level), stalled_for),
             upstream_problem: link.err(),
             why_waiting: why_waiting.collect(),
             reported,
@@ -167,6 +169,10 @@ impl fmt::Display for Report {
         for slot in &self.slots {
             let state = if slot.is_lost() { "is lost, and needed" } else { "keeps" };
             write!(f, "\nslot {} {state} WAL from {}", slot.name(), slot.restart())?;
+            let xmins = [slot.feedback().xmin(), slot.feedback().catalog_xmin()];
+            if let Some(xmin) = xmins.into_iter().flatten().min().filter(|_| !slot.is_lost()) {
+                write!(f, ", and holds back vacuum to transaction {xmin}")?;
+            }
         }
         self.warnings.iter().try_for_each(|warning| write!(f, "\nwarning: {warning}"))
     }

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use syncrep::Lsn;
 use syncrep::replslot::Lease;
 use tokio::sync::watch;
 
@@ -19,13 +20,23 @@ pub struct Session<'a> {
     pub relay: &'a Relay,
     pub settings: &'a Settings,
     pub temporary_slots: BTreeMap<String, Arc<Lease>>,
+    /// How far its streams have taken it with no gap. The next timeline goes on from there.
+    pub has_up_to: Lsn,
     /// There from its first stream on, so that a relay that is stopping waits for it.
     pub stopping: Option<watch::Receiver<bool>>,
 }
 
 impl<'a> Session<'a> {
     pub fn new(wire: ServerWire, client: Client, relay: &'a Relay, settings: &'a Settings) -> Self {
-        Self { wire, client, relay, settings, temporary_slots: BTreeMap::new(), stopping: None }
+        Self {
+            wire,
+            client,
+            relay,
+            settings,
+            temporary_slots: BTreeMap::new(),
+            has_up_to: Lsn::ZERO,
+            stopping: None,
+        }
     }
 
     /// What a slot's lease is held under.

@@ -76,6 +76,11 @@ pub async fn start_replication(
             timeline = relay.timeline().await.context("the relay has no WAL")?;
             switch = end_of(&timeline, number)?;
         };
+        if let Some(switch) =
+            switch.filter(|_| ending == Ending::Timeline && vote.believed_up_to().is_ok())
+        {
+            session.has_up_to = switch.at;
+        }
         if ending == Ending::Stopped {
             // As a walsender ends when its server shuts down.
             complete(&mut session.wire, "COPY 0").await?;
@@ -132,7 +137,7 @@ fn admit(
     session.stopping.get_or_insert_with(|| session.relay.stopping.subscribe());
     let is_excluded =
         session.settings.non_voting.iter().any(|other| other.eq_ignore_ascii_case(name));
-    Ok(Vote::new(is_excluded, from, slot))
+    Ok(Vote::new(is_excluded, from, slot, session.has_up_to))
 }
 
 fn refusal_of_other_history(name: &str, why: &str) -> Refusal {
@@ -155,6 +160,10 @@ enum Event {
     Step(Step),
     /// The client claims more WAL than the primary is known to have.
     Suspicion,
+    /// The upstream wants more than the standbys have reported.
+    ReplyWanted,
+    /// The relay may have begun to stop.
+    Stopping,
     End(Ending),
 }
 
@@ -236,14 +245,20 @@ impl<'a> Stream<'a> {
     fn count_reply(&mut self, reply_requested: Option<bool>, now: Instant) -> Result<()> {
         let timeline = &*self.timeline;
         let (end, sent) = (timeline.rep.wal_end(), self.sent);
-        let log =
-            Log { end, sent, confirmed: timeline.confirmed(), unseen_floor: timeline.unseen_floor };
+        let log = Log {
+            end,
+            sent,
+            confirmed: timeline.confirmed(),
+            unseen_floor: timeline.unseen_floor,
+            segment_bytes: timeline.wal.origin.segment_bytes,
+        };
         let verdict = self.vote.review(log, now);
         if self.verdict.replace(verdict) == Some(verdict) && reply_requested.is_none() {
             return Ok(());
         }
 
-        // The vote goes before the reply is counted, and comes only after it.
+        // A vote is taken away before the sender sees the reply, and given only afterwards. So no
+        // position is ever counted under the wrong verdict.
         let cap = if let Verdict::CountsUpTo(cap) = verdict { Some(cap) } else { None };
         if cap.is_none() {
             self.sender.set_voting(false);
@@ -278,22 +293,11 @@ impl<'a> Stream<'a> {
         stopping.mark_changed();
         loop {
             let event = tokio::select! {
-                            biased;
-                            _ = stopping.changed() => {
-                                if *stopping.borrow() {
-                                    self.sender.stop();
-                                }
-                                continue;
-                            }
-                            event = poll_fn(|cx| self.poll_event(wire, timer.as_mut(), cx)) => event?,
-                            _ = reply_wanted.changed() => {
-                                // For a client that is not reading, pings would pile up.
-            if !wire.write_buffer().is_empty() {
-                                    continue;
-                                }
-                                Event::Step(Step::Keepalive { position: self.sent, reply_requested: true })
-                            }
-                        };
+                biased;
+                _ = stopping.changed() => Event::Stopping,
+                event = poll_fn(|cx| self.poll_event(wire, timer.as_mut(), cx)) => event?,
+                _ = reply_wanted.changed() => Event::ReplyWanted,
+            };
             let message = match event {
                 Event::Step(Step::Send(range)) => {
                     let (start, wal_end) = (range.start, range.end);
@@ -301,7 +305,29 @@ impl<'a> Stream<'a> {
                     let data = &read.map_err(|error| Refusal::new("58P01", error))?;
                     self.sent = Lsn::new(start.get() + data.len() as u64);
                     self.sender.sent(self.sent);
-                    wire::copy_data(|time| SenderMessage::Wal { start, wal_end, time, data })
+                    wire.start_send_unpin(wire::copy_data(|time| SenderMessage::Wal {
+                        start,
+                        wal_end,
+                        time,
+                        data,
+                    }))?;
+                    // An archiver does not report a segment that it has just closed. If it then had to
+                    // reconnect, it would start beyond its slot, and lose its vote.
+                    if !self.vote.is_archiver()
+                        || self.timeline.wal.origin.segment_start(self.sent) != self.sent
+                    {
+                        continue;
+                    }
+                    self.ping()
+                }
+                // For a client that is not reading, pings would pile up.
+                Event::ReplyWanted if !wire.write_buffer().is_empty() => continue,
+                Event::ReplyWanted => self.ping(),
+                Event::Stopping => {
+                    if *stopping.borrow() {
+                        self.sender.stop();
+                    }
+                    continue;
                 }
                 Event::Step(Step::Keepalive { position, reply_requested }) => {
                     wire::copy_data(|time| SenderMessage::Keepalive {
@@ -323,6 +349,14 @@ impl<'a> Stream<'a> {
             // It only queues. No more WAL is offered until it has gone, which bounds the buffer.
             wire.start_send_unpin(message)?;
         }
+    }
+
+    fn ping(&self) -> Backend {
+        wire::copy_data(|time| SenderMessage::Keepalive {
+            position: self.sent,
+            time,
+            reply_requested: true,
+        })
     }
 
     /// The next event that is not a sleep.

@@ -36,7 +36,8 @@ enum Replay {
     OnTrial {
         /// Its first apply position.
         at: Lsn,
-        /// Whether our WAL has ended exactly there, which other WAL is most unlikely to do.
+        /// Whether our WAL has ended exactly there, so that it had nothing to replay. Other WAL is
+        /// most unlikely to end at the same byte, unless that is the end of a segment.
         was_level: bool,
         ends: Option<Instant>,
     },
@@ -50,6 +51,7 @@ pub struct Log {
     pub sent: Lsn,
     pub confirmed: Lsn,
     pub unseen_floor: Lsn,
+    pub segment_bytes: u64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -63,9 +65,10 @@ pub enum Verdict {
 }
 
 impl Vote {
-    /// `slot` is the restart position of its slot, if it has one.
-    pub fn new(is_excluded: bool, from: Lsn, slot: Option<Lsn>) -> Self {
-        let has_earlier_wal = slot.is_some_and(|restart| from <= restart);
+    /// `slot` is the restart position of its slot, if it has one. `has_up_to` is how far its earlier
+    /// streams on this connection have taken it, with no gap.
+    pub fn new(is_excluded: bool, from: Lsn, slot: Option<Lsn>, has_up_to: Lsn) -> Self {
+        let has_earlier_wal = from <= has_up_to.max(slot.unwrap_or_default());
         let has_slot = slot.is_some();
         Self {
             is_excluded,
@@ -88,6 +91,11 @@ impl Vote {
         };
     }
 
+    /// Whether it has replied, and applies nothing.
+    pub fn is_archiver(&self) -> bool {
+        self.reported.is_some() && matches!(self.replay, Replay::NotReported)
+    }
+
     /// The furthest that it says it has.
     pub fn claimed(&self) -> Lsn {
         let reported = self.reported.unwrap_or_default();
@@ -103,7 +111,8 @@ impl Vote {
         self.has_earlier_wal |= self.from <= log.confirmed;
         let claimed = self.claimed();
         if let Replay::OnTrial { at, was_level, ends } = &mut self.replay {
-            *was_level |= *at == log.end;
+            let is_coincidence = at.get().is_multiple_of(log.segment_bytes) && *at > log.confirmed;
+            *was_level |= *at == log.end && !is_coincidence;
             if log.sent > *at {
                 let left = if claimed > *at { TRIAL_ONCE_ACKNOWLEDGED } else { TRIAL_ONCE_SENT };
                 *ends = Some(ends.map_or(now + left, |ends| ends.min(now + left)));
@@ -157,7 +166,7 @@ mod tests {
 
     impl Trial {
         fn new() -> Self {
-            let mut trial = Self(Vote::new(false, Lsn::ZERO, None), Instant::now());
+            let mut trial = Self(Vote::new(false, Lsn::ZERO, None, Lsn::ZERO), Instant::now());
             trial.reply(100, 100);
             trial
         }
@@ -172,6 +181,7 @@ mod tests {
                 sent: end.into(),
                 confirmed: Lsn::ZERO,
                 unseen_floor: Lsn::ZERO,
+                segment_bytes: 1 << 20,
             };
             self.0.review(log, self.1 + Duration::from_millis(millis))
         }

@@ -16,7 +16,8 @@ use tracing::{info, warn};
 use self::server::{Server, Slot};
 use self::streaming::Streaming;
 use crate::exit::NeedsOperator;
-use crate::relay::{Link, Relay, Timeline};
+use crate::primary;
+use crate::relay::{Commits, Link, Relay, Timeline};
 use crate::wal::{Progress, Wal, Writer};
 
 /// What PostgreSQL says when the WAL that is asked for has been removed.
@@ -34,8 +35,8 @@ pub struct Upstream {
     /// Whether the settings have been good enough to reach a server with.
     has_connected: bool,
     has_read_slot: bool,
-    /// Set from when our slot is found invalid until it has been made again.
-    is_replacing_slot: bool,
+    /// The server on which our slot was found invalid, until it has been made again.
+    replacing_slot_on: Option<String>,
     /// Where our WAL ended, if the last stream failed for want of a segment.
     missing_wal: Option<Lsn>,
 }
@@ -50,7 +51,7 @@ impl Upstream {
             shutdown_timeout: Duration::MAX,
             has_connected: false,
             has_read_slot: false,
-            is_replacing_slot: false,
+            replacing_slot_on: None,
             missing_wal: None,
         }
     }
@@ -119,7 +120,7 @@ impl Upstream {
         }
         if origin.timeline < stored.timeline {
             // An old primary that has come back must not hide the new one from us.
-            self.conninfo.rotate_hosts();
+            self.prefer_another_host(&server);
             bail!(
                 "{} is still on timeline {}, and we are on {}",
                 server.name,
@@ -147,6 +148,8 @@ impl Upstream {
             );
         }
 
+        timelines::check_previous_segment(&timeline.wal, &server).await?;
+        let name = server.name.clone();
         let streamed = self.stream_timeline(relay, &timeline, server, slot_position).await;
         let was_missing = self.missing_wal.take();
         streamed.map_err(|error| match error.downcast_ref().and_then(Error::sqlstate) {
@@ -161,11 +164,16 @@ impl Upstream {
                 origin.segment_start(timeline.wal.end())
             ))),
             Some(INVALID_SLOT) => {
-                self.is_replacing_slot = true;
+                self.replacing_slot_on = Some(name);
                 error
             }
             _ => error,
         })
+    }
+
+    /// Returns whether there is another.
+    fn prefer_another_host(&mut self, server: &Server) -> bool {
+        server.connection.for_another_server().map(|other| self.conninfo = other).is_some()
     }
 
     fn check_end(&mut self, server: &Server, our_end: Lsn) -> Result<()> {
@@ -180,7 +188,7 @@ impl Upstream {
             // It was restored from a backup. Waiting until it had caught up would splice two histories.
             bail!(NeedsOperator(format!("{problem}: start again with a new --wal-dir")));
         }
-        self.conninfo.rotate_hosts();
+        self.prefer_another_host(server);
         bail!("{problem}; it is a standby or a relay, and may yet catch up")
     }
 
@@ -188,18 +196,19 @@ impl Upstream {
     async fn slot_position(&mut self, server: &mut Server, timeline: &Timeline) -> Result<Lsn> {
         let is_new_timeline = server.origin.timeline > timeline.wal.origin.timeline;
         let slot = server.slot(&self.slot).await?;
+        let is_replacing = self.replacing_slot_on.as_ref() == Some(&server.name);
         let is_first_look = !std::mem::replace(&mut self.has_read_slot, true);
         match slot {
-            Slot::At(position) if !self.is_replacing_slot => {
+            Slot::At(position) if !is_replacing => {
                 if is_first_look && timeline.wal.had_no_progress && !is_new_timeline {
                     // The slot is the only record of what an earlier run confirmed.
                     timeline.wal.progress.advance(Lsn::ZERO, position)?;
                 }
                 return Ok(position);
             }
-            Slot::Absent if !is_new_timeline && !self.is_replacing_slot => {
-                let (name, slot) = (&server.name, &self.slot);
-                if !server.is_primary && self.conninfo.rotate_hosts() {
+            Slot::Absent if !is_new_timeline && !is_replacing => {
+                let (name, slot) = (&server.name, self.slot.clone());
+                if !server.is_primary && self.prefer_another_host(server) {
                     bail!(
                         "{name} is a standby without the slot {slot}: add target_session_attrs=primary"
                     );
@@ -214,9 +223,9 @@ impl Upstream {
             Slot::Absent => {}
             _ => warn!("the slot {} keeps no WAL on the upstream, and is made again", self.slot),
         }
-        self.is_replacing_slot = true;
+        self.replacing_slot_on = Some(server.name.clone());
         let position = server.make_slot(&self.slot, slot).await?;
-        self.is_replacing_slot = false;
+        self.replacing_slot_on = None;
         Ok(position)
     }
 
@@ -234,22 +243,21 @@ impl Upstream {
 
         let connection = &mut server.connection;
         let application_name = connection.parameter("application_name").unwrap_or_default();
-        let mut why_unprotected = None;
+        let mut commits = Commits::default();
         if server.is_primary {
-            why_unprotected =
-                crate::primary::why_unprotected(connection, &application_name).await?;
+            commits = primary::commits(connection, &application_name).await?;
         }
         connection
             .query(&format!("START_REPLICATION SLOT \"{slot}\" {start} TIMELINE {wanted}"))
             .await?;
         info!(%start, timeline = wanted, server = server.name, "streaming from the upstream");
-        why_unprotected.iter().for_each(|why| warn!("{why}"));
+        commits.why_unprotected.iter().for_each(|why| warn!("{why}"));
         relay.upstream.lock().link = Ok(Link {
-            conninfo: connection.conninfo().clone(),
+            conninfo: connection.for_this_server(),
             wal_end: server.wal_end,
             is_primary: server.is_primary,
             application_name,
-            why_unprotected,
+            commits,
             asked_at: Instant::now(),
         });
         let (receive_timeout, shutdown_timeout) = (self.receive_timeout, self.shutdown_timeout);

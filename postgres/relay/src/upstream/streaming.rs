@@ -86,7 +86,7 @@ impl Streaming<'_> {
         Ok(())
     }
 
-    /// Has the last WAL of a primary that has gone still be there for the standbys after a restart.
+    /// Syncs the last WAL of a primary that has gone, so that we can still serve it after a restart.
     async fn keep_what_has_come(writer: &mut Writer, timeline: &Timeline) {
         while writer.needs_sync() && writer.sync().await.is_ok() {
             let _ = timeline.wal.progress.advance(writer.synced(), Lsn::ZERO);

@@ -2,15 +2,20 @@
 
 use std::collections::BTreeSet;
 use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Result, bail};
 use syncrep::Lsn;
 use syncrep::failover::History;
-use syncrep_postgres::Error;
+use syncrep::sender::SenderMessage;
+use syncrep_postgres::{Connection, Error};
+use tokio::task::spawn_blocking;
 use tracing::warn;
 
 use super::server::Server;
 use crate::exit::NeedsOperator;
+use crate::primary::PROBE_NAME;
 use crate::wal::{Wal, files, history_file_name};
 
 /// How many numbers below the upstream's timeline are tried for files of abandoned ones.
@@ -43,19 +48,48 @@ pub fn check(
     if wal.has_acknowledged_beyond(fork, server.page_bytes())? {
         let progress = wal.progress.get();
         let certainty =
-            if progress.confirmed < progress.confirmed_at_most { "may have been" } else { "were" };
+            if progress.confirmed < progress.confirmed_at_most { "may have been" } else { "was" };
         let loss = format!(
-            "timeline {timeline} of {} forks off at {fork}, but commits up to {} {certainty} acknowledged",
+            "timeline {timeline} of {} forks off at {fork}, but WAL up to {} {certainty} acknowledged",
             server.name, progress.confirmed_at_most
         );
         if accept_loss != Some(timeline) {
             bail!(NeedsOperator(format!(
-                "{loss}: promote a standby that has them, or give them up with --accept-loss {timeline}"
+                "{loss}: promote a standby that has it, or give it up with --accept-loss {timeline}"
             )));
         }
-        warn!("{loss}: they are given up");
+        warn!("{loss}: it is given up");
     }
     Ok(fork)
+}
+
+/// Fetching the last segment again shows whether the upstream has written other WAL than we have.
+/// But just after a switch that segment is all but empty, so this compares the end of the one before.
+pub async fn check_previous_segment(wal: &Arc<Wal>, server: &Server) -> Result<()> {
+    let stored = Arc::clone(wal);
+    let Some((start, ours)) = spawn_blocking(move || stored.end_of_previous_segment()).await??
+    else {
+        return Ok(());
+    };
+    let conninfo = server.connection.for_this_server().with("application_name", PROBE_NAME);
+    let timeline = wal.timeline_of_segment(start);
+    let fetch = async {
+        let mut upstream = Connection::connect(&conninfo).await.ok()?;
+        upstream.query(&format!("START_REPLICATION {start} TIMELINE {timeline}")).await.ok()?;
+        upstream.receive().await.ok()?
+    };
+    // The upstream need not have that segment any more, or room for another connection.
+    let Ok(Some(message)) = tokio::time::timeout(Duration::from_secs(5), fetch).await else {
+        return Ok(());
+    };
+    if let SenderMessage::Wal { data, .. } = SenderMessage::decode(&message)?
+        && data.iter().zip(&ours).any(|(theirs, ours)| theirs != ours)
+    {
+        bail!(NeedsOperator(format!(
+            "the upstream's WAL differs from the stored WAL after {start}"
+        )));
+    }
+    Ok(())
 }
 
 /// Stores the history files that we lack, and those of every timeline after `current`.
@@ -80,8 +114,7 @@ pub async fn store_history_files(
             Err(Error::Server { .. }) if timeline != latest => {}
             content => {
                 let content = content?;
-                tokio::task::spawn_blocking(move || files::replace(&directory, &name, [content]))
-                    .await??;
+                spawn_blocking(move || files::replace(&directory, &name, [content])).await??;
             }
         }
     }

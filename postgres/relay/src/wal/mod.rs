@@ -130,7 +130,12 @@ impl Wal {
             .map_err(NeedsOperator::from_error)?;
 
         let stored = ProgressFile::read(directory);
-        let bound = || end_of_data(&directory.join(segment_name(&origin, &history, last)), last);
+        let path = directory.join(segment_name(&origin, &history, last));
+        let bound = || {
+            File::open(&path)
+                .and_then(|file| end_of_data(&file, last))
+                .with_context(|| format!("cannot read {path:?}"))
+        };
         let progress = match stored {
             Stored::Exact(progress) => progress,
             // Only WAL that had been synced was ever acknowledged, so all of that is still here.
@@ -236,6 +241,26 @@ impl Wal {
         tail.end = tail.end.max(end);
     }
 
+    /// The last data in the segment before the current one, and where it starts, if the current one
+    /// has less than a page. Blocks.
+    pub fn end_of_previous_segment(&self) -> Result<Option<(Lsn, Vec<u8>)>> {
+        const SAMPLE_BYTES: u64 = 1024;
+        // Held, so that the segment is not removed meanwhile.
+        let (oldest, current) = (self.oldest.lock(), self.origin.segment_start(self.end()));
+        if current <= *oldest || self.end().get() - current.get() >= 8192 {
+            return Ok(None);
+        }
+        let previous = Lsn::new(current.get() - self.origin.segment_bytes);
+        let path = self.segment_path(previous);
+        let file = File::open(&path).with_context(|| format!("cannot read {path:?}"))?;
+        drop(oldest);
+        let offset =
+            (end_of_data(&file, previous)?.get() - previous.get()).saturating_sub(SAMPLE_BYTES);
+        let mut sample = vec![0; SAMPLE_BYTES as usize];
+        file.read_exact_at(&mut sample, offset)?;
+        Ok(Some((Lsn::new(previous.get() + offset), sample)))
+    }
+
     /// Removes the segments that end at or before `lsn`, oldest first so as to leave no gap.
     pub fn remove_before(&self, lsn: Lsn) -> Result<()> {
         while self.origin.segment_end(self.oldest()) <= lsn.min(self.end()) {
@@ -284,10 +309,10 @@ fn check_segments(
 
 /// Where the last byte that is not zero ends, in the segment that begins at `start`. A record starts
 /// with its length, so none starts at or beyond that.
-fn end_of_data(path: &Path, start: Lsn) -> Result<Lsn> {
-    let (file, mut chunk) = (File::open(path)?, vec![0; CHUNK_BYTES as usize]);
+fn end_of_data(file: &File, start: Lsn) -> io::Result<Lsn> {
+    let mut chunk = vec![0; CHUNK_BYTES as usize];
     for offset in (0..file.metadata()?.len() / CHUNK_BYTES).rev().map(|n| n * CHUNK_BYTES) {
-        file.read_exact_at(&mut chunk, offset).with_context(|| format!("cannot read {path:?}"))?;
+        file.read_exact_at(&mut chunk, offset)?;
         if let Some(index) = chunk.iter().rposition(|&byte| byte != 0) {
             return Ok(Lsn::new(start.get() + offset + index as u64 + 1));
         }

@@ -40,7 +40,7 @@ fn log_in(server: &Server, replication: &str) -> (Peer, BTreeMap<String, String>
     }
 }
 
-/// Every message of an answer. Descriptions of rows are whole, with their types and sizes. An error
+/// Every message of an answer. A description of a row has its names, types and sizes. An error
 /// has its severity, code and text. Where a position depends on the moment, it is left out.
 fn answer(peer: &mut Peer, command: &str) -> Vec<String> {
     peer.send(b"Q", format!("{command}\0").as_bytes());
@@ -78,6 +78,16 @@ fn answer(peer: &mut Peer, command: &str) -> Vec<String> {
                     rest = &after[length.unwrap_or(0)..];
                 }
                 format!("{cells:?}")
+            }
+            b'T' => {
+                let (mut columns, mut rest) = (Vec::new(), &body[2..]);
+                while let Some(name) = strings(rest).next().filter(|_| !rest.is_empty()) {
+                    // The type's modifier means nothing for these types, and PostgreSQL's own varies.
+                    let fields;
+                    (fields, rest) = rest[name.len() + 1..].split_at(18);
+                    columns.push((name, &fields[..12], &fields[16..]));
+                }
+                format!("{columns:?}")
             }
             b'd' | b'N' => continue,
             _ => body.escape_ascii().to_string(),

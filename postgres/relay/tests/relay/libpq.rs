@@ -6,7 +6,7 @@ use std::process::Command;
 use syncrep_lab::{Lab, Server, Signal, conninfo, free_port, output};
 
 use crate::script::{LOG, Rig};
-use crate::{NEEDS_OPERATOR, lab, until_logged};
+use crate::{NEEDS_OPERATOR, bare_relay, lab, until_logged};
 
 /// Makes `NAME.crt` and `NAME.key` as PostgreSQL's manual does: with a Common Name, and no other.
 /// Without `signing` it is its own root. Otherwise it has no extensions, as in X.509 version 1.
@@ -47,18 +47,7 @@ fn primary(lab: &Lab, rule: &str, settings: &[&str]) -> Server {
 
 /// Starts a relay, and returns its log once it streams, has been turned away, or has exited.
 fn attempt(lab: &Lab, upstream: &str, variables: &[(&str, &str)]) -> String {
-    let mut command = lab.relay_command();
-    command.args([
-        "run",
-        "--upstream",
-        upstream,
-        "--wal-dir",
-        "wal",
-        "--policy",
-        "a",
-        "--listen",
-        "127.0.0.1:0",
-    ]);
+    let mut command = bare_relay(lab, upstream);
     let mut relay = lab.spawn("relay", command.envs(variables.iter().copied())).unwrap();
     crate::until("the relay has tried", || {
         relay.log().contains("streaming from the upstream")
@@ -141,18 +130,7 @@ fn passwords_services_and_hosts_are_found_where_libpq_looks() {
         ("hots=x", "hots"),
     ] {
         let upstream = format!("{} {settings}", conninfo(port, "relay"));
-        let options = [
-            "run",
-            "--upstream",
-            &upstream,
-            "--wal-dir",
-            "wal",
-            "--policy",
-            "a",
-            "--listen",
-            "127.0.0.1:0",
-        ];
-        let refused = lab.relay_command().args(options).output().unwrap();
+        let refused = bare_relay(&lab, &upstream).output().unwrap();
         assert!(String::from_utf8_lossy(&refused.stderr).contains(complaint), "{settings}");
         assert_eq!(refused.status.code(), NEEDS_OPERATOR, "{settings}");
     }

@@ -25,6 +25,14 @@ fn lab() -> Lab {
     Lab::with_relay(env!("CARGO_BIN_EXE_syncrep-relay").into()).unwrap()
 }
 
+/// A relay that needs no standby to connect to it.
+fn bare_relay(lab: &Lab, upstream: &str) -> std::process::Command {
+    let mut command = lab.relay_command();
+    command.args(["run", "--upstream", upstream, "--wal-dir", "wal"]);
+    command.args(["--policy", "a", "--listen", "127.0.0.1:0"]);
+    command
+}
+
 #[track_caller]
 fn until(what: &str, mut is_so: impl FnMut() -> bool) {
     syncrep_lab::until(what, || is_so().then_some(())).unwrap();

@@ -46,14 +46,16 @@ fn the_status_the_metrics_and_readiness_say_whether_commits_are_safe_and_can_pro
 }
 
 #[test]
-fn a_quorum_that_confirms_nothing_is_not_ready() {
+fn a_quorum_that_confirms_nothing_at_the_primarys_level_is_not_ready() {
     let metrics = free_address();
-    let mut rig = Rig::new(&["--policy", "a", "--metrics", &metrics]);
+    let log = Log { synchronous_commit: "remote_apply", ..LOG };
+    let mut rig = Rig::with(lab(), log, &["--policy", "a", "--metrics", &metrics]);
     rig.write(START, START + 100);
     let mut a = rig.standby("a");
     a.reply([START + 100; 3]);
     until_page_says(&metrics, "/ready", &["200 OK"]);
     rig.write(START + 100, START + 200);
+    a.reply([START + 200, START + 200, START + 100]);
     until_page_says(&metrics, "/ready", &["503", "nothing has been confirmed for"]);
 }
 

@@ -5,6 +5,7 @@ use std::process::Command;
 use syncrep_lab::{Lab, Server, Signal, conninfo, conninfo_of_primary, free_port, output};
 
 use crate::postgres::commit;
+use crate::script::Peer;
 use crate::{lab, status, until_status_says};
 
 const RUNBOOK: &str = include_str!("../../../../docs/relay-runbook.md");
@@ -44,7 +45,12 @@ fn a_switchover_and_then_a_failover_go_as_the_runbook_says() {
     lab.set_synchronous(&a, "relay").unwrap();
     let [mut b, c] = [("b", ports[1]), ("c", ports[2])].map(|(name, port)| {
         lab.copy(&a, name).unwrap();
-        lab.follow_on(port, name, relay.port, &[]).unwrap()
+        Peer::client(&relay, "test").query(&format!("CREATE_REPLICATION_SLOT {name} PHYSICAL"));
+        let standby = lab.follow_on(port, name, relay.port, &["hot_standby_feedback=on"]).unwrap();
+        lab.sql(&standby, &format!("ALTER SYSTEM SET primary_slot_name = '{name}'")).unwrap();
+        lab.sql(&standby, "SELECT pg_reload_conf()").unwrap();
+        lab.until_true(&standby, "SELECT slot_name IS NOT NULL FROM pg_stat_wal_receiver").unwrap();
+        standby
     });
     let commits = |primary: &Server| assert!(commit(&lab, primary, "on").exit().unwrap().success());
     commits(&a);
@@ -64,7 +70,13 @@ fn a_switchover_and_then_a_failover_go_as_the_runbook_says() {
     [&a, &b]
         .iter()
         .for_each(|standby| lab.until_true(standby, "SELECT count(*) = 3 FROM t").unwrap());
-    assert_eq!(status(&lab, &relay)["timeline"], 3);
+    let report = status(&lab, &relay);
+    assert_eq!(report["timeline"], 3);
+    assert_eq!(
+        report["slots"],
+        serde_json::json!([]),
+        "a primary's slot would hold back its own vacuum"
+    );
 }
 
 #[test]

@@ -199,7 +199,10 @@ impl Peer {
 pub struct Log {
     pub system: u64,
     pub version: &'static str,
+    pub synchronous_commit: &'static str,
     pub is_standby: bool,
+    /// Whether its WAL is other than what [`wal`] gives, when it is asked without a slot.
+    pub has_other_wal: bool,
     pub timeline: u32,
     /// Where timeline 2 branches off.
     pub switch: u64,
@@ -212,7 +215,9 @@ pub const SWITCH: u64 = START + 100;
 pub const LOG: Log = Log {
     system: 7,
     version: "15.0",
+    synchronous_commit: "on",
     is_standby: false,
+    has_other_wal: false,
     timeline: 1,
     switch: SWITCH,
     slot: START,
@@ -368,6 +373,7 @@ fn serve(socket: TcpStream, mut log: Log) -> Option<(Peer, u64)> {
             }
             ["SHOW", "wal_segment_size"] => vec!["1MB".into()],
             ["SHOW", "synchronous_standby_names"] => vec!["relay".into()],
+            ["SHOW", "synchronous_commit"] => vec![log.synchronous_commit.into()],
             ["SHOW", _] => vec!["8192".into()],
             ["READ_REPLICATION_SLOT", _] if log.slot == 0 => vec![],
             ["READ_REPLICATION_SLOT", _] => vec!["physical".into(), Lsn::new(log.slot).to_string()],
@@ -381,6 +387,13 @@ fn serve(socket: TcpStream, mut log: Log) -> Option<(Peer, u64)> {
             ["START_REPLICATION", "SLOT", _, from, ..] => {
                 peer.send(b"W", &[0; 3]);
                 return Some((peer, from.parse::<Lsn>().unwrap().get()));
+            }
+            ["START_REPLICATION", from, ..] => {
+                let from = from.parse::<Lsn>().unwrap().get();
+                let shifted = from + u64::from(log.has_other_wal);
+                peer.send(b"W", &[0; 3]);
+                peer.send_bytes(from, &wal(shifted..shifted + 8192));
+                return None;
             }
             _ => panic!("unexpected {command}"),
         };

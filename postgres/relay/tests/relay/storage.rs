@@ -151,6 +151,16 @@ fn another_system_or_history_stops_the_relay_and_changes_no_wal() {
     }
 }
 
+/// The last segment is empty, as after a switch, and so has nothing to compare.
+#[test]
+fn other_wal_is_noticed_at_the_end_of_the_segment_before() {
+    let mut rig = Rig::new(&["--policy", "a"]);
+    rig.write(START, START + SEGMENT);
+    assert_eq!(rig.reconnect(LOG), Some(START + SEGMENT));
+    assert_eq!(rig.reconnect(Log { has_other_wal: true, ..LOG }), None);
+    until_logged(&rig.relay, "differs from the stored WAL");
+}
+
 #[test]
 fn an_upstream_that_is_itself_a_copy_may_be_behind_for_a_while() {
     let mut rig = Rig::new(KEEP_NOTHING);
@@ -211,18 +221,7 @@ fn a_directory_of_version_2_opens_and_has_one_relay() {
     assert!(report["refused"]["stray"].is_string());
 
     let upstream = syncrep_lab::conninfo(rig.relay.port, "second");
-    let second = [
-        "run",
-        "--upstream",
-        &upstream,
-        "--wal-dir",
-        "wal",
-        "--policy",
-        "a",
-        "--listen",
-        "127.0.0.1:0",
-    ];
-    let refused = rig.lab.relay_command().args(second).output().unwrap();
+    let refused = crate::bare_relay(&rig.lab, &upstream).output().unwrap();
     assert!(String::from_utf8_lossy(&refused.stderr).contains("another relay is using"));
     assert_eq!(refused.status.code(), Some(1), "the other may be about to stop");
 }

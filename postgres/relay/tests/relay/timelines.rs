@@ -29,9 +29,7 @@ fn a_fork_below_an_acknowledged_record_needs_an_operators_word() {
     let mut rig = confirmed_past_a_record(fork, 200, end);
     assert_eq!(rig.reconnect(promoted), None);
     assert_eq!(rig.relay.process.exit().unwrap().code(), NEEDS_OPERATOR);
-    assert!(
-        rig.relay.process.log().contains("forks off at 0/501F40, but commits up to 0/502020 were")
-    );
+    assert!(rig.relay.process.log().contains("forks off at 0/501F40, but WAL up to 0/502020 was"));
 
     assert_eq!(rig.restart(promoted, &["--policy", "a", "--accept-loss", "3"]), None);
     fs::remove_file(rig.lab.path("wal/progress")).unwrap();
@@ -80,9 +78,14 @@ fn it_finds_the_new_primary_and_every_client_crosses_over() {
     let mut first = lab.primary("first", 1).unwrap();
     lab.sql(&first, "CREATE TABLE t (id bigint)").unwrap();
     let second_port = free_port().unwrap();
-    let upstream = conninfo_of_primary(&[first.port, second_port], "relay");
+    let service = conninfo_of_primary(&[first.port, second_port], "relay").replace(' ', "\n");
+    fs::write(lab.path(".pg_service.conf"), format!("[cluster]\n{service}\n")).unwrap();
     let relay = lab
-        .relay(&upstream, free_port().unwrap(), &["--policy", "ANY 1 (second, a)", "--keep", "0"])
+        .relay(
+            "service=cluster",
+            free_port().unwrap(),
+            &["--policy", "ANY 1 (second, a)", "--keep", "0"],
+        )
         .unwrap();
     lab.set_synchronous(&first, "relay").unwrap();
     for slot in ["lagging", "archive"] {

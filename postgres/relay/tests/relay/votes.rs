@@ -109,3 +109,42 @@ fn after_the_machine_has_crashed_the_status_has_what_each_reported_and_what_coun
         assert!(text.contains(line), "{text}");
     }
 }
+
+/// Any two servers that have switched segments end at the same place.
+#[test]
+fn being_level_at_the_end_of_a_segment_proves_nothing() {
+    let (mut rig, end) = (Rig::new(A), START + SEGMENT);
+    rig.write(START, end);
+    let mut a = Peer::standby(&rig.relay, "a", "", end);
+    a.reply_exactly([end; 3]);
+    assert_eq!(status(&rig.lab, &rig.relay)["watermarks"]["flush"], "0/0");
+}
+
+#[test]
+fn an_archiver_is_asked_for_a_reply_at_the_end_of_each_segment() {
+    let mut rig = Rig::new(&["--policy", "a", "--standby-timeout", "0"]);
+    let mut a = rig.standby("a");
+    a.reply([START, START, 0]);
+    rig.write(START, START + SEGMENT);
+    a.receive_wal(START, START + SEGMENT);
+    let (_, keepalive) = a.read().unwrap();
+    assert_eq!((keepalive[0], keepalive.last()), (b'k', Some(&1)));
+}
+
+#[test]
+fn an_archiver_that_was_sent_an_old_timeline_whole_votes_on_the_next() {
+    let (fork, segment) = (7 * SEGMENT + 100, 7 * SEGMENT);
+    let mut rig = Rig::new(A);
+    rig.write(START, fork);
+    rig.reconnect(Log { timeline: 2, switch: fork, ..LOG });
+    rig.write(segment, fork + 100);
+    let mut a = Peer::client(&rig.relay, "a");
+    assert!(a.query("START_REPLICATION 0/500000 TIMELINE 1").starts_with("W:"));
+    while a.read().unwrap().0 != b'c' {}
+    a.send(b"c", b"");
+    a.answer();
+    assert!(a.query("START_REPLICATION 0/700000 TIMELINE 2").starts_with("W:"));
+    a.receive_wal(segment, fork + 100);
+    a.reply([fork + 100, fork + 100, 0]);
+    assert_eq!(status(&rig.lab, &rig.relay)["watermarks"]["flush"], "0/7000C8");
+}
