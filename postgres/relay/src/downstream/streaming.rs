@@ -263,8 +263,9 @@ impl<'a> Stream<'a> {
         if cap.is_none() {
             self.sender.set_voting(false);
         }
-        let reported = self.vote.reported.unwrap_or_default();
-        let up_to = |cap: Lsn| Level::ALL.map(|level| reported.get(level).min(cap));
+        let (reported, believable) =
+            (self.vote.reported.unwrap_or_default(), self.vote.positions());
+        let up_to = |cap: Lsn| Level::ALL.map(|level| believable.get(level).min(cap));
         if self.vote.reported.is_some() {
             let [write, flush, apply] = up_to(cap.unwrap_or(Lsn::MAX));
             let (positions, reply_requested) =
@@ -311,11 +312,11 @@ impl<'a> Stream<'a> {
                         time,
                         data,
                     }))?;
-                    // An archiver does not report a segment that it has just closed. If it then had to
-                    // reconnect, it would start beyond its slot, and lose its vote.
-                    if !self.vote.is_archiver()
-                        || self.timeline.wal.origin.segment_start(self.sent) != self.sent
-                    {
+                    // An archiver does not report a segment that it has just closed, so we ask. If it had to
+                    // reconnect before it reported, it would start beyond its slot, and lose its vote.
+                    let ends_segment =
+                        self.timeline.wal.origin.segment_start(self.sent) == self.sent;
+                    if !(ends_segment && self.vote.is_archiver()) {
                         continue;
                     }
                     self.ping()

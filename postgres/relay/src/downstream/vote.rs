@@ -1,11 +1,13 @@
 //! Whether a client's positions can be believed. It has no I/O and no clock.
 //!
-//! A position says how much WAL a client has, but not whose. Two kinds of client would confirm
-//! commits that they lack:
+//! A position says how much WAL a client has, but not whose. These clients would confirm commits
+//! that they lack:
 //!
 //! - A fresh `pg_receivewal` reports all the WAL before its start as flushed. So a client that reports
 //!   no apply position votes only if it has skipped nothing that is still unconfirmed.
-//! - A standby that was once written to has WAL of its own at our positions. It flushes ours on top of
+//! - After a change of timeline, `pg_receivewal` goes on reporting its flush on the old one, which may
+//!   be beyond the fork. Its write gives that away, by being lower.
+//! - A standby that has ever run as a primary has WAL of its own at our positions. It flushes ours on top of
 //!   that, and only its replay notices, which then ends the connection. So a standby is on trial until
 //!   it has replayed some of what we sent, or has had time to choke on it. Otherwise one whose replay
 //!   is paused or delayed would never vote.
@@ -23,10 +25,13 @@ pub struct Vote {
     is_excluded: bool,
     /// Where its stream began.
     from: Lsn,
-    has_slot: bool,
+    /// The restart position of its slot when the stream began.
+    slot: Option<Lsn>,
     /// Whether it is known to have the WAL before `from`, or that WAL no longer needs a vote.
     has_earlier_wal: bool,
     replay: Replay,
+    /// An archiver's flush position that is of another timeline, until it reports a new one.
+    stale_flush: Option<Lsn>,
     pub reported: Option<Positions>,
 }
 
@@ -69,12 +74,13 @@ impl Vote {
     /// streams on this connection have taken it, with no gap.
     pub fn new(is_excluded: bool, from: Lsn, slot: Option<Lsn>, has_up_to: Lsn) -> Self {
         let has_earlier_wal = from <= has_up_to.max(slot.unwrap_or_default());
-        let has_slot = slot.is_some();
+
         Self {
             is_excluded,
             from,
-            has_slot,
+            slot,
             has_earlier_wal,
+            stale_flush: None,
             replay: Replay::NotReported,
             reported: None,
         }
@@ -89,6 +95,20 @@ impl Vote {
             (Replay::OnTrial { at, .. }, applied) if applied > at => Replay::Proven,
             (unchanged, _) => unchanged,
         };
+        let flush = positions.get(Level::Flush);
+        let is_stale = flush > positions.get(Level::Write) || self.stale_flush == Some(flush);
+        self.stale_flush = (self.is_archiver() && is_stale).then_some(flush);
+    }
+
+    /// Its last reply, less a flush that is not of this timeline.
+    pub fn positions(&self) -> Positions {
+        let [write, flush, apply] =
+            Level::ALL.map(|level| self.reported.unwrap_or_default().get(level));
+        Positions::new(
+            write,
+            if self.stale_flush.is_some() { flush.min(self.from) } else { flush },
+            apply,
+        )
     }
 
     /// Whether it has replied, and applies nothing.
@@ -98,8 +118,7 @@ impl Vote {
 
     /// The furthest that it says it has.
     pub fn claimed(&self) -> Lsn {
-        let reported = self.reported.unwrap_or_default();
-        Level::ALL.map(|level| reported.get(level)).into_iter().fold(self.from, Lsn::max)
+        Level::ALL.map(|level| self.positions().get(level)).into_iter().fold(self.from, Lsn::max)
     }
 
     /// When the verdict may change by itself.
@@ -111,8 +130,11 @@ impl Vote {
         self.has_earlier_wal |= self.from <= log.confirmed;
         let claimed = self.claimed();
         if let Replay::OnTrial { at, was_level, ends } = &mut self.replay {
-            let is_coincidence = at.get().is_multiple_of(log.segment_bytes) && *at > log.confirmed;
-            *was_level |= *at == log.end && !is_coincidence;
+            // Any two servers that have switched segments end alike. That is harmless where the WAL is
+            // confirmed already, or the standby's slot shows that it has had ours.
+            let could_be_chance = at.get().is_multiple_of(log.segment_bytes)
+                && *at > log.confirmed.max(self.slot.unwrap_or_default());
+            *was_level |= *at == log.end && !could_be_chance;
             if log.sent > *at {
                 let left = if claimed > *at { TRIAL_ONCE_ACKNOWLEDGED } else { TRIAL_ONCE_SENT };
                 *ends = Some(ends.map_or(now + left, |ends| ends.min(now + left)));
@@ -121,7 +143,7 @@ impl Vote {
                 self.replay = Replay::Proven;
             }
         }
-        let flushed = self.reported.unwrap_or_default().get(Level::Flush);
+        let flushed = self.positions().get(Level::Flush);
         match self.believed_up_to() {
             _ if self.is_excluded => Verdict::Excluded,
             Err(doubt) => doubt,
@@ -141,7 +163,7 @@ impl Vote {
     }
 
     pub fn why_none(&self, verdict: Verdict) -> Option<String> {
-        let slot = if self.has_slot { "its slot's position and " } else { "" };
+        let slot = if self.slot.is_some() { "its slot's position and " } else { "" };
         Some(match verdict {
             Verdict::CountsUpTo(_) => return None,
             Verdict::Excluded => "it is excluded by --non-voting".into(),
@@ -149,7 +171,11 @@ impl Vote {
                 "it reports no apply position, and started at {}, after {slot}the last confirmed position",
                 self.from
             ),
-            Verdict::OnTrial => "it has not yet replayed any WAL from this relay".into(),
+            Verdict::OnTrial => {
+                "it has not yet replayed any WAL from this relay; if the primary is idle, \
+a CHECKPOINT there gives it some"
+                    .into()
+            }
             Verdict::BelowFloor => {
                 "it lacks WAL that may have been confirmed before the relay started".into()
             }

@@ -117,7 +117,9 @@ fn being_level_at_the_end_of_a_segment_proves_nothing() {
     rig.write(START, end);
     let mut a = Peer::standby(&rig.relay, "a", "", end);
     a.reply_exactly([end; 3]);
-    assert_eq!(status(&rig.lab, &rig.relay)["watermarks"]["flush"], "0/0");
+    let report = status(&rig.lab, &rig.relay);
+    assert_eq!(report["watermarks"]["flush"], "0/0");
+    assert!(report["no_vote"][0]["why"].as_str().unwrap().contains("CHECKPOINT"));
 }
 
 #[test]
@@ -147,4 +149,35 @@ fn an_archiver_that_was_sent_an_old_timeline_whole_votes_on_the_next() {
     a.receive_wal(segment, fork + 100);
     a.reply([fork + 100, fork + 100, 0]);
     assert_eq!(status(&rig.lab, &rig.relay)["watermarks"]["flush"], "0/7000C8");
+}
+
+/// `pg_receivewal` goes on reporting the flush of a timeline that it has left.
+#[test]
+fn an_archivers_flush_from_beyond_a_fork_neither_counts_nor_gets_it_refused() {
+    let (stale, end) = (START + 500, START + 600);
+    let mut rig = Rig::with(lab(), Log { end: START + 100, ..LOG }, A);
+    rig.write(START, START + 100);
+    Peer::client(&rig.relay, "test").query("CREATE_REPLICATION_SLOT s PHYSICAL");
+    let mut a = Peer::standby(&rig.relay, "a", "SLOT s", START);
+    a.reply([START, stale, 0]);
+    rig.write(START + 100, end);
+    a.reply([end, stale, 0]);
+    rig.primary.settles_at([end, START, 0]);
+    assert_eq!(status(&rig.lab, &rig.relay)["slots"][0]["restart"], "0/500000");
+    a.reply([end, end, 0]);
+    rig.primary.settles_at([end, end, 0]);
+}
+
+#[test]
+fn a_slot_vouches_for_a_standby_that_is_level_at_the_end_of_a_segment() {
+    let (mut rig, end) = (Rig::new(&["--policy", "ALL (a, b)"]), START + SEGMENT);
+    rig.write(START, end);
+    Peer::client(&rig.relay, "test").query("CREATE_REPLICATION_SLOT s PHYSICAL");
+    Peer::standby(&rig.relay, "a", "SLOT s", end).reply([end; 3]);
+    until_status_says(&rig.lab, &rig.relay, r#"absent: "a""#);
+    let (mut a, mut b) = (Peer::standby(&rig.relay, "a", "SLOT s", end), rig.standby("b"));
+    a.reply_exactly([end; 3]);
+    b.receive_wal(START, end);
+    b.reply([end; 3]);
+    assert_eq!(status(&rig.lab, &rig.relay)["watermarks"]["flush"], "0/600000");
 }
