@@ -54,7 +54,8 @@ impl Leader {
     }
 
     /// Appends a whole record, and waits until the policy's standbys have flushed it. Only `Ok` means
-    /// that it is replicated. It waits for as long as there is no quorum.
+    /// that it is replicated. It waits for as long as there is no quorum. For a deadline, use
+    /// [`append`](Self::append), and then a [wait](SyncRep::wait) that you can [time out](crate::Wait::time_out).
     ///
     /// # Errors
     ///

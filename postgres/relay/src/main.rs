@@ -2,7 +2,7 @@
 //! serves real standbys, and acknowledges upstream only what its own policy has confirmed.
 //!
 //! Each module uses only those that come after it: `run`; `upstream`, `downstream` and `metrics`;
-//! `report`; `primary`; `relay`; `wal` and `refused`; `exit` and `size`.
+//! `report`; `primary`; `relay`; `refused`; `wal`; and then the small helpers.
 
 mod bench;
 mod demo;

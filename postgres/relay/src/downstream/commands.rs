@@ -17,7 +17,7 @@ use super::command::Command;
 use super::response::Type::{Int4, Int8, Text};
 use super::response::{Refusal, complete, row, text};
 use super::session::Session;
-use super::streaming::start_replication;
+use super::start::start_replication;
 use super::wire::{self, Backend, Frontend};
 use crate::relay::Timeline;
 use crate::report::{JSON_SETTING, Report, TEXT_SETTING};

@@ -8,6 +8,7 @@ mod response;
 mod scram;
 mod session;
 mod settings;
+mod start;
 mod streaming;
 mod tls;
 mod vote;

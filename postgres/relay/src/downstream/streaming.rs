@@ -1,4 +1,4 @@
-//! `START_REPLICATION`: drives a [`Sender`] from a socket, across changes of the relay's timeline.
+//! Drives a [`Sender`] from a socket, and tells it as much of each reply as is believed.
 
 use std::future::poll_fn;
 use std::pin::{Pin, pin};
@@ -8,145 +8,29 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context as _, Result, anyhow, bail};
 use futures_util::{SinkExt, StreamExt};
-use pgwire::messages::copy::{CopyBothResponse, CopyDone};
 use syncrep::replslot::Lease;
 use syncrep::sender::{Config, Disconnect, Output, Sender, SenderMessage, StandbyMessage, Step};
 use syncrep::{Level, Lsn, Positions, Standby};
 use tokio::time::Sleep;
-use tracing::{error, info, warn};
+use tracing::error;
 
-use super::response::Type::{Int8, Text};
-use super::response::{Refusal, complete, row, text};
+use super::response::Refusal;
 use super::session::Session;
 use super::vote::{Log, Verdict, Vote};
 use super::wire::{self, Backend, Frontend, ServerWire};
 use crate::primary;
 use crate::relay::{Relay, StandbyNote, Timeline};
-use crate::wal::Switch;
 
 /// How long the primary may take to say where its WAL ends.
 const PRIMARY_PATIENCE: Duration = Duration::from_secs(5);
 
-/// Streams the timeline of this `number` from `from`.
-pub async fn start_replication(
-    session: &mut Session<'_>,
-    mut timeline: Arc<Timeline>,
-    lease: Option<Arc<Lease>>,
-    from: Lsn,
-    number: u32,
-) -> Result<()> {
-    let (relay, settings, name) = (session.relay, session.settings, session.client.name.clone());
-    if let Some(why) = relay.refused.why(&name) {
-        bail!(refusal_of_other_history(&name, &why));
-    }
-    let mut switch = end_of(&timeline, number)?;
-    if let Some(Switch { at, .. }) = switch.filter(|switch| from > switch.at) {
-        let message = format!(
-            "requested starting point {from} on timeline {number} is not in this server's history"
-        );
-        bail!(
-            Refusal::new("XX000", message)
-                .detail(format!("This server's history forked from timeline {number} at {at}."))
-        );
-    }
-
-    if switch.is_none_or(|switch| from < switch.at) {
-        let mut vote = admit(session, &timeline, lease.as_deref(), from)?;
-        let (mut position, mut has_begun) = (from, false);
-        let ending = loop {
-            let until = switch.map_or(Lsn::MAX, |switch| switch.at);
-            if position >= until {
-                break Ending::Timeline;
-            }
-            let mut stream =
-                Stream::new(session, timeline, lease.as_deref(), &mut vote, position..until)?;
-            if !std::mem::replace(&mut has_begun, true) {
-                stream.check_history().await?;
-                session
-                    .wire
-                    .feed(Backend::CopyBothResponse(CopyBothResponse::new(0, 0, Vec::new())))
-                    .await?;
-            }
-            match stream.run(&mut session.wire).await? {
-                // The client's timeline now has an end, and it goes on to that under the new coordinator.
-                Ending::Superseded => position = stream.sent,
-                ending => break ending,
-            }
-            drop(stream);
-            timeline = relay.timeline().await.context("the relay has no WAL")?;
-            switch = end_of(&timeline, number)?;
-        };
-        if let Some(switch) =
-            switch.filter(|_| ending == Ending::Timeline && vote.believed_up_to().is_ok())
-        {
-            session.has_up_to = switch.at;
-        }
-        if ending == Ending::Stopped {
-            // As a walsender ends when its server shuts down.
-            complete(&mut session.wire, "COPY 0").await?;
-            settings.patiently(session.wire.flush()).await?;
-            bail!("the relay is stopping, and the standby has all its WAL");
-        }
-        settings.patiently(session.wire.send(Backend::CopyDone(CopyDone::new()))).await?;
-        while ending == Ending::Timeline
-            && matches!(
-                settings.patiently(wire::receive(&mut session.wire)).await?,
-                Frontend::CopyData(_)
-            )
-        {}
-    }
-    if let Some(Switch { to, at }) = switch {
-        row(
-            &mut session.wire,
-            [("next_tli", Int8, text(to)), ("next_tli_startpos", Text, text(at))],
-        )
-        .await?;
-    }
-    complete(&mut session.wire, "START_STREAMING").await
-}
-
-fn end_of(timeline: &Timeline, number: u32) -> Result<Option<Switch>, Refusal> {
-    timeline.wal.end_of_timeline(number).ok_or_else(|| {
-        Refusal::new(
-            "XX000",
-            format!("requested timeline {number} is not in this server's history"),
-        )
-    })
-}
-
-fn admit(
-    session: &mut Session<'_>,
-    timeline: &Timeline,
-    lease: Option<&Lease>,
-    from: Lsn,
-) -> Result<Vote, Refusal> {
-    let slot = lease.map(Lease::info).transpose()?.map(|slot| slot.restart());
-    if let Some((lease, restart)) = lease.zip(slot) {
-        // Clients start at the beginning of the segment, which is kept whole.
-        lease.check_resume(from.max(restart))?;
-    }
-    if from < timeline.wal.oldest() {
-        let refusal = Refusal::new("58P01", timeline.wal.removed(from));
-        return Err(refusal.detail(format!("The relay's WAL starts at {}.", timeline.wal.oldest())));
-    }
-    let (name, peer) = (&session.client.name, session.client.peer);
-    if timeline.rep.snapshots().iter().any(|(other, _)| other.eq_ignore_ascii_case(name)) {
-        warn!(?name, %peer, "another connection has this name: they share one vote");
-    }
-    info!(?name, %peer, %from, "streaming to a standby");
-    session.stopping.get_or_insert_with(|| session.relay.stopping.subscribe());
-    let is_excluded =
-        session.settings.non_voting.iter().any(|other| other.eq_ignore_ascii_case(name));
-    Ok(Vote::new(is_excluded, from, slot, session.has_up_to))
-}
-
-fn refusal_of_other_history(name: &str, why: &str) -> Refusal {
+pub fn refusal_of_other_history(name: &str, why: &str) -> Refusal {
     let remedy = format!("Rebuild it, and then run: syncrep-relay readmit {name:?}");
     Refusal::new("XX000", format!("{why}: it has another history")).detail(remedy)
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Ending {
+pub enum Ending {
     /// The client's timeline has been sent to its end.
     Timeline,
     ClientIsDone,
@@ -168,7 +52,7 @@ enum Event {
 }
 
 /// A client's stream under one of the relay's coordinators.
-struct Stream<'a> {
+pub struct Stream<'a> {
     relay: &'a Relay,
     timeline: Arc<Timeline>,
     sender: Sender,
@@ -176,12 +60,12 @@ struct Stream<'a> {
     vote: &'a mut Vote,
     /// The last that the sender was told of.
     verdict: Option<Verdict>,
-    sent: Lsn,
+    pub sent: Lsn,
     until: Lsn,
 }
 
 impl<'a> Stream<'a> {
-    fn new<'session: 'a>(
+    pub fn new<'session: 'a>(
         session: &Session<'session>,
         timeline: Arc<Timeline>,
         lease: Option<&'a Lease>,
@@ -213,7 +97,7 @@ impl<'a> Stream<'a> {
 
     /// A standby may be ahead of us, but not of the primary. What we last heard may be out of date,
     /// so the primary is asked before anybody is refused for good.
-    async fn check_history(&mut self) -> Result<()> {
+    pub async fn check_history(&mut self) -> Result<()> {
         if self.primary_end_before_claim().is_none() {
             return Ok(());
         }
@@ -287,7 +171,7 @@ impl<'a> Stream<'a> {
         Ok(())
     }
 
-    async fn run(&mut self, wire: &mut ServerWire) -> Result<Ending> {
+    pub async fn run(&mut self, wire: &mut ServerWire) -> Result<Ending> {
         let mut timer = pin!(tokio::time::sleep_until(Instant::now().into()));
         let (mut reply_wanted, mut stopping) =
             (self.relay.reply_wanted.subscribe(), self.relay.stopping.subscribe());
