@@ -86,7 +86,7 @@ pub(crate) struct Waiting {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Acknowledgement {
     UpToDate,
-    /// The sender first had the oldest WAL that is unacknowledged at this moment.
+    /// When the sender first had the oldest WAL that the standby has yet to acknowledge.
     DueSince(Instant),
     /// This kind of client does not report the level.
     NotReported,

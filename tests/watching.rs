@@ -92,7 +92,7 @@ fn on_an_empty_log_replies_of_zero_establish_a_policy_and_confirm_nothing() {
 
 #[test]
 fn a_wait_for_establishment_is_explained_by_the_policys_own_standbys() {
-    let why = |wait: &syncrep::Wait<_>| wait.explain().unwrap().to_string();
+    let why = |wait: &syncrep::Wait<_>| wait.explain_establishment().unwrap().to_string();
     let rep = SyncRep::new(policy("a"), Lsn::new(100), 4).unwrap();
     let (_a, mut b) = (connect_at(&rep, "a", 100), connect_at(&rep, "b", 30));
     rep.set_policy(policy("b"));

@@ -35,7 +35,7 @@ impl SyncRep {
     /// that are confirmed. Until this wait succeeds, a failover must also reckon with the earlier
     /// policies. The policy that a coordinator is built with begins unestablished, and an empty
     /// one never gets there: the wait ends as [not required](crate::Unconfirmed::NotRequired).
-    /// [`Wait::explain`] says which standbys are holding it up.
+    /// [`Wait::explain_establishment`] says which standbys are holding it up.
     pub fn wait_established(&self) -> Wait<Established> {
         let version = self.shared.policy_version();
         let subject = Subject::Watch(Mark::Established);

@@ -73,7 +73,7 @@ pub struct QuorumFeed {
     /// `None` for whichever is in force.
     policy: Option<Policy>,
     last: Option<Quorum>,
-    /// Ends with the first event that `last` does not reckon with.
+    /// Ends when something may have changed the quorum since the slots were last read.
     next_event: Option<Wait<()>>,
 }
 

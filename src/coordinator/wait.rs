@@ -6,7 +6,7 @@ use std::pin::Pin;
 use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
 
-use super::Shared;
+use super::{Established, Shared};
 use crate::level::Level;
 use crate::lsn::Lsn;
 use crate::policy::Explanation;
@@ -52,6 +52,24 @@ impl Wait {
     /// The level at which it is waited for.
     pub fn level(&self) -> Level {
         self.proof.level
+    }
+
+    /// Why the position is unconfirmed now, if the wait is pending or has timed out.
+    ///
+    /// Unlike the other methods this takes locks, as [`SyncRep::status`](crate::SyncRep::status) does.
+    pub fn explain(&self) -> Option<Explanation> {
+        let (lsn, level) = (self.lsn(), self.level());
+        self.explain_with(Mark::Confirmed(level), lsn.get(), |shared| shared.explain(lsn, level))
+    }
+}
+
+impl Wait<Established> {
+    /// Why the policy is not established now, if the wait is pending or has timed out.
+    ///
+    /// Like [`Wait::explain`], this takes locks.
+    pub fn explain_establishment(&self) -> Option<Explanation> {
+        let version = self.proof.version().get();
+        self.explain_with(Mark::Established, version, Shared::explain_establishment)
     }
 }
 
@@ -136,8 +154,8 @@ impl<T: Copy> Wait<T> {
 
     /// Ends the wait now, because a timer of the host's has run out. Lock-free.
     ///
-    /// This gives an awaited or polled wait a deadline on any runtime. The wait ends and is counted
-    /// as one that [blocked](Self::block_for) too long is, and can still be [explained](Self::explain).
+    /// This gives an awaited or polled wait a deadline on any runtime. It counts as a timeout, just
+    /// as when [`block_for`](Self::block_for) runs out, and can still be [explained](Wait::explain).
     ///
     /// ```
     /// # use std::time::Duration;
@@ -158,24 +176,23 @@ impl<T: Copy> Wait<T> {
         self.ticket.as_ref().map_or(self.outcome, Ticket::time_out).into_result(self.proof)
     }
 
-    /// Why the position is unconfirmed now, or the policy is not established, if the wait is
-    /// pending or has timed out.
-    ///
-    /// Unlike the other methods this takes locks, as [`SyncRep::status`](crate::SyncRep::status) does.
-    pub fn explain(&self) -> Option<Explanation> {
+    /// Asks the coordinator `why` the wait is held up, if `mark` is still short of `goal`.
+    fn explain_with(
+        &self,
+        mark: Mark,
+        goal: u64,
+        why: impl FnOnce(&Shared) -> Explanation,
+    ) -> Option<Explanation> {
         let ticket = self.ticket.as_ref()?;
         if !matches!(ticket.peek(), None | Some(Outcome::TimedOut)) {
             return None;
         }
-        let (mark, goal) = (ticket.subject().mark(), ticket.goal());
         let shared = ticket.host().and_then(|host| host.downcast::<Shared>().ok());
-        Some(match (shared, mark) {
+        Some(match shared {
             _ if ticket.marks().get(mark) >= goal => Explanation::Met,
-            (Some(shared), Mark::Confirmed(level)) => shared.explain(Lsn::new(goal), level),
-            // Hosts are given no other kind of wait.
-            (Some(shared), _) => shared.explain_establishment(),
+            Some(shared) => why(&shared),
             // The coordinator closed as it was dropped.
-            (None, _) => Explanation::Closed,
+            None => Explanation::Closed,
         })
     }
 

@@ -228,7 +228,7 @@ impl Marks {
         MarkSet::from(Mark::Established).only_if(raise(&self.established, version))
     }
 
-    /// Call it once the event is stored.
+    /// Counts a change that may affect the quorum. The caller must have stored the change first.
     pub(crate) fn count_quorum_event(&self) -> MarkSet {
         // Relaxed: the event is stored under a mutex that a feed takes after reading the count. If
         // the feed takes it first, it cannot have read this count.

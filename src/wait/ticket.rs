@@ -7,7 +7,7 @@ use std::task::{Poll, Waker};
 use std::time::{Duration, Instant};
 
 use super::batch;
-use super::marks::{Marks, Subject};
+use super::marks::Marks;
 use super::outcome::Outcome;
 use super::segment::{CellRef, Owner};
 use super::shard::{Duty, Header, Spent};
@@ -123,15 +123,6 @@ impl Ticket {
     #[cfg(test)]
     pub(super) fn cell(&self) -> &CellRef<Header> {
         &self.0
-    }
-
-    pub(crate) fn subject(&self) -> Subject {
-        self.0.header().shard.subject
-    }
-
-    /// The lowest value of its mark that ends the wait.
-    pub(crate) fn goal(&self) -> u64 {
-        self.0.waiter().beyond().saturating_add(1)
     }
 
     pub(crate) fn marks(&self) -> &Marks {

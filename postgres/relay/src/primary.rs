@@ -49,7 +49,7 @@ pub async fn refresh(relay: &Relay, age: Duration) {
         }
         _ => return,
     }
-    // The last answer stands.
+    // If the primary is slow or the question fails, the status keeps its previous answer.
     let _ = tokio::time::timeout(Duration::from_secs(1), ask(relay)).await;
 }
 

@@ -58,7 +58,7 @@ pub struct Stream<'a> {
     sender: Sender,
     lease: Option<&'a Lease>,
     vote: &'a mut Vote,
-    /// The last that the sender was told of.
+    /// The verdict last applied to `sender`, so that an unchanged one is not applied again.
     verdict: Option<Verdict>,
     pub sent: Lsn,
     until: Lsn,
