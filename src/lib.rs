@@ -41,6 +41,7 @@
 //!
 //! # Beyond releasing commits
 //!
+//! [`hosted`] decides over slots that live elsewhere, as in memory that processes share.
 //! [`sender`] runs a standby's connection. The `replslot` feature adds durable replication slots,
 //! and `logical` the hand-offs of logical replication. `serde` serialises positions, policies and
 //! the [`Status`], `prometheus` turns that into metrics, and `tracing` logs changes of the quorum.
@@ -51,11 +52,13 @@
 #![warn(missing_docs, clippy::missing_errors_doc, clippy::missing_panics_doc)]
 
 mod activity;
+mod changes;
 mod coordinator;
 #[cfg(feature = "tokio")]
 pub mod driver;
 #[cfg(feature = "failover")]
 pub mod failover;
+pub mod hosted;
 mod level;
 pub mod limits;
 #[cfg(feature = "logical")]
@@ -93,7 +96,7 @@ pub use crate::level::{Level, ParseSynchronousCommitError, Positions, Synchronou
 pub use crate::lsn::{Lsn, ParseLsnError};
 pub use crate::policy::{
     Explanation, InvalidPolicy, Lint, Member, Method, Obstacle, ParsePolicyError,
-    ParsePolicyErrorKind, Policy, PromotionRefused, Shortfall, SyncState, choose_promotion,
+    ParsePolicyErrorKind, Policy, PromotionRefused, Role, Shortfall, SyncState, choose_promotion,
     choose_promotion_among,
 };
 pub use crate::snapshot::{Snapshots, SyncRepStandbyData};

@@ -46,6 +46,11 @@ impl LastReply {
             _ => Self::Counts,
         }
     }
+
+    /// For a standby of which only the positions are known, so that zeros stand for no reply.
+    pub(crate) fn of_last_known(positions: Positions) -> Self {
+        if positions == Positions::default() { Self::None } else { Self::of(positions, Lsn::ZERO) }
+    }
 }
 
 impl SyncRepStandbyData {
@@ -173,9 +178,7 @@ impl FromIterator<(Standby, Positions)> for Snapshots {
         let snapshots = (0..).zip(standbys).map(|(slot, (standby, positions))| {
             let connection = ConnectionId(u64::from(slot) + 1);
             let (label, data) = SyncRepStandbyData::new(standby, connection, slot);
-            let has_replied = positions != Positions::default();
-            let last_reply =
-                if has_replied { LastReply::of(positions, Lsn::ZERO) } else { LastReply::None };
+            let last_reply = LastReply::of_last_known(positions);
             (label, SyncRepStandbyData { positions, last_reply, ..data })
         });
         Self(snapshots.collect())

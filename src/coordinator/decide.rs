@@ -6,9 +6,9 @@
 //! 4. **Validate** that nothing has happened meanwhile, except that positions rose.
 //! 5. **Raise** the watermarks, and release their waiters.
 //!
-//! Steps 2 to 5 are a [`Scan`], which is the only thing that raises a watermark: `scan.rs` shows why
-//! it never raises one too far. This file has step 1, and sees to it that a scan succeeds after it.
-//! `hints.rs` only skips work.
+//! Steps 2 to 5 are a [`Scan`], which is the only thing that raises a watermark: `changes.rs` shows
+//! why it never raises one too far. This file has step 1, and sees to it that a scan succeeds after
+//! it. `hints.rs` only skips work.
 //!
 //! # Why no event is missed
 //!
@@ -18,33 +18,12 @@
 
 use super::Shared;
 use super::roster_cache::RosterCache;
-use super::scan::{Overtaken, Scan};
+use super::scan::Scan;
+use crate::changes::Overtaken;
 use crate::level::{Level, Positions};
 use crate::lsn::Lsn;
 use crate::snapshot::{LastReply, SyncRepStandbyData};
-use crate::sync::{AtomicU64, Ordering};
 use crate::wait::MarkSet;
-
-/// Counts the *changes*: every event but a rise of positions that alters nobody's candidacy.
-#[derive(Debug)]
-pub(super) struct Changes {
-    /// How many there have been. Each is counted after it is stored, and before its call returns.
-    counted: AtomicU64,
-    /// How many of them a full scan has decided on.
-    decided: AtomicU64,
-}
-
-impl Changes {
-    pub(super) fn new() -> Self {
-        Self { counted: AtomicU64::new(0), decided: AtomicU64::new(0) }
-    }
-
-    #[inline]
-    pub(super) fn count(&self) -> u64 {
-        // Acquire pairs with `decide_after_change`: a scan sees every change that this counts.
-        self.counted.load(Ordering::Acquire)
-    }
-}
 
 impl Shared {
     /// Takes a reply. `me` is what the sender's slot holds.
@@ -110,32 +89,19 @@ impl Shared {
 
     /// Counts a change that has been stored, and decides. The caller must release what is returned.
     pub(super) fn decide_after_change(&self) -> MarkSet {
-        // Release pairs with `Changes::count`. Acquire pairs with earlier changes, for our own scan.
-        self.decide_until_valid(self.changes.counted.fetch_add(1, Ordering::AcqRel) + 1)
+        self.decide_until_valid(self.changes.add())
     }
 
-    /// `first_count` was read after our own store, so any scan based on a higher one has seen that.
-    ///
-    /// Each thread overtakes us in at most one call: that does not return until a scan has succeeded
-    /// which will do for us too. Connecting, which only adds to the roster, is the exception, and
-    /// there are only so many slots.
+    /// A connection can overtake the scan without being counted, since it only adds to the roster.
+    /// That too has an end, as there are only so many slots.
     fn decide_until_valid(&self, first_count: u64) -> MarkSet {
-        // Acquire pairs with `scan_in_full`: we return only once that scan's watermarks can be seen.
-        while self.changes.decided.load(Ordering::Acquire) <= first_count {
-            let (changes, roster) = (self.changes.count(), self.roster.load());
-            if let Ok(raised) = self.scan_in_full(Scan::new(self, changes, &roster, None)) {
-                return raised;
-            }
-        }
-        MarkSet::NONE
+        let scan = |changes| self.scan_in_full(Scan::new(self, changes, &self.roster.load(), None));
+        self.changes.decide_until_valid(first_count, scan).unwrap_or(MarkSet::NONE)
     }
 
     fn scan_in_full(&self, scan: Scan<'_>) -> Result<MarkSet, Overtaken> {
-        let (raised, decided) = (scan.in_full()?, &self.changes.decided);
-        if decided.load(Ordering::Relaxed) < scan.changes() {
-            // Release pairs with `decide_until_valid`. The load before only saves a write.
-            decided.fetch_max(scan.changes(), Ordering::Release);
-        }
+        let raised = scan.in_full()?;
+        self.changes.record_decision(scan.changes());
         Ok(raised)
     }
 }

@@ -46,13 +46,10 @@ impl SenderHandle {
     /// changed. That standby has another history: end its connection.
     #[inline]
     pub fn reply(&mut self, positions: Positions) -> Result<(), BeyondWalEnd> {
-        let wal_end = self.rep.wal_end();
-        if let Some(level) = positions.level_beyond(&Positions::all(wal_end)) {
-            let error = BeyondWalEnd { level, reported: positions.get(level), wal_end };
-            #[cfg(feature = "tracing")]
-            self.log_refusal(&error);
-            return Err(error);
-        }
+        let checked = BeyondWalEnd::check(positions, self.rep.wal_end());
+        #[cfg(feature = "tracing")]
+        let checked = checked.inspect_err(|error| self.log_refusal(error));
+        checked?;
         let [write, flush, apply] = Level::ALL.map(|level| positions.get(level));
         self.store_reply(write, flush, apply);
         Ok(())
@@ -137,6 +134,14 @@ pub struct BeyondWalEnd {
 }
 
 impl BeyondWalEnd {
+    #[inline]
+    pub(crate) fn check(reply: Positions, wal_end: Lsn) -> Result<(), Self> {
+        match reply.level_beyond(&Positions::all(wal_end)) {
+            Some(level) => Err(Self { level, reported: reply.get(level), wal_end }),
+            None => Ok(()),
+        }
+    }
+
     /// The first level at which the reply is too far.
     pub fn level(&self) -> Level {
         self.level

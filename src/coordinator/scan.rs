@@ -1,18 +1,12 @@
 //! One decision: copy the slots, tally the copies, validate, and raise the watermarks.
 //!
-//! The slots are copied one after another, so the snapshots are of different moments. That is
-//! harmless while positions only rise: each copy is then at most what its slot holds at the end of
-//! the scan, and lower votes give a lower decision.
-//!
-//! Anything else is a *change*: a standby becomes or stops being a candidate, a position falls, or
-//! the policy is replaced. Under `FIRST 1 (a, b)`, a scan might find `a` absent, and copy `b` only
-//! after `a` has arrived at 20 and `b` has gone on to 100, although `b` was never synchronous there.
-//! So a scan is used only if the count of changes stood still, and the roster is the same. A change
-//! that is stored but not yet counted has not returned, so it may be taken to come on either side.
+//! A scan is used only if the count of changes stood still and the roster is the same. `changes.rs`
+//! says what a change is, and what would go wrong without that check.
 
 use std::sync::Arc;
 
 use super::{Shared, spare_tally};
+use crate::changes::Overtaken;
 use crate::level::{Level, Positions};
 use crate::policy::{NeedsTally, Tally, Voter, VoterSet, decide_all_of, decide_flat};
 use crate::snapshot::{LastReply, SyncRepStandbyData};
@@ -27,9 +21,6 @@ pub(super) struct Scan<'a> {
     roster: &'a Arc<Roster>,
     me: Option<&'a SyncRepStandbyData>,
 }
-
-/// There was a change during a scan, which has therefore raised nothing.
-pub(super) struct Overtaken;
 
 impl<'a> Scan<'a> {
     /// The count of `changes` must have been read first, so that `roster` is at least as new. `me`

@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, Weak};
 
-use super::decide::Changes;
+use crate::changes::Changes;
 use crate::level::Level;
 use crate::lsn::Lsn;
 use crate::policy::{Explanation, Policy};

@@ -22,8 +22,7 @@ pub use self::error::{ParsePolicyError, ParsePolicyErrorKind};
 pub use self::explain::{Explanation, Obstacle, Shortfall};
 pub use self::lint::Lint;
 pub use self::promotion::{PromotionRefused, choose_promotion, choose_promotion_among};
-pub(crate) use self::role::Role;
-pub use self::role::SyncState;
+pub use self::role::{Role, SyncState};
 pub(crate) use self::tally::{NeedsTally, Tally, decide_all_of, decide_flat};
 pub(crate) use self::tree::{Listing, Tree};
 pub(crate) use self::voters::{Voter, VoterSet, Voters};
@@ -103,8 +102,17 @@ impl Policy {
         Tally::of(&Voters::among(self, snapshots), snapshots).1
     }
 
-    /// The priority and `sync_state` of each snapshot.
-    pub(crate) fn roles(&self, snapshots: &Snapshots) -> Vec<Role> {
+    /// The priority and `sync_state` of each of `snapshots`, in their order.
+    ///
+    /// ```
+    /// # use syncrep::{Lsn, Policy, Positions, Snapshots, Standby, SyncState};
+    /// let standby = |name| (Standby::new(name), Positions::all(Lsn::new(100)));
+    /// let snapshots = Snapshots::from_iter([standby("b"), standby("a")]);
+    /// let roles = "FIRST 1 (a, b)".parse::<Policy>()?.roles(&snapshots);
+    /// assert_eq!((roles[0].priority(), roles[0].sync_state()), (2, SyncState::Potential));
+    /// # Ok::<(), syncrep::ParsePolicyError>(())
+    /// ```
+    pub fn roles(&self, snapshots: &Snapshots) -> Vec<Role> {
         role::roles(self, snapshots)
     }
 

@@ -36,11 +36,25 @@ impl fmt::Display for SyncState {
     }
 }
 
+/// What a policy makes of one connection, from [`Policy::roles`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[cfg_attr(feature = "serde", derive(serde::Serialize))]
-pub(crate) struct Role {
+pub struct Role {
     pub(crate) priority: u32,
     pub(crate) sync_state: SyncState,
+}
+
+impl Role {
+    /// 0 if it is [async](SyncState::Async). Otherwise its place, from 1, in an outermost `FIRST`
+    /// group, and 1 under any other policy.
+    pub fn priority(&self) -> u32 {
+        self.priority
+    }
+
+    /// The part that it plays in releasing commits.
+    pub fn sync_state(&self) -> SyncState {
+        self.sync_state
+    }
 }
 
 pub(super) fn roles(policy: &Policy, snapshots: &Snapshots) -> Vec<Role> {

@@ -120,6 +120,11 @@ impl Voters {
         Self { policy, voters: voters.into(), identities, shape }
     }
 
+    /// A policy with nobody connected.
+    pub(crate) fn none(policy: Policy) -> Self {
+        Self::among(&policy, &Snapshots::default())
+    }
+
     /// Those of `snapshots`. The `slot` of each is its index there.
     pub(super) fn among(policy: &Policy, snapshots: &Snapshots) -> Self {
         let listed = (0..).zip(&snapshots.0).filter_map(|(index, (label, data))| {
