@@ -1,7 +1,9 @@
 //! Throw-away PostgreSQL servers on loopback, for demos, benchmarks and tests.
 
+mod load;
 mod process;
 mod relay;
+mod wire;
 
 use std::fs::{self, File, Permissions};
 use std::net::TcpListener;
@@ -15,7 +17,9 @@ use anyhow::{Context, Result};
 pub use rustix::process::Signal;
 use rustix::process::geteuid;
 
+pub use self::load::Load;
 pub use self::process::{Process, output, until};
+pub use self::wire::Wire;
 
 /// PostgreSQL refuses to run as root.
 const NOBODY: u32 = 65534;
@@ -131,12 +135,16 @@ impl Lab {
         Ok(Process { child: command.stdout(file).stderr(stderr).spawn()?, log, last_signal })
     }
 
+    /// Makes a new cluster, to be started with [`Self::start`].
+    pub fn initialise(&self, name: &str, segment_megabytes: u32) -> Result<()> {
+        let size = format!("--wal-segsize={segment_megabytes}");
+        let options = ["-D", name, "-U", "postgres", "-A", "trust", "-N", &size];
+        output(self.program("initdb").args(options)).map(drop)
+    }
+
     /// A primary that waits for no standby yet.
     pub fn primary(&self, name: &str, segment_megabytes: u32) -> Result<Server> {
-        let size = format!("--wal-segsize={segment_megabytes}");
-        output(
-            self.program("initdb").args(["-D", name, "-U", "postgres", "-A", "trust", "-N", &size]),
-        )?;
+        self.initialise(name, segment_megabytes)?;
         self.start(name, free_port()?, &[])
     }
 

@@ -11,11 +11,13 @@ use rustix::process::{Pid, Signal, kill_process};
 /// Polls until `check` gives a value. The limit only turns a hang into an error.
 pub fn until<T>(what: &str, mut check: impl FnMut() -> Option<T>) -> Result<T> {
     let deadline = Instant::now() + Duration::from_secs(60);
+    let mut pause = Duration::from_micros(500);
     while Instant::now() < deadline {
-        match check() {
-            Some(value) => return Ok(value),
-            None => std::thread::sleep(Duration::from_millis(20)),
+        if let Some(value) = check() {
+            return Ok(value);
         }
+        std::thread::sleep(pause);
+        pause = Duration::from_millis(20).min(2 * pause);
     }
     bail!("gave up waiting until {what}")
 }

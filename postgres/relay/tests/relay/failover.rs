@@ -3,16 +3,12 @@
 //!
 //! `SYNCREP_FAILOVER_ROUNDS` sets how often; by default three times.
 
-use std::collections::HashSet;
-use std::sync::Mutex;
-use std::sync::atomic::{AtomicI64, Ordering::SeqCst};
-
 use fastrand::Rng;
 use syncrep::{Lsn, choose_promotion};
-use syncrep_lab::{Lab, Server, Signal, conninfo, conninfo_of_primary, free_port};
+use syncrep_lab::{Lab, Load, Server, Signal, conninfo, conninfo_of_primary, free_port};
 
 use crate::script::Peer;
-use crate::{lab, status, until, until_status_says};
+use crate::{lab, status, until_status_says};
 
 /// The primary is among them, and never connects.
 const NAMES: [&str; 4] = ["a", "b", "c", "d"];
@@ -27,48 +23,10 @@ fn every_acknowledged_commit_survives() {
         let kills_relay = round % 2 == 0;
         cluster.run_until_the_primary_dies(&load, kills_relay, &mut rng);
         cluster.fail_over(kills_relay, &mut rng);
-        let rows = lab.sql(cluster.primary(), "SELECT id FROM t").unwrap();
-        let rows: HashSet<i64> = rows.lines().map(|id| id.parse().unwrap()).collect();
-        let mut lost = load.acknowledged.lock().unwrap().clone();
-        lost.retain(|id| !rows.contains(id));
-        assert_eq!(lost, [0; 0], "in round {round}");
+        assert_eq!(load.missing_from(&lab, cluster.primary()), [0; 0], "in round {round}");
     }
     assert_eq!(status(&lab, &cluster.relay)["timeline"], rounds + 1);
     println!("{} acknowledged commits survived {rounds} failovers", load.count());
-}
-
-#[derive(Default)]
-struct Load {
-    next_id: AtomicI64,
-    acknowledged: Mutex<Vec<i64>>,
-}
-
-impl Load {
-    /// Until the server dies. The message is WAL that is not kept, so that records cross pages.
-    fn write(&self, port: u16) {
-        let mut client =
-            ::postgres::Client::connect(&conninfo(port, "writer"), ::postgres::NoTls).unwrap();
-        loop {
-            let id = self.next_id.fetch_add(1, SeqCst);
-            let padding = format!(
-                "SELECT pg_logical_emit_message(true, 'x', repeat('x', {}))",
-                id % 7 * 2000
-            );
-            match client.batch_execute(&format!("{padding}; INSERT INTO t VALUES ({id})")) {
-                Ok(()) => self.acknowledged.lock().unwrap().push(id),
-                Err(_) => return,
-            }
-        }
-    }
-
-    fn count(&self) -> usize {
-        self.acknowledged.lock().unwrap().len()
-    }
-
-    fn make_progress(&self) {
-        let goal = self.count() + 50;
-        until("commits go on", || self.count() >= goal);
-    }
 }
 
 struct Cluster<'a> {
@@ -82,7 +40,7 @@ struct Cluster<'a> {
 impl<'a> Cluster<'a> {
     fn new(lab: &'a Lab) -> Self {
         let primary = lab.primary(NAMES[0], 1).unwrap();
-        lab.sql(&primary, "CREATE TABLE t (id bigint)").unwrap();
+        lab.sql(&primary, Load::TABLE).unwrap();
         lab.sql(&primary, "ALTER SYSTEM SET wal_keep_size = '8MB'").unwrap();
         lab.sql(&primary, "ALTER SYSTEM SET max_wal_size = '16MB'").unwrap();
         lab.sql(&primary, "ALTER SYSTEM SET shared_buffers = '8MB'").unwrap();

@@ -1,14 +1,14 @@
 //! A primary and standbys that say exactly what a test tells them to.
 
-use std::io::{self, Read, Write};
+use std::io::Write;
 use std::net::{TcpListener, TcpStream};
+use std::ops::{Deref, DerefMut};
 use std::sync::{Arc, Mutex, mpsc};
-use std::time::Duration;
 
 use syncrep::sender::{SenderMessage, StandbyMessage, Timestamp};
-use syncrep::{Level, Lsn, Positions};
+use syncrep::{Level, Lsn};
 
-use syncrep_lab::{Lab, Server, Signal, conninfo, free_port};
+use syncrep_lab::{Lab, Server, Signal, Wire, conninfo, free_port};
 
 pub const SEGMENT: u64 = 1 << 20;
 /// Where the scripted log, and the slot on it, start.
@@ -18,64 +18,36 @@ pub fn wal(range: std::ops::Range<u64>) -> Vec<u8> {
     range.map(|offset| (offset % 251) as u8 + 1).collect()
 }
 
-/// The flag says whether it has reported an apply position.
-pub struct Peer(pub TcpStream, bool);
+pub struct Peer {
+    wire: Wire,
+    has_reported_apply: bool,
+}
+
+impl Deref for Peer {
+    type Target = Wire;
+
+    fn deref(&self) -> &Wire {
+        &self.wire
+    }
+}
+
+impl DerefMut for Peer {
+    fn deref_mut(&mut self) -> &mut Wire {
+        &mut self.wire
+    }
+}
 
 impl Peer {
     pub fn new(socket: TcpStream) -> Self {
-        // Only so that a hang is a failure.
-        socket.set_read_timeout(Some(Duration::from_secs(60))).unwrap();
-        socket.set_nodelay(true).unwrap();
-        Self(socket, false)
+        Self { wire: Wire::new(socket), has_reported_apply: false }
     }
 
     pub fn connect(relay: &Server) -> Self {
         Self::new(TcpStream::connect(("127.0.0.1", relay.port)).unwrap())
     }
 
-    pub fn send(&mut self, tag: &[u8], body: &[u8]) {
-        self.0.write_all(&[tag, &(body.len() as u32 + 4).to_be_bytes(), body].concat()).unwrap();
-    }
-
-    fn read_body(&mut self) -> io::Result<Vec<u8>> {
-        let mut length = [0; 4];
-        self.0.read_exact(&mut length)?;
-        let mut body = vec![0; u32::from_be_bytes(length) as usize - 4];
-        self.0.read_exact(&mut body).map(|()| body)
-    }
-
-    /// `None` once the connection has been closed.
-    pub fn read(&mut self) -> Option<(u8, Vec<u8>)> {
-        let mut tag = [0];
-        let message = self.0.read_exact(&mut tag).and_then(|()| self.read_body());
-        let timed_out = matches!(&message, Err(error) if error.kind() == io::ErrorKind::WouldBlock);
-        assert!(!timed_out, "the relay went silent");
-        Some((tag[0], message.ok()?))
-    }
-
     pub fn log_in(&mut self, name: &str) {
-        self.send(
-            b"",
-            format!("\0\x03\0\0user\0u\0replication\0true\0application_name\0{name}\0\0")
-                .as_bytes(),
-        );
-    }
-
-    /// The bodies up to the next ReadyForQuery or CopyBothResponse, each after its tag.
-    pub fn answer(&mut self) -> String {
-        let mut text = String::new();
-        while let Some((tag, body)) = self.read() {
-            text += &format!("{}:{} ", tag as char, String::from_utf8_lossy(&body));
-            if b"ZW".contains(&tag) {
-                break;
-            }
-        }
-        text
-    }
-
-    pub fn query(&mut self, command: &str) -> String {
-        self.send(b"Q", format!("{command}\0").as_bytes());
-        self.answer()
+        self.start_up(&[("user", "u"), ("replication", "true"), ("application_name", name)]);
     }
 
     pub fn client(relay: &Server, name: &str) -> Self {
@@ -93,29 +65,12 @@ impl Peer {
         peer
     }
 
-    pub fn say(&mut self, message: StandbyMessage) {
-        let mut payload = Vec::new();
-        message.encode(&mut payload);
-        self.send(b"d", &payload);
-    }
-
     /// Replies as a standby whose replay has just moved, and so is beyond suspicion.
     pub fn reply(&mut self, positions: [u64; 3]) {
-        if positions[2] != 0 && !std::mem::replace(&mut self.1, true) {
+        if positions[2] != 0 && !std::mem::replace(&mut self.has_reported_apply, true) {
             self.reply_exactly([0, 0, positions[2] - 1]);
         }
         self.reply_exactly(positions);
-    }
-
-    /// Replies, and waits until the relay has taken the reply in.
-    pub fn reply_exactly(&mut self, [write, flush, apply]: [u64; 3]) {
-        let positions = Positions::new(write.into(), flush.into(), apply.into());
-        self.say(StandbyMessage::Reply {
-            positions,
-            time: Timestamp::default(),
-            reply_requested: true,
-        });
-        while self.read().unwrap().1[0] != b'k' {}
     }
 
     /// Reads WAL up to `end`, which must be the scripted log's, in chunks that split no page.

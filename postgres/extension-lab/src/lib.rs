@@ -1,0 +1,78 @@
+//! A lab whose servers load `pg_syncrep` from the lab's own directory, so that the PostgreSQL
+//! installation is left untouched.
+
+use std::fs::{self, OpenOptions};
+use std::io::Write;
+use std::path::PathBuf;
+use std::process::{Command, Stdio};
+
+use anyhow::{Result, ensure};
+use syncrep_lab::{Lab, Server, free_port, output};
+
+/// Builds the extension, and installs it below a new lab's directory.
+pub fn lab() -> Result<Lab> {
+    let lab = Lab::new()?;
+    let mut install = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/../extension/install"));
+    install.arg(lab.programs().join("pg_config")).env("DESTDIR", lab.path("root"));
+    install.env("CARGO_TERM_QUIET", "true").stdout(Stdio::null());
+    ensure!(install.status()?.success(), "cannot build pg_syncrep");
+    Ok(lab)
+}
+
+/// The lab's stand-in for one of the directories that `pg_config` names.
+fn installed(lab: &Lab, option: &str) -> Result<PathBuf> {
+    let directory = output(Command::new(lab.programs().join("pg_config")).arg(option))?;
+    Ok(lab.path(format!("root{directory}")))
+}
+
+pub fn major_version(lab: &Lab, name: &str) -> Result<u32> {
+    Ok(fs::read_to_string(lab.path(name).join("PG_VERSION"))?.trim().parse()?)
+}
+
+/// A cluster that can find the module, with these lines in its `postgresql.conf`.
+pub fn initialise(lab: &Lab, name: &str, segment_megabytes: u32, lines: &str) -> Result<()> {
+    lab.initialise(name, segment_megabytes)?;
+    let modules = installed(lab, "--pkglibdir")?;
+    configure(lab, name, &format!("dynamic_library_path = '{}:$libdir'", modules.display()))?;
+    configure(lab, name, lines)
+}
+
+/// The lines of `postgresql.conf` that put `policy` in force.
+pub fn configuration(policy: &str) -> String {
+    format!(
+        "shared_preload_libraries = 'pg_syncrep'\nsynchronous_standby_names = 'pg_syncrep'\n\
+         syncrep.policy = '{}'\n",
+        policy.replace('\'', "''")
+    )
+}
+
+/// Adds lines to a server's `postgresql.conf`, which its base backups take with them.
+pub fn configure(lab: &Lab, name: &str, lines: &str) -> Result<()> {
+    let mut file = OpenOptions::new().append(true).open(lab.path(name).join("postgresql.conf"))?;
+    Ok(writeln!(file, "{lines}")?)
+}
+
+/// A primary with these lines in its `postgresql.conf`, and the extension created.
+pub fn primary(lab: &Lab, name: &str, segment_megabytes: u32, lines: &str) -> Result<Server> {
+    initialise(lab, name, segment_megabytes, lines)?;
+    let (primary, share) = (lab.start(name, free_port()?, &[])?, installed(lab, "--sharedir")?);
+    let create = if major_version(lab, name)? >= 18 {
+        format!("SET extension_control_path = '{}'; CREATE EXTENSION pg_syncrep", share.display())
+    } else {
+        // Earlier versions look for an extension only in their own directory, so we run its script.
+        let script = fs::read_to_string(share.join("extension/pg_syncrep--1.0.sql"))?;
+        let statements: Vec<_> =
+            script.lines().filter(|line| !line.starts_with("\\echo")).collect();
+        format!(
+            "CREATE SCHEMA syncrep; {}",
+            statements.join("\n").replace("MODULE_PATHNAME", "pg_syncrep")
+        )
+    };
+    local_sql(lab, &primary, &create)?;
+    Ok(primary)
+}
+
+/// Runs statements whose commit waits for no standby.
+pub fn local_sql(lab: &Lab, server: &Server, sql: &str) -> Result<String> {
+    output(lab.psql(server, sql).env("PGOPTIONS", "-c synchronous_commit=local"))
+}

@@ -1,0 +1,32 @@
+//! Shows and measures `pg_syncrep` on a throw-away cluster.
+
+mod bench;
+mod demo;
+
+use clap::Parser;
+
+/// Runs pg_syncrep on a throw-away cluster. PG_BINDIR picks the PostgreSQL.
+#[derive(Parser)]
+enum Action {
+    /// Loses a zone, and gets it back.
+    Demo,
+    /// Compares it with PostgreSQL's own ANY 2, in turns.
+    Bench {
+        /// The length of each run.
+        #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u32).range(1..))]
+        seconds: u32,
+        /// How many turns each side gets.
+        #[arg(long, default_value_t = 20, value_parser = clap::value_parser!(u32).range(1..))]
+        turns: u32,
+    },
+}
+
+fn main() -> anyhow::Result<()> {
+    let action = Action::parse();
+    eprintln!("Building pg_syncrep, which takes two minutes the first time.");
+    let lab = pg_syncrep_lab::lab()?;
+    match action {
+        Action::Demo => demo::run(&lab),
+        Action::Bench { seconds, turns } => bench::run(&lab, seconds, turns),
+    }
+}

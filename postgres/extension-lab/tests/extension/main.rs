@@ -1,0 +1,15 @@
+//! `pg_syncrep` in a real PostgreSQL, with real standbys and with scripted ones.
+
+mod rig;
+
+mod failover;
+mod operating;
+mod replies;
+mod scenarios;
+mod settings;
+mod sql;
+
+#[track_caller]
+fn until(what: &str, mut is_so: impl FnMut() -> bool) {
+    syncrep_lab::until(what, || is_so().then_some(())).unwrap();
+}

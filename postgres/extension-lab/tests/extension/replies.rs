@@ -1,0 +1,163 @@
+//! Which replies count, and when a decision is made. `reply_exactly` returns after the decision.
+
+use syncrep::sender::{StandbyMessage, Timestamp};
+use syncrep::{Lsn, Positions};
+use syncrep_lab::{Signal, Wire};
+
+use crate::rig::Rig;
+
+const SEGMENT: u64 = 1 << 20;
+
+#[test]
+fn a_commit_is_released_at_its_last_byte_and_no_sooner() {
+    let rig = Rig::new("a");
+    let before = rig.wal_end();
+    let (mut a, mut commit) = (rig.standby_at("a", before), rig.commit());
+    let why = rig.why_waiting();
+    let lacks = why.strip_prefix("needs the first 1 of (a), has 0: a is ").expect(&why);
+    let end = before + lacks.strip_suffix(" bytes behind").expect(&why).parse::<u64>().unwrap();
+    a.reply_exactly([end, end - 1, end]);
+    assert_eq!(rig.waiting(), 1);
+    a.reply_exactly([end - 1, end, 1]);
+    assert!(commit.is_acknowledged());
+}
+
+#[test]
+fn a_reply_beyond_the_end_of_wal_stays_unbelieved_when_the_wal_passes_it() {
+    let rig = Rig::new("a");
+    let (mut commit, claim) = (rig.commit(), rig.wal_end() + 5000);
+    let mut a = rig.standby_at("a", claim);
+    assert_eq!(rig.waiting(), 1);
+    rig.until_logged("ignoring the replies of \"a\": the standby reports write at");
+    assert!(rig.sql("SELECT syncrep.lint()").contains("reports WAL that this server never wrote"));
+
+    let end = rig.write_wal(10_000);
+    a.reply_exactly([claim; 3]);
+    a.reply_exactly([end, end, claim]);
+    assert_eq!(rig.waiting(), 1);
+    a.reply_exactly([end; 3]);
+    assert!(commit.is_acknowledged());
+    assert_eq!(rig.sql("SELECT syncrep.lint()"), "");
+}
+
+#[test]
+fn replay_may_jump_to_the_end_of_the_segment_but_confirms_nothing_there() {
+    let rig = Rig::new("a");
+    let (mut commit, end) = (rig.commit(), rig.wal_end());
+    let mut a = rig.standby("a");
+    a.reply_exactly([end, end, end.next_multiple_of(SEGMENT)]);
+    assert!(commit.is_acknowledged());
+    let _still_waits = rig.commit_with("remote_apply");
+}
+
+#[test]
+fn an_archivers_flush_from_another_timeline_is_ignored_until_it_changes() {
+    let rig = Rig::new("archiver");
+    let (before, mut commit) = (rig.wal_end(), rig.commit());
+    let (stale, end) = (rig.wal_end(), rig.write_wal(100));
+    let mut archiver = rig.standby("archiver");
+    archiver.reply_exactly([before, stale, 0]);
+    archiver.reply_exactly([end, stale, 0]);
+    assert_eq!(rig.waiting(), 1);
+    archiver.reply_exactly([end, end, 0]);
+    assert!(commit.is_acknowledged());
+    assert!(rig.sql("SELECT syncrep.lint()").contains("votes but replays nothing"));
+}
+
+#[test]
+fn a_stream_that_ends_gives_up_its_seat_and_the_next_starts_afresh() {
+    let rig = Rig::new("FIRST 1 (a, b)");
+    let before = rig.wal_end();
+    let (mut a, mut commit) = (rig.standby_at("a", before), rig.commit());
+    let _b = rig.standby_at("b", rig.wal_end());
+    assert_eq!(rig.waiting(), 1);
+    a.send(b"c", b"");
+    a.answer();
+    assert!(commit.is_acknowledged());
+
+    let flush = "SELECT flush_lsn FROM syncrep.standbys WHERE application_name = 'a'";
+    rig.stream(&mut a, &Lsn::new(before).to_string());
+    assert_eq!(rig.sql(flush), "");
+    a.reply_exactly([before; 3]);
+    assert_eq!(rig.sql(flush), Lsn::new(before).to_string());
+}
+
+#[test]
+fn a_stream_that_fails_gives_up_its_seat() {
+    let rig = Rig::new("FIRST 1 (a, b)");
+    let (a, mut commit) = (rig.standby_at("a", rig.wal_end()), rig.commit());
+    let _b = rig.standby_at("b", rig.wal_end());
+    rig.sql(&format!("SELECT pg_cancel_backend({})", rig.pid_of(&a)));
+    assert!(commit.is_acknowledged());
+    assert_ne!(rig.pid_of(&a), "", "it should still be connected");
+}
+
+#[test]
+fn a_reply_that_comes_with_the_goodbye_counts() {
+    let rig = Rig::new("a");
+    let (mut commit, mut a) = (rig.commit(), rig.standby("a"));
+    let (sender, positions) = (rig.pid_of(&a), Positions::all(rig.wal_end().into()));
+    crate::rig::signal(&sender, Signal::STOP);
+    a.say(StandbyMessage::Reply { positions, time: Timestamp::default(), reply_requested: false });
+    a.send(b"X", b"");
+    crate::rig::signal(&sender, Signal::CONT);
+    assert!(commit.is_acknowledged());
+}
+
+#[test]
+fn a_client_with_the_placeholders_name_is_refused_however_it_came_by_it() {
+    let rig = Rig::new("a");
+    let log_in = |parameters: &[(&str, &str)]| Wire::log_in(rig.primary.port, parameters);
+    let assert_refused = |answer: String| {
+        assert!(answer.contains("FATAL") && answer.contains("is reserved"), "{answer}");
+    };
+    assert_refused(rig.replication_client("pg_syncrep").1);
+    assert_refused(rig.replication_client("PG_SyncRep").1);
+    assert_refused(
+        log_in(&[("replication", "true"), ("options", "-capplication_name=pg_syncrep")]).1,
+    );
+    assert_refused(
+        log_in(&[("replication", "database")]).0.query("SET application_name = pg_syncrep"),
+    );
+    // An ordinary session cannot confirm anything.
+    assert!(log_in(&[("application_name", "pg_syncrep")]).1.contains("Z:"));
+
+    let (mut unnamed, _) = log_in(&[("replication", "true")]);
+    rig.set("application_name", "pg_syncrep");
+    rig.until_logged("parameter \"application_name\" changed");
+    crate::until("a new session has it", || log_in(&[]).1.contains("pg_syncrep"));
+    assert_refused(unnamed.query(&format!("START_REPLICATION {}", Lsn::new(rig.wal_end()))));
+}
+
+/// Such a standby may have WAL from beyond the fork, at positions that now hold other commits.
+#[test]
+fn a_standby_on_an_earlier_timeline_has_no_vote() {
+    let mut rig = Rig::new("a");
+    let successor = rig.real_standby("successor", &[]);
+    let before = Lsn::new(rig.wal_end());
+    let caught_up = format!("SELECT pg_last_wal_replay_lsn() >= '{before}'");
+    rig.lab.until_true(&successor, &caught_up).unwrap();
+    drop(std::mem::replace(&mut rig.primary, successor));
+    rig.reconnect();
+    let mut cascading = rig.replication_client("a").0;
+    rig.stream(&mut cascading, &before.to_string());
+    rig.sql("SELECT pg_promote()");
+
+    let (mut commit, end) = (rig.commit(), rig.wal_end());
+    let mut diverged = rig.replication_client("a").0;
+    rig.stream(&mut diverged, &format!("{} TIMELINE 1;", Lsn::new(before.get() - 8)));
+    for standby in [&mut cascading, &mut diverged] {
+        let positions = Positions::all(end.into());
+        standby.say(StandbyMessage::Reply {
+            positions,
+            time: Timestamp::default(),
+            reply_requested: false,
+        });
+        standby.send(b"c", b"");
+        standby.answer();
+    }
+    assert_eq!(rig.waiting(), 1);
+    rig.stream(&mut cascading, &format!("{} TIMELINE 2", Lsn::new(end)));
+    cascading.reply_exactly([end; 3]);
+    assert!(commit.is_acknowledged());
+}

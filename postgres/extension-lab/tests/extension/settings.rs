@@ -1,0 +1,157 @@
+//! The configuration: good, bad, missing, and at odds with PostgreSQL's own.
+
+use pg_syncrep_lab::{configuration, configure, initialise, lab};
+use syncrep_lab::Signal;
+
+use crate::rig::Rig;
+
+const STATUS: &str = "SELECT enforced, established FROM syncrep.status";
+
+#[test]
+fn a_bad_policy_is_refused_and_leaves_the_old_one() {
+    let rig = Rig::new("a");
+    let ours = "ANY 1 (a,".parse::<syncrep::Policy>().unwrap_err().to_string();
+    rig.assert_fails("ALTER SYSTEM SET syncrep.policy = 'ANY 1 (a,'", &ours);
+    rig.assert_fails("ALTER SYSTEM SET syncrep.non_voting = 'ANY 1 (a)'", "names with commas");
+    rig.assert_fails("ALTER SYSTEM SET syncrep.non_voting = '*'", "no *");
+    rig.assert_fails("ALTER SYSTEM SET syncrep.polcy = 'a'", "syncrep.polcy");
+    rig.assert_fails("SET syncrep.policy = 'b'", "cannot be changed now");
+    let long = format!("ALTER SYSTEM SET syncrep.policy = '{}'", "a".repeat(300_000));
+    rig.assert_fails(&long, "limit");
+
+    let (mut commit, _b) = (rig.commit(), rig.standby_at("b", rig.wal_end()));
+    let version: u64 = rig.sql("SELECT policy_version FROM syncrep.status").parse().unwrap();
+    configure(&rig.lab, "primary", "syncrep.policy = 'ANY 1 (b,'\nsyncrep.non_voting = z").unwrap();
+    rig.sql("SELECT pg_reload_conf()");
+    rig.until_sql(
+        "SELECT policy_version, policy FROM syncrep.status",
+        &format!("{}|FIRST 1 (a)", version + 1),
+    );
+    rig.until_logged(&ours);
+    assert_eq!(rig.waiting(), 1);
+    let _a = rig.standby_at("a", rig.wal_end());
+    assert!(commit.is_acknowledged());
+}
+
+#[test]
+fn commits_wait_under_a_missing_empty_or_unreadable_policy() {
+    let preload = "shared_preload_libraries = pg_syncrep\nsynchronous_standby_names = pg_syncrep";
+    for line in ["", "syncrep.policy = ''", "syncrep.policy = 'a,'"] {
+        let rig = Rig::with(&format!("{preload}\n{line}"));
+        rig.until_logged("syncrep.policy is empty, so commits wait");
+        let (mut commit, _a) = (rig.commit(), rig.standby_at("a", rig.wal_end()));
+        assert!(rig.why_waiting().contains("syncrep.policy is empty"));
+        rig.set_policy("a");
+        assert!(commit.is_acknowledged());
+
+        rig.sql("ALTER SYSTEM RESET syncrep.policy");
+        if !line.contains("a,") {
+            rig.sql("SELECT pg_reload_conf()");
+            rig.until_in_force("");
+            let (_commit, _a) = (rig.commit(), rig.standby_at("a", rig.wal_end()));
+            assert_eq!(rig.waiting(), 1);
+        }
+    }
+}
+
+#[test]
+fn a_server_does_not_start_with_an_unreadable_list_of_non_voters() {
+    let lab = lab().unwrap();
+    initialise(&lab, "primary", 1, &(configuration("a") + "syncrep.non_voting = 'a-1'")).unwrap();
+    let mut postgres = lab.program("postgres");
+    let mut server =
+        lab.spawn("primary", postgres.args(["-D", "primary", "-h", "", "-k", ""])).unwrap();
+    assert!(!server.exit().unwrap().success());
+    assert!(server.log().contains("FATAL:  invalid value for parameter \"syncrep.non_voting\""));
+}
+
+#[test]
+fn a_non_voter_confirms_nothing_even_in_the_reload_that_lists_it() {
+    let rig = Rig::new("a");
+    let (mut commit, _archiver) = (rig.commit(), rig.standby_at("Archive-1", rig.wal_end()));
+    let policy = "ANY 1 (a, \"archive-1\")";
+    rig.try_set(&[("syncrep.policy", policy), ("syncrep.non_voting", "x, \"ARCHIVE-1\"")]).unwrap();
+    rig.until_in_force(policy);
+    assert!(rig.why_waiting().ends_with("Archive-1 is non-voting"));
+    assert_eq!(rig.sql("SELECT voting, sync_state FROM syncrep.standbys"), "f|async");
+    assert_eq!(rig.waiting(), 1);
+    rig.set("syncrep.non_voting", "");
+    assert!(commit.is_acknowledged());
+}
+
+/// A sender that is stopped cannot reload, or decide. Neither is needed of it.
+#[test]
+fn a_new_policy_is_in_force_for_senders_that_have_not_reloaded() {
+    let rig = Rig::new("a");
+    let (mut commit, b) = (rig.commit(), rig.standby_at("b", rig.wal_end()));
+    let sender = rig.pid_of(&b);
+    crate::rig::signal(&sender, Signal::STOP);
+    rig.set_policy("b");
+    let is_acknowledged = commit.is_acknowledged();
+    crate::rig::signal(&sender, Signal::CONT);
+    assert!(is_acknowledged);
+}
+
+#[test]
+fn postgresqls_own_rule_is_not_weakened_and_the_log_says_who_decides() {
+    let rig = Rig::new("a");
+    let mut a = rig.standby_at("a", rig.wal_end());
+    rig.set("synchronous_standby_names", "ANY 2 (a, b)");
+    rig.until_logged("synchronous_standby_names names other standbys");
+    let mut commit = rig.commit();
+    a.reply_exactly([rig.wal_end(); 3]);
+    assert_eq!((rig.waiting(), &*rig.sql(STATUS)), (1, "f|f"));
+    assert!(rig.why_waiting().contains("names other standbys"));
+
+    rig.set("synchronous_standby_names", "ANY 1 (\"PG_syncrep\")");
+    assert!(commit.is_acknowledged());
+    crate::until("it is established", || {
+        a.reply_exactly([rig.wal_end(); 3]);
+        rig.sql(STATUS) == "t|t"
+    });
+
+    let mut commit = rig.commit();
+    rig.set("synchronous_standby_names", "");
+    assert!(commit.is_acknowledged());
+    rig.until_logged("WARNING:  commits do not wait for syncrep.policy, since synchronous_standby_names is empty");
+    assert!(rig.sql("SELECT syncrep.lint()").contains("is empty: set it to 'pg_syncrep'"));
+}
+
+#[test]
+fn it_is_not_enforced_until_the_checkpointer_has_reloaded() {
+    let rig = Rig::with("shared_preload_libraries = pg_syncrep\nsyncrep.policy = a");
+    rig.until_logged("synchronous_standby_names is empty");
+    let checkpointer =
+        rig.sql("SELECT pid FROM pg_stat_activity WHERE backend_type = 'checkpointer'");
+    crate::rig::signal(&checkpointer, Signal::STOP);
+    rig.set("synchronous_standby_names", "pg_syncrep");
+    let status = "SELECT enforced, problem LIKE 'some processes%' FROM syncrep.status";
+    rig.until_sql(status, "f|t");
+    crate::rig::signal(&checkpointer, Signal::CONT);
+    rig.until_sql(status, "t|");
+}
+
+#[test]
+fn a_reload_is_not_missed_by_a_worker_that_is_just_starting() {
+    let mut rig = Rig::new("a");
+    rig.primary.process.stop(Signal::INT).unwrap();
+    // The delay comes before the worker has a handler. The reload takes it away for our session.
+    configure(&rig.lab, "primary", "post_auth_delay = 2").unwrap();
+    rig.primary = rig.lab.start("primary", rig.primary.port, &[]).unwrap();
+    configure(&rig.lab, "primary", "post_auth_delay = 0\nsyncrep.policy = b").unwrap();
+    rig.primary.process.signal(Signal::HUP).unwrap();
+    rig.reconnect();
+    rig.until_in_force("b");
+}
+
+#[test]
+fn without_its_worker_or_its_module_commits_wait_and_sql_says_why() {
+    let rig = Rig::with(&(configuration("a") + "max_worker_processes = 0"));
+    let (_commit, mut a) = (rig.commit(), rig.replication_client("a").0);
+    rig.stream(&mut a, &syncrep::Lsn::new(rig.wal_end()).to_string());
+    a.reply_exactly([rig.wal_end(); 3]);
+    assert!(rig.waiting() == 1 && rig.why_waiting().contains("max_worker_processes"));
+
+    let rig = Rig::with("");
+    rig.assert_fails("TABLE syncrep.status", "add it to shared_preload_libraries");
+}

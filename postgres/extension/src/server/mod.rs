@@ -1,0 +1,52 @@
+//! PostgreSQL's memory, functions and hooks, behind safe interfaces. All the `unsafe` is here.
+//!
+//! A server process has one thread, which is what makes its global variables safe to read. Every
+//! function that PostgreSQL calls has `#[pg_guard]`, which turns a panic into an error. Every call
+//! into PostgreSQL goes through pgrx's guard, which turns an error into a panic, so that no
+//! `longjmp` passes over a Rust frame.
+
+mod background;
+mod guc;
+mod lock;
+mod memory;
+mod process;
+mod queues;
+mod walsender;
+
+use pgrx::{PgLogLevel, PgSqlErrorCode, pg_guard, pg_sys};
+
+pub use self::background::{WorkerEvent, wait_for_reload};
+pub use self::guc::{NON_VOTING, POLICY};
+pub use self::memory::{Entry, Name, SharedMemory};
+pub use self::process::*;
+pub use self::queues::WakeUps;
+pub use self::walsender::{OwnWalSnd, Reply};
+
+/// Before these minor versions, commits waited for no standby just after the server had started.
+const OLDEST_VERSIONS: [u32; 4] = [15_00_13, 16_00_09, 17_00_05, 18_00_00];
+
+#[pg_guard]
+pub extern "C-unwind" fn _PG_init() {
+    // SAFETY: this reads a global variable.
+    if unsafe { !pg_sys::process_shared_preload_libraries_in_progress } {
+        // `CREATE EXTENSION` must still work, or a dump could not be restored. The functions say
+        // what is missing when they are called.
+        return;
+    }
+    // PostgreSQL has already refused a module that was built for another major version.
+    let version: u32 = setting(c"server_version_num").parse().unwrap_or_default();
+    if !OLDEST_VERSIONS
+        .iter()
+        .any(|&oldest| oldest / 10_000 == version / 10_000 && oldest <= version)
+    {
+        report(
+            PgLogLevel::FATAL,
+            PgSqlErrorCode::ERRCODE_FEATURE_NOT_SUPPORTED,
+            "pg_syncrep needs PostgreSQL 15.13, 16.9, 17.5, 18.0, or a later minor version".into(),
+        );
+    }
+    guc::define();
+    memory::install_hooks();
+    walsender::install_hook();
+    background::register();
+}

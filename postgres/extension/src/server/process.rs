@@ -1,0 +1,90 @@
+//! What this process knows of the server, and its messages.
+
+use std::ffi::{CStr, c_char};
+
+use pgrx::pg_sys::panic::ErrorReport;
+use pgrx::{PgLogLevel, PgSqlErrorCode, pg_sys};
+use syncrep::Lsn;
+
+/// # Safety
+///
+/// `text` must be null, or a C string.
+pub(super) unsafe fn owned(text: *const c_char) -> String {
+    // SAFETY: the caller vouches for it.
+    let text = (!text.is_null()).then(|| unsafe { CStr::from_ptr(text) });
+    text.map(|text| text.to_string_lossy().into_owned()).unwrap_or_default()
+}
+
+pub(super) fn setting(name: &CStr) -> String {
+    // SAFETY: it returns null or a string, which is copied before any setting can change.
+    unsafe { owned(pg_sys::GetConfigOption(name.as_ptr(), true, false)) }
+}
+
+pub fn application_name() -> String {
+    setting(c"application_name")
+}
+
+pub fn synchronous_standby_names() -> String {
+    setting(c"synchronous_standby_names")
+}
+
+pub fn is_in_recovery() -> bool {
+    // SAFETY: any process that is attached to shared memory may ask.
+    unsafe { pg_sys::RecoveryInProgress() }
+}
+
+/// What the primary has flushed, which is all that it ever sends. `None` on a standby.
+pub fn wal_end() -> Option<Lsn> {
+    // SAFETY: recovery is over, and the timeline may be left out.
+    (!is_in_recovery()).then(|| Lsn::new(unsafe { pg_sys::GetFlushRecPtr(std::ptr::null_mut()) }))
+}
+
+/// The timeline that the primary writes. `None` on a standby.
+pub fn timeline() -> Option<u32> {
+    // SAFETY: recovery is over.
+    (!is_in_recovery()).then(|| unsafe { pg_sys::GetWALInsertionTimeLine() })
+}
+
+pub fn segment_bytes() -> u64 {
+    // SAFETY: this reads a global variable.
+    unsafe { pg_sys::wal_segment_size as u64 }
+}
+
+/// The end of this session's last commit record, or 0.
+pub fn last_commit_end() -> Lsn {
+    // SAFETY: this reads a global variable.
+    Lsn::new(unsafe { pg_sys::XactLastCommitEnd })
+}
+
+pub fn has_uncommitted_writes() -> bool {
+    // SAFETY: it only reads a global variable.
+    unsafe { pg_sys::GetTopTransactionIdIfAny() != pg_sys::InvalidTransactionId }
+}
+
+/// The test that `pg_stat_replication` makes. Only for a function that is called from SQL.
+pub fn may_read_all_stats() -> bool {
+    // SAFETY: it looks the roles up in the catalogue, or raises an error.
+    unsafe { pg_sys::has_privs_of_role(pg_sys::GetUserId(), pg_sys::ROLE_PG_READ_ALL_STATS.into()) }
+}
+
+/// A policy's names need not exist in this database's encoding, so there they are escaped.
+pub fn in_database_encoding(text: String) -> String {
+    // SAFETY: it only reads a global variable, which has a value even without a database.
+    let encoding = unsafe { pg_sys::GetDatabaseEncoding() } as pg_sys::pg_enc::Type;
+    if [pg_sys::pg_enc::PG_UTF8, pg_sys::pg_enc::PG_SQL_ASCII].contains(&encoding) {
+        return text;
+    }
+    let escaped =
+        |c: char| if c.is_ascii() { c.to_string() } else { c.escape_unicode().to_string() };
+    text.chars().map(escaped).collect()
+}
+
+/// At `ERROR` this unwinds, and at `FATAL` the process exits.
+pub fn report(level: PgLogLevel, code: PgSqlErrorCode, message: String) {
+    ErrorReport::new(code, in_database_encoding(message), "pg_syncrep").report(level);
+}
+
+/// Never to the client, which may be in the middle of a stream.
+pub fn log(message: String) {
+    report(PgLogLevel::LOG_SERVER_ONLY, PgSqlErrorCode::ERRCODE_SUCCESSFUL_COMPLETION, message);
+}
