@@ -48,8 +48,8 @@ impl Changes {
     /// thread has made a decision that will do for this one too.
     ///
     /// The caller must have read `first_count` after storing its own event, so that any decision
-    /// under a higher count has seen that event. Each thread overtakes us in at most one call, since
-    /// that call does not return until there has been such a decision.
+    /// under a higher count has seen that event. The loop has an end: a thread whose change overtakes
+    /// us cannot make another until it has seen such a decision made, and that ends our loop too.
     #[inline]
     pub(crate) fn decide_until_valid<T>(
         &self,

@@ -41,7 +41,7 @@ impl Host for Postgres {
     }
 
     fn policy(&self) -> Policy {
-        let Settings { policy, non_voting, enforcement } = self.memory.settings();
+        let Settings { policy, non_voting, enforcement, .. } = self.memory.settings();
         self.enforcement.set(enforcement);
         // Both passed their check hooks. If either failed now, the empty policy confirms nothing.
         let Ok(non_voting) = NonVoting::parse(&non_voting) else { return Policy::empty() };
@@ -61,11 +61,11 @@ impl Host for Postgres {
     }
 
     fn copy(&self, slot: usize) -> Option<SlotCopy> {
-        self.memory.entry(slot).map(|entry| entry.copy)
+        self.memory.copy(slot)
     }
 
     fn store(&self, slot: usize, copy: SlotCopy) {
-        self.memory.change_entry(slot, |entry| entry.copy = copy);
+        self.memory.set_copy(slot, copy);
     }
 
     fn wal_end(&self) -> Lsn {

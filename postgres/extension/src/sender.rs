@@ -8,7 +8,7 @@ use std::cell::RefCell;
 
 use pgrx::{PgLogLevel, PgSqlErrorCode};
 use syncrep::hosted::{Decider, SlotCopy};
-use syncrep::{Kind, Level, Lsn, Positions};
+use syncrep::{Kind, Level, Lsn, Positions, State};
 
 use crate::host::Postgres;
 use crate::server::{self, Entry, Name, OwnWalSnd, Reply, SharedMemory};
@@ -61,7 +61,15 @@ pub fn stream_starts(memory: SharedMemory, own: OwnWalSnd, command: &str) {
     memory.set_entry(own.slot(), Some(entry));
     let mut decider = Decider::new(Postgres::new(memory));
     decider.changed();
-    STREAM.set(Some(Stream { decider, own, entry, last_reply, foreign: [None; 3] }));
+    STREAM.set(Some(Stream {
+        decider,
+        own,
+        name,
+        is_on_current_timeline,
+        state,
+        last_reply,
+        foreign: [None; 3],
+    }));
 }
 
 /// Whether a physical `START_REPLICATION` asks for the `current` timeline, as it does by default.
@@ -84,7 +92,7 @@ pub fn look_for_events() {
 
 /// Takes the sender's standby out of the decisions, if it was streaming.
 pub fn stream_ends(memory: SharedMemory, own: OwnWalSnd) {
-    if memory.entry(own.slot()).is_none() {
+    if memory.copy(own.slot()).is_none() {
         return;
     }
     // A client's last reply often arrives together with its goodbye.
@@ -97,8 +105,10 @@ pub fn stream_ends(memory: SharedMemory, own: OwnWalSnd) {
 struct Stream {
     decider: Decider<Postgres>,
     own: OwnWalSnd,
-    /// Our entry, though with the positions that it began with.
-    entry: Entry,
+    name: String,
+    is_on_current_timeline: bool,
+    /// These two are what our `WalSnd` held when we last looked.
+    state: State,
     last_reply: Reply,
     /// For each level, a position that the standby reported and that cannot be of our WAL. It does
     /// not become true when our WAL grows past it.
@@ -106,18 +116,22 @@ struct Stream {
 }
 
 impl Stream {
-    /// The reply comes first, since it was made in the state that the sender is leaving.
+    /// A reply is handled before a change of state, since it was made in the earlier state.
     fn look_for_events(&mut self) {
         let reply = self.own.last_reply();
         if reply != self.last_reply {
             self.last_reply = reply;
-            if self.entry.is_on_current_timeline && !server::is_in_recovery() {
+            if self.is_on_current_timeline && !server::is_in_recovery() {
                 self.take_reply(reply.positions);
             }
         }
         let state = self.own.state();
-        if state != self.entry.copy.state() {
-            self.change_entry(|entry| entry.copy = entry.copy.with_state(state));
+        if state != self.state {
+            self.state = state;
+            let (memory, slot) = (self.decider.host().memory(), self.own.slot());
+            if let Some(copy) = memory.copy(slot) {
+                memory.set_copy(slot, copy.with_state(state));
+            }
             self.decider.changed();
         }
     }
@@ -131,36 +145,35 @@ impl Stream {
         }
         // After a change of timeline, `pg_receivewal` goes on reporting its flush on the old one,
         // which may be beyond the fork. Its write gives that away, by being lower.
-        if self.entry.kind == Kind::Physical && apply == Lsn::ZERO && flush > write {
-            self.foreign[Level::Flush as usize] = Some(flush);
-            return self.disbelieve(format!("it reports flush at {flush}, but write at {write}"));
+        if apply == Lsn::ZERO && flush > write && self.own.kind() == Kind::Physical {
+            let why = format!("its flush, at {flush}, may be of an earlier timeline");
+            return self.disbelieve([None, Some(flush), None], why);
         }
         match self.decider.reply(self.own.slot(), positions) {
-            Ok(()) if self.entry.is_disbelieved => {
-                self.foreign = [None; 3];
-                self.change_entry(|entry| entry.is_disbelieved = false);
-            }
+            Ok(()) if self.is_disbelieved() => self.set_foreign([None; 3]),
             Ok(()) => {}
             Err(error) => {
                 let if_beyond =
                     |level| Some(positions.get(level)).filter(|&at| at > error.wal_end());
-                self.foreign = Level::ALL.map(if_beyond);
-                self.disbelieve(error.to_string());
+                self.disbelieve(Level::ALL.map(if_beyond), error.to_string());
             }
         }
     }
 
-    fn disbelieve(&mut self, why: String) {
-        if !self.entry.is_disbelieved {
-            self.change_entry(|entry| entry.is_disbelieved = true);
-            let name = self.entry.name.as_str();
-            server::log(format!("pg_syncrep is ignoring the replies of {name:?}: {why}"));
-        }
+    fn is_disbelieved(&self) -> bool {
+        self.foreign != [None; 3]
     }
 
-    fn change_entry(&mut self, change: impl Fn(&mut Entry)) {
-        change(&mut self.entry);
-        self.decider.host().memory().change_entry(self.own.slot(), change);
+    fn disbelieve(&mut self, foreign: [Option<Lsn>; 3], why: String) {
+        if !self.is_disbelieved() {
+            server::log(format!("pg_syncrep is ignoring the replies of {:?}: {why}", self.name));
+        }
+        self.set_foreign(foreign);
+    }
+
+    fn set_foreign(&mut self, foreign: [Option<Lsn>; 3]) {
+        self.foreign = foreign;
+        self.decider.host().memory().set_disbelieved(self.own.slot(), self.is_disbelieved());
     }
 }
 

@@ -7,6 +7,9 @@ use syncrep::{Member, Method, Policy};
 /// The standby that `synchronous_standby_names` must name, and that may never connect.
 pub const PLACEHOLDER: &str = "pg_syncrep";
 
+/// PostgreSQL cuts an `application_name` to this many bytes.
+const LONGEST_NAME: usize = 63;
+
 /// One version of the configuration, as the worker publishes it. Its parts change together, so that
 /// no decision can take a new policy with an old list of non-voters.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -14,6 +17,17 @@ pub struct Settings {
     pub policy: String,
     pub non_voting: String,
     pub enforcement: Enforcement,
+    /// Whether the first two were kept, because the configuration has a bad value for one of them.
+    pub are_outdated: bool,
+}
+
+impl Settings {
+    pub fn notice(&self) -> Option<&'static str> {
+        self.are_outdated.then_some(
+            "the configuration has a bad syncrep.policy or syncrep.non_voting, so both keep their \
+             earlier values",
+        )
+    }
 }
 
 /// Whether PostgreSQL leaves its commits to the policy.
@@ -31,13 +45,13 @@ pub enum Enforcement {
 }
 
 impl Enforcement {
-    pub fn of(synchronous_standby_names: &str, has_server_reloaded: bool) -> Self {
+    pub fn of(synchronous_standby_names: &str, is_server_holding_commits: bool) -> Self {
         let is_placeholder =
             |member| matches!(member, Member::Name(name) if name.eq_ignore_ascii_case(PLACEHOLDER));
         match synchronous_standby_names.parse::<Policy>() {
             Ok(rule) if rule.is_empty() => Self::NotWaiting,
             Ok(rule) if !rule.members().all(is_placeholder) => Self::OwnRule,
-            Ok(_) if has_server_reloaded => Self::Enforced,
+            Ok(_) if is_server_holding_commits => Self::Enforced,
             Ok(_) => Self::TakingOver,
             Err(_) => Self::OwnRule,
         }
@@ -81,13 +95,24 @@ impl NonVoting {
     /// Names are written as in a policy, and a plain list of them reads as `FIRST 1`.
     pub fn parse(text: &str) -> Result<Self, String> {
         let list = parse_policy(text)?;
-        let names = list.members().map(|member| match member {
-            Member::Name(name) => Some(name.to_ascii_lowercase()),
-            _ => None,
-        });
-        let is_plain = list.method().is_none_or(|method| method == Method::First(1));
-        let names = names.collect::<Option<_>>().filter(|_| is_plain);
-        names.map(Self).ok_or_else(|| "expected names with commas between them, and no *".into())
+        let not_a_list = || String::from("expected names with commas between them, and no *");
+        if list.method().is_some_and(|method| method != Method::First(1)) {
+            return Err(not_a_list());
+        }
+        let mut names = BTreeSet::new();
+        for member in list.members() {
+            let Member::Name(name) = member else { return Err(not_a_list()) };
+            // A name that failed to match would leave that standby its vote.
+            if !name.bytes().all(|byte| (b' '..=b'~').contains(&byte)) {
+                return Err(format!(
+                    "PostgreSQL rewrites {name:?}, which is not printable ASCII: give the name that \
+                     pg_stat_replication shows"
+                ));
+            }
+            let name = name.to_ascii_lowercase();
+            names.extend([name[..name.len().min(LONGEST_NAME)].to_owned(), name]);
+        }
+        Ok(Self(names))
     }
 
     pub fn contains(&self, name: &str) -> bool {

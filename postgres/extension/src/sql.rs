@@ -37,7 +37,14 @@ fn memory() -> SharedMemory {
 
 fn look() -> (View, Enforcement) {
     let mut decider = Decider::new(Postgres::new(memory()));
-    (decider.view(), decider.host().enforcement())
+    let view = decider.view();
+    // The worker may not yet have seen a reload that PostgreSQL's own processes have acted on.
+    match decider.host().enforcement() {
+        Enforcement::Enforced if !memory().is_server_holding_commits() => {
+            (view, Enforcement::TakingOver)
+        }
+        enforcement => (view, enforcement),
+    }
 }
 
 /// What else is known of a snapshot's standby, unless it has left since.
@@ -65,7 +72,7 @@ fn status() -> TableIterator<
         is_enforced,
         // Otherwise PostgreSQL may be acknowledging commits that the policy's standbys lack.
         is_enforced && view.is_established(),
-        enforcement.problem(view.policy()),
+        enforcement.problem(view.policy()).or_else(|| memory().settings().notice()),
     ))
 }
 
@@ -128,7 +135,7 @@ fn levels() -> TableIterator<
 
     TableIterator::new(Level::ALL.map(|level| {
         let explain = |lsn| view.policy().explain(view.snapshots(), lsn, level);
-        // There is a quorum if even the first byte of WAL is confirmed.
+        // Every standby that votes has the first byte of WAL, so this only asks if there are enough.
         let first_byte = Lsn::new(1);
         let waiters = waiters[level as usize];
         let why = match explain(waiters.oldest.unwrap_or(first_byte)) {
@@ -158,7 +165,8 @@ fn lint(policy: Option<&[u8]>) -> SetOfIterator<'static, String> {
         }),
         None => view.policy().clone(),
     };
-    warnings.extend(enforcement.problem(&policy).map(String::from));
+    let problems = enforcement.problem(&policy).into_iter().chain(memory().settings().notice());
+    warnings.extend(problems.map(String::from));
     if !server::may_read_all_stats() {
         warnings.extend(policy.lint().iter().map(ToString::to_string));
         return SetOfIterator::new(warnings.into_iter().map(in_database_encoding));
@@ -168,7 +176,7 @@ fn lint(policy: Option<&[u8]>) -> SetOfIterator<'static, String> {
     for ((name, standby), role) in view.snapshots().iter().zip(policy.roles(view.snapshots())) {
         if entry_of(standby).is_some_and(|entry| entry.is_disbelieved) {
             warnings.push(format!(
-                "{name:?} reports WAL that this server never wrote, so its replies are ignored"
+                "{name:?} reports WAL of another history or timeline, so its replies are ignored"
             ));
         } else if role.sync_state() != SyncState::Async
             && standby.positions().get(Level::Apply) == Lsn::ZERO
@@ -182,7 +190,7 @@ fn lint(policy: Option<&[u8]>) -> SetOfIterator<'static, String> {
     SetOfIterator::new(warnings.into_iter().map(in_database_encoding))
 }
 
-/// Whether the policy confirmed `lsn` in time. By default that covers every commit so far.
+/// Whether a policy confirmed `lsn` in time. By default that covers every commit so far.
 ///
 /// This goes by our own watermarks, since PostgreSQL's may have been raised by its own rule.
 #[pg_extern]
@@ -195,18 +203,17 @@ fn wait(timeout: Option<Interval>, level: Option<&str>, lsn: Option<PgLsn>) -> b
     let Some(timeout) = timeout.map(|it| it.as_micros()).filter(|&micros| micros >= 0) else {
         fail(ERRCODE_INVALID_PARAMETER_VALUE, "the timeout must be neither negative nor NULL")
     };
-    let Some(wal_end) = server::wal_end() else {
+    if lsn.is_none() && server::has_uncommitted_writes() {
+        let message =
+            "this transaction has written, and cannot be confirmed until it has committed";
+        fail(ERRCODE_ACTIVE_SQL_TRANSACTION, message);
+    }
+    // Replay stops at the end of a record, which the flushed WAL need not reach by itself.
+    let Some(wal_end) = (if lsn.is_none() { server::flush_wal() } else { server::wal_end() })
+    else {
         fail(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE, "a standby confirms no commits")
     };
-    let lsn = match lsn {
-        Some(lsn) => Lsn::new(lsn as u64),
-        None if server::has_uncommitted_writes() => fail(
-            ERRCODE_ACTIVE_SQL_TRANSACTION,
-            "this transaction has written, and cannot be confirmed until it has committed",
-        ),
-        // A commit is flushed before it waits. Only an asynchronous one can be beyond that.
-        None => wal_end.max(server::last_commit_end()),
-    };
+    let lsn = lsn.map_or(wal_end, |lsn| Lsn::new(lsn as u64));
 
     let timeout = Duration::from_micros(timeout.try_into().unwrap_or(u64::MAX));
     memory.wait_for_confirmation(Instant::now().checked_add(timeout), |confirmed| {

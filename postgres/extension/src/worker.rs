@@ -19,35 +19,44 @@ const TAKE_OVER_CHECK: Duration = Duration::from_millis(20);
 
 pub fn run(memory: SharedMemory) {
     let mut decider = Decider::new(Postgres::new(memory));
-    loop {
-        let settings = configured(memory);
-        let is_new = settings != memory.settings();
-        let version = is_new.then(|| memory.publish(&settings));
-        // Even if nothing is new: an earlier worker may have been stopped before it had decided.
-        decider.changed();
+    let (mut event, mut logged) = (WorkerEvent::Reload, None);
+    while event != WorkerEvent::Shutdown {
+        let published = memory.settings();
+        let settings = configured(memory, &published);
+        // Every reload makes a new version, which has to be established again. The settings may look
+        // the same only because we missed a moment in which commits did not wait.
+        if event == WorkerEvent::Reload || settings != published {
+            memory.publish(&settings);
+            decider.changed();
+        }
 
-        let timeout = (settings.enforcement == Enforcement::TakingOver).then_some(TAKE_OVER_CHECK);
-        if timeout.is_none() {
+        let is_taking_over = settings.enforcement == Enforcement::TakingOver;
+        if !is_taking_over {
             let policy: Policy = settings.policy.parse().unwrap_or_default();
-            if let Some(version) = version {
-                server::log(format!("pg_syncrep policy {version} is {:?}", policy.to_string()));
+            if logged.as_ref() != Some(&policy) {
+                server::log(format!("pg_syncrep policy is {:?}", policy.to_string()));
                 policy.lint().iter().for_each(|lint| warn(&format!("syncrep.policy: {lint}")));
             }
-            settings.enforcement.problem(&policy).into_iter().for_each(warn);
+            settings
+                .enforcement
+                .problem(&policy)
+                .into_iter()
+                .chain(settings.notice())
+                .for_each(warn);
+            logged = Some(policy);
         }
-        if server::wait_for_reload(timeout) == WorkerEvent::Shutdown {
-            return;
-        }
+        event = server::wait_for_reload(is_taking_over.then_some(TAKE_OVER_CHECK));
     }
 }
 
-fn configured(memory: SharedMemory) -> Settings {
-    let has_server_reloaded = memory.lock_queues().do_backends_queue() && !memory.has_own_voters();
-    Settings {
-        policy: server::POLICY.get(),
-        non_voting: server::NON_VOTING.get(),
-        enforcement: Enforcement::of(&server::synchronous_standby_names(), has_server_reloaded),
+fn configured(memory: SharedMemory, published: &Settings) -> Settings {
+    let names = server::synchronous_standby_names();
+    let enforcement = Enforcement::of(&names, memory.is_server_holding_commits());
+    if server::has_refused_value() {
+        return Settings { enforcement, are_outdated: true, ..published.clone() };
     }
+    let (policy, non_voting) = (server::POLICY.get(), server::NON_VOTING.get());
+    Settings { policy, non_voting, enforcement, are_outdated: false }
 }
 
 fn warn(message: &str) {

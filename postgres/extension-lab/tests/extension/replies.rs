@@ -1,5 +1,7 @@
 //! Which replies count, and when a decision is made. `reply_exactly` returns after the decision.
 
+use std::io::Write;
+
 use syncrep::sender::{StandbyMessage, Timestamp};
 use syncrep::{Lsn, Positions};
 use syncrep_lab::{Signal, Wire};
@@ -29,7 +31,7 @@ fn a_reply_beyond_the_end_of_wal_stays_unbelieved_when_the_wal_passes_it() {
     let mut a = rig.standby_at("a", claim);
     assert_eq!(rig.waiting(), 1);
     rig.until_logged("ignoring the replies of \"a\": the standby reports write at");
-    assert!(rig.sql("SELECT syncrep.lint()").contains("reports WAL that this server never wrote"));
+    assert!(rig.sql("SELECT syncrep.lint()").contains("its replies are ignored"));
 
     let end = rig.write_wal(10_000);
     a.reply_exactly([claim; 3]);
@@ -159,5 +161,35 @@ fn a_standby_on_an_earlier_timeline_has_no_vote() {
     assert_eq!(rig.waiting(), 1);
     rig.stream(&mut cascading, &format!("{} TIMELINE 2", Lsn::new(end)));
     cascading.reply_exactly([end; 3]);
+    assert!(commit.is_acknowledged());
+}
+
+/// From version 16, each byte that is not ASCII becomes four, after the name has been cut to 63.
+#[test]
+fn a_name_that_postgresql_has_lengthened_still_streams() {
+    let rig = Rig::new("*");
+    let mut commit = rig.commit();
+    let _standby = rig.standby_at(&"я".repeat(40), rig.wal_end());
+    assert!(commit.is_acknowledged());
+}
+
+/// PostgreSQL looks for a cancellation at the end of every message that is logged.
+#[test]
+fn a_sender_that_is_cancelled_while_we_log_can_stream_again() {
+    let rig = Rig::new("a");
+    let (mut commit, mut a) = (rig.commit(), rig.standby("a"));
+    let (sender, mut reply) = (rig.pid_of(&a), b"d\0\0\0\x26".to_vec());
+    let (positions, time) = (Positions::all(Lsn::MAX), Timestamp::default());
+    StandbyMessage::Reply { positions, time, reply_requested: false }.encode(&mut reply);
+    a.0.write_all(&reply[..10]).unwrap();
+    rig.until_sql(
+        &format!("SELECT wait_event FROM pg_stat_activity WHERE pid = {sender}"),
+        "ClientRead",
+    );
+    rig.sql(&format!("SELECT pg_cancel_backend({sender})"));
+    a.0.write_all(&reply[10..]).unwrap();
+    assert!(a.answer().contains("canceling statement"));
+    rig.stream(&mut a, &Lsn::new(rig.wal_end()).to_string());
+    a.reply_exactly([rig.wal_end(); 3]);
     assert!(commit.is_acknowledged());
 }

@@ -157,6 +157,14 @@ impl Rig {
         self.sql(&format!("SELECT pid FROM pg_stat_activity WHERE client_port = {port}"))
     }
 
+    /// It is in no view, since it connects to no database. It logs the policy whenever that changes.
+    pub fn worker(&self) -> String {
+        self.until_logged("pg_syncrep policy");
+        let log = self.primary.process.log();
+        let line = log.lines().rfind(|line| line.contains("pg_syncrep policy")).unwrap();
+        line.split(['[', ']']).nth(1).unwrap().into()
+    }
+
     /// Waits until the sender has given up its `WalSnd`.
     pub fn disconnect(&self, standby: Wire) {
         let pid = self.pid_of(&standby);

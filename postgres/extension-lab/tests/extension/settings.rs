@@ -155,3 +155,54 @@ fn without_its_worker_or_its_module_commits_wait_and_sql_says_why() {
     let rig = Rig::with("");
     rig.assert_fails("TABLE syncrep.status", "add it to shared_preload_libraries");
 }
+
+#[test]
+fn a_non_voter_whose_name_postgresql_would_rewrite_is_matched_or_refused() {
+    let (rig, long) = (Rig::new("*"), "x".repeat(70));
+    rig.assert_fails("ALTER SYSTEM SET syncrep.non_voting = 'archivé'", "pg_stat_replication");
+    rig.set("syncrep.non_voting", &long);
+    let _archiver = rig.standby(&long);
+    rig.until_sql("SELECT voting FROM syncrep.standbys", "f");
+}
+
+#[test]
+fn a_new_policy_does_not_come_into_force_without_its_non_voters() {
+    let rig = Rig::new("a");
+    let (mut commit, _cdc) = (rig.commit(), rig.standby_at("cdc-1", rig.wal_end()));
+    let status = "SELECT policy, problem LIKE '%earlier values%' FROM syncrep.status";
+    let file = rig.lab.path("primary/postgresql.conf");
+    let good = std::fs::read_to_string(&file).unwrap() + "syncrep.policy = '*'\n";
+    std::fs::write(&file, good.clone() + "syncrep.non_voting = 'cdc-1'").unwrap();
+    rig.sql("SELECT pg_reload_conf()");
+    rig.until_sql(status, "FIRST 1 (a)|t");
+
+    // A new worker inherits the half that the postmaster took.
+    let version = rig.sql("SELECT policy_version FROM syncrep.status");
+    crate::rig::signal(&rig.worker(), Signal::TERM);
+    rig.until_sql(&format!("SELECT policy_version > {version} FROM syncrep.status"), "t");
+    assert_eq!((&*rig.sql(status), rig.waiting()), ("FIRST 1 (a)|t", 1));
+
+    std::fs::write(&file, good).unwrap();
+    rig.sql("SELECT pg_reload_conf()");
+    assert!(commit.is_acknowledged());
+    assert_eq!(rig.sql(status), "FIRST 1 (*)|");
+}
+
+#[test]
+fn commits_that_slipped_past_a_slow_worker_are_not_called_established() {
+    let rig = Rig::new("a");
+    let mut a = rig.standby("a");
+    crate::until("it is established", || {
+        a.reply_exactly([rig.wal_end(); 3]);
+        rig.sql(STATUS) == "t|t"
+    });
+    let (worker, version) = (rig.worker(), rig.sql("SELECT policy_version FROM syncrep.status"));
+    crate::rig::signal(&worker, Signal::STOP);
+    let mut commit = rig.commit();
+    rig.set("synchronous_standby_names", "");
+    let (is_acknowledged, meanwhile) = (commit.is_acknowledged(), rig.sql(STATUS));
+    rig.set("synchronous_standby_names", "pg_syncrep");
+    crate::rig::signal(&worker, Signal::CONT);
+    assert_eq!((is_acknowledged, &*meanwhile), (true, "f|f"));
+    rig.until_sql(&format!("{STATUS} WHERE policy_version > {version}"), "t|f");
+}

@@ -128,3 +128,21 @@ fn names_stay_text_in_any_encoding() {
     ));
     assert!(answer.contains(r"\u{6771}\u{4eac}"), "{answer}");
 }
+
+#[test]
+fn a_wait_is_not_held_up_by_a_record_that_is_half_flushed() {
+    let rig = Rig::new("a");
+    let mut a = rig.standby("a");
+    let (mut other, _) = Wire::log_in(rig.primary.port, &[]);
+    other.query("BEGIN; SELECT pg_logical_emit_message(true, 'x', repeat('x', 2000000))");
+    let record_end = rig.sql("SELECT pg_current_wal_insert_lsn()");
+
+    // Once the record is flushed whole, a standby can replay all that the wait asks for.
+    assert_eq!(rig.sql("SELECT syncrep.wait('0', 'apply')"), "f");
+    let is_whole = format!("SELECT pg_current_wal_flush_lsn() + 40 >= '{record_end}'");
+    assert_eq!(rig.sql(&is_whole), "t");
+    crate::until("it is confirmed", || {
+        a.reply_exactly([rig.wal_end(); 3]);
+        rig.sql("SELECT syncrep.wait('0', 'apply')") == "t"
+    });
+}

@@ -17,7 +17,8 @@ unsafe extern "C-unwind" {
 
 #[derive(PartialEq, Eq)]
 pub enum WorkerEvent {
-    ReloadOrTimeout,
+    Reload,
+    Timeout,
     Shutdown,
 }
 
@@ -46,9 +47,10 @@ pub extern "C-unwind" fn pg_syncrep_worker(_argument: pg_sys::Datum) {
         pqsignal(pg_sys::SIGHUP as c_int, Some(SignalHandlerForConfigReload));
         pqsignal(pg_sys::SIGTERM as c_int, Some(SignalHandlerForShutdownRequest));
         pg_sys::BackgroundWorkerUnblockSignals();
-        if guc::has_missed_reload(memory) {
-            pg_sys::ProcessConfigFile(pg_sys::GucContext::PGC_SIGHUP);
-        }
+    }
+    // The postmaster remembers any value that it has ever refused. Only the file can say if it is still there.
+    if guc::has_missed_reload(memory) || guc::has_refused_value() {
+        guc::reload();
     }
     crate::worker::run(memory);
     // SAFETY: nothing of ours is left to drop. With 0, the postmaster would never start another.
@@ -72,8 +74,8 @@ pub fn wait_for_reload(timeout: Option<Duration>) -> WorkerEvent {
             }
             if (&raw const pg_sys::ConfigReloadPending).read_volatile() != 0 {
                 (&raw mut pg_sys::ConfigReloadPending).write_volatile(0);
-                pg_sys::ProcessConfigFile(pg_sys::GucContext::PGC_SIGHUP);
-                return WorkerEvent::ReloadOrTimeout;
+                guc::reload();
+                return WorkerEvent::Reload;
             }
             let woken_by = pg_sys::WaitLatch(
                 pg_sys::MyLatch,
@@ -82,7 +84,7 @@ pub fn wait_for_reload(timeout: Option<Duration>) -> WorkerEvent {
                 pg_sys::PG_WAIT_EXTENSION,
             );
             if woken_by & pg_sys::WL_TIMEOUT as c_int != 0 {
-                return WorkerEvent::ReloadOrTimeout;
+                return WorkerEvent::Timeout;
             }
         }
     }

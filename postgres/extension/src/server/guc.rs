@@ -102,10 +102,26 @@ unsafe fn check(
     let value = if value.is_null() { c"" } else { unsafe { CStr::from_ptr(value) } };
     let text = value.to_str().map_err(|_| String::from("it is not UTF-8 text"));
     text.and_then(parse).inspect_err(|why| {
+        HAS_REFUSED.set(true);
         let detail = CString::new(in_database_encoding(why.clone())).unwrap_or_default();
         // SAFETY: PostgreSQL reports the detail as soon as the hook has returned.
         unsafe { pg_sys::GUC_check_errdetail_string = pg_sys::pstrdup(detail.as_ptr()) };
     })
+}
+
+thread_local!(static HAS_REFUSED: Cell<bool> = const { Cell::new(false) });
+
+/// Whether the worker's last reload had a bad value for either setting. PostgreSQL then applies the
+/// other setting all the same.
+pub fn has_refused_value() -> bool {
+    HAS_REFUSED.get()
+}
+
+/// Only for the worker.
+pub(super) fn reload() {
+    HAS_REFUSED.set(false);
+    // SAFETY: it is called from the worker's main loop, as any process does after SIGHUP.
+    unsafe { pg_sys::ProcessConfigFile(pg_sys::GucContext::PGC_SIGHUP) };
 }
 
 // A background worker ignores SIGHUP until it has a handler, so it can miss a reload just after it

@@ -26,9 +26,10 @@ struct Header {
     /// What the policies have confirmed. Under `SyncRepLock`.
     confirmed: Positions,
     confirmed_has_risen: pg_sys::ConditionVariable,
-    /// It guards the three fields that follow, and never changes itself.
+    /// The lock for the four fields that follow. This pointer is set once, when the memory is made.
     settings_lock: *mut pg_sys::LWLock,
     enforcement: Enforcement,
+    are_outdated: bool,
     policy: Text<{ limits::POLICY_BYTES }>,
     non_voting: Text<{ limits::POLICY_BYTES }>,
     /// One for each `WalSnd`, under that slot's spinlock.
@@ -47,8 +48,8 @@ pub struct Entry {
     pub copy: SlotCopy,
 }
 
-/// PostgreSQL has already cut an `application_name` to fit.
-pub type Name = Text<{ pg_sys::NAMEDATALEN as usize }>;
+/// PostgreSQL cuts an `application_name` to 63 bytes, and may then write each of them as `\xNN`.
+pub type Name = Text<{ 4 * pg_sys::NAMEDATALEN as usize }>;
 
 /// A string that shared memory can hold. All zeros make an empty one.
 #[derive(Clone, Copy)]
@@ -158,6 +159,7 @@ impl SharedMemory {
                 policy: (*self.0).policy.as_str().into(),
                 non_voting: (*self.0).non_voting.as_str().into(),
                 enforcement: (*self.0).enforcement,
+                are_outdated: (*self.0).are_outdated,
             }
         }
     }
@@ -170,6 +172,7 @@ impl SharedMemory {
             (*self.0).policy.set(&settings.policy);
             (*self.0).non_voting.set(&settings.non_voting);
             (*self.0).enforcement = settings.enforcement;
+            (*self.0).are_outdated = settings.are_outdated;
             self.counters().next_policy_version()
         }
     }
@@ -187,12 +190,33 @@ impl SharedMemory {
         }
     }
 
-    /// A copy of the entry, if the sender that wrote it still has that `WalSnd`.
-    pub fn entry(self, slot: usize) -> Option<Entry> {
+    /// Runs `access` on the entry, if the sender that wrote it still has that `WalSnd`. It runs under
+    /// the spinlock, so it must only copy a few fields.
+    fn with_entry<T>(self, slot: usize, access: impl FnOnce(&mut Entry) -> T) -> Option<T> {
         let (walsnd, entry) = self.slot(slot);
-        // SAFETY: both are read under the slot's spinlock.
-        let (pid, entry) = unsafe { with_spinlock(walsnd, || ((*walsnd).pid, *entry)) };
-        entry.filter(|entry| entry.pid == pid)
+        // SAFETY: the spinlock gives us the only access to both.
+        unsafe {
+            with_spinlock(walsnd, || {
+                (*entry).as_mut().filter(|it| it.pid == (*walsnd).pid).map(access)
+            })
+        }
+    }
+
+    pub fn entry(self, slot: usize) -> Option<Entry> {
+        self.with_entry(slot, |entry| *entry)
+    }
+
+    /// The part of the entry that a decision reads.
+    pub fn copy(self, slot: usize) -> Option<SlotCopy> {
+        self.with_entry(slot, |entry| entry.copy)
+    }
+
+    pub fn set_copy(self, slot: usize, copy: SlotCopy) {
+        self.with_entry(slot, |entry| entry.copy = copy);
+    }
+
+    pub fn set_disbelieved(self, slot: usize, is_disbelieved: bool) {
+        self.with_entry(slot, |entry| entry.is_disbelieved = is_disbelieved);
     }
 
     pub fn set_entry(self, slot: usize, new: Option<Entry>) {
@@ -201,21 +225,16 @@ impl SharedMemory {
         unsafe { with_spinlock(walsnd, || *entry = new) }
     }
 
-    /// Only for the slot's own sender. That is why `change` can run with the spinlock released.
-    pub fn change_entry(self, slot: usize, change: impl FnOnce(&mut Entry)) {
-        if let Some(mut entry) = self.entry(slot) {
-            change(&mut entry);
-            self.set_entry(slot, Some(entry));
-        }
-    }
-
-    /// Whether a streaming sender still takes itself for one of `synchronous_standby_names`.
-    pub fn has_own_voters(self) -> bool {
-        (0..slots()).filter(|&slot| self.entry(slot).is_some()).any(|slot| {
+    /// Whether PostgreSQL's own processes are making commits wait, and releasing none: the
+    /// checkpointer has told backends to queue, and no streaming sender takes itself for synchronous.
+    pub fn is_server_holding_commits(self) -> bool {
+        let has_priority = |slot| {
             let walsnd = self.slot(slot).0;
             // SAFETY: it is read under the slot's spinlock.
-            unsafe { with_spinlock(walsnd, || (*walsnd).sync_standby_priority != 0) }
-        })
+            self.with_entry(slot, |_| unsafe { (*walsnd).sync_standby_priority } != 0) == Some(true)
+        };
+        let do_backends_queue = self.lock_queues().do_backends_queue();
+        do_backends_queue && !(0..slots()).any(has_priority)
     }
 
     pub fn lock_queues(self) -> Queues {

@@ -16,7 +16,7 @@ mod walsender;
 use pgrx::{PgLogLevel, PgSqlErrorCode, pg_guard, pg_sys};
 
 pub use self::background::{WorkerEvent, wait_for_reload};
-pub use self::guc::{NON_VOTING, POLICY};
+pub use self::guc::{NON_VOTING, POLICY, has_refused_value};
 pub use self::memory::{Entry, Name, SharedMemory};
 pub use self::process::*;
 pub use self::queues::WakeUps;
@@ -44,6 +44,11 @@ pub extern "C-unwind" fn _PG_init() {
             PgSqlErrorCode::ERRCODE_FEATURE_NOT_SUPPORTED,
             "pg_syncrep needs PostgreSQL 15.13, 16.9, 17.5, 18.0, or a later minor version".into(),
         );
+    }
+    if version != pg_sys::PG_VERSION_NUM {
+        let built_for = pg_sys::PG_VERSION.to_string_lossy();
+        let message = format!("pg_syncrep was built for PostgreSQL {built_for}: install it again");
+        report(PgLogLevel::WARNING, PgSqlErrorCode::ERRCODE_WARNING, message);
     }
     guc::define();
     memory::install_hooks();

@@ -50,10 +50,22 @@ pub fn segment_bytes() -> u64 {
     unsafe { pg_sys::wal_segment_size as u64 }
 }
 
-/// The end of this session's last commit record, or 0.
-pub fn last_commit_end() -> Lsn {
-    // SAFETY: this reads a global variable.
-    Lsn::new(unsafe { pg_sys::XactLastCommitEnd })
+/// Flushes all the WAL there is, and returns its end, which is the end of a record. `None` on a standby.
+pub fn flush_wal() -> Option<Lsn> {
+    /// The sizes of the header of a segment's first page, and of any other page.
+    const HEADERS: [u64; 2] = [40, 24];
+    if is_in_recovery() {
+        return None;
+    }
+    // SAFETY: recovery is over.
+    let next_record = unsafe { pg_sys::GetXLogInsertRecPtr() };
+    // If the last record filled its page, the next will start after a header that is not written yet.
+    let mut headers = HEADERS.into_iter().zip([segment_bytes(), pg_sys::XLOG_BLCKSZ.into()]);
+    let header = headers.find(|(header, unit)| next_record % unit == *header);
+    let end = next_record - header.map_or(0, |(header, _)| header);
+    // SAFETY: as above, and this much WAL has been reserved.
+    unsafe { pg_sys::XLogFlush(end) };
+    Some(Lsn::new(end))
 }
 
 pub fn has_uncommitted_writes() -> bool {
@@ -81,7 +93,18 @@ pub fn in_database_encoding(text: String) -> String {
 
 /// At `ERROR` this unwinds, and at `FATAL` the process exits.
 pub fn report(level: PgLogLevel, code: PgSqlErrorCode, message: String) {
-    ErrorReport::new(code, in_database_encoding(message), "pg_syncrep").report(level);
+    let report = ErrorReport::new(code, in_database_encoding(message), "pg_syncrep");
+    if level as u32 >= pg_sys::PGERROR {
+        return report.report(level);
+    }
+    // Logging a message ends with a check for a cancellation, and pgrx does not guard against the
+    // error that this would raise. So the cancellation is held off until PostgreSQL next checks.
+    // SAFETY: this is what `HOLD_INTERRUPTS` and `RESUME_INTERRUPTS` do.
+    unsafe {
+        pg_sys::InterruptHoldoffCount += 1;
+        report.report(level);
+        pg_sys::InterruptHoldoffCount -= 1;
+    }
 }
 
 /// Never to the client, which may be in the middle of a stream.

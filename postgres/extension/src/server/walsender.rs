@@ -2,7 +2,8 @@
 //! functions through which a sender uses its socket:
 //!
 //! - `is_send_pending`. Each loop that reads replies (`WalSndLoop`, `WalSndWaitForWal` and
-//!   `ProcessPendingWrites`) calls it before it sleeps, and so does the end of catch-up.
+//!   `ProcessPendingWrites`) calls it before it sleeps, and so does the end of catch-up. A logical
+//!   sender that has more WAL to decode may take one more record first.
 //! - `putmessage`. `CopyBothResponse` starts a stream, and `ReadyForQuery` follows the login, and
 //!   the end of a stream, whether that was orderly or an error.
 
