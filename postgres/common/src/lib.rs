@@ -10,6 +10,7 @@ mod conninfo;
 mod error;
 mod libpq;
 pub mod policy_text;
+pub mod report;
 
 pub use self::connection::{Connection, Row};
 pub use self::conninfo::ConnInfo;

@@ -26,6 +26,7 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::Parser;
+use syncrep_postgres::report::Warnings;
 use syncrep_postgres::{ConnInfo, Connection, policy_text};
 use tracing::level_filters::LevelFilter;
 
@@ -116,8 +117,7 @@ fn execute(command: Command) -> Result<()> {
         }
         Command::Check { policy } => {
             let policy = policy_text::read_or_parse(&policy)?;
-            let warnings = policy.lint().into_iter().map(|lint| format!("\nwarning: {lint}"));
-            format!("{policy}{}", warnings.collect::<String>())
+            format!("{policy}{}", Warnings::from_iter(policy.lint()))
         }
     };
     Ok(writeln!(std::io::stdout(), "{output}")?)

@@ -7,11 +7,11 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use parking_lot::Mutex;
 use prometheus_client::collector::Collector;
-use prometheus_client::encoding::{DescriptorEncoder, EncodeGaugeValue, prometheus_text};
-use prometheus_client::metrics::MetricType;
+use prometheus_client::encoding::{DescriptorEncoder, prometheus_text};
 use prometheus_client::registry::Registry;
 use syncrep::prometheus::Exporter;
 use syncrep::{Level, StandbyStatus, SyncState};
+use syncrep_postgres::report::{Labels, gauge};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::Semaphore;
@@ -80,8 +80,6 @@ impl fmt::Debug for OwnMetrics {
     }
 }
 
-type Labels = Vec<(&'static str, String)>;
-
 impl Collector for OwnMetrics {
     fn encode(&self, mut out: DescriptorEncoder<'_>) -> fmt::Result {
         let (report, status, out) = (&self.0, &self.0.status, &mut out);
@@ -141,16 +139,4 @@ impl Collector for OwnMetrics {
             .filter_map(|(labels, row, level)| Some((labels, row.lag(level)?.as_secs_f64())));
         gauge(out, "standby_lag_seconds", "How long recent WAL took to be acknowledged.", lags)
     }
-}
-
-fn gauge(
-    out: &mut DescriptorEncoder<'_>,
-    name: &str,
-    help: &str,
-    series: impl IntoIterator<Item = (Labels, impl EncodeGaugeValue)>,
-) -> fmt::Result {
-    let mut family = out.encode_descriptor(name, help, None, MetricType::Gauge)?;
-    series
-        .into_iter()
-        .try_for_each(|(labels, value)| family.encode_family(&labels)?.encode_gauge(&value))
 }

@@ -7,7 +7,8 @@ use std::time::Duration;
 
 use serde::Serialize;
 use syncrep::replslot::SlotInfo;
-use syncrep::{Explanation, Level, Lsn, Positions, Quorum, Status};
+use syncrep::{Level, Lsn, Positions, Quorum, Status};
+use syncrep_postgres::report::{Warnings, WhyWaiting};
 
 use crate::primary;
 use crate::relay::{Commits, Relay, Timeline};
@@ -31,13 +32,12 @@ pub struct Report {
     pub why_not_ready: Option<String>,
     /// Why the primary's commits need not wait for the relay.
     pub why_unprotected: Option<String>,
-    /// By level, why the end of the WAL is not confirmed.
-    why_waiting: BTreeMap<String, String>,
+    why_waiting: WhyWaiting,
     reported: Vec<Reported>,
     no_vote: Vec<NoVote>,
     pub refused: BTreeMap<String, String>,
     pub slots: Vec<SlotInfo>,
-    warnings: Vec<String>,
+    warnings: Warnings,
 }
 
 /// A standby's own word. The status has only as much of it as counts.
@@ -64,10 +64,7 @@ impl Report {
         let timeline = timeline.as_deref();
         timeline.inspect(|timeline| stand_in_for_commits(timeline));
         let status = rep.status();
-        let why_waiting = Level::ALL.into_iter().filter_map(|level| {
-            let why = rep.explain(status.wal_end(), level);
-            (why != Explanation::Met).then(|| (level.to_string(), why.to_string()))
-        });
+        let why_waiting = WhyWaiting::new(|level| rep.explain(status.wal_end(), level));
 
         let notes = timeline.map(|timeline| timeline.standbys.lock().clone()).unwrap_or_default();
         let (mut reported, mut no_vote) = (Vec::new(), Vec::new());
@@ -94,7 +91,7 @@ impl Report {
             oldest_wal: timeline.map(|timeline| timeline.wal.oldest()).unwrap_or_default(),
             why_not_ready: why_not_ready(link.is_ok(), status.quorum(level), stalled_for),
             upstream_problem: link.err(),
-            why_waiting: why_waiting.collect(),
+            why_waiting,
             reported,
             no_vote,
             refused: relay.refused.all(),
@@ -140,14 +137,7 @@ impl fmt::Display for Report {
         if let Some(problem) = &self.upstream_problem {
             write!(f, "\nnot streaming from the upstream: {problem}")?;
         }
-        // The levels usually wait for the same reason.
-        let mut levels = BTreeMap::<_, Vec<_>>::new();
-        self.why_waiting
-            .iter()
-            .for_each(|(level, why)| levels.entry(why).or_default().push(&**level));
-        for (why, levels) in levels {
-            write!(f, "\nwaiting for {}: {why}", levels.join(", "))?;
-        }
+        self.why_waiting.fmt(f)?;
         for (Reported { name, positions, .. }, row) in
             self.reported.iter().zip(self.status.standbys())
         {
@@ -174,6 +164,6 @@ impl fmt::Display for Report {
                 write!(f, ", and holds back vacuum to transaction {xmin}")?;
             }
         }
-        self.warnings.iter().try_for_each(|warning| write!(f, "\nwarning: {warning}"))
+        self.warnings.fmt(f)
     }
 }

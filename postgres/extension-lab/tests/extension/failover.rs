@@ -1,5 +1,5 @@
 //! Loses the primary and a whole zone under load, again and again. Each time it promotes the standby
-//! that the library picks, and counts the rows.
+//! that `syncrepctl` picks, and counts the rows.
 //!
 //! Just before that, the other zones are cut off. A policy that went by the number of standbys would
 //! go on acknowledging commits, which the doomed zone would then take with it.
@@ -10,8 +10,8 @@ use std::fs;
 
 use fastrand::Rng;
 use pg_syncrep_lab::{configuration, lab, local_sql, primary};
-use syncrep::{Lsn, Policy, choose_promotion};
-use syncrep_lab::{Lab, Load, Server, Signal, conninfo_of_primary, free_port};
+
+use syncrep_lab::{Lab, Load, Server, Signal, conninfo, conninfo_of_primary, free_port, until};
 
 /// The first letter is the zone. The primary is among them, and never connects.
 const NAMES: [&str; 5] = ["a1", "a2", "b1", "b2", "c1"];
@@ -29,7 +29,7 @@ fn every_acknowledged_commit_survives() {
     for round in 0..rounds {
         let doomed_zone = rng.choice(["a", "b", "c"]).unwrap();
         cluster.run_until_the_primary_dies(&load, doomed_zone, &mut rng);
-        cluster.fail_over(doomed_zone);
+        cluster.fail_over(doomed_zone, round + 1);
         assert_eq!(load.missing_from(&lab, cluster.primary()), [0; 0], "in round {round}");
     }
     println!("{} acknowledged commits survived {rounds} failovers", load.count());
@@ -103,40 +103,57 @@ impl<'a> Cluster<'a> {
         }
     }
 
-    /// Where a standby's WAL ends, once it has replayed all that is on its disk.
-    fn final_position(&self, standby: &Server) -> Lsn {
-        let settled = "SELECT wait_event = 'RecoveryRetrieveRetryInterval' FROM pg_stat_activity WHERE backend_type = 'startup'";
-        self.lab.until_true(standby, settled).unwrap();
-        let position = "SELECT greatest(pg_last_wal_receive_lsn(), pg_last_wal_replay_lsn())";
-        self.lab.sql(standby, position).unwrap().parse().unwrap()
+    /// It refuses until the standbys that have just restarted can say how much they have.
+    fn candidate(&self, timeline: u32) -> usize {
+        let members =
+            self.nodes[1..].iter().map(|it| format!("{}={}", it.name, conninfo(it.port, "ctl")));
+        let options = [
+            format!("--primary={}", self.primary().name),
+            format!("--timeline={timeline}"),
+            format!("--policy={}", POLICIES[0]),
+            format!("--policy={}", POLICIES[1]),
+        ];
+        let arguments =
+            Vec::from_iter(["candidate".into()].into_iter().chain(options).chain(members));
+        let ask = || Some(syncrepctl::run(&arguments)).filter(|outcome| outcome.code == 0);
+        let outcome = until("a standby is safe", ask).unwrap();
+        self.nodes.iter().position(|it| it.name == outcome.stdout.trim_end()).unwrap()
     }
 
-    fn fail_over(&mut self, lost_zone: &str) {
-        let position =
-            |it: &Server| (!it.name.starts_with(lost_zone)).then(|| self.final_position(it));
-        let mut members: Vec<_> =
-            self.nodes[1..].iter().map(|it| (it.name.clone(), position(it))).collect();
-        // The old primary has confirmed nothing, which is the same as having no WAL.
-        members.insert(0, (self.primary().name.clone(), Some(Lsn::ZERO)));
-        let chosen =
-            choose_promotion(&POLICIES.map(|it| it.parse::<Policy>().unwrap()), &members).unwrap();
+    fn fail_over(&mut self, lost_zone: &str, timeline: u32) {
+        let chosen = self.candidate(timeline);
         self.lab.sql(&self.nodes[chosen], "SELECT pg_promote(); CHECKPOINT").unwrap();
 
-        // The old primary and the lost zone are rebuilt.
+        // The old primary and the lost zone are rebuilt, and so is a standby that could not yet say
+        // how much it had, if that turns out to be more than the new primary began with.
         self.nodes.swap(0, chosen);
-        for node in
-            (1..self.nodes.len()).filter(|&node| node == chosen || members[node].1.is_none())
-        {
-            fs::remove_dir_all(self.lab.path(&self.nodes[node].name)).unwrap();
-            self.lab.copy(self.primary(), &self.nodes[node].name).unwrap();
-            self.restart(node);
+        let history = self
+            .lab
+            .path(&self.primary().name)
+            .join(format!("pg_wal/{:08X}.history", timeline + 1));
+        let history = fs::read_to_string(history).unwrap();
+        let fork = history.lines().last().unwrap().split('\t').nth(1).unwrap();
+        for node in 1..self.nodes.len() {
+            let is_lost = node == chosen || self.nodes[node].name.starts_with(lost_zone);
+            if is_lost || !self.can_follow(&self.nodes[node], timeline + 1, fork) {
+                self.nodes[node].process.stop(Signal::QUIT).unwrap();
+                fs::remove_dir_all(self.lab.path(&self.nodes[node].name)).unwrap();
+                self.lab.copy(self.primary(), &self.nodes[node].name).unwrap();
+                self.restart(node);
+            }
         }
-        // Positions can be compared only on one timeline.
-        let end = self.lab.sql(self.primary(), "SELECT pg_current_wal_flush_lsn()").unwrap();
-        for standby in &self.nodes[1..] {
-            self.lab
-                .until_true(standby, &format!("SELECT pg_last_wal_replay_lsn() >= '{end}'"))
-                .unwrap();
-        }
+    }
+
+    fn can_follow(&self, standby: &Server, timeline: u32, fork: &str) -> bool {
+        let refusal =
+            format!("new timeline {timeline} forked off current database system timeline");
+        let has_crossed = format!(
+            "SELECT received_tli = {timeline} AND pg_last_wal_replay_lsn() > '{fork}' FROM pg_stat_wal_receiver"
+        );
+        let outcome = || match self.lab.sql(standby, &has_crossed).unwrap().as_str() {
+            "t" => Some(true),
+            _ => standby.process.log().contains(&refusal).then_some(false),
+        };
+        until("the standby crosses to the new timeline, or cannot", outcome).unwrap()
     }
 }

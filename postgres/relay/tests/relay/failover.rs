@@ -1,10 +1,10 @@
 //! Kills the primary under load, again and again, with the relay in one directory throughout. Each
-//! time it promotes the standby that the library picks, and counts the rows.
+//! time it promotes the standby that `syncrepctl` picks, and counts the rows.
 //!
 //! `SYNCREP_FAILOVER_ROUNDS` sets how often; by default three times.
 
 use fastrand::Rng;
-use syncrep::{Lsn, choose_promotion};
+use syncrep::Lsn;
 use syncrep_lab::{Lab, Load, Server, Signal, conninfo, conninfo_of_primary, free_port};
 
 use crate::script::Peer;
@@ -96,6 +96,15 @@ impl<'a> Cluster<'a> {
             load.make_progress();
             if kills_relay {
                 self.relay.process.stop(Signal::KILL).unwrap();
+            } else {
+                let relay = format!("--relay={}", conninfo(self.relay.port, "ctl"));
+                let too_early = syncrepctl::run([
+                    "candidate",
+                    "--policy=a",
+                    &relay,
+                    &format!("a={}", conninfo(port, "ctl")),
+                ]);
+                assert!(too_early.stderr.contains("the relay is still streaming"), "{too_early:?}");
             }
             primary.process.stop(Signal::QUIT).unwrap();
             self.restart(laggard);
@@ -122,14 +131,21 @@ impl<'a> Cluster<'a> {
         let positions: Vec<_> =
             self.nodes[1..].iter().map(|it| self.final_position(it, relay_is_down)).collect();
         let unreachable = rng.usize(..6);
-        let members: Vec<_> = (self.nodes[1..].iter().zip(&positions).enumerate())
-            .map(|(index, (node, &position))| {
-                (&node.name, (index != unreachable).then_some(position))
-            })
-            .collect();
-        let policy =
-            POLICY.parse::<syncrep::Policy>().unwrap().remove(&self.primary().name).unwrap();
-        let chosen = choose_promotion(&[policy], &members).unwrap();
+        let mut arguments = vec![
+            "candidate".to_owned(),
+            format!("--policy={POLICY}"),
+            format!("--primary={}", self.primary().name),
+        ];
+        arguments.extend(
+            (!relay_is_down).then(|| format!("--relay={}", conninfo(self.relay.port, "ctl"))),
+        );
+        let reachable =
+            self.nodes[1..].iter().enumerate().filter(|&(index, _)| index != unreachable);
+        arguments
+            .extend(reachable.map(|(_, it)| format!("{}={}", it.name, conninfo(it.port, "ctl"))));
+        let outcome = syncrepctl::run(&arguments);
+        let chosen = self.nodes[1..].iter().position(|it| it.name == outcome.stdout.trim_end());
+        let chosen = chosen.unwrap_or_else(|| panic!("{outcome:#?}"));
         self.lab.sql(&self.nodes[chosen + 1], "SELECT pg_promote(); CHECKPOINT").unwrap();
         if relay_is_down {
             self.relay = Self::start_relay(self.lab, &self.upstream, self.relay.port);

@@ -1,0 +1,71 @@
+//! `syncrepctl check`.
+
+mod failures;
+
+use anyhow::Result;
+use syncrep::{Explanation, Level, Lsn, Policy};
+use syncrep_postgres::Connection;
+use syncrep_postgres::report::Warnings;
+
+use self::failures::Failures;
+use crate::arguments::{self, is_conninfo};
+use crate::primary::{DecidedBy, Primary};
+use crate::{Outcome, printable};
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// A policy, as in 'ANY 2 (a, b, c)'; a file that has one; or a primary, to check its own.
+    #[arg(value_name = "POLICY|FILE|CONNINFO")]
+    subject: String,
+    /// A primary, to see whether its standbys would meet that policy right now.
+    #[arg(value_name = "CONNINFO")]
+    primary: Option<String>,
+}
+
+pub async fn run(Options { subject, primary }: Options) -> Result<Outcome> {
+    let (proposed, conninfo) = match primary {
+        None if is_conninfo(&subject) => (None, subject),
+        None => return Ok(by_itself(&arguments::policy(&subject)?)),
+        Some(conninfo) => (Some(arguments::policy(&subject)?), conninfo),
+    };
+    let mut connection = Connection::connect(&arguments::conninfo(&conninfo)?).await?;
+    Ok(against(&Primary::ask(&mut connection).await?, proposed))
+}
+
+fn by_itself(policy: &Policy) -> Outcome {
+    let (failures, warnings) = (Failures::of(policy, None), Warnings::from_iter(policy.lint()));
+    let text = format!("{}\n{failures}{}{warnings}", printable(policy), portability(policy));
+    Outcome::report(text, failures.can_be_met)
+}
+
+fn against(primary: &Primary, proposed: Option<Policy>) -> Outcome {
+    let policy = proposed.as_ref().unwrap_or(&primary.policy);
+    let warnings = primary.warnings(policy);
+    if policy.is_empty() {
+        return Outcome::report(format!("the primary's policy is empty{warnings}"), false);
+    }
+    let failures = Failures::of(policy, Some(&primary.voting_names()));
+    let mut text = format!("{}\n{failures}", printable(policy));
+    if primary.decided_by == DecidedBy::Postgres {
+        text += portability(policy);
+    }
+    // It is met if enough standbys are voting, however far behind they are.
+    let level = primary.level().unwrap_or(Level::Flush);
+    let now = policy.explain(&primary.copies(), Lsn::new(1), level);
+    text += &match (&now, proposed.is_some()) {
+        (Explanation::Met, true) => "\nit would be met right now".into(),
+        (Explanation::Met, false) => "\nit is met right now".into(),
+        (why, true) => format!("\nit would not be met right now: {why}"),
+        (why, false) => format!("\nit is not met right now: {why}"),
+    };
+    let is_bypassed = proposed.is_none() && primary.is_module_bypassed;
+    Outcome::report(format!("{text}{warnings}"), now == Explanation::Met && !is_bypassed)
+}
+
+fn portability(policy: &Policy) -> &'static str {
+    if policy.is_postgres_compatible() {
+        ""
+    } else {
+        "\nsynchronous_standby_names cannot hold it: it takes pg_syncrep or syncrep-relay"
+    }
+}

@@ -1,0 +1,296 @@
+//! What a primary says of its synchronous replication, with `pg_syncrep` or without.
+
+use std::collections::BTreeMap;
+
+use anyhow::{Context, Result, ensure};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use syncrep::{
+    Kind, Level, Lsn, Member, Policy, Positions, Snapshots, Standby, State, SyncState,
+    SynchronousCommit,
+};
+use syncrep_postgres::Connection;
+use syncrep_postgres::report::Warnings;
+
+use crate::votes::Names;
+
+const PLACEHOLDER: &str = "pg_syncrep";
+
+/// The senders come in the order of their slots, by which `FIRST` breaks ties. The end of WAL is read
+/// after them. The extension's views are trusted only if a superuser made them.
+const STOCK: &str = "SELECT json_build_object(
+    'is_standby', pg_is_in_recovery(),
+    'may_see_details', pg_has_role('pg_read_all_stats', 'USAGE'),
+    'synchronous_standby_names', current_setting('synchronous_standby_names'),
+    'synchronous_commit', current_setting('synchronous_commit'),
+    'module_policy', (SELECT setting FROM pg_settings WHERE name = 'syncrep.policy'),
+    'non_voting', (SELECT setting FROM pg_settings WHERE name = 'syncrep.non_voting'),
+    'has_views', EXISTS (
+        SELECT FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace JOIN pg_roles r ON r.oid = relowner
+        WHERE nspname = 'syncrep' AND relname IN ('status', 'standbys', 'levels') AND rolsuper
+        HAVING count(*) = 3),
+    'waiting', (SELECT count(*) FROM pg_stat_activity WHERE wait_event = 'SyncRep'),
+    'standbys', (SELECT coalesce(json_agg(json_build_object(
+            'name', a.application_name, 'pid', w.pid, 'state', w.state,
+            'kind', coalesce(s.slot_type, 'physical'), 'voting', true,
+            'write', coalesce(w.write_lsn, '0/0'), 'flush', coalesce(w.flush_lsn, '0/0'),
+            'apply', coalesce(w.replay_lsn, '0/0'),
+            'priority', w.sync_priority, 'sync_state', w.sync_state) ORDER BY ordinality), '[]')
+        FROM pg_stat_get_wal_senders() WITH ORDINALITY w JOIN pg_stat_activity a USING (pid)
+        LEFT JOIN pg_replication_slots s ON s.active_pid = w.pid AND s.slot_type = 'logical'
+            AND w.state <> 'startup'
+        WHERE w.state IS NOT NULL),
+    'wal_end', CASE WHEN pg_is_in_recovery() THEN '0/0' ELSE pg_current_wal_flush_lsn() END)";
+
+const EXTENSION: &str = "SELECT json_build_object(
+    'policy', policy, 'established', established, 'problem', problem,
+    'confirmed', (SELECT json_object_agg(level, coalesce(confirmed_lsn, '0/0')) FROM syncrep.levels),
+    'standbys', (SELECT coalesce(json_agg(json_build_object(
+            'name', application_name, 'pid', pid, 'state', state, 'kind', kind, 'voting', voting,
+            'write', coalesce(write_lsn, '0/0'), 'flush', coalesce(flush_lsn, '0/0'),
+            'apply', coalesce(replay_lsn, '0/0'),
+            'priority', sync_priority, 'sync_state', sync_state)), '[]') FROM syncrep.standbys),
+    'wal_end', pg_current_wal_flush_lsn()) FROM syncrep.status";
+
+#[derive(Deserialize)]
+struct Stock {
+    is_standby: bool,
+    may_see_details: bool,
+    synchronous_standby_names: String,
+    synchronous_commit: String,
+    /// These two are `None` unless the module is loaded.
+    module_policy: Option<String>,
+    non_voting: Option<String>,
+    has_views: bool,
+    waiting: u64,
+    standbys: Vec<Sender>,
+    wal_end: Lsn,
+}
+
+#[derive(Deserialize)]
+struct Extension {
+    policy: Policy,
+    established: bool,
+    problem: Option<String>,
+    confirmed: Positions,
+    standbys: Vec<Sender>,
+    wal_end: Lsn,
+}
+
+/// A row of `pg_stat_replication`.
+#[derive(Deserialize, Serialize)]
+pub struct Sender {
+    pub name: String,
+    pub pid: i32,
+    pub kind: Kind,
+    pub state: State,
+    #[serde(flatten)]
+    pub positions: Positions,
+    pub voting: bool,
+    pub priority: u32,
+    pub sync_state: SyncState,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Serialize)]
+pub enum DecidedBy {
+    #[serde(rename = "postgresql")]
+    Postgres,
+    #[serde(rename = "pg_syncrep")]
+    Extension,
+}
+
+#[derive(Serialize)]
+pub struct Primary {
+    pub decided_by: DecidedBy,
+    pub policy: Policy,
+    /// These two are known only from the extension's views.
+    pub established: Option<bool>,
+    pub confirmed: Option<Positions>,
+    pub synchronous_commit: String,
+    pub wal_end: Lsn,
+    /// How many commits wait, at any level.
+    pub waiting: u64,
+    pub standbys: Vec<Sender>,
+    /// Whether the module has a policy that commits do not wait for.
+    #[serde(skip)]
+    pub is_module_bypassed: bool,
+    #[serde(skip)]
+    setup_warnings: Vec<String>,
+}
+
+async fn ask<T: DeserializeOwned>(connection: &mut Connection, query: &str) -> Result<T> {
+    // Or whoever can create a function in this database could have us run it.
+    let row =
+        connection.query(&format!("SET LOCAL search_path = pg_catalog, pg_temp; {query}")).await?;
+    serde_json::from_str(&row.parse::<String>(0, "status")?)
+        .context("cannot read the server's answer")
+}
+
+impl Primary {
+    pub async fn ask(connection: &mut Connection) -> Result<Self> {
+        ensure!(connection.major_version() >= 15, "this needs PostgreSQL 15 or later");
+        let stock: Stock = ask(connection, STOCK).await?;
+        let server = connection.server();
+        ensure!(!stock.is_standby, "{server} is a standby, and only a primary decides on commits");
+        ensure!(stock.may_see_details, "this role cannot see the standbys: grant it pg_monitor");
+
+        let own_rule: Policy = stock
+            .synchronous_standby_names
+            .parse()
+            .context("cannot read synchronous_standby_names")?;
+        let is_placeholder =
+            |member| matches!(member, Member::Name(name) if name.eq_ignore_ascii_case(PLACEHOLDER));
+        let is_left_to_module = !own_rule.is_empty() && own_rule.members().all(is_placeholder);
+        let mut primary = Self {
+            decided_by: DecidedBy::Postgres,
+            policy: own_rule,
+            established: None,
+            confirmed: None,
+            synchronous_commit: stock.synchronous_commit,
+            wal_end: stock.wal_end,
+            waiting: stock.waiting,
+            standbys: stock.standbys,
+            is_module_bypassed: false,
+            setup_warnings: Vec::new(),
+        };
+        match (stock.module_policy, is_left_to_module) {
+            (Some(_), true) if stock.has_views => {
+                primary.take_views(ask(connection, EXTENSION).await?)
+            }
+            (Some(policy), true) => {
+                primary.take_settings(&policy, &stock.non_voting.unwrap_or_default())?
+            }
+            (Some(policy), false) => primary.is_module_bypassed = !policy.is_empty(),
+            (None, true) => {
+                primary.warn("pg_syncrep is not in shared_preload_libraries, so commits wait")
+            }
+            (None, false) => {}
+        }
+        Ok(primary)
+    }
+
+    fn take_views(&mut self, views: Extension) {
+        (self.decided_by, self.policy) = (DecidedBy::Extension, views.policy);
+        (self.established, self.confirmed) = (Some(views.established), Some(views.confirmed));
+        (self.standbys, self.wal_end) = (views.standbys, views.wal_end);
+        self.setup_warnings.extend(views.problem);
+    }
+
+    /// To PostgreSQL the standbys are all `async`, so their roles are worked out here.
+    fn take_settings(&mut self, policy: &str, non_voting: &str) -> Result<()> {
+        (self.decided_by, self.policy) = (DecidedBy::Extension, policy.parse()?);
+        let non_voting: Policy = non_voting.parse()?;
+        for standby in &mut self.standbys {
+            standby.voting =
+                !non_voting.names().any(|name| name.eq_ignore_ascii_case(&standby.name));
+        }
+        let roles = self.policy.roles(&self.copies());
+        for (standby, role) in self.standbys.iter_mut().zip(roles) {
+            (standby.priority, standby.sync_state) = (role.priority(), role.sync_state());
+        }
+        self.warn(
+            "this is worked out from the settings of pg_syncrep: for its own word, connect to a \
+             database that has CREATE EXTENSION pg_syncrep",
+        );
+        Ok(())
+    }
+
+    fn warn(&mut self, warning: &str) {
+        self.setup_warnings.push(warning.into());
+    }
+
+    /// An empty `syncrep.policy` is different: under that, commits wait for ever.
+    pub fn waits_for_nobody(&self) -> bool {
+        self.policy.is_empty() && self.decided_by == DecidedBy::Postgres
+    }
+
+    /// What commits wait for, unless their session says otherwise.
+    pub fn level(&self) -> Option<Level> {
+        self.synchronous_commit.parse().ok().and_then(SynchronousCommit::level)
+    }
+
+    /// The standbys with one vote for each name. A position beyond the end of WAL proves nothing.
+    pub fn copies(&self) -> Snapshots {
+        let believed = |sender: &Sender| {
+            if self.is_beyond_wal(sender) { Positions::default() } else { sender.positions }
+        };
+        self.standbys.iter().map(|sender| (sender.standby(), believed(sender))).collect()
+    }
+
+    /// The standbys as this server counts them. PostgreSQL gives each connection a vote.
+    pub fn voters(&self) -> Snapshots {
+        let by_itself = |it: &Sender| (it.standby().identity(it.pid.to_string()), it.positions);
+        match self.decided_by {
+            DecidedBy::Postgres => self.standbys.iter().map(by_itself).collect(),
+            DecidedBy::Extension => self.copies(),
+        }
+    }
+
+    fn is_beyond_wal(&self, sender: &Sender) -> bool {
+        sender.positions.get(Level::Flush) > self.wal_end
+    }
+
+    pub fn voting_names(&self) -> Names {
+        let voting = self.standbys.iter().filter(|it| it.voting && it.state != State::Backup);
+        voting
+            .filter(|it| it.state != State::Startup)
+            .map(|it| it.name.to_ascii_lowercase())
+            .collect()
+    }
+
+    /// What PostgreSQL lets pass, in the server's set-up and among the standbys that `policy` lists.
+    pub fn warnings(&self, policy: &Policy) -> Warnings {
+        let one_each = |it: &Sender| (it.standby().identity(it.pid.to_string()), it.positions);
+        let connections: Snapshots = self.standbys.iter().map(one_each).collect();
+        let Warnings(mut warnings) = policy.lint_against(&connections).into_iter().collect();
+
+        let mut by_name = BTreeMap::<_, usize>::new();
+        for (sender, role) in self.standbys.iter().zip(policy.roles(&connections)) {
+            let name = &sender.name;
+            if role.sync_state() == SyncState::Async {
+                continue;
+            }
+            *by_name.entry(name.to_ascii_lowercase()).or_default() += 1;
+            if self.is_beyond_wal(sender) {
+                warnings.push(format!("{name:?} reports WAL that this server never wrote"));
+            } else if sender.kind == Kind::Logical {
+                warnings.push(format!(
+                    "{name:?} has a vote, but is a logical client: it cannot be promoted"
+                ));
+            } else if sender.positions.get(Level::Apply) == Lsn::ZERO {
+                warnings.push(format!(
+                    "{name:?} has a vote, but is an archiver: it cannot be promoted"
+                ));
+            }
+        }
+        for (name, count) in by_name.into_iter().filter(|&(_, count)| count > 1) {
+            let consequence = match self.decided_by {
+                DecidedBy::Postgres => "PostgreSQL gives each a vote, even if they are one copy",
+                DecidedBy::Extension => "they share one vote, and either can cast it",
+            };
+            warnings.push(format!("{count} connections are called {name:?}: {consequence}"));
+        }
+
+        warnings.extend(self.setup_warnings.iter().cloned());
+        if self.is_module_bypassed {
+            warnings.push(format!(
+                "commits do not wait for syncrep.policy: synchronous_standby_names is not '{PLACEHOLDER}'"
+            ));
+        } else if self.waits_for_nobody() {
+            warnings.push("commits wait for no standby: synchronous_standby_names is empty".into());
+        }
+        if self.level().is_none_or(|level| level == Level::Write) {
+            let setting = &self.synchronous_commit;
+            warnings.push(format!(
+                "synchronous_commit is {setting}, so no standby need flush a commit"
+            ));
+        }
+        Warnings(warnings)
+    }
+}
+
+impl Sender {
+    fn standby(&self) -> Standby {
+        Standby::new(&self.name).kind(self.kind).state(self.state).voting(self.voting)
+    }
+}

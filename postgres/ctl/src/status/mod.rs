@@ -1,0 +1,153 @@
+//! `syncrepctl status`.
+
+mod audit;
+mod metrics;
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::io::Write;
+use std::time::Duration;
+
+use anyhow::Result;
+use serde::Serialize;
+use syncrep::{Explanation, Level, Lsn, Quorum};
+use syncrep_postgres::Connection;
+use syncrep_postgres::report::{Warnings, WhyWaiting};
+use tabwriter::TabWriter;
+
+use self::audit::Audit;
+use crate::primary::{DecidedBy, Primary};
+use crate::{Outcome, arguments, printable};
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// The primary, as a connection string. Its role needs pg_monitor.
+    conninfo: String,
+    /// A stricter policy, or a file that has one. Is every acknowledged commit where it says?
+    #[arg(long)]
+    policy: Option<String>,
+    /// Print JSON.
+    #[arg(long, conflicts_with = "prometheus")]
+    json: bool,
+    /// Print metrics in Prometheus's text format.
+    #[arg(long)]
+    prometheus: bool,
+}
+
+pub async fn run(options: Options, timeout: Duration) -> Result<Outcome> {
+    let audited = options.policy.as_deref().map(arguments::policy).transpose()?;
+    let mut connection = Connection::connect(&arguments::conninfo(&options.conninfo)?).await?;
+    let primary = Primary::ask(&mut connection).await?;
+    let report = match audited {
+        Some(policy) => {
+            let (primary, audit) = Audit::run(&mut connection, primary, policy, timeout).await?;
+            Report::new(primary, Some(audit))
+        }
+        None => Report::new(primary, None),
+    };
+    let is_good = report.is_good();
+    let text = match options {
+        Options { json: true, .. } => serde_json::to_string(&report)?,
+        Options { prometheus: true, .. } => metrics::render(report)?,
+        _ => report.to_string(),
+    };
+    Ok(Outcome::report(text, is_good))
+}
+
+#[derive(Serialize)]
+struct Report {
+    #[serde(flatten)]
+    primary: Primary,
+    quorum: BTreeMap<String, Quorum>,
+    /// The names that the policy lists and no connection has.
+    absent: Vec<String>,
+    why_waiting: WhyWaiting,
+    audit: Option<Audit>,
+    warnings: Warnings,
+}
+
+impl Report {
+    fn new(primary: Primary, audit: Option<Audit>) -> Self {
+        let (policy, voters) = (&primary.policy, primary.voters());
+        let quorum = |level| match policy.explain(&voters, Lsn::new(1), level) {
+            Explanation::Met => Quorum::Met,
+            _ if primary.waits_for_nobody() => Quorum::NotRequired,
+            _ => Quorum::Unmet,
+        };
+        let is_connected = |name: &str| voters.iter().any(|(it, _)| it.eq_ignore_ascii_case(name));
+        let is_confirmed =
+            |level| primary.confirmed.is_some_and(|it| it.get(level) >= primary.wal_end);
+        let why_waiting =
+            WhyWaiting::new(|level| match policy.explain(&voters, primary.wal_end, level) {
+                // The warnings speak of an empty policy.
+                Explanation::NotRequired => Explanation::Met,
+                _ if is_confirmed(level) && quorum(level) == Quorum::Met => Explanation::Met,
+                why => why,
+            });
+        let mut warnings = primary.warnings(policy);
+        warnings.0.extend(audit.iter().flat_map(|audit| audit.warnings(&primary)));
+        Self {
+            quorum: Level::ALL.into_iter().map(|it| (it.to_string(), quorum(it))).collect(),
+            absent: policy.names().filter(|name| !is_connected(name)).map(String::from).collect(),
+            why_waiting,
+            audit,
+            warnings,
+            primary,
+        }
+    }
+
+    fn has_quorum(&self, level: Level) -> bool {
+        self.quorum[&level.to_string()] != Quorum::Unmet
+    }
+
+    fn is_good(&self) -> bool {
+        self.has_quorum(self.primary.level().unwrap_or(Level::Flush))
+            && !self.primary.is_module_bypassed
+            && self.audit.as_ref().is_none_or(|audit| audit.holds)
+    }
+
+    fn table(&self) -> std::io::Result<String> {
+        let mut table = TabWriter::new(Vec::new());
+        write!(table, "name\tkind\tstate\twrite\tflush\tapply\tpriority\tsync_state")?;
+        for it in &self.primary.standbys {
+            let (name, [write, flush, apply]) =
+                (printable(&it.name), Level::ALL.map(|l| it.positions.get(l)));
+            write!(table, "\n{name}\t{}\t{}\t{write}\t{flush}\t{apply}", it.kind, it.state)?;
+            write!(table, "\t{}\t{}", it.priority, it.sync_state)?;
+        }
+        if let Some(confirmed) = self.primary.confirmed {
+            let [write, flush, apply] = Level::ALL.map(|level| confirmed.get(level));
+            write!(table, "\n(confirmed)\t\t\t{write}\t{flush}\t{apply}")?;
+        }
+        let bytes = table.into_inner().map_err(|_| std::io::ErrorKind::Other)?;
+        Ok(String::from_utf8_lossy(&bytes).into_owned())
+    }
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Primary { policy, decided_by, established, wal_end, waiting, .. } = &self.primary;
+        let policy = if policy.is_empty() { "(empty)".into() } else { printable(policy) };
+        let whose = match (decided_by, established) {
+            (DecidedBy::Postgres, _) => "synchronous_standby_names",
+            (DecidedBy::Extension, None) => "pg_syncrep",
+            (DecidedBy::Extension, Some(true)) => "pg_syncrep, established",
+            (DecidedBy::Extension, Some(false)) => "pg_syncrep, not yet established",
+        };
+        writeln!(f, "policy {policy}, from {whose}; WAL ends at {wal_end}")?;
+        write!(f, "{}\ncommits waiting: {waiting}", self.table().map_err(|_| fmt::Error)?)?;
+        let unmet = Level::ALL.into_iter().filter(|&level| !self.has_quorum(level));
+        let unmet: Vec<_> = unmet.map(|level| level.to_string()).collect();
+        let absent = self.absent.iter().map(|name| format!("{name:?}")).collect();
+        for (title, items) in [("no quorum", unmet), ("absent", absent)] {
+            if !items.is_empty() {
+                write!(f, "\n{title}: {}", items.join(", "))?;
+            }
+        }
+        self.why_waiting.fmt(f)?;
+        if let Some(audit) = &self.audit {
+            write!(f, "\n{audit}")?;
+        }
+        self.warnings.fmt(f)
+    }
+}

@@ -1,0 +1,231 @@
+//! `candidate`, with real standbys that are in awkward states.
+
+use std::net::TcpListener;
+
+use syncrep_lab::{Lab, Server, Signal, free_port};
+
+use crate::{Run, address, ctl, eventually, standby};
+
+/// A primary with standbys `a`, `b` and `c`.
+struct Cluster {
+    primary: Server,
+    standbys: [Server; 3],
+    lab: Lab,
+}
+
+const A: usize = 0;
+const B: usize = 1;
+const C: usize = 2;
+
+impl Cluster {
+    fn new() -> Self {
+        let lab = Lab::new().unwrap();
+        let primary = lab.primary("primary", 1).unwrap();
+        lab.sql(&primary, "ALTER SYSTEM SET wal_keep_size = '64MB'").unwrap();
+        lab.sql(&primary, "SELECT pg_reload_conf(); CREATE TABLE t (id int)").unwrap();
+        let cluster =
+            Self { standbys: ["a", "b", "c"].map(|it| standby(&lab, &primary, it)), primary, lab };
+        cluster.commit(&cluster.primary, &[A, B, C]);
+        cluster
+    }
+
+    /// Returns once these standbys have flushed it.
+    fn commit(&self, primary: &Server, standbys: &[usize]) {
+        self.lab.sql(primary, "INSERT INTO t VALUES (1)").unwrap();
+        let end = self.lab.sql(primary, "SELECT pg_current_wal_flush_lsn()").unwrap();
+        for &standby in standbys {
+            let has_it = format!("SELECT pg_last_wal_receive_lsn() >= '{end}'");
+            self.lab.until_true(&self.standbys[standby], &has_it).unwrap();
+        }
+    }
+
+    fn stop(&mut self, standby: usize) {
+        self.standbys[standby].process.stop(Signal::INT).unwrap();
+    }
+
+    fn kill_primary(&mut self) {
+        self.primary.process.stop(Signal::QUIT).unwrap();
+    }
+
+    fn start(&mut self, standby: usize, upstream: u16, settings: &[&str]) {
+        let Server { name, port, .. } = &self.standbys[standby];
+        self.standbys[standby] = self.lab.follow_on(*port, name, upstream, settings).unwrap();
+    }
+
+    fn arguments(&self, policy: &str, options: &[&str]) -> Vec<String> {
+        let members = self.standbys.iter().map(|it| format!("{}={}", it.name, address(it)));
+        let start = [&["candidate", "--policy", policy], options].concat();
+        start.into_iter().map(String::from).chain(members).collect()
+    }
+
+    /// On the way there it may refuse, but never name another.
+    #[track_caller]
+    fn picks(&self, policy: &str, options: &[&str], name: &str) -> Run {
+        let run = eventually(&self.arguments(policy, options), 0, &[]);
+        assert_eq!(run.stdout, format!("{name}\n"), "{run:#?}");
+        run
+    }
+
+    #[track_caller]
+    fn refuses(&self, policy: &str, options: &[&str], phrases: &[&str]) {
+        assert_eq!(eventually(&self.arguments(policy, options), 3, phrases).stdout, "");
+    }
+}
+
+const ANY_1: &str = "ANY 1 (a, b, c)";
+const ANY_2: &str = "ANY 2 (a, b, c)";
+
+#[test]
+fn it_picks_the_furthest_once_the_primary_is_gone_and_enough_answer() {
+    let mut cluster = Cluster::new();
+    cluster.refuses(ANY_2, &[], &["\"a\" is still streaming"]);
+    let primary = format!("p={}", address(&cluster.primary));
+    cluster.refuses(ANY_2, &[&primary], &["\"p\" is running as a primary"]);
+
+    cluster.stop(A);
+    cluster.commit(&cluster.primary, &[B, C]);
+    cluster.stop(B);
+    cluster.commit(&cluster.primary, &[C]);
+    cluster.kill_primary();
+    cluster.refuses(ANY_2, &[], &["[\"a\", \"b\"] gave no position", "Connection refused"]);
+    cluster.start(B, cluster.primary.port, &[]);
+    cluster.picks(ANY_2, &[], "c");
+    cluster.refuses(ANY_2, &["--policy", ANY_1], &["could have satisfied ANY 1"]);
+    cluster.refuses(ANY_2, &["--no-lead", "C"], &["\"b\" is the best that may lead"]);
+
+    // With no primary_conninfo it never reports a received position.
+    cluster.start(A, cluster.primary.port, &["primary_conninfo="]);
+    cluster.picks(ANY_1, &[], "c");
+    cluster.picks(ANY_2, &["--no-lead", "c"], "b").assert(0, &["\"c\" has WAL that it lacks"]);
+    cluster.refuses(ANY_1, &["--no-lead", "c"], &["[\"c\"] could have commits"]);
+    cluster.refuses("ANY 1 (a, b, c, p)", &[], &["[\"p\"] gave no position"]);
+    cluster.picks("ANY 1 (a, b, c, p)", &["--primary", "p", "--timeline", "1"], "c");
+    cluster.refuses(
+        "ANY 1 (a, b, c, p)",
+        &["--primary", "p", "--timeline", "2"],
+        &["reached timeline 2"],
+    );
+
+    // As Patroni has them do while the new leader's hook is running.
+    cluster.stop(B);
+    cluster.start(B, cluster.standbys[C].port, &[]);
+    eventually(&cluster.arguments(ANY_2, &[]), 0, &["is streaming from 127.0.0.1"]);
+
+    let twin = format!("d={}", address(&cluster.standbys[C]));
+    cluster.refuses(ANY_2, &[&twin], &["are the same server"]);
+    let other = cluster.lab.primary("other", 1).unwrap();
+    cluster.lab.copy(&other, "stranger").unwrap();
+    let stranger = cluster.lab.follow("stranger", free_port().unwrap(), &[]).unwrap();
+    cluster.refuses(ANY_2, &[&format!("s={}", address(&stranger))], &["different clusters"]);
+}
+
+#[test]
+fn a_restarted_standby_that_has_not_replayed_its_files_is_not_taken_for_behind() {
+    let mut cluster = Cluster::new();
+    let (port, delay) = (cluster.primary.port, "recovery_min_apply_delay=1h");
+    cluster.lab.sql(&cluster.standbys[C], "SELECT pg_wal_replay_pause()").unwrap();
+    cluster
+        .lab
+        .until_true(&cluster.standbys[C], "SELECT pg_get_wal_replay_pause_state() = 'paused'")
+        .unwrap();
+    cluster.commit(&cluster.primary, &[A, B, C]);
+    [A, B].into_iter().for_each(|standby| cluster.stop(standby));
+    cluster.commit(&cluster.primary, &[C]);
+    cluster.kill_primary();
+    [A, B].into_iter().for_each(|standby| cluster.start(standby, port, &[]));
+    cluster.picks(ANY_1, &[], "c");
+
+    cluster.stop(C);
+    cluster.start(C, port, &[delay]);
+    let is_delayed =
+        "SELECT count(*) = 1 FROM pg_stat_activity WHERE wait_event = 'RecoveryApplyDelay'";
+    cluster.lab.until_true(&cluster.standbys[C], is_delayed).unwrap();
+    cluster.refuses(ANY_1, &[], &["\"c\" cannot yet say", "[\"c\"] gave no position"]);
+    cluster.picks(ANY_2, &[], "a");
+}
+
+#[test]
+fn positions_on_different_timelines_are_not_compared_as_numbers() {
+    let mut cluster = Cluster::new();
+    cluster.lab.copy(&cluster.primary, "second").unwrap();
+    [B, C].into_iter().for_each(|standby| cluster.stop(standby));
+    let mut second = cluster.lab.follow("second", free_port().unwrap(), &[]).unwrap();
+    cluster.lab.sql(&second, "SELECT pg_promote()").unwrap();
+    // `a` goes far along the first timeline, and `b` a little way along the second.
+    cluster.lab.sql(&cluster.primary, "INSERT INTO t SELECT generate_series(1, 100000)").unwrap();
+    cluster.commit(&cluster.primary, &[A]);
+    cluster.kill_primary();
+    cluster.start(B, second.port, &[]);
+    cluster.commit(&second, &[B]);
+    second.process.stop(Signal::QUIT).unwrap();
+    cluster.start(C, second.port, &[]);
+
+    cluster
+        .picks(ANY_2, &[], "b")
+        .assert(0, &["\"b\" has timeline 2", "\"a\" has WAL that it lacks"]);
+    // Each of the two could have confirmed commits by itself, and no standby has both.
+    cluster.refuses(ANY_1, &[], &["[\"a\"] could have commits"]);
+    cluster.refuses(ANY_2, &["--timeline", "1"], &["\"b\" is on a later timeline"]);
+}
+
+/// Waiting for the ten in turn would take the last of them past the deadline, and with it the others.
+#[test]
+fn standbys_that_hang_do_not_keep_the_others_from_answering() {
+    let mut cluster = Cluster::new();
+    cluster.kill_primary();
+    let silent = TcpListener::bind("127.0.0.1:0").unwrap();
+    let port = silent.local_addr().unwrap().port();
+    let hanging = Vec::from_iter((0..10).map(|n| format!("h{n}=host=127.0.0.1 port={port}")));
+    let options = [vec!["--timeout", "2"], hanging.iter().map(String::as_str).collect()].concat();
+    let run = eventually(
+        &cluster.arguments("ANY 11 (*)", &options),
+        0,
+        &["\"h9\" cannot be asked: no answer in 2s"],
+    );
+    assert!(["a\n", "b\n", "c\n"].contains(&&*run.stdout));
+    ctl(&["status", &format!("host=127.0.0.1 port={port}"), "--timeout", "0.1"])
+        .assert(1, &["did not answer"]);
+}
+
+#[test]
+fn patronis_hook_lets_only_a_safe_member_through() {
+    let mut cluster = Cluster::new();
+    let manual = include_str!("../../../../docs/syncrepctl.md");
+    let create_role = manual.lines().find(|line| line.starts_with("CREATE ROLE")).unwrap();
+    cluster.lab.sql(&cluster.primary, create_role).unwrap();
+    cluster.commit(&cluster.primary, &[A, B, C]);
+    cluster.lab.until_true(&cluster.standbys[A], "SELECT count(*) = 2 FROM t").unwrap();
+    cluster.stop(A);
+    cluster.commit(&cluster.primary, &[B, C]);
+
+    // As its user would, this sets the policy and the members.
+    let (start, rest) = include_str!("../../pre_promote").split_once("\npolicy=").unwrap();
+    let members = cluster
+        .standbys
+        .iter()
+        .map(|it| format!("[{}]='host=127.0.0.1 port={}' ", it.name, it.port));
+    let rest = rest.split_once("\n)\n").unwrap().1;
+    let script = format!(
+        "{start}\npolicy='{ANY_2}'\ndeclare -A members=({})\n{rest}",
+        String::from_iter(members)
+    );
+    let directory = std::path::Path::new(env!("CARGO_BIN_EXE_syncrepctl")).parent().unwrap();
+    let may_promote = |name| {
+        let mut hook = std::process::Command::new("/bin/bash");
+        let hook =
+            hook.env_clear().env("PATH", directory).args(["-c", &script, "pre_promote", name]);
+        hook.output().unwrap().status.success()
+    };
+    assert!(!may_promote("b"));
+
+    cluster.kill_primary();
+    cluster.start(A, cluster.primary.port, &[]);
+    // Whichever is furthest, the other gets it from there, and they tie.
+    let furthest = eventually(&cluster.arguments(ANY_1, &[]), 0, &[]).stdout;
+    let (ahead, behind) = if furthest == "b\n" { (B, C) } else { (C, B) };
+    cluster.stop(behind);
+    cluster.start(behind, cluster.standbys[ahead].port, &[]);
+    syncrep_lab::until("both may", || (may_promote("b") && may_promote("c")).then_some(()))
+        .unwrap();
+    assert!(!may_promote("a"));
+}
