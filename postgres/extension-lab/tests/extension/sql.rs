@@ -83,7 +83,8 @@ fn the_views_say_what_is_confirmed_and_established() {
     assert_eq!(rig.sql("SELECT established FROM syncrep.status"), "f");
     crate::until("it is established", || {
         let end = rig.wal_end();
-        [&mut a, &mut b].map(|standby| standby.reply_exactly([end; 3]));
+        a.reply_exactly([end; 3]);
+        b.reply_exactly([end; 3]);
         rig.sql("SELECT established FROM syncrep.status") == "t"
     });
 }
