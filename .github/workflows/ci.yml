@@ -19,6 +19,7 @@ jobs:
           fetch-depth: 0
       - uses: mamba-org/setup-micromamba@v2
       - run: rustup toolchain install 1.95.0 --profile default && rustup default 1.95.0
+      - run: sudo apt-get update && sudo apt-get install -y libclang-dev
       - run: .ci/run
 
   deep:
