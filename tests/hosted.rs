@@ -4,7 +4,6 @@
 mod counting;
 #[path = "support/host.rs"]
 mod host;
-#[allow(dead_code)]
 #[path = "support/reference.rs"]
 mod reference;
 mod support;
