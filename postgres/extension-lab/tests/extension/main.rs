@@ -3,6 +3,7 @@
 mod rig;
 
 mod failover;
+mod installing;
 mod operating;
 mod replies;
 mod scenarios;
