@@ -44,7 +44,7 @@ impl Feedback {
     }
 }
 
-/// In microseconds, and at least one.
+/// A lag in microseconds. It is at least 1, so that `Option<Lag>` takes no more room.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[cfg_attr(feature = "serde", derive(serde::Serialize))]
 pub(crate) struct Lag(NonZeroU64);
@@ -82,7 +82,7 @@ pub(crate) struct Waiting {
     pub(crate) acknowledgements: ByLevel<Acknowledgement>,
 }
 
-/// What a standby owes at one level.
+/// Whether a standby has WAL to acknowledge at one level.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Acknowledgement {
     UpToDate,

@@ -21,9 +21,10 @@ pub(crate) struct Overtaken;
 #[derive(Debug)]
 #[repr(C)]
 pub(crate) struct Changes {
-    /// How many there have been. Each is counted after it is stored, and before its call returns.
+    /// How many changes there have been. Each is counted after it is stored, and before its call
+    /// returns.
     counted: AtomicU64,
-    /// The highest count under which a decision on every listed slot has been used.
+    /// The highest count at which a decision over all the listed slots has succeeded.
     decided: AtomicU64,
 }
 
@@ -65,7 +66,8 @@ impl Changes {
         None
     }
 
-    /// To be called once a decision under `count`, on every listed slot, has raised the watermarks.
+    /// Records that a decision over all the listed slots, made at `count`, has raised the
+    /// watermarks.
     pub(crate) fn record_decision(&self, count: u64) {
         if self.decided.load(Ordering::Relaxed) < count {
             // Release pairs with `decide_until_valid`. The load before only saves a write.

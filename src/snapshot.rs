@@ -27,7 +27,7 @@ pub struct SyncRepStandbyData {
     pub(crate) last_reply: LastReply,
 }
 
-/// What a standby's last reply is worth.
+/// Whether a standby's last reply lets it vote, and if not, why.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum LastReply {
     /// There has been none.
@@ -47,7 +47,8 @@ impl LastReply {
         }
     }
 
-    /// For a standby of which only the positions are known, so that zeros stand for no reply.
+    /// Classifies a standby of which only the positions are known. All zeros are taken for no
+    /// reply.
     pub(crate) fn of_last_known(positions: Positions) -> Self {
         if positions == Positions::default() { Self::None } else { Self::of(positions, Lsn::ZERO) }
     }
@@ -159,8 +160,9 @@ impl Snapshots {
         self.0.iter().map(|(label, data)| (&*label.name, data))
     }
 
-    /// Takes the `chosen` standbys to have one byte at every level, so that they may be candidates.
-    /// This is for questions about a log that began empty. It must never feed a release.
+    /// Pretends that the `chosen` standbys have one byte at every level, so that they may be
+    /// candidates. This is for questions about a log that began empty. It must never feed a
+    /// release.
     pub(crate) fn assume_flush_of(&mut self, chosen: fn(&SyncRepStandbyData) -> bool) {
         for (_, data) in self.0.iter_mut().filter(|(_, data)| chosen(data)) {
             (data.positions, data.last_reply) = (Positions::all(Lsn::new(1)), LastReply::Counts);

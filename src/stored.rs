@@ -25,8 +25,8 @@ pub(crate) fn unseal<'a>(magic: &[u8; 8], bytes: &'a [u8]) -> Option<Unsealed<'a
     is_intact.then_some(Unsealed { version: u32::from_be_bytes(*version), body })
 }
 
-/// Whatever happens, `path` is whole, and either the old or the new. The caller must then
-/// [sync the directory](sync_directory).
+/// Replaces a file atomically: after a crash, `path` has either the old or the new contents. The
+/// caller must then [sync the directory](sync_directory).
 pub(crate) fn replace(path: &Path, temporary: &Path, bytes: &[u8]) -> io::Result<()> {
     let replace = || {
         let mut file = File::create(temporary)?;

@@ -1,4 +1,8 @@
 //! Tells the host when it may forget earlier policies.
+//!
+//! Each policy records the end of WAL at which it was installed. When a scan finds that the
+//! policy's own decision has reached that position, it raises a counter to the policy's version.
+//! The wait here is for that counter.
 
 use super::shared::View;
 use super::{Shared, SyncRep, Wait};
@@ -6,7 +10,7 @@ use crate::level::Level;
 use crate::lsn::Lsn;
 use crate::policy::Explanation;
 use crate::snapshot::SyncRepStandbyData;
-use crate::wait::{Mark, Subject};
+use crate::wait::{Counter, WaitKind};
 use crate::walsnd::PolicyVersion;
 
 /// Proof that the policies before a version no longer matter to a failover.
@@ -38,8 +42,8 @@ impl SyncRep {
     /// [`Wait::explain_establishment`] says which standbys are holding it up.
     pub fn wait_established(&self) -> Wait<Established> {
         let version = self.shared.policy_version();
-        let subject = Subject::Watch(Mark::Established);
-        Wait::new(&self.shared.queue, subject, version.get(), Established(version))
+        let kind = WaitKind::Watch(Counter::Established);
+        Wait::new(&self.shared.queues, kind, version.get(), Established(version))
     }
 }
 
@@ -48,14 +52,14 @@ impl Shared {
     #[inline]
     pub(super) fn is_established(&self) -> bool {
         let current = self.policy_version();
-        self.queue.marks.get(Mark::Established) >= current.get()
+        self.queues.progress.get(Counter::Established) >= current.get()
     }
 
     /// Why the current policy is not established. The watermarks have no part in this, since
     /// earlier policies may have raised them.
     pub(super) fn explain_establishment(&self) -> Explanation {
         let View { policy, inherited_wal, mut snapshots } = self.view();
-        if self.queue.marks.gate().is_closed {
+        if self.queues.progress.flags().is_closed {
             return Explanation::Closed;
         }
         if inherited_wal == Lsn::ZERO {

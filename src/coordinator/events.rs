@@ -1,22 +1,33 @@
 //! Tells `tracing` when standbys become or stop being synchronous, and the quorum comes and goes.
 //!
-//! Each thread that makes a change takes a picture of the result, swaps it for the last one, and
-//! logs the difference. Nothing is held while the subscriber runs. Names are recorded through
-//! `Debug`, which quotes and escapes them.
+//! A thread that has made a change works out the new [`LoggedState`], swaps it for the last one
+//! with a compare-and-swap, and logs the difference. So each difference is logged by one thread,
+//! and no lock is held while the subscriber runs.
+//!
+//! Two threads' lines can reach the log in the wrong order. So each then checks the latest state,
+//! and corrects any of its lines that is no longer true.
+//!
+//! Names are recorded through `Debug`, which quotes and escapes them.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use super::Shared;
+use super::{Quorum, Shared};
 use crate::policy::SyncState;
 use crate::snapshot::{Label, Snapshots};
 use crate::standby::ConnectionId;
 
-#[derive(Debug, Default)]
-pub(super) struct Picture {
+/// What the log says about a coordinator.
+#[derive(Debug)]
+pub(super) struct LoggedState {
     synchronous: BTreeMap<ConnectionId, Arc<Label>>,
-    /// `None` under an empty policy.
-    has_quorum: Option<bool>,
+    quorum: Quorum,
+}
+
+impl Default for LoggedState {
+    fn default() -> Self {
+        Self { synchronous: BTreeMap::new(), quorum: Quorum::NotRequired }
+    }
 }
 
 enum Event {
@@ -33,10 +44,10 @@ impl Shared {
         if !tracing::enabled!(tracing::Level::WARN) {
             return;
         }
-        // Two tries are enough. If we lose the second as well, its winner took its picture after our
+        // Two tries are enough. If we lose the second as well, its winner read the slots after our
         // change, and logs that for us.
         let swap = |_| {
-            let (before, now) = (self.reported.load(), Arc::new(self.picture()));
+            let (before, now) = (self.reported.load(), Arc::new(self.state_to_log()));
             self.reported.replace_if_current(&before, Arc::clone(&now)).then_some((before, now))
         };
         let Some((before, now)) = (0..2).find_map(swap) else { return };
@@ -51,28 +62,32 @@ impl Shared {
         }
     }
 
-    fn picture(&self) -> Picture {
-        let roster = self.roster.load();
-        let snapshots = roster.labels.iter().filter_map(|(connection, slot, label)| {
+    fn state_to_log(&self) -> LoggedState {
+        let config = self.config.load();
+        let snapshots = config.labels.iter().filter_map(|(connection, slot, label)| {
             Some((Arc::clone(label), self.slots.snapshot(*slot, *connection)?))
         });
-        let (snapshots, policy) = (Snapshots(snapshots.collect()), roster.voters.policy());
-        let has_quorum = (!policy.is_empty()).then(|| policy.decide(&snapshots).is_some());
+        let (snapshots, policy) = (Snapshots(snapshots.collect()), config.voters.policy());
+        let quorum = match policy.decide(&snapshots) {
+            Some(_) => Quorum::Met,
+            None if policy.is_empty() => Quorum::NotRequired,
+            None => Quorum::Unmet,
+        };
         let synchronous = (policy.roles(&snapshots).into_iter().zip(snapshots.0))
             .filter(|(role, _)| role.sync_state >= SyncState::Quorum)
             .map(|(_, (label, data))| (data.connection, label));
-        Picture { synchronous: synchronous.collect(), has_quorum }
+        LoggedState { synchronous: synchronous.collect(), quorum }
     }
 }
 
-impl Picture {
+impl LoggedState {
     fn changes_to(&self, now: &Self) -> Vec<Event> {
         let gone =
             self.synchronous_but_not_in(now).map(|(id, l)| Event::NoLongerSynchronous(id, l));
         let come = now.synchronous_but_not_in(self).map(|(id, l)| Event::NowSynchronous(id, l));
-        let quorum = match (self.has_quorum, now.has_quorum) {
-            (Some(true), Some(false)) => Some(Event::QuorumLost),
-            (Some(false) | None, Some(true)) => Some(Event::QuorumReached),
+        let quorum = match (self.quorum, now.quorum) {
+            (Quorum::Met, Quorum::Unmet) => Some(Event::QuorumLost),
+            (Quorum::Unmet | Quorum::NotRequired, Quorum::Met) => Some(Event::QuorumReached),
             _ => None,
         };
         gone.chain(come).chain(quorum).collect()
@@ -87,7 +102,7 @@ impl Picture {
         only_here.map(|(&id, label)| (id, Arc::clone(label)))
     }
 
-    /// The opposite of `event`, if this picture says the opposite.
+    /// The opposite of `event`, if this state contradicts it.
     fn correction_of(&self, event: Event) -> Option<Event> {
         let is_synchronous = |id| self.synchronous.contains_key(&id);
         match event {
@@ -97,8 +112,8 @@ impl Picture {
             Event::NoLongerSynchronous(id, label) if is_synchronous(id) => {
                 Some(Event::NowSynchronous(id, label))
             }
-            Event::QuorumReached if self.has_quorum == Some(false) => Some(Event::QuorumLost),
-            Event::QuorumLost if self.has_quorum == Some(true) => Some(Event::QuorumReached),
+            Event::QuorumReached if self.quorum == Quorum::Unmet => Some(Event::QuorumLost),
+            Event::QuorumLost if self.quorum == Quorum::Met => Some(Event::QuorumReached),
             _ => None,
         }
     }

@@ -1,4 +1,10 @@
 //! Follows a watermark or the end of the WAL, for consumers that must stay behind it.
+//!
+//! A poll reads the counter. If that is beyond the last value, it yields it. Otherwise it queues a
+//! wait for the counter to get beyond the last value, which the queues guarantee to wake.
+//!
+//! Which counter it follows depends on whether the policy is empty. So a value is yielded only if
+//! the generation was the same before and after both were read.
 
 use std::fmt;
 use std::future::poll_fn;
@@ -9,7 +15,7 @@ use std::time::Instant;
 use super::{Shared, SyncRep};
 use crate::level::Level;
 use crate::lsn::Lsn;
-use crate::wait::{Confirmed, Era, Mark, Subject, Ticket, block_on};
+use crate::wait::{Confirmed, Counter, Generation, QueuedWait, WaitKind, WaitState, block_on};
 
 /// How far a [`Feed`] lets its consumer go. It is exhaustive, since a consumer must know which it has.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -49,12 +55,12 @@ impl Horizon {
 #[must_use]
 pub struct Feed {
     shared: Arc<Shared>,
-    source: Mark,
+    source: Counter,
     last: Lsn,
     ended: bool,
-    /// The era of its last poll. Keeping it saves pinning an epoch on every poll.
-    era: Arc<Era>,
-    ticket: Option<Ticket>,
+    /// The generation at its last poll. Keeping it saves pinning an epoch on every poll.
+    generation: Arc<Generation>,
+    queued: Option<QueuedWait>,
 }
 
 impl SyncRep {
@@ -62,20 +68,20 @@ impl SyncRep {
     ///
     /// While the policy is empty it follows the end of the WAL instead, as [`Horizon::WalEnd`].
     pub fn subscribe(&self, level: Level) -> Feed {
-        Feed::new(self, Mark::Confirmed(level))
+        Feed::new(self, Counter::Watermark(level))
     }
 
     /// Follows the end of the WAL, as a sender that has sent everything does.
     pub fn subscribe_wal_end(&self) -> Feed {
-        Feed::new(self, Mark::WalEnd)
+        Feed::new(self, Counter::WalEnd)
     }
 }
 
 impl Feed {
-    fn new(rep: &SyncRep, source: Mark) -> Self {
+    fn new(rep: &SyncRep, source: Counter) -> Self {
         let shared = Arc::clone(&rep.shared);
-        let era = shared.queue.marks.era();
-        Self { shared, source, last: Lsn::ZERO, ended: false, era, ticket: None }
+        let generation = shared.queues.progress.generation();
+        Self { shared, source, last: Lsn::ZERO, ended: false, generation, queued: None }
     }
 
     /// Waits for the next value.
@@ -99,37 +105,42 @@ impl Feed {
 
     /// Takes the next value, or else has `waker` woken when there is one. Lock-free.
     pub fn poll_with(&mut self, waker: &Waker) -> Poll<Option<Horizon>> {
-        let (queue, marks) = (&self.shared.queue, &self.shared.queue.marks);
+        let (queues, progress) = (&self.shared.queues, &self.shared.queues.progress);
         while !self.ended {
-            if !marks.is_current(&self.era) {
-                // The policy may have become or stopped being empty, and the ticket may now be
-                // waiting on the wrong mark, which nothing would raise.
-                self.ticket.take().into_iter().for_each(Ticket::withdraw);
-                self.era = marks.era();
+            if !progress.is_current(&self.generation) {
+                // The policy may have become or stopped being empty. The queued wait may then be on
+                // the wrong counter, which nothing would raise.
+                self.queued.take().into_iter().for_each(QueuedWait::withdraw);
+                self.generation = progress.generation();
             }
-            if let Some(ticket) = &mut self.ticket {
-                if ticket.poll(waker).is_none() {
+            if let Some(queued) = &mut self.queued {
+                if queued.poll(waker).is_none() {
                     return Poll::Pending;
                 }
-                self.ticket = None;
+                self.queued = None;
             }
 
-            let gate = marks.gate();
-            let mark = if gate.is_policy_empty { Mark::WalEnd } else { self.source };
-            let lsn = Lsn::new(marks.get(mark));
-            // If a policy was set between the two reads, that WAL may be its to confirm.
-            if !marks.is_current(&self.era) {
+            let flags = progress.flags();
+            let counter = if flags.is_policy_empty { Counter::WalEnd } else { self.source };
+            let lsn = Lsn::new(progress.get(counter));
+            // If a policy was set between the two reads, the WAL that we saw may need its
+            // confirmation.
+            if !progress.is_current(&self.generation) {
                 continue;
             }
-            self.ended = gate.is_closed;
+            self.ended = flags.is_closed;
             if lsn > self.last {
                 self.last = lsn;
-                return Poll::Ready(Some(match mark {
-                    Mark::Confirmed(level) => Horizon::Confirmed(Confirmed { lsn, level }),
+                return Poll::Ready(Some(match counter {
+                    Counter::Watermark(level) => Horizon::Confirmed(Confirmed { lsn, level }),
                     _ => Horizon::WalEnd(lsn),
                 }));
             }
-            self.ticket = queue.start(Subject::Watch(mark), self.last.get()).ok();
+            if let WaitState::Queued(queued) =
+                queues.start(WaitKind::Watch(counter), self.last.get())
+            {
+                self.queued = Some(queued);
+            }
         }
         Poll::Ready(None)
     }
@@ -137,7 +148,7 @@ impl Feed {
 
 impl Drop for Feed {
     fn drop(&mut self) {
-        self.ticket.take().map(Ticket::cancel);
+        self.queued.take().map(QueuedWait::cancel);
     }
 }
 

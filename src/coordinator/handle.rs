@@ -1,11 +1,14 @@
-//! A sender's hold on its WalSnd slot.
+//! A sender's handle to its WalSnd slot, where a reply enters the library.
+//!
+//! The handle is the slot's only writer, so it keeps its own copy of the contents and never has to
+//! read them back. Each method changes that copy and passes it to `decide.rs`.
 
 use std::error::Error;
 use std::fmt;
 use std::sync::Arc;
 
 use super::SyncRep;
-use super::roster_cache::RosterCache;
+use super::config_cache::ConfigCache;
 use crate::activity::Activity;
 use crate::level::{Level, Positions};
 use crate::lsn::Lsn;
@@ -19,9 +22,9 @@ use crate::standby::State;
 pub struct SenderHandle {
     rep: SyncRep,
     label: Arc<Label>,
-    /// What the slot holds: nobody else writes it.
+    /// A copy of the slot's contents. It is always current, since only this handle writes the slot.
     data: SyncRepStandbyData,
-    roster: RosterCache,
+    config: ConfigCache,
 }
 
 impl SenderHandle {
@@ -30,7 +33,7 @@ impl SenderHandle {
             rep,
             label,
             data: SyncRepStandbyData { is_me: true, ..data },
-            roster: RosterCache::default(),
+            config: ConfigCache::default(),
         }
     }
 
@@ -62,10 +65,11 @@ impl SenderHandle {
         tracing::warn!(log, name = ?self.name(), %error, "reply refused");
     }
 
-    /// The positions come in registers: passing them through memory costs as much as a mutex does.
+    /// Takes the positions one by one, so that they are passed in registers. Passing a
+    /// [`Positions`] through memory costs as much as locking the slot.
     fn store_reply(&mut self, write: Lsn, flush: Lsn, apply: Lsn) {
         let positions = Positions::new(write, flush, apply);
-        self.rep.shared.reply(&mut self.data, positions, &mut self.roster);
+        self.rep.shared.reply(&mut self.data, positions, &mut self.config);
     }
 
     /// Changes the sender's state. A reply made during catch-up counts once it is streaming.
@@ -78,7 +82,7 @@ impl SenderHandle {
         self.update(SyncRepStandbyData { voting, ..self.data });
     }
 
-    /// Goes back to how it was before its first reply.
+    /// Resets the slot's positions, as if the standby had never replied.
     pub(crate) fn forget_replies(&mut self) {
         let positions = Positions::default();
         self.update(SyncRepStandbyData { positions, last_reply: LastReply::None, ..self.data });
@@ -86,7 +90,7 @@ impl SenderHandle {
 
     fn update(&mut self, data: SyncRepStandbyData) {
         if data != self.data {
-            self.rep.shared.update(&mut self.data, data, &mut self.roster);
+            self.rep.shared.update(&mut self.data, data, &mut self.config);
         }
     }
 

@@ -1,63 +1,69 @@
-//! Spares a reply the work that could raise no watermark.
+//! Skips the decisions that could raise no watermark.
 //!
-//! Nothing here can confirm too much: it only chooses whether to scan, and which slots it would
-//! like copied. A mistake here would leave a commit waiting.
+//! Under `ANY 2 (a, b, c)`, only the second reply for each commit releases anything. So a reply
+//! first counts the standbys that are beyond the watermark, from each slot's *hints*: a copy of its
+//! positions that can be read without the mutex. If there are too few, it stops. Otherwise it scans
+//! only those.
 //!
-//! A slot's *hints* are its positions again, readable without the mutex. A watermark can rise only
-//! if enough hints are beyond it. Each reply stores its hints and passes a fence before it reads the
-//! others'. So of the replies that together make a quorum, the last through the fence sees them all.
+//! # Invariants
+//!
+//! - Nothing here can confirm too much. It only chooses whether to scan, and which slots to copy.
+//! - No quorum is missed. Each reply stores its hints and passes a fence before it reads the
+//!   others'. So of the replies that together make a quorum, the last through the fence sees them
+//!   all.
 
 use super::Shared;
-use super::roster_cache::RosterCache;
+use super::config_cache::ConfigCache;
 use super::scan::Scan;
 use crate::level::Positions;
 use crate::lsn::Lsn;
 use crate::policy::VoterSet;
 use crate::snapshot::SyncRepStandbyData;
-use crate::wait::MarkSet;
+use crate::wait::Raised;
 
 impl Shared {
-    /// Decides after a candidate's positions rose, and returns the watermarks that did. `None` means
-    /// that it takes a full scan.
+    /// Decides after a candidate's positions rose, and returns the watermarks that rose. Returns
+    /// `None` if the caller has to make a full scan instead.
     #[inline(always)]
     pub(super) fn try_decide_by_hints(
         &self,
         me: &SyncRepStandbyData,
-        cache: &mut RosterCache,
-    ) -> Option<MarkSet> {
-        // Until then, even a reply below the watermarks may be the one that establishes the policy.
+        cache: &mut ConfigCache,
+    ) -> Option<Raised> {
+        // Until the policy is established, even a reply below the watermarks may be the one that
+        // does it.
         if !self.is_established() {
             return None;
         }
-        let watermarks = self.queue.marks.watermarks();
+        let watermarks = self.queues.progress.watermarks();
         if me.positions.level_beyond(&watermarks).is_none() {
-            return Some(MarkSet::NONE);
+            return Some(Raised::NONE);
         }
-        // A level at which we are not ahead is left to the standbys that are.
-        let floor = Positions::from_fn(|level| {
+        // This reply cannot raise a level at which it is not ahead, so no hint counts there.
+        let threshold = Positions::from_fn(|level| {
             let watermark = watermarks.get(level);
             if me.positions.get(level) > watermark { watermark } else { Lsn::MAX }
         });
 
         let changes = self.changes.count();
         let decided = cache.with_current(
-            &self.roster,
+            &self.config,
             me.connection,
             #[inline(always)]
-            |roster| {
+            |config| {
                 let (mut ahead, mut count) = (VoterSet::NONE, 0);
-                for voter in roster.voters.all() {
-                    if self.slots.seems_beyond(voter.slot, floor) {
+                for voter in config.voters.all() {
+                    if self.slots.seems_beyond(voter.slot, threshold) {
                         ahead.insert(voter);
                         count += 1;
                     }
                 }
-                if count < roster.fewest_connections {
-                    return Some(MarkSet::NONE);
+                if count < config.fewest_connections {
+                    return Some(Raised::NONE);
                 }
-                Scan::new(self, changes, roster, Some(me)).in_part(ahead).ok()
+                Scan::new(self, changes, config, Some(me)).in_part(ahead).ok()
             },
         );
-        decided.unwrap_or(Some(MarkSet::NONE))
+        decided.unwrap_or(Some(Raised::NONE))
     }
 }

@@ -1,5 +1,29 @@
 //! The coordinator, which ties the slots, the policy and the waiters together.
+//!
+//! # The path of a reply
+//!
+//! Take `ANY 2 (a, b, c)`, with `a` at 300, `b` at 100, and a commit that waits for 200. Now `b`
+//! replies 200.
+//!
+//! 1. `handle.rs` checks that 200 is not beyond the end of WAL.
+//! 2. `decide.rs` stores it in the slot of `b`, under that slot's mutex.
+//! 3. `hints.rs` sees that two standbys are beyond the watermark, so a decision is worth making.
+//! 4. `scan.rs` copies their slots into snapshots, each under its own mutex.
+//! 5. `policy/tally.rs` takes the second highest position, which is 200.
+//! 6. `scan.rs` checks that only positions have changed meanwhile, and raises the watermark to 200.
+//! 7. `wait/queues.rs` ends the commit's wait, and wakes it with no lock held.
+//!
+//! Every other event, such as a disconnect or a new policy, stores what it changes and goes on from
+//! step 4. `shared.rs` has those.
+//!
+//! # Invariants
+//!
+//! - Only a scan raises a watermark, and it looks at nothing but snapshots and one version of the
+//!   policy.
+//! - When a call returns, the watermarks have counted its event.
+//! - No waker or log subscriber runs under one of our locks.
 
+mod config_cache;
 mod decide;
 mod established;
 #[cfg(feature = "tracing")]
@@ -8,7 +32,6 @@ mod feed;
 mod handle;
 mod hints;
 mod quorum;
-mod roster_cache;
 mod scan;
 mod shared;
 mod spare_tally;
@@ -40,7 +63,7 @@ use crate::lsn::Lsn;
 use crate::policy::{Explanation, Policy};
 use crate::snapshot::Snapshots;
 use crate::standby::Standby;
-use crate::wait::{Confirmed, Mark, Subject};
+use crate::wait::{Confirmed, Counter, WaitKind};
 use crate::walsnd::{PolicyVersion, RegisterError};
 
 /// Decides when the commits of one log may be acknowledged.
@@ -56,7 +79,8 @@ pub struct SyncRep {
     _close_on_drop: Arc<CloseOnDrop>,
 }
 
-/// Feeds keep [`Shared`] alive but not this, so no wait is left with nobody to end it.
+/// Closes the coordinator when the last [`SyncRep`] is dropped. Feeds hold only [`Shared`], since a
+/// feed that kept the coordinator open would wait for ever.
 struct CloseOnDrop(Arc<Shared>);
 
 impl Drop for CloseOnDrop {
@@ -96,7 +120,7 @@ impl SyncRep {
         Ok(Self { _close_on_drop: Arc::new(CloseOnDrop(Arc::clone(&shared))), shared })
     }
 
-    /// What it was [named](Self::named), for log events.
+    /// The coordinator's [name](Self::named), for log events.
     #[cfg(feature = "tracing")]
     pub(crate) fn name(&self) -> Option<&str> {
         self.shared.name.as_deref()
@@ -111,9 +135,9 @@ impl SyncRep {
         let shared = &*self.shared;
         let mut registry = shared.registry.lock();
         let (label, data) = registry.insert(&shared.slots, standby)?;
-        // It has reported no flush, so there is nothing new to decide.
+        // A new connection has reported no flush, so there is nothing to decide yet.
         if registry.lists(data.slot) {
-            shared.roster.replace(registry.roster());
+            shared.config.replace(registry.config());
         }
         Ok(SenderHandle::new(self.clone(), label, data))
     }
@@ -125,14 +149,14 @@ impl SyncRep {
     /// WAL, and does no work for waiting commits.
     #[inline]
     pub fn advance_wal_end(&self, wal_end: Lsn) {
-        let queue = &self.shared.queue;
-        queue.release(queue.marks.raise_wal_end(wal_end.get()));
+        let queues = &self.shared.queues;
+        queues.release(queues.progress.raise_wal_end(wal_end.get()));
     }
 
     /// The end of the WAL, as last [published](Self::advance_wal_end).
     #[inline]
     pub fn wal_end(&self) -> Lsn {
-        self.shared.queue.marks.get(Mark::WalEnd).into()
+        self.shared.queues.progress.get(Counter::WalEnd).into()
     }
 
     /// Starts to wait until `lsn` is confirmed at `level`. Lock-free, and it runs no waker.
@@ -141,7 +165,7 @@ impl SyncRep {
     /// position.
     #[inline]
     pub fn wait(&self, lsn: Lsn, level: Level) -> Wait {
-        Wait::new(&self.shared.queue, Subject::Commit(level), lsn.get(), Confirmed { lsn, level })
+        Wait::new(&self.shared.queues, WaitKind::Commit(level), lsn.get(), Confirmed { lsn, level })
     }
 
     /// The highest position that is confirmed at `level`. Wait-free.
@@ -149,7 +173,7 @@ impl SyncRep {
     /// It starts at zero and never goes back, whatever happens to standbys and policies.
     #[inline]
     pub fn watermark(&self, level: Level) -> Lsn {
-        self.shared.queue.marks.get(Mark::Confirmed(level)).into()
+        self.shared.queues.progress.get(Counter::Watermark(level)).into()
     }
 
     /// Whether `lsn` is at or below the [watermark](Self::watermark). Wait-free.
@@ -161,7 +185,7 @@ impl SyncRep {
 
     /// The policy in force. Lock-free.
     pub fn policy(&self) -> Policy {
-        self.shared.roster.load().voters.policy().clone()
+        self.shared.config.load().voters.policy().clone()
     }
 
     /// Replaces the policy, and decides again from the positions already reported.
@@ -223,7 +247,7 @@ impl SyncRep {
 
     /// Whether it has been [closed](Self::close).
     pub fn is_closed(&self) -> bool {
-        self.shared.queue.marks.gate().is_closed
+        self.shared.queues.progress.flags().is_closed
     }
 }
 
@@ -233,7 +257,7 @@ impl fmt::Debug for SyncRep {
             .field("name", &self.shared.name)
             .field("policy", &self.policy())
             .field("wal_end", &self.wal_end())
-            .field("watermarks", &self.shared.queue.marks.watermarks())
+            .field("watermarks", &self.shared.queues.progress.watermarks())
             .field("closed", &self.is_closed())
             .finish_non_exhaustive()
     }

@@ -16,7 +16,7 @@ use crate::level::{ByLevel, Level};
 use crate::lsn::Lsn;
 use crate::policy::Policy;
 use crate::snapshot::SyncRepStandbyData;
-use crate::wait::{Mark, Subject, block_on};
+use crate::wait::{Counter, WaitKind, block_on};
 
 /// Whether enough standbys are voting to satisfy a policy. How far behind they are does not matter.
 ///
@@ -36,7 +36,8 @@ pub enum Quorum {
 }
 
 impl View {
-    /// A level that the deciding standbys report as 0 has no quorum: archivers never apply.
+    /// The quorum at each level. A level whose decision is 0 has none, as when the voters are
+    /// archivers, which never apply.
     pub(super) fn quorum_of(&self, policy: &Policy) -> ByLevel<Quorum> {
         let mut snapshots = self.snapshots.clone();
         if self.inherited_wal == Lsn::ZERO {
@@ -70,7 +71,7 @@ impl View {
 #[must_use]
 pub struct QuorumFeed {
     shared: Arc<Shared>,
-    /// `None` for whichever is in force.
+    /// The policy to follow, or `None` for whichever is in force.
     policy: Option<Policy>,
     last: Option<Quorum>,
     /// Ends when something may have changed the quorum since the slots were last read.
@@ -115,13 +116,13 @@ impl QuorumFeed {
         if let Some(next_event) = &mut self.next_event {
             let _ = ready!(next_event.poll_with(waker));
         }
-        let queue = &self.shared.queue;
-        if queue.marks.gate().is_closed {
+        let queues = &self.shared.queues;
+        if queues.progress.flags().is_closed {
             return Poll::Ready(None);
         }
-        let events = queue.marks.get(Mark::QuorumEvents);
+        let events = queues.progress.get(Counter::QuorumEvents);
         let view = self.shared.view();
-        let next_event = Wait::new(queue, Subject::Watch(Mark::QuorumEvents), events + 1, ());
+        let next_event = Wait::new(queues, WaitKind::Watch(Counter::QuorumEvents), events + 1, ());
 
         // The slots were copied one after another. If `a` gained its vote and then `b` lost its own
         // meanwhile, the copies could show a loss that never happened. So this tries again, after

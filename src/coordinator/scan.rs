@@ -1,7 +1,7 @@
 //! One decision: copy the slots, tally the copies, validate, and raise the watermarks.
 //!
-//! A scan is used only if the count of changes stood still and the roster is the same. `changes.rs`
-//! says what a change is, and what would go wrong without that check.
+//! A scan is used only if the count of changes stood still, and the voting configuration is the
+//! same. `changes.rs` says what a change is, and what would go wrong without that check.
 
 use std::sync::Arc;
 
@@ -11,51 +11,53 @@ use crate::level::{Level, Positions};
 use crate::policy::{NeedsTally, Tally, Voter, VoterSet, decide_all_of, decide_flat};
 use crate::snapshot::{LastReply, SyncRepStandbyData};
 use crate::sync::Ordering;
-use crate::wait::MarkSet;
-use crate::walsnd::Roster;
+use crate::wait::Raised;
+use crate::walsnd::VotingConfig;
 
 #[derive(Clone, Copy)]
 pub(super) struct Scan<'a> {
     shared: &'a Shared,
     changes: u64,
-    roster: &'a Arc<Roster>,
+    config: &'a Arc<VotingConfig>,
     me: Option<&'a SyncRepStandbyData>,
 }
 
 impl<'a> Scan<'a> {
-    /// The count of `changes` must have been read first, so that `roster` is at least as new. `me`
-    /// is what the caller's own slot holds, if the roster lists it: nobody else can change that.
+    /// The count of `changes` must have been read before `config` was loaded. `me` is the caller's
+    /// copy of its own slot, if `config` lists it. Nobody else writes that slot, so it need not be
+    /// locked again.
     #[inline(always)]
     pub(super) fn new(
         shared: &'a Shared,
         changes: u64,
-        roster: &'a Arc<Roster>,
+        config: &'a Arc<VotingConfig>,
         me: Option<&'a SyncRepStandbyData>,
     ) -> Self {
-        Self { shared, changes, roster, me }
+        Self { shared, changes, config, me }
     }
 
     pub(super) fn changes(self) -> u64 {
         self.changes
     }
 
-    /// Copies every listed slot. It may also establish the policy. Returns the marks that rose.
-    pub(super) fn in_full(self) -> Result<MarkSet, Overtaken> {
+    /// Decides from every listed slot, and marks the policy as established if it now is. Returns
+    /// the counters that rose.
+    pub(super) fn in_full(self) -> Result<Raised, Overtaken> {
         let decision = self.validate(self.tally(VoterSet::ALL))?;
         let establishes = self.establishes(decision)?;
-        let (raised, version) = (self.raise(decision), self.roster.installed.version.get());
-        let marks = &self.shared.queue.marks;
-        Ok(if establishes { raised | marks.raise_established(version) } else { raised })
+        let (raised, version) = (self.raise(decision), self.config.installed.version.get());
+        let progress = &self.shared.queues.progress;
+        Ok(if establishes { raised | progress.raise_established(version) } else { raised })
     }
 
-    /// Copies only the slots that are `wanted`, where the policy allows that. Whichever those are,
-    /// the decision is no higher than a full scan's.
+    /// Decides from only the `wanted` slots, where the policy allows that. Whichever those are, the
+    /// decision is no higher than a full scan's.
     #[inline(always)]
-    pub(super) fn in_part(self, wanted: VoterSet) -> Result<MarkSet, Overtaken> {
-        // Under FIRST, leaving a standby out would give its seat to the next in line.
-        let wanted = if self.roster.is_monotone { wanted } else { VoterSet::ALL };
+    pub(super) fn in_part(self, wanted: VoterSet) -> Result<Raised, Overtaken> {
+        // Under FIRST, leaving a standby out would make the next in line synchronous.
+        let wanted = if self.config.is_monotone { wanted } else { VoterSet::ALL };
         let decision = decide_flat(
-            &self.roster.voters,
+            &self.config.voters,
             #[inline(always)]
             |voter| self.copy(voter, wanted),
         );
@@ -65,11 +67,11 @@ impl<'a> Scan<'a> {
         }
     }
 
-    /// This and the next are kept out of line, so that the code for a flat policy stays small.
+    /// This and the next method are not inlined, so that the code for a flat policy stays small.
     #[inline(never)]
-    fn in_part_by_groups(self, wanted: VoterSet) -> Result<MarkSet, Overtaken> {
+    fn in_part_by_groups(self, wanted: VoterSet) -> Result<Raised, Overtaken> {
         let decision = decide_all_of(
-            &self.roster.voters,
+            &self.config.voters,
             #[inline(always)]
             |voter| self.copy(voter, wanted),
         );
@@ -80,7 +82,7 @@ impl<'a> Scan<'a> {
     }
 
     #[inline(never)]
-    fn in_part_by_tally(self, wanted: VoterSet) -> Result<MarkSet, Overtaken> {
+    fn in_part_by_tally(self, wanted: VoterSet) -> Result<Raised, Overtaken> {
         Ok(self.raise(self.validate(self.tally(wanted))?))
     }
 
@@ -97,7 +99,7 @@ impl<'a> Scan<'a> {
     fn tally(self, wanted: VoterSet) -> Option<Positions> {
         let mut tally = spare_tally::take();
         let decision = tally.decide(
-            &self.roster.voters,
+            &self.config.voters,
             #[inline(always)]
             |voter| self.copy(voter, wanted),
         );
@@ -105,14 +107,17 @@ impl<'a> Scan<'a> {
         decision
     }
 
-    /// If we copied a reply that was made after some other call had returned, that slot's mutex has
-    /// shown us the call as well. So these loads cannot miss a change that came before such a reply.
+    /// Checks that the snapshots belong together. Once the coordinator is closed, there is no
+    /// decision.
+    ///
+    /// These loads cannot miss a change that came before a reply that we copied: taking that slot's
+    /// mutex made everything before the reply visible to us.
     #[inline(always)]
     fn validate(self, decision: Option<Positions>) -> Result<Option<Positions>, Overtaken> {
-        let Shared { queue, changes, roster, .. } = self.shared;
-        if queue.marks.gate().is_closed {
+        let Shared { queues, changes, config, .. } = self.shared;
+        if queues.progress.flags().is_closed {
             Ok(None)
-        } else if changes.count() == self.changes && roster.is_current(self.roster) {
+        } else if changes.count() == self.changes && config.is_current(self.config) {
             Ok(decision)
         } else {
             Err(Overtaken)
@@ -120,16 +125,16 @@ impl<'a> Scan<'a> {
     }
 
     #[inline(always)]
-    fn raise(self, decision: Option<Positions>) -> MarkSet {
+    fn raise(self, decision: Option<Positions>) -> Raised {
         match decision {
-            Some(decision) => self.shared.queue.marks.raise_watermarks(decision),
-            None => MarkSet::NONE,
+            Some(decision) => self.shared.queues.progress.raise_watermarks(decision),
+            None => Raised::NONE,
         }
     }
 
     /// Whether the policy's own standbys have all the WAL that it inherited.
     fn establishes(self, decision: Option<Positions>) -> Result<bool, Overtaken> {
-        let inherited_wal = self.roster.installed.inherited_wal.load(Ordering::Relaxed);
+        let inherited_wal = self.config.installed.inherited_wal.load(Ordering::Relaxed);
         match decision {
             Some(decision) => Ok(decision.get(Level::Flush).get() >= inherited_wal),
             None if inherited_wal == 0 && !self.shared.is_established() => {
@@ -139,11 +144,12 @@ impl<'a> Scan<'a> {
         }
     }
 
-    /// A flush of 0 is all that a standby of an empty log can report, and that makes no candidate.
-    /// So this asks whether there would be a decision if all who have replied had flushed something.
+    /// Whether a policy is established on a log that began empty. Its standbys can only report a
+    /// flush of 0, which makes none a candidate. So this asks whether there would be a decision if
+    /// all that have replied were candidates.
     #[cold]
     fn have_enough_replied(self) -> Result<bool, Overtaken> {
-        let decision = Tally::new().decide(&self.roster.voters, |voter| {
+        let decision = Tally::new().decide(&self.config.voters, |voter| {
             let snapshot =
                 self.copy(voter, VoterSet::ALL).filter(SyncRepStandbyData::has_replied)?;
             Some(SyncRepStandbyData { last_reply: LastReply::Counts, ..snapshot })

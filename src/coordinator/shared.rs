@@ -1,4 +1,18 @@
-//! What the handles of one coordinator share, and the events that are not replies.
+//! The state that all handles of one coordinator share, and the events that are not replies.
+//!
+//! A new policy, a disconnect and `close` all take the same steps:
+//!
+//! 1. Lock the registry, and change it.
+//! 2. Publish the result: a new voting configuration, new flags, or both.
+//! 3. Decide again, still under the lock. `close` has nothing to decide.
+//! 4. Unlock, and only then wake the waiters.
+//!
+//! # Invariants
+//!
+//! - The voting configuration and the flags change only under the registry's mutex.
+//! - Locks are taken in one order: the registry, and then one slot at a time.
+//! - A wait never ends as "not required" if it began while a non-empty policy could be read, unless
+//!   the policy is emptied afterwards.
 
 use std::sync::{Arc, Weak};
 
@@ -8,24 +22,24 @@ use crate::lsn::Lsn;
 use crate::policy::{Explanation, Policy};
 use crate::snapshot::Snapshots;
 use crate::sync::{AtomicU64, Mutex, Ordering, Published};
-use crate::wait::{Gate, Mark, Marks, Queue};
-use crate::walsnd::{Installed, PolicyVersion, Registry, Roster, WalSndArray};
+use crate::wait::{Counter, Flags, Progress, WaitQueues};
+use crate::walsnd::{InstalledPolicy, PolicyVersion, Registry, VotingConfig, WalSndArray};
 
-/// Locks are taken in one order: the registry, then one slot at a time.
 pub(super) struct Shared {
     /// What the host calls this log, if anything.
     pub(super) name: Option<Box<str>>,
-    pub(super) queue: Queue,
+    pub(super) queues: WaitQueues,
     pub(super) slots: WalSndArray,
-    /// Replaced only under the registry's mutex. A new policy is in force from that moment.
-    pub(super) roster: Published<Roster>,
+    /// A new policy is in force from the moment that this is replaced.
+    pub(super) config: Published<VotingConfig>,
     pub(super) changes: Changes,
-    /// That of the roster, or of the one about to replace it, to be read without pinning an epoch.
+    /// The version in `config`, or the one that is about to replace it. Reading this needs no
+    /// pinned epoch.
     policy_version: AtomicU64,
-    /// It also keeps changes of the gate from overlapping.
     pub(super) registry: Mutex<Registry>,
+    /// What the log last said about the quorum and the synchronous standbys.
     #[cfg(feature = "tracing")]
-    pub(super) reported: Published<super::events::Picture>,
+    pub(super) reported: Published<super::events::LoggedState>,
     /// Set before the coordinator is handed out, if it belongs to a term.
     #[cfg(feature = "failover")]
     pub(super) term: std::sync::OnceLock<Box<super::term::InTerm>>,
@@ -53,14 +67,15 @@ impl View {
 
 impl Shared {
     pub(super) fn new(name: &str, policy: Policy, wal_end: Lsn, slots: usize) -> Arc<Self> {
-        let marks = Marks::new(policy.is_empty(), wal_end.get());
+        let flags = Flags { is_closed: false, is_policy_empty: policy.is_empty() };
+        let progress = Progress::new(flags, wal_end.get());
         let version = PolicyVersion(1);
-        let registry = Registry::new(Installed::new(policy, version, wal_end.get()));
+        let registry = Registry::new(InstalledPolicy::new(policy, version, wal_end.get()));
         Arc::new_cyclic(|this: &Weak<Self>| Self {
             name: (!name.is_empty()).then(|| name.into()),
-            queue: Queue::new(marks, this.clone()),
+            queues: WaitQueues::new(progress, this.clone()),
             slots: WalSndArray::new(slots),
-            roster: Published::new(registry.roster()),
+            config: Published::new(registry.config()),
             changes: Changes::new(),
             policy_version: AtomicU64::new(version.get()),
             registry: Mutex::new(registry),
@@ -78,35 +93,39 @@ impl Shared {
     }
 
     pub(super) fn set_policy(&self, policy: Policy) -> PolicyVersion {
-        let marks = &self.queue.marks;
+        let progress = &self.queues.progress;
         let mut registry = self.registry.lock();
-        let (before, is_policy_empty) = (marks.gate(), policy.is_empty());
-        let gate = Gate { is_policy_empty, ..before };
+        let (before, is_policy_empty) = (progress.flags(), policy.is_empty());
+        let flags = Flags { is_policy_empty, ..before };
         let version = PolicyVersion(registry.installed().version.get() + 1);
-        registry.install(Installed::new(policy, version, u64::MAX));
-        let roster = registry.roster();
+        registry.install(InstalledPolicy::new(policy, version, InstalledPolicy::NOT_YET_KNOWN));
+        let config = registry.config();
 
-        // First, so that the new policy cannot be taken for established on the old one's account.
+        // Store the version first. Otherwise the new policy could be read while `is_established`
+        // still answers for the old one.
         self.policy_version.store(version.get(), Ordering::Relaxed);
-        // In this order, "not required" is never the answer while a real policy can be read.
-        if gate != before && !is_policy_empty {
-            marks.set_gate(gate);
+        // Clear the "empty" flag before a real policy is published, and set it only after an empty
+        // one is. So no wait ends as "not required" while a real policy can be read.
+        if flags != before && !is_policy_empty {
+            progress.set_flags(flags);
         }
-        self.roster.replace(roster);
-        if gate != before && is_policy_empty {
-            marks.set_gate(gate);
+        self.config.replace(config);
+        if flags != before && is_policy_empty {
+            progress.set_flags(flags);
         }
-        // Whoever sees WAL beyond this also sees the new roster, so no old policy can confirm it.
-        registry.installed().inherited_wal.store(marks.latest_wal_end(), Ordering::Relaxed);
-        let counted = marks.count_quorum_event();
-        // Under the mutex, so that no policy is replaced before it has had its decision.
+        // A thread that sees a later end of WAL also sees the new configuration. So no earlier
+        // policy can confirm WAL beyond this.
+        registry.installed().inherited_wal.store(progress.latest_wal_end(), Ordering::Relaxed);
+        let counted = progress.count_quorum_event();
+        // Decide under the mutex. Otherwise a later policy could replace this one first, and
+        // commits that this one should have released would go on waiting.
         let raised = self.decide_after_change();
         drop(registry);
 
-        if gate != before {
-            self.queue.release_ended_eras();
+        if flags != before {
+            self.queues.release_ended_generations();
         }
-        self.queue.release(raised | counted);
+        self.queues.release(raised | counted);
         self.report_changes();
         version
     }
@@ -115,25 +134,25 @@ impl Shared {
         let mut registry = self.registry.lock();
         let was_listed = registry.lists(slot);
         registry.remove(&self.slots, slot);
-        let mut raised = self.queue.marks.count_quorum_event();
+        let mut raised = self.queues.progress.count_quorum_event();
         if was_listed {
-            self.roster.replace(registry.roster());
+            self.config.replace(registry.config());
             raised = raised | self.decide_after_change();
         }
         drop(registry);
-        self.queue.release(raised);
+        self.queues.release(raised);
         if was_listed {
             self.report_changes();
         }
     }
 
     pub(super) fn close(&self) {
-        let (registry, marks) = (self.registry.lock(), &self.queue.marks);
-        let gate = marks.gate();
-        if !gate.is_closed {
-            marks.set_gate(Gate { is_closed: true, ..gate });
+        let (registry, progress) = (self.registry.lock(), &self.queues.progress);
+        let flags = progress.flags();
+        if !flags.is_closed {
+            progress.set_flags(Flags { is_closed: true, ..flags });
             drop(registry);
-            self.queue.release_ended_eras();
+            self.queues.release_ended_generations();
         }
     }
 
@@ -151,11 +170,11 @@ impl Shared {
 
     pub(super) fn explain(&self, lsn: Lsn, level: Level) -> Explanation {
         let View { policy, snapshots, .. } = self.view();
-        let marks = &self.queue.marks;
-        let wal_end = Lsn::new(marks.get(Mark::WalEnd));
-        if marks.watermarks().get(level) >= lsn {
+        let progress = &self.queues.progress;
+        let wal_end = Lsn::new(progress.get(Counter::WalEnd));
+        if progress.watermarks().get(level) >= lsn {
             Explanation::Met
-        } else if marks.gate().is_closed {
+        } else if progress.flags().is_closed {
             Explanation::Closed
         } else if wal_end < lsn && !policy.is_empty() {
             Explanation::WalEndsAt(wal_end)

@@ -1,6 +1,7 @@
-//! Each thread's working memory for decisions, which keeps nothing between them but its room.
+//! Each thread's working memory for decisions. Only its capacity carries over from one to the next.
 //!
-//! One for each sender would take memory by the square of their number.
+//! It is kept for each thread, since one for each of n senders would take memory in proportion to
+//! n².
 
 use std::cell::Cell;
 

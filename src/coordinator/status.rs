@@ -11,7 +11,7 @@ use crate::level::{ByLevel, Level, Positions};
 use crate::lsn::Lsn;
 use crate::policy::Policy;
 use crate::text::{Bytes, Inert, write_table};
-use crate::wait::{Mark, WaitCounts};
+use crate::wait::{Counter, WaitCounts};
 use crate::walsnd::PolicyVersion;
 
 /// A standby's current lag is displayed once it is this long.
@@ -47,17 +47,17 @@ impl Status {
         let activities = registry.activities(&shared.slots);
         drop(registry);
 
-        let marks = &shared.queue.marks;
-        let established = marks.get(Mark::Established) >= policy_version.get();
-        let quorum = if marks.gate().is_closed {
+        let progress = &shared.queues.progress;
+        let established = progress.get(Counter::Established) >= policy_version.get();
+        let quorum = if progress.flags().is_closed {
             ByLevel::from_fn(|_| Quorum::Unmet)
         } else {
             view.quorum_of(&view.policy)
         };
-        let waits = ByLevel::from_fn(|level| shared.queue.counts(level));
-        let watermarks = marks.watermarks();
-        // Last, so that nothing above is beyond it.
-        let wal_end = Lsn::new(marks.get(Mark::WalEnd));
+        let waits = ByLevel::from_fn(|level| shared.queues.counts(level));
+        let watermarks = progress.watermarks();
+        // Read this last, so that no position above is beyond it.
+        let wal_end = Lsn::new(progress.get(Counter::WalEnd));
         let unconfirmed = |level| wal_end.bytes_since(watermarks.get(level)).unwrap_or(0);
 
         let View { policy, snapshots, .. } = view;

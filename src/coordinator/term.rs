@@ -8,7 +8,7 @@ use crate::level::Level;
 use crate::lsn::Lsn;
 use crate::policy::Policy;
 use crate::sync::Ordering;
-use crate::wait::{Confirmed, Mark, Subject};
+use crate::wait::{Confirmed, Counter, WaitKind};
 use crate::walsnd::PolicyVersion;
 
 pub(super) struct InTerm {
@@ -16,7 +16,7 @@ pub(super) struct InTerm {
     policy_changes: PolicyChanges,
 }
 
-/// Who sees to it that a policy is in the cluster record before it is in force.
+/// Who stores a new policy in the cluster record before it is put in force.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum PolicyChanges {
     ByHost,
@@ -70,10 +70,10 @@ impl SyncRep {
     /// ones confirmed. Otherwise it reaches back to the last version that was established.
     /// [`Confirmed`] does not carry this itself, since every wait would have to pay for it.
     pub fn confirmed_under(&self, confirmed: Confirmed) -> RangeInclusive<PolicyVersion> {
-        // First, so that it cannot be later than the roster's version.
-        let established = self.shared.queue.marks.get(Mark::Established);
-        let installed = &self.shared.roster.load().installed;
-        // Relaxed: until it is known it is the maximum, which only widens the answer.
+        // Read this first, so that it cannot be later than the version that we load next.
+        let established = self.shared.queues.progress.get(Counter::Established);
+        let installed = &self.shared.config.load().installed;
+        // Relaxed: a stale value is `NOT_YET_KNOWN`, which only widens the answer.
         let is_its_own = confirmed.lsn().get() > installed.inherited_wal.load(Ordering::Relaxed);
         let oldest = if is_its_own { installed.version } else { PolicyVersion(established.max(1)) };
         oldest..=installed.version
@@ -86,22 +86,23 @@ impl SyncRep {
     /// Closes it, and returns an end of WAL beyond which it has confirmed nothing, and never will.
     pub(crate) fn end_term(&self) -> Lsn {
         self.close();
-        // Whoever sees WAL beyond this also sees that it is closed.
-        Lsn::new(self.shared.queue.marks.latest_wal_end())
+        // A thread that sees a later end of WAL also sees that the coordinator is closed.
+        Lsn::new(self.shared.queues.progress.latest_wal_end())
     }
 
     /// Waits for a watermark without counting as a commit. An empty policy does not end it, but
     /// becoming or ceasing to be empty does.
     pub(crate) fn watch(&self, lsn: Lsn, level: Level) -> Wait<()> {
-        Wait::new(&self.shared.queue, Subject::Watch(Mark::Confirmed(level)), lsn.get(), ())
+        Wait::new(&self.shared.queues, WaitKind::Watch(Counter::Watermark(level)), lsn.get(), ())
     }
 
-    /// While the policy is empty, the end of WAL. Any later policy inherits at least that much.
+    /// The end of WAL, if the policy is empty. Any later policy inherits at least that much.
     #[cfg(feature = "tokio")]
     pub(crate) fn wal_end_without_policy(&self) -> Option<Lsn> {
-        // First: whoever sees WAL beyond what a policy inherited also sees that policy's gate.
+        // Read this before the flags. If it is beyond what a new policy inherited, we then see that
+        // policy's flags.
         let wal_end = self.wal_end();
-        self.shared.queue.marks.gate().is_policy_empty.then_some(wal_end)
+        self.shared.queues.progress.flags().is_policy_empty.then_some(wal_end)
     }
 
     /// Returns once it is closed.

@@ -10,7 +10,9 @@ use super::{Established, Shared};
 use crate::level::Level;
 use crate::lsn::Lsn;
 use crate::policy::Explanation;
-use crate::wait::{Confirmed, Mark, Outcome, Queue, Remote, Subject, Ticket, Unconfirmed};
+use crate::wait::{
+    CancelHandle, Confirmed, Counter, Outcome, Unconfirmed, WaitKind, WaitQueues, WaitState,
+};
 
 /// Waits for a position to be confirmed. Only `Ok` means that it is replicated.
 ///
@@ -36,11 +38,9 @@ use crate::wait::{Confirmed, Mark, Outcome, Queue, Remote, Subject, Ticket, Unco
 pub struct Wait<T = Confirmed> {
     /// Handed out only if the wait succeeds.
     proof: T,
-    /// How it ended, once it is not queued.
-    outcome: Outcome,
-    /// `drop` takes this. Without drop glue of its own, a wait that is over from the start stays
-    /// in registers and compiles to its loads and a branch.
-    ticket: ManuallyDrop<Option<Ticket>>,
+    /// `drop` cancels it. Without drop glue of its own, a wait that is over from the start stays in
+    /// registers, and compiles to two loads and a branch.
+    state: ManuallyDrop<WaitState>,
 }
 
 impl Wait {
@@ -59,7 +59,7 @@ impl Wait {
     /// Unlike the other methods this takes locks, as [`SyncRep::status`](crate::SyncRep::status) does.
     pub fn explain(&self) -> Option<Explanation> {
         let (lsn, level) = (self.lsn(), self.level());
-        self.explain_with(Mark::Confirmed(level), lsn.get(), |shared| shared.explain(lsn, level))
+        self.explain_with(Counter::Watermark(level), lsn.get(), |shared| shared.explain(lsn, level))
     }
 }
 
@@ -69,22 +69,19 @@ impl Wait<Established> {
     /// Like [`Wait::explain`], this takes locks.
     pub fn explain_establishment(&self) -> Option<Explanation> {
         let version = self.proof.version().get();
-        self.explain_with(Mark::Established, version, Shared::explain_establishment)
+        self.explain_with(Counter::Established, version, Shared::explain_establishment)
     }
 }
 
 impl<T: Copy> Wait<T> {
     #[inline]
-    pub(super) fn new(queue: &Queue, subject: Subject, position: u64, proof: T) -> Self {
-        let (outcome, ticket) = if queue.marks.get(subject.mark()) >= position {
-            (Outcome::Reached, None)
+    pub(super) fn new(queues: &WaitQueues, kind: WaitKind, position: u64, proof: T) -> Self {
+        let state = if queues.progress.get(kind.counter()) >= position {
+            WaitState::Ended(Outcome::Reached)
         } else {
-            match queue.start(subject, position - 1) {
-                Ok(ticket) => (Outcome::Cancelled, Some(ticket)),
-                Err(outcome) => (outcome, None),
-            }
+            queues.start(kind, position - 1)
         };
-        Self { proof, outcome, ticket: ManuallyDrop::new(ticket) }
+        Self { proof, state: ManuallyDrop::new(state) }
     }
 
     /// Says how the wait ended, or else has `waker` woken when it does. Lock-free.
@@ -92,9 +89,9 @@ impl<T: Copy> Wait<T> {
     /// This is for hosts with latches of their own. Only the latest waker is woken.
     #[inline]
     pub fn poll_with(&mut self, waker: &Waker) -> Poll<Result<T, Unconfirmed>> {
-        let outcome = match &mut *self.ticket {
-            Some(ticket) => ticket.poll(waker),
-            None => Some(self.outcome),
+        let outcome = match &mut *self.state {
+            WaitState::Queued(queued) => queued.poll(waker),
+            WaitState::Ended(outcome) => Some(*outcome),
         };
         outcome.map_or(Poll::Pending, |outcome| Poll::Ready(outcome.into_result(self.proof)))
     }
@@ -131,14 +128,7 @@ impl<T: Copy> Wait<T> {
 
     #[inline]
     fn block_with(&mut self, deadline: impl FnOnce() -> Option<Instant>) -> Result<T, Unconfirmed> {
-        if let Some(ticket) = self.ticket.take() {
-            // One that timed out keeps its ticket, so that it can still be explained.
-            self.outcome = ticket.block(deadline()).unwrap_or_else(|timed_out| {
-                *self.ticket = Some(timed_out);
-                Outcome::TimedOut
-            });
-        }
-        self.outcome.into_result(self.proof)
+        self.state.block(deadline).into_result(self.proof)
     }
 
     /// Busy-waits for up to `limit`, or until the wait ends. Follow it with [`block`](Self::block).
@@ -146,8 +136,8 @@ impl<T: Copy> Wait<T> {
     /// That saves the cost of waking a thread, but only with a processor to spare for each
     /// committer. With fewer, spinners hold up the very replies that they wait for.
     pub fn spin(&mut self, limit: Duration) -> &mut Self {
-        if let Some(ticket) = &*self.ticket {
-            ticket.spin(limit);
+        if let Some(queued) = self.state.queued() {
+            queued.spin(limit);
         }
         self
     }
@@ -173,23 +163,27 @@ impl<T: Copy> Wait<T> {
     ///
     /// [`Unconfirmed::TimedOut`], unless the wait had ended. `Ok` means that confirmation won.
     pub fn time_out(&mut self) -> Result<T, Unconfirmed> {
-        self.ticket.as_ref().map_or(self.outcome, Ticket::time_out).into_result(self.proof)
+        let outcome = match &*self.state {
+            WaitState::Queued(queued) => queued.time_out(),
+            WaitState::Ended(outcome) => *outcome,
+        };
+        outcome.into_result(self.proof)
     }
 
-    /// Asks the coordinator `why` the wait is held up, if `mark` is still short of `goal`.
+    /// Asks the coordinator `why` the wait is held up, if `counter` is still short of `goal`.
     fn explain_with(
         &self,
-        mark: Mark,
+        counter: Counter,
         goal: u64,
         why: impl FnOnce(&Shared) -> Explanation,
     ) -> Option<Explanation> {
-        let ticket = self.ticket.as_ref()?;
-        if !matches!(ticket.peek(), None | Some(Outcome::TimedOut)) {
+        let queued = self.state.queued()?;
+        if !matches!(queued.peek(), None | Some(Outcome::TimedOut)) {
             return None;
         }
-        let shared = ticket.host().and_then(|host| host.downcast::<Shared>().ok());
+        let shared = queued.host().and_then(|host| host.downcast::<Shared>().ok());
         Some(match shared {
-            _ if ticket.marks().get(mark) >= goal => Explanation::Met,
+            _ if queued.progress().get(counter) >= goal => Explanation::Met,
             Some(shared) => why(&shared),
             // The coordinator closed as it was dropped.
             None => Explanation::Closed,
@@ -202,14 +196,16 @@ impl<T: Copy> Wait<T> {
     ///
     /// [`Unconfirmed::Cancelled`], unless the wait had ended. `Ok` means that confirmation won.
     pub fn cancel(&mut self) -> Result<T, Unconfirmed> {
-        self.outcome = self.ticket.take().map_or(self.outcome, Ticket::cancel);
-        self.outcome.into_result(self.proof)
+        self.state.cancel().into_result(self.proof)
     }
 
     /// A handle with which another thread can cancel this wait.
     pub fn canceller(&self) -> Canceller<T> {
-        let queued = self.ticket.as_ref().map(Ticket::remote).ok_or(self.outcome);
-        Canceller { proof: self.proof, queued }
+        let state = match &*self.state {
+            WaitState::Queued(queued) => WaitState::Queued(queued.cancel_handle()),
+            WaitState::Ended(outcome) => WaitState::Ended(*outcome),
+        };
+        Canceller { proof: self.proof, state }
     }
 }
 
@@ -225,15 +221,15 @@ impl<T: Copy + Unpin> Future for Wait<T> {
 impl<T> Drop for Wait<T> {
     #[inline]
     fn drop(&mut self) {
-        self.ticket.take().map(Ticket::cancel);
+        self.state.cancel();
     }
 }
 
 impl<T> fmt::Debug for Wait<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match &*self.ticket {
-            None => f.debug_tuple("Wait").field(&self.outcome).finish(),
-            Some(ticket) => f.debug_tuple("Wait").field(ticket).finish(),
+        match &*self.state {
+            WaitState::Ended(outcome) => f.debug_tuple("Wait").field(outcome).finish(),
+            WaitState::Queued(queued) => f.debug_tuple("Wait").field(queued).finish(),
         }
     }
 }
@@ -242,7 +238,7 @@ impl<T> fmt::Debug for Wait<T> {
 #[derive(Clone)]
 pub struct Canceller<T = Confirmed> {
     proof: T,
-    queued: Result<Remote, Outcome>,
+    state: WaitState<CancelHandle>,
 }
 
 impl<T: Copy> Canceller<T> {
@@ -252,9 +248,9 @@ impl<T: Copy> Canceller<T> {
     ///
     /// [`Unconfirmed::Cancelled`], unless the wait had ended. `Ok` means that confirmation won.
     pub fn cancel(&self) -> Result<T, Unconfirmed> {
-        let outcome = match &self.queued {
-            Err(outcome) => *outcome,
-            Ok(remote) => remote.cancel(),
+        let outcome = match &self.state {
+            WaitState::Queued(handle) => handle.cancel(),
+            WaitState::Ended(outcome) => *outcome,
         };
         outcome.into_result(self.proof)
     }

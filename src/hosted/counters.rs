@@ -1,4 +1,7 @@
-//! The part of the protocol that lives in the host's shared memory.
+//! The part of the protocol that lives in the host's shared memory. `decider.rs` has the algorithm.
+//!
+//! Every counter only grows. A new version of the policy is also counted as a change, so a decision
+//! that began under the old version is thrown away.
 
 use crate::changes::Changes;
 use crate::standby::ConnectionId;

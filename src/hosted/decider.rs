@@ -81,7 +81,8 @@ impl<H: Host> Decider<H> {
             (true, true) if !has_fallen => {
                 let changes = host.counters().changes.count();
                 cache.refresh(host, changes);
-                // If the policy does not list us, one that does will find the slot as it is now.
+                // An unlisted standby has nothing to decide. A later policy that lists it makes its
+                // own decision.
                 if cache.voters.all().iter().any(|voter| voter.slot as usize == slot) {
                     self.decide_until_valid(changes);
                 }
@@ -158,8 +159,8 @@ impl Cache {
         let policy = self.voters.policy().clone();
         let listed = (0..host.slots()).filter_map(|slot| {
             let (connection, standby) = host.standby(slot).filter(|(_, it)| it.voting)?;
-            let listing = policy.tree().listing(&standby.name)?;
-            Some((connection, slot as u32, listing, standby.identity))
+            let name_id = policy.tree().name_id(&standby.name)?;
+            Some((connection, slot as u32, name_id, standby.identity))
         });
         (self.voters, self.changes) = (Voters::new(policy.clone(), listed), Some(changes));
     }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 
 use super::tally::{Tally, Votes};
-use super::tree::{Group, Member, Method, WILDCARD, seated_members};
+use super::tree::{Group, Member, Method, WILDCARD, members_with_ids};
 use super::voters::Voters;
 use super::{Policy, print};
 use crate::level::Level;
@@ -142,7 +142,7 @@ impl Inquiry<'_> {
 
         let (mut spoken_for, mut unmet_groups) = (BTreeMap::new(), Vec::new());
         let obstacles = &mut shortfall.obstacles;
-        for (member, seat) in seated_members((index, group)) {
+        for (member, member_id) in members_with_ids((index, group)) {
             let name = match member {
                 Member::Name(name) => name,
                 &Member::Group(inner) => {
@@ -157,8 +157,8 @@ impl Inquiry<'_> {
                     continue;
                 }
             };
-            let Some(listing) = tree.listing_at(name, seat) else { continue };
-            let connections = self.voters.of_listing(listing);
+            let Some(name_id) = tree.name_id_at(name, member_id) else { continue };
+            let connections = self.voters.named(name_id);
             if connections.is_empty() {
                 obstacles.push((name.clone(), Obstacle::NotConnected));
             }
@@ -178,7 +178,7 @@ impl Inquiry<'_> {
                 obstacles.extend(obstacle.map(|obstacle| (name.to_owned(), obstacle)));
             }
         }
-        // Last, since an inner group needs the ballot for itself.
+        // Inner groups are explained last, since each overwrites the ballot.
         for (place, inner) in unmet_groups {
             obstacles[place].1 = Obstacle::Unmet(self.shortfall(inner));
         }

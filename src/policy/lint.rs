@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
-use super::tree::{Listing, Member, Seat, Tree, WILDCARD};
+use super::tree::{Member, MemberId, NameId, Tree, WILDCARD};
 use super::{Policy, print};
 use crate::snapshot::Snapshots;
 use crate::text::{Inert, is_invisible};
@@ -60,7 +60,7 @@ impl Policy {
     /// Warnings about the policy by itself.
     pub fn lint(&self) -> Vec<Lint> {
         let tree = self.tree();
-        let has_wildcard = tree.listing(WILDCARD).is_some();
+        let has_wildcard = tree.name_id(WILDCARD).is_some();
         let mut lints = Vec::new();
         for (index, group) in tree.groups.iter().enumerate() {
             let members = tree.sources(index).len();
@@ -114,7 +114,7 @@ impl Policy {
         let mut names = BTreeMap::new();
         for (label, standby) in &snapshots.0 {
             let name = label.name.as_str();
-            if standby.voting && self.tree().listing(name).is_some() {
+            if standby.voting && self.tree().name_id(name).is_some() {
                 let other = names.insert(&label.identity, name);
                 lints.extend(other.map(|other| Lint::SharedIdentity(other.into(), name.into())));
             }
@@ -123,7 +123,7 @@ impl Policy {
     }
 }
 
-/// One character added, dropped or changed, or two neighbours swapped.
+/// Whether they differ by one character added, dropped or changed, or by two neighbours swapped.
 fn is_one_edit_apart(a: &str, b: &str) -> bool {
     let (mut a, mut b) = (a.chars(), b.chars());
     while a.clone().next().is_some_and(|next| b.clone().next() == Some(next)) {
@@ -138,15 +138,17 @@ fn is_one_edit_apart(a: &str, b: &str) -> bool {
     }
 }
 
-/// The least is hard to find in general, so this tries sets of the shared names within a budget.
+/// Looks for fewer standbys that satisfy the policy than its counts add up to. Finding the minimum
+/// is NP-hard, so this tries sets of the shared names within a budget.
 fn fewer_copies(tree: &Tree) -> Option<Lint> {
-    let listings = tree.names().filter_map(|name| tree.listing(name));
-    let shared: BTreeSet<_> = listings.filter(|&listing| tree.seats(listing).len() > 1).collect();
+    let name_ids = tree.names().filter_map(|name| tree.name_id(name));
+    let shared: BTreeSet<_> =
+        name_ids.filter(|&name_id| tree.member_ids(name_id).len() > 1).collect();
     let shared: Vec<_> = shared.into_iter().collect();
     let apparent = copies(tree, &[])?;
 
     let tries = SEARCH_BUDGET / tree.names().count().max(1);
-    let singles = shared.iter().map(|&listing| vec![listing]).take(tries);
+    let singles = shared.iter().map(|&name_id| vec![name_id]).take(tries);
     let bits = shared.len().min(tries.ilog2() as usize);
     let subsets = (1..1_usize << bits)
         .map(|set| (0..bits).filter(|bit| set >> bit & 1 == 1).map(|bit| shared[bit]).collect());
@@ -155,14 +157,17 @@ fn fewer_copies(tree: &Tree) -> Option<Lint> {
     (enough < apparent).then_some(Lint::FewerCopies { apparent, enough })
 }
 
-/// The standbys needed besides the sorted `given`, if none of those others serves twice.
-fn copies(tree: &Tree, given: &[Listing]) -> Option<usize> {
+/// How many standbys are needed besides the sorted `given`, if none of the others serves in two
+/// groups.
+fn copies(tree: &Tree, given: &[NameId]) -> Option<usize> {
     let mut needed: Vec<Option<usize>> = Vec::new();
     for (index, group) in tree.groups.iter().enumerate() {
         let costs = (0..).zip(&group.members).filter_map(|(rank, member)| match member {
             Member::Group(inner) => needed[*inner],
-            Member::Name(name) if tree.listing_at(name, Seat { group: index, rank }).is_some() => {
-                Some(usize::from(given.binary_search(&tree.listing(name)?).is_err()))
+            Member::Name(name)
+                if tree.name_id_at(name, MemberId { group: index, rank }).is_some() =>
+            {
+                Some(usize::from(given.binary_search(&tree.name_id(name)?).is_err()))
             }
             Member::Name(_) => None,
         });

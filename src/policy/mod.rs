@@ -24,7 +24,7 @@ pub use self::lint::Lint;
 pub use self::promotion::{PromotionRefused, choose_promotion, choose_promotion_among};
 pub use self::role::{Role, SyncState};
 pub(crate) use self::tally::{NeedsTally, Tally, decide_all_of, decide_flat};
-pub(crate) use self::tree::{Listing, Tree};
+pub(crate) use self::tree::{NameId, Tree};
 pub(crate) use self::voters::{Voter, VoterSet, Voters};
 use crate::level::Positions;
 use crate::snapshot::Snapshots;

@@ -142,13 +142,14 @@ fn may_be_beyond(lsn: Lsn, policy: &Policy, members: &[(&str, Option<Lsn>)]) -> 
     let unknown = tree.names().filter(|&n| n != WILDCARD && known.insert(n.to_ascii_lowercase()));
     let beyond =
         members.iter().filter(|(_, at)| at.is_none_or(|at| at > lsn)).map(|&(name, _)| name);
-    beyond.chain(unknown).filter(|name| tree.listing(name).is_some()).map(String::from).collect()
+    beyond.chain(unknown).filter(|name| tree.name_id(name).is_some()).map(String::from).collect()
 }
 
 impl Policy {
     /// Whether these standbys, each a copy of its own, could confirm a commit that no other has.
     pub(crate) fn could_be_satisfied_by(&self, standbys: &[String]) -> bool {
-        // Alone, they are also the best ranked: under FIRST, any may have been synchronous.
+        // With the others absent, these are the best ranked. That is right, since under FIRST any
+        // standby may have been synchronous.
         let alone = standbys.iter().enumerate().map(|(copy, name)| {
             (Standby::new(name).identity(copy.to_string()), Positions::all(Lsn::MAX))
         });

@@ -4,7 +4,7 @@ use std::fmt;
 
 use super::Policy;
 use super::tally::Tally;
-use super::tree::{Method, Seat, Tree};
+use super::tree::{MemberId, Method, Tree};
 use super::voters::Voters;
 use crate::snapshot::{Snapshots, SyncRepStandbyData};
 use crate::standby::State;
@@ -61,9 +61,10 @@ pub(super) fn roles(policy: &Policy, snapshots: &Snapshots) -> Vec<Role> {
     let (tree, voters) = (policy.tree(), Voters::among(policy, snapshots));
     let by_identity = sync_states(&voters, snapshots);
     let mut roles = vec![Role { priority: 0, sync_state: SyncState::Async }; snapshots.0.len()];
-    for of_one_name in voters.all().chunk_by(|a, b| a.listing == b.listing) {
-        let seats = tree.seats(of_one_name[0].listing).iter();
-        let priority = seats.map(|&seat| priority(tree, seat)).min().unwrap_or_default();
+    for of_one_name in voters.all().chunk_by(|a, b| a.name_id == b.name_id) {
+        let member_ids = tree.member_ids(of_one_name[0].name_id).iter();
+        let priority =
+            member_ids.map(|&member_id| priority(tree, member_id)).min().unwrap_or_default();
         for voter in of_one_name {
             let (_, standby) = snapshots.at(voter.slot);
             let sync_state = if standby.is_candidate() {
@@ -79,14 +80,14 @@ pub(super) fn roles(policy: &Policy, snapshots: &Snapshots) -> Vec<Role> {
     roles
 }
 
-/// The largest part that each identity plays in any group, and after them the part of each group.
+/// The highest state that each identity has in any group, followed by the state of each group.
 fn sync_states(voters: &Voters, snapshots: &Snapshots) -> Vec<SyncState> {
     let (tree, identities) = (voters.policy().tree(), voters.identities() as usize);
     let (mut tally, _) = Tally::of(voters, snapshots);
     let mut states = vec![SyncState::Async; identities];
     states.resize(identities + tree.groups.len(), SyncState::Sync);
 
-    // From the root inwards, since a member plays no larger part than its group.
+    // Go from the root inwards, since a member's state is at most that of its group.
     for (index, group) in tree.groups.iter().enumerate().rev() {
         let of_group = states[identities + index];
         let at_place = |place| match group.method {
@@ -100,7 +101,8 @@ fn sync_states(voters: &Voters, snapshots: &Snapshots) -> Vec<SyncState> {
                 *state = at_place(place).max(*state);
             }
         }
-        // An inner group plays its part even while it has no vote, from where that would stand.
+        // An inner group without a vote still gets a state, from the place that its vote would
+        // have.
         for (rank, &source) in (0..).zip(tree.sources(index)) {
             if let Some(inner) = tree.inner_group(source) {
                 let place = ballot.all().partition_point(|vote| vote.rank < rank);
@@ -111,11 +113,12 @@ fn sync_states(voters: &Voters, snapshots: &Snapshots) -> Vec<SyncState> {
     states
 }
 
-/// The place of `seat` in the outermost group, from 1. Only `FIRST` tells places apart.
-fn priority(tree: &Tree, seat: Seat) -> u32 {
-    match tree.parents[seat.group] {
+/// The member's place in the outermost group, from 1. It is always 1 unless that group is a
+/// `FIRST`.
+fn priority(tree: &Tree, member_id: MemberId) -> u32 {
+    match tree.parents[member_id.group] {
         Some(outer) => priority(tree, outer),
-        None if tree.groups[seat.group].method == Method::First => seat.rank + 1,
+        None if tree.groups[member_id.group].method == Method::First => member_id.rank + 1,
         None => 1,
     }
 }

@@ -1,11 +1,20 @@
 //! The decision: turns snapshots into votes, and votes into positions.
 //!
-//! Groups are counted one after another, inner ones first, on a single ballot. So memory goes by
-//! the connections plus the groups, however many groups name each connection.
+//! Take `ALL (ANY 1 (a1, a2), b)`, with `a1` at 30, `a2` at 10 and `b` at 20.
+//!
+//! 1. Each candidate casts a vote for its name.
+//! 2. Each group is counted after those inside it, and casts its decision as one vote. `ANY 1 (a1,
+//!    a2)` casts 30, the higher of its two.
+//! 3. The outermost group's vote is the result. `ALL` takes the lower of 30 and 20, so 20 is
+//!    confirmed.
+//!
+//! A group's votes are collected on a *ballot*, where those of one identity are merged. All groups
+//! reuse one ballot, so memory grows with the connections plus the groups, and not with their
+//! product.
 
 use std::ops::Range;
 
-use super::tree::{Group, Method, Source, Tree};
+use super::tree::{Group, Method, Tree, VoteSource};
 use super::voters::{Clause, Shape, Voter, Voters};
 use crate::level::Positions;
 use crate::snapshot::{Snapshots, SyncRepStandbyData};
@@ -14,7 +23,7 @@ use crate::snapshot::{Snapshots, SyncRepStandbyData};
 pub(super) struct Vote {
     /// Whose it is: the number of an identity, or a higher one for an inner group.
     pub(super) identity: u32,
-    /// On a ballot, the first of the group's sources to cast it.
+    /// On a ballot, the index of the first member of the group that cast it.
     pub(super) rank: u32,
     pub(super) positions: Positions,
 }
@@ -24,7 +33,7 @@ pub(super) struct Vote {
 pub(crate) struct Tally {
     /// The votes of each listed name, and then the vote of each group that has a decision.
     cast: Votes,
-    /// Which of those each [`Source`] has cast.
+    /// For each [`VoteSource`], the range of `cast` that holds its votes.
     cast_by: Vec<Range<usize>>,
     /// The votes of the group that is being counted.
     ballot: Votes,
@@ -37,7 +46,7 @@ impl Tally {
 
     /// The positions that the policy confirms, or `None` if there are too few votes.
     ///
-    /// `copy` is asked once for each voter's snapshot. Nothing else has a say.
+    /// `copy` is asked once for each voter's snapshot, and the result depends on nothing else.
     #[inline(always)]
     pub(crate) fn decide(
         &mut self,
@@ -49,12 +58,12 @@ impl Tally {
         self.cast.reset(identities);
         self.ballot.reset(identities);
         self.cast_by.clear();
-        self.cast_by.resize(tree.listings(), 0..0);
+        self.cast_by.resize(tree.name_count(), 0..0);
 
         for voter in voters.all() {
             let Some(vote) = vote_of(voter, copy(voter)) else { continue };
             // The voters of one name are side by side, and so their votes are too.
-            let range = &mut self.cast_by[Source::from(voter.listing).index()];
+            let range = &mut self.cast_by[VoteSource::from(voter.name_id).index()];
             let start = if range.end == 0 { self.cast.votes.len() } else { range.start };
             self.cast.add(vote, start);
             *range = start..self.cast.votes.len();
@@ -75,7 +84,8 @@ impl Tally {
     fn count_group(&mut self, voters: &Voters, index: usize, identity: u32) {
         let tree = voters.policy().tree();
         let (Group { method, count, .. }, sources) = (&tree.groups[index], tree.sources(index));
-        // The first two need no ballot, since no identity could make a difference to them.
+        // The first two cases need no ballot, since merging votes by identity could not change
+        // their result.
         match method {
             Method::Any if *count == 1 => {
                 self.cast_for_group(identity, self.highest_member(sources))
@@ -114,9 +124,9 @@ impl Tally {
         }
     }
 
-    /// What any member has; `None` if they are all absent.
+    /// The highest vote of any member, or `None` if they are all absent.
     #[inline(always)]
-    fn highest_member(&self, sources: &[Source]) -> Option<Positions> {
+    fn highest_member(&self, sources: &[VoteSource]) -> Option<Positions> {
         let (mut highest, mut is_present) = (Positions::default(), false);
         for &source in sources {
             for vote in self.cast_by(source) {
@@ -126,9 +136,9 @@ impl Tally {
         is_present.then_some(highest)
     }
 
-    /// What every member has, each at its best connection; `None` if one of them is absent.
+    /// The lowest of the members' best votes, or `None` if one of them is absent.
     #[inline(always)]
-    fn lowest_member(&self, sources: &[Source]) -> Option<Positions> {
+    fn lowest_member(&self, sources: &[VoteSource]) -> Option<Positions> {
         let mut lowest = Positions::MAX;
         for &source in sources {
             lowest = lowest.min(positions(self.cast_by(source)).reduce(Positions::max)?);
@@ -156,12 +166,13 @@ impl Tally {
     }
 
     #[inline]
-    fn cast_by(&self, source: Source) -> &[Vote] {
+    fn cast_by(&self, source: VoteSource) -> &[Vote] {
         &self.cast.votes[self.cast_by[source.index()].clone()]
     }
 }
 
-/// An `ANY n` has more than n votes, or the policy has another [`Shape`]: it takes a [`Tally`].
+/// A shortcut does not apply, because an `ANY n` has more than n votes or the policy has another
+/// [`Shape`]. The caller must use a [`Tally`].
 pub(crate) struct NeedsTally;
 
 /// [`Tally::decide`] for the usual reply under a flat policy, without working memory.
@@ -174,7 +185,7 @@ pub(crate) fn decide_flat(
     lowest_of_enough(clause, voters.all(), &mut copy)
 }
 
-/// The same for `ALL` over flat groups, whose decision is the lowest of theirs.
+/// The shortcut for `ALL` over flat groups, whose decision is the lowest of theirs.
 #[inline(always)]
 pub(crate) fn decide_all_of(
     voters: &Voters,
@@ -266,8 +277,8 @@ impl Votes {
         }
     }
 
-    /// One identity, one vote: if it has one at or after `start`, that keeps its place and takes the
-    /// better positions.
+    /// Adds a vote. If its identity has voted at or after `start` already, that vote keeps its
+    /// place and takes the higher positions instead.
     #[inline]
     fn add(&mut self, vote: Vote, start: usize) {
         match self.place_of(vote.identity).filter(|&place| place >= start) {
@@ -298,7 +309,8 @@ fn positions(votes: &[Vote]) -> impl Iterator<Item = Positions> {
     votes.iter().map(|vote| vote.positions)
 }
 
-/// At each level by itself. With votes at 30, 20 and 10, the second highest is 20.
+/// The n-th highest vote, for each level separately. With votes at 30, 20 and 10, the second
+/// highest is 20.
 fn nth_highest(votes: &mut [Vote], n: usize) -> Option<Positions> {
     let surplus = votes.len().checked_sub(n)?;
     if surplus == 0 {

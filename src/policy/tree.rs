@@ -1,4 +1,4 @@
-//! A policy's groups, and an index from names to their places in them.
+//! A policy's groups, and an index from each name to the groups that list it.
 
 use std::collections::HashMap;
 
@@ -27,7 +27,8 @@ pub(super) struct Group {
 }
 
 impl Group {
-    /// Whether `FIRST` has enough votes without the one at `place` on its ballot.
+    /// Whether this is a `FIRST` group that has enough votes before the one at `place` on its
+    /// ballot.
     pub(super) fn outranks(&self, place: usize) -> bool {
         self.method == Method::First && place >= self.count
     }
@@ -40,32 +41,32 @@ impl Group {
     }
 }
 
-/// A member's place: its group, and its index there.
+/// One member of one group. In `ALL (a, ANY 1 (b, a))`, the name `a` is two members.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Seat {
+pub(super) struct MemberId {
     pub(super) group: usize,
     pub(super) rank: u32,
 }
 
-/// Stands for a listed name, in the one tree that gave it out.
+/// The number of a listed name, from 0. It means nothing outside the tree that gave it out.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct Listing(u32);
+pub(crate) struct NameId(u32);
 
 /// What a group takes votes from: a listed name or an inner group. The names are numbered first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Source(u32);
+pub(super) struct VoteSource(u32);
 
-impl Source {
+impl VoteSource {
     #[inline]
     pub(super) fn index(self) -> usize {
         self.0 as usize
     }
 }
 
-impl From<Listing> for Source {
+impl From<NameId> for VoteSource {
     #[inline]
-    fn from(listing: Listing) -> Self {
-        Self(listing.0)
+    fn from(name_id: NameId) -> Self {
+        Self(name_id.0)
     }
 }
 
@@ -74,13 +75,13 @@ pub(crate) struct Tree {
     /// Every group comes after those that it holds, so the root is last.
     pub(super) groups: Vec<Group>,
     /// For each group but the root, where it is a member.
-    pub(super) parents: Vec<Option<Seat>>,
-    /// For each group, its members in order, less repeated names.
-    sources: Vec<Box<[Source]>>,
-    /// By name in ASCII lower case.
-    listings: HashMap<String, Listing>,
-    /// For each listing, its best seat in each group that names it.
-    seats: Vec<Vec<Seat>>,
+    pub(super) parents: Vec<Option<MemberId>>,
+    /// For each group, its members in order, without repeated names.
+    sources: Vec<Box<[VoteSource]>>,
+    /// The keys are in ASCII lower case.
+    name_ids: HashMap<String, NameId>,
+    /// For each name, its first appearance in each group that lists it.
+    member_ids: Vec<Vec<MemberId>>,
 }
 
 impl Tree {
@@ -88,33 +89,33 @@ impl Tree {
         // A server may have a policy for each of thousands of logs.
         groups.shrink_to_fit();
         let mut tree = Self { parents: vec![None; groups.len()], ..Self::default() };
-        for (member, seat) in groups.iter().enumerate().flat_map(seated_members) {
-            tree.index(member, seat);
+        for (member, member_id) in groups.iter().enumerate().flat_map(members_with_ids) {
+            tree.index(member, member_id);
         }
         let sources = |group| {
-            let source = |(member, seat): (&Member, Seat)| match member {
-                &Member::Group(inner) => Some(Source((tree.listings() + inner) as u32)),
-                Member::Name(name) => tree.listing_at(name, seat).map(Source::from),
+            let source = |(member, member_id): (&Member, MemberId)| match member {
+                &Member::Group(inner) => Some(VoteSource((tree.name_count() + inner) as u32)),
+                Member::Name(name) => tree.name_id_at(name, member_id).map(VoteSource::from),
             };
-            seated_members(group).filter_map(source).collect()
+            members_with_ids(group).filter_map(source).collect()
         };
         Self { sources: groups.iter().enumerate().map(sources).collect(), groups, ..tree }
     }
 
-    fn index(&mut self, member: &Member, seat: Seat) {
+    fn index(&mut self, member: &Member, member_id: MemberId) {
         match member {
-            Member::Group(inner) => self.parents[*inner] = Some(seat),
+            Member::Group(inner) => self.parents[*inner] = Some(member_id),
             // The wildcard has already matched this name, at a better rank.
-            Member::Name(_) if self.listings.contains_key(WILDCARD) => {}
+            Member::Name(_) if self.name_ids.contains_key(WILDCARD) => {}
             Member::Name(name) => {
-                let listing = self.listings.entry(name.to_ascii_lowercase());
-                let Listing(listing) = *listing.or_insert_with(|| {
-                    self.seats.push(Vec::with_capacity(1));
-                    Listing(self.seats.len() as u32 - 1)
+                let name_id = self.name_ids.entry(name.to_ascii_lowercase());
+                let NameId(name_id) = *name_id.or_insert_with(|| {
+                    self.member_ids.push(Vec::with_capacity(1));
+                    NameId(self.member_ids.len() as u32 - 1)
                 });
-                let seats = &mut self.seats[listing as usize];
-                if seats.last().is_none_or(|last| last.group != seat.group) {
-                    seats.push(seat);
+                let member_ids = &mut self.member_ids[name_id as usize];
+                if member_ids.last().is_none_or(|last| last.group != member_id.group) {
+                    member_ids.push(member_id);
                 }
             }
         }
@@ -122,17 +123,17 @@ impl Tree {
 
     /// How many different names it lists.
     #[inline]
-    pub(super) fn listings(&self) -> usize {
-        self.seats.len()
+    pub(super) fn name_count(&self) -> usize {
+        self.member_ids.len()
     }
 
     #[inline]
-    pub(super) fn sources(&self, group: usize) -> &[Source] {
+    pub(super) fn sources(&self, group: usize) -> &[VoteSource] {
         &self.sources[group]
     }
 
-    pub(super) fn inner_group(&self, source: Source) -> Option<usize> {
-        source.index().checked_sub(self.listings())
+    pub(super) fn inner_group(&self, source: VoteSource) -> Option<usize> {
+        source.index().checked_sub(self.name_count())
     }
 
     #[inline]
@@ -153,23 +154,25 @@ impl Tree {
         self.groups.iter().flat_map(Group::names)
     }
 
-    /// What a standby called `name` is listed as, if it is.
-    pub(crate) fn listing(&self, name: &str) -> Option<Listing> {
-        let named = self.listings.get(&name.to_ascii_lowercase());
-        named.or_else(|| self.listings.get(WILDCARD)).copied()
+    /// The listed name that matches a standby called `name`, which may be the wildcard.
+    pub(crate) fn name_id(&self, name: &str) -> Option<NameId> {
+        let named = self.name_ids.get(&name.to_ascii_lowercase());
+        named.or_else(|| self.name_ids.get(WILDCARD)).copied()
     }
 
     #[inline]
-    pub(super) fn seats(&self, listing: Listing) -> &[Seat] {
-        &self.seats[listing.0 as usize]
+    pub(super) fn member_ids(&self, name_id: NameId) -> &[MemberId] {
+        &self.member_ids[name_id.0 as usize]
     }
 
-    /// The listing of `name`, if it takes `seat` rather than an earlier one in that group.
-    pub(super) fn listing_at(&self, name: &str, seat: Seat) -> Option<Listing> {
-        self.listing(name).filter(|&listing| self.seats(listing).binary_search(&seat).is_ok())
+    /// The number of `name`, unless this member only repeats an earlier one of its group.
+    pub(super) fn name_id_at(&self, name: &str, member_id: MemberId) -> Option<NameId> {
+        self.name_id(name)
+            .filter(|&name_id| self.member_ids(name_id).binary_search(&member_id).is_ok())
     }
 
-    /// A lower bound on how many connections must have a position for it to be confirmed.
+    /// A lower bound on how many connections must have a position for it to be confirmed. For `ALL
+    /// (ANY 3 (a, b, c), d)` it is 3, though the true number is 4.
     pub(crate) fn fewest_connections(&self) -> usize {
         let mut fewest: Vec<usize> = Vec::with_capacity(self.groups.len());
         for group in &self.groups {
@@ -180,8 +183,8 @@ impl Tree {
                 })
                 .collect();
             inner.sort_unstable();
-            // Groups may share their standbys with each other and with the names beside them,
-            // so each way to split the votes needs only its largest part.
+            // Try each way to split the needed votes between inner groups and names. One standby
+            // may serve in all those parts, so a split needs only as many as its largest part.
             let least_groups = match group.method {
                 Method::All => inner.len(),
                 _ if inner.len() == group.members.len() => group.count,
@@ -201,10 +204,10 @@ impl Tree {
     }
 }
 
-pub(super) fn seated_members(
+pub(super) fn members_with_ids(
     (index, group): (usize, &Group),
-) -> impl Iterator<Item = (&Member, Seat)> {
-    group.members.iter().zip((0..).map(move |rank| Seat { group: index, rank }))
+) -> impl Iterator<Item = (&Member, MemberId)> {
+    group.members.iter().zip((0..).map(move |rank| MemberId { group: index, rank }))
 }
 
 #[cfg(test)]

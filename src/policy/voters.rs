@@ -1,7 +1,7 @@
 //! The connections that a policy lists, arranged once so that each tally has little left to do.
 
 use super::Policy;
-use super::tree::{Listing, Member, Method, Source, Tree};
+use super::tree::{Member, Method, NameId, Tree, VoteSource};
 use crate::snapshot::Snapshots;
 use crate::standby::ConnectionId;
 
@@ -11,14 +11,15 @@ pub(crate) struct Voter {
     pub(crate) connection: ConnectionId,
     /// Where its snapshot is to be found. `FIRST` breaks ties by this.
     pub(crate) slot: u32,
-    pub(super) listing: Listing,
+    pub(super) name_id: NameId,
     /// The number of its identity, from 0.
     pub(super) identity: u32,
-    /// Its place among the voters.
+    /// Its index among the voters.
     place: u32,
 }
 
-/// Some of the voters. Beyond the first 64 they share bits, so it may also hold others.
+/// A set of voters, one bit each. Beyond the first 64 they share bits, so it may also contain some
+/// that were never inserted.
 #[derive(Clone, Copy)]
 pub(crate) struct VoterSet(u64);
 
@@ -41,7 +42,8 @@ impl VoterSet {
 #[derive(Debug)]
 pub(crate) struct Voters {
     policy: Policy,
-    /// By listing, and then by slot. In a flat policy, that is the order in which `FIRST` takes them.
+    /// Sorted by name number, and then by slot. In a flat policy, that is the order in which
+    /// `FIRST` takes them.
     voters: Box<[Voter]>,
     identities: u32,
     pub(super) shape: Shape,
@@ -80,7 +82,7 @@ impl Shape {
         let is_name = |member: &Member| matches!(member, Member::Name(_));
         let are_flat =
             inner.iter().all(|g| g.method != Method::All && g.members.iter().all(is_name));
-        if root.method != Method::All || !are_flat || tree.names().count() != tree.listings() {
+        if root.method != Method::All || !are_flat || tree.names().count() != tree.name_count() {
             return Self::General;
         }
         // Names are numbered group by group, the root's last, and the voters are in that order.
@@ -89,7 +91,7 @@ impl Shape {
         let (mut rest, mut names_so_far) = (voters, 0);
         let clauses = groups.chain(bare_names).map(|(method, count, names)| {
             names_so_far += names;
-            let own = rest.partition_point(|v| Source::from(v.listing).index() < names_so_far);
+            let own = rest.partition_point(|v| VoteSource::from(v.name_id).index() < names_so_far);
             rest = &rest[own..];
             Clause { method, count, voters: own }
         });
@@ -98,21 +100,22 @@ impl Shape {
 }
 
 impl Voters {
-    /// Each of `listed` is a connection, its slot, its listing in `policy` and its identity.
+    /// Each of `listed` is a connection, its slot, the number of its name in `policy`, and its
+    /// identity.
     pub(crate) fn new<Identity: Ord>(
         policy: Policy,
-        listed: impl Iterator<Item = (ConnectionId, u32, Listing, Identity)>,
+        listed: impl Iterator<Item = (ConnectionId, u32, NameId, Identity)>,
     ) -> Self {
         let mut listed: Vec<_> = listed.collect();
         listed.sort_by(|a, b| a.3.cmp(&b.3));
         let (mut voters, mut identities) = (Vec::with_capacity(listed.len()), 0);
         for connections in listed.chunk_by(|a, b| a.3 == b.3) {
-            for &(connection, slot, listing, _) in connections {
-                voters.push(Voter { connection, slot, listing, identity: identities, place: 0 });
+            for &(connection, slot, name_id, _) in connections {
+                voters.push(Voter { connection, slot, name_id, identity: identities, place: 0 });
             }
             identities += 1;
         }
-        voters.sort_by_key(|voter| (voter.listing, voter.slot));
+        voters.sort_by_key(|voter| (voter.name_id, voter.slot));
         (0..).zip(&mut voters).for_each(|(place, voter)| voter.place = place);
 
         let are_distinct = identities as usize == voters.len() && identities <= u64::BITS;
@@ -125,10 +128,10 @@ impl Voters {
         Self::among(&policy, &Snapshots::default())
     }
 
-    /// Those of `snapshots`. The `slot` of each is its index there.
+    /// The voters among `snapshots`. The `slot` of each is its index there.
     pub(super) fn among(policy: &Policy, snapshots: &Snapshots) -> Self {
         let listed = (0..).zip(&snapshots.0).filter_map(|(index, (label, data))| {
-            Some((data.connection, index, policy.tree().listing(&label.name)?, &label.identity))
+            Some((data.connection, index, policy.tree().name_id(&label.name)?, &label.identity))
         });
         Self::new(policy.clone(), listed)
     }
@@ -143,9 +146,9 @@ impl Voters {
         &self.voters
     }
 
-    pub(super) fn of_listing(&self, listing: Listing) -> &[Voter] {
-        let start = self.voters.partition_point(|voter| voter.listing < listing);
-        let end = self.voters.partition_point(|voter| voter.listing <= listing);
+    pub(super) fn named(&self, name_id: NameId) -> &[Voter] {
+        let start = self.voters.partition_point(|voter| voter.name_id < name_id);
+        let end = self.voters.partition_point(|voter| voter.name_id <= name_id);
         &self.voters[start..end]
     }
 

@@ -1,4 +1,9 @@
-//! Linux's futex with a bit for each sleeper, so that one system call wakes a chosen set of threads.
+//! Linux's futex with a bit for each sleeper, so that one system call wakes a chosen set of
+//! threads.
+//!
+//! A sleeper reads the word, checks that its wait is still pending, and asks the kernel to sleep if
+//! the word is unchanged. A waker ends the wait, adds one to the word, and calls the kernel. So a
+//! wake-up between the check and the sleep makes the kernel return at once, and none is lost.
 
 #![allow(unsafe_code)]
 
@@ -6,7 +11,7 @@ use std::ptr;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
 
-/// The word counts wake-ups, so that a thread cannot go to sleep just after the one meant for it.
+/// The word is a count of wake-ups.
 #[derive(Debug)]
 pub(crate) struct Futex(AtomicU32);
 
@@ -18,11 +23,12 @@ impl Futex {
 
     /// Read this, then check that there is reason to sleep, and then pass it to [`Self::sleep`].
     pub(crate) fn wakes(&self) -> u32 {
-        // Acquire pairs with `wake`: to see a wake-up is to see its reason.
+        // Acquire pairs with `wake`: a thread that sees a wake-up also sees the outcome behind it.
         self.0.load(Ordering::Acquire)
     }
 
-    /// Sleeps until one of `bits` is woken, unless there have been more `wakes`. It may return early.
+    /// Sleeps until one of `bits` is woken, unless the count is no longer `wakes`. It may return
+    /// early.
     pub(crate) fn sleep(&self, wakes: u32, bits: u32, timeout: Option<Duration>) {
         let deadline = timeout.map(deadline_after);
         self.call(libc::FUTEX_WAIT_BITSET, wakes, deadline.as_ref(), bits);

@@ -2,6 +2,7 @@
 //!
 //! The switch is a private cfg: `cfg(loom)` would break users who run loom on their own code.
 
+mod combining;
 #[cfg_attr(
     not(all(target_os = "linux", target_pointer_width = "64", not(syncrep_portable))),
     path = "no_futex.rs"
@@ -16,13 +17,12 @@ mod primitives;
 #[path = "real.rs"]
 mod primitives;
 mod published;
-mod role;
 
 use std::sync::Arc;
 
+pub(crate) use self::combining::{Combining, Requests, Work};
 pub(crate) use self::once::OnceBox;
 pub(crate) use self::primitives::*;
 #[cfg(syncrep_loom)]
 pub use self::primitives::{alone, live_segments};
 pub(crate) use self::published::Published;
-pub(crate) use self::role::{Requests, Role};

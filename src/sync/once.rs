@@ -1,4 +1,7 @@
-//! A value that is made on first use, without making anybody wait for it.
+//! A value that is made on first use, without making any thread wait for it.
+//!
+//! Each thread that finds the cell empty makes a value, and tries to swap it in. One wins, and the
+//! others drop theirs. Once the cell is set, it does not change until it is dropped.
 
 #![allow(unsafe_code)]
 
@@ -7,7 +10,7 @@ use std::ptr;
 
 use super::{AtomicPtr, Ordering};
 
-/// Unlike with `OnceLock`, threads that race each make a value, and all but one are dropped.
+/// Like `OnceLock<Box<T>>`, but lock-free.
 #[derive(Debug)]
 pub(crate) struct OnceBox<T> {
     /// Null, or from `Box::into_raw`.

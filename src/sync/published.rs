@@ -1,4 +1,10 @@
-//! A value that is read without a lock and replaced whole.
+//! A value that is read without a lock and replaced whole: read-copy-update, on crossbeam-epoch.
+//!
+//! A reader pins the epoch, loads the pointer, takes a reference of its own, and unpins. A writer
+//! swaps the pointer, and defers dropping the cell's reference to the old value.
+//!
+//! The invariant is that this drop runs only after every reader that could have loaded the old
+//! pointer has unpinned. By then each of them has its own reference.
 
 #![allow(unsafe_code)]
 
@@ -7,9 +13,6 @@ use std::marker::PhantomData;
 use super::{Arc, AtomicPtr, Ordering, epoch};
 
 /// An `Arc` that can be replaced while others clone it.
-///
-/// A reader is in danger only between loading the pointer and counting its reference. It is pinned
-/// meanwhile, and the cell's own reference to an old value is dropped through crossbeam-epoch.
 #[derive(Debug)]
 pub(crate) struct Published<T> {
     /// From `Arc::into_raw`.
@@ -70,7 +73,8 @@ impl<T: Send + Sync + 'static> Published<T> {
 fn retire<T: Send + Sync + 'static>(old: Arc<T>) {
     let guard = epoch::pin();
     guard.defer(move || drop(old));
-    // Values can be large and replaced rarely: do not sit on them until a bag is full.
+    // Values can be large and are rarely replaced, so do not wait until this thread's garbage bag
+    // is full.
     guard.flush();
 }
 

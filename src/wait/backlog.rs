@@ -1,11 +1,11 @@
-//! The waits of one shard, in order of position. Only the holder of the role sees it.
+//! The pending waits of one shard, sorted by position. Only the combiner touches it.
 
 use std::cmp::Ordering;
 use std::collections::{BinaryHeap, VecDeque};
 
-/// Room that a backlog keeps however idle it is.
+/// The capacity that a backlog keeps even when it is idle.
 const SPARE_ROOM: usize = 256;
-/// Room that it keeps after a burst, in case another follows.
+/// The capacity that it keeps after a burst, in case another follows.
 const BURST_ROOM: usize = 16_384;
 
 /// Commits mostly arrive in the order of their positions, which a deque serves in constant time.
@@ -13,16 +13,17 @@ const BURST_ROOM: usize = 16_384;
 pub(super) struct Backlog<T> {
     in_order: VecDeque<Item<T>>,
     stragglers: BinaryHeap<Item<T>>,
-    /// Those that must all be looked at again.
+    /// Waits whose generation may have ended. Each is checked again, whatever its position.
     unsorted: Vec<Item<T>>,
-    /// Arrivals since it last filled a quarter of its room.
+    /// How many waits have arrived since a quarter of the capacity was last in use.
     arrivals: usize,
     /// How many waits had ever been given up at the last pass.
     abandoned_seen: u64,
     /// Of the waits that were ever given up, how many are known to be gone.
     abandoned_freed: u64,
-    /// How many duties have begun, which tells a thread that another has taken over from it.
-    pub(super) duties: u64,
+    /// How many drains have begun. A thread that finds a new number knows that another has taken
+    /// over.
+    pub(super) drains: u64,
 }
 
 /// The position is repeated here so that sorting touches no wait's cell.
@@ -40,7 +41,7 @@ impl<T> Backlog<T> {
             arrivals: 0,
             abandoned_seen: 0,
             abandoned_freed: 0,
-            duties: 0,
+            drains: 0,
         }
     }
 
@@ -103,20 +104,20 @@ impl<T> Backlog<T> {
         Some(item.entry)
     }
 
-    /// Has [`Self::pop_if`] yield every wait that is here now, whatever its position.
+    /// Makes [`Self::pop_if`] yield every wait that is here now, whatever its position.
     #[cold]
     pub(super) fn unsort(&mut self) {
         self.unsorted.extend(std::mem::take(&mut self.stragglers));
         self.unsorted.extend(std::mem::take(&mut self.in_order).into_iter().rev());
     }
 
-    /// Gives back memory, given how many waits have ever been `abandoned`. `keep` returns a wait
-    /// unless it is over.
+    /// Frees spare capacity, and waits that were given up. `abandoned` is how many ever were, and
+    /// `keep` returns a wait unless it is over.
     #[inline]
     pub(super) fn tidy(&mut self, abandoned: u64, keep: impl FnMut(T) -> Option<T>) {
-        // The room that a burst took goes once as many waiters again have done without it. Sooner,
-        // and a load that comes in waves would allocate on every wave. But after waits are given up,
-        // no others may come.
+        // After a burst, shrink once as many waits as the capacity have passed without needing it.
+        // Shrinking sooner would make a load that comes in waves allocate on every wave. But shrink
+        // at once after waits were given up, since no more may ever come.
         let room = self.in_order.capacity() + self.stragglers.capacity();
         if room <= 2 * SPARE_ROOM || self.len() > room / 4 {
             self.arrivals = 0;
@@ -131,7 +132,7 @@ impl<T> Backlog<T> {
             self.abandoned_freed = abandoned;
             self.sweep(keep);
         }
-        // A wait that was given up just before a sweep, and taken in after it, is counted twice.
+        // A wait that was given up just before a sweep, and received after it, is counted twice.
         self.abandoned_freed = self.abandoned_freed.min(abandoned);
     }
 

@@ -1,4 +1,5 @@
-//! Wakers and sleeping threads that are due, on their way out of the role.
+//! The wake-ups that a pass has collected. They are made once the thread is no longer the combiner,
+//! since a waker may stall or call back into the library.
 
 use std::any::Any;
 use std::panic::{self, AssertUnwindSafe};
@@ -17,8 +18,8 @@ pub(super) struct Batch<'a, H> {
 }
 
 impl<H> Batch<'_, H> {
-    /// Has `fill` put together a batch, and then wakes it. The room is borrowed from this frame,
-    /// since a batch that owned it would be copied, kilobytes and all, as it was made.
+    /// Lets `fill` collect a batch, and then wakes it. The batch borrows its buffers from this
+    /// frame: if it owned them, making it would copy kilobytes.
     #[inline(always)]
     pub(super) fn wake_after<R>(fill: impl FnOnce(&mut Batch<'_, H>) -> R) -> R {
         let mut batch = Batch { tasks: &mut SmallVec::new(), threads: &mut SmallVec::new() };
@@ -27,7 +28,7 @@ impl<H> Batch<'_, H> {
         result
     }
 
-    /// Runs none of the host's code.
+    /// Only records the wake-up, so it is safe to call as the combiner.
     #[inline]
     pub(super) fn push(&mut self, entry: &Entry<H>, sleeper: Sleeper) {
         match sleeper {
@@ -40,12 +41,13 @@ impl<H> Batch<'_, H> {
     #[inline(never)]
     fn push_thread(&mut self, entry: &Entry<H>) {
         match self.threads.iter_mut().rfind(|(cell, _)| entry.is_in_segment_of(cell)) {
-            Some((_, bits)) => *bits |= entry.place().futex_bit(),
-            None => self.threads.push((entry.to_cell_ref(), entry.place().futex_bit())),
+            Some((_, bits)) => *bits |= entry.address().futex_bit(),
+            None => self.threads.push((entry.to_cell_ref(), entry.address().futex_bit())),
         }
     }
 
-    /// Threads first, since no waker can then delay them. Wakers run in the order of their waits.
+    /// Wakes the threads first, so that no slow waker can delay them. Wakers run in the order of
+    /// their waits.
     #[inline]
     pub(super) fn wake(&mut self) {
         for (cell, bits) in self.threads.iter() {
@@ -57,8 +59,7 @@ impl<H> Batch<'_, H> {
     }
 }
 
-/// A waker's panic is no fault of the thread that happens to deliver the wake-up, or of the waiters
-/// that are next.
+/// Runs a waker. If it panics, the calling thread and the other waiters carry on.
 #[inline]
 pub(super) fn wake(waker: Waker) {
     contain_panic(|| waker.wake());

@@ -1,42 +1,56 @@
-//! Waiting for a position to be reached. Nothing here knows a standby.
+//! Waiting for a position to be reached. Nothing here knows about standbys.
 //!
 //! ```text
-//! waiter --claims a cell--> inbox --whoever holds the role--> backlog --due--> batch --> wakers
+//! new wait --claims a cell--> inbox --the combiner sorts it--> backlog --due--> batch --> wakers
 //! ```
 //!
-//! How a wait ends is always read off the [`Marks`]. The queue only decides when to look.
+//! # Algorithm
 //!
-//! The [`Queue`] has a *lane* for each thing that can be waited for. A lane is usually one *shard*:
-//! an inbox of new waits, and a backlog of the same waits in order of position. Starting a wait
-//! only claims a cell in the inbox. A thread that raises a mark takes the shard's *role*, sorts in
-//! the new waits, ends those that are due, gives the role back, and then runs their wakers. If
-//! another thread has the role, it leaves a request for that thread instead of waiting.
+//! Every wait is for a [`Counter`] to pass a value. A commit at 100 waits for its level's watermark
+//! to get beyond 99. [`WaitQueues`] has one queue for each [`WaitKind`]. A queue is usually a
+//! single *shard*: a lock-free *inbox* of new waits, and a *backlog* of older ones, sorted by
+//! position.
 //!
-//! Three rules keep a busy thread from delaying the others:
+//! Starting a wait only claims a cell in the inbox. A thread that has raised a counter *drains* the
+//! shard: it becomes the shard's *combiner*, moves the new waits into the backlog, ends those that
+//! are due, steps down, and only then runs their wakers. If another thread is the combiner already,
+//! it leaves a request for that thread instead of waiting. This is flat combining.
 //!
-//! - The role is held for one pass at a time, and wakers run between the passes (`shard.rs`).
-//! - Once a holder has been left a request, new waits go to another shard. So its work has an end,
-//!   and if it stalls, nothing piles up behind it (`lane.rs`).
-//! - A thread that starts waits in bulk gets a shard of its own, and whoever gives waits up also
-//!   frees them (`lane.rs`, `ticket.rs`).
+//! # Invariants
+//!
+//! - How a wait ends is always read from [`Progress`]. The queues only decide when to look, so a
+//!   bug in them could delay a commit but never confirm one.
+//! - No wake-up is lost. A waiter claims its cell and then reads the counter. A releaser raises the
+//!   counter and then reads the inbox. Each has a fence in between, so at least one sees the other.
+//! - A wait has one outcome, which one compare-and-swap on its cell decides (`waiter.rs`).
+//! - None of the host's code runs while a thread is the combiner (`batch.rs`).
+//!
+//! # Fairness
+//!
+//! - A thread is the combiner for one bounded *pass* at a time, and wakes between passes
+//!   (`shard.rs`).
+//! - Once a combiner has been left a request, new waits go to another shard. So its work has an
+//!   end, and if it stalls, nothing piles up behind it (`sharded_queue.rs`).
+//! - A thread that starts waits in bulk gets a shard of its own, and a thread that gives waits up
+//!   also frees them (`sharded_queue.rs`, `queued_wait.rs`).
 
 mod backlog;
 mod batch;
-mod counters;
 mod inbox;
-mod lane;
-mod marks;
 mod outcome;
-mod queue;
+mod progress;
+mod queued_wait;
+mod queues;
 mod segment;
 mod shard;
+mod sharded_queue;
 mod sizes;
-mod ticket;
+mod stats;
 mod waiter;
 
-pub use self::counters::WaitCounts;
-pub(crate) use self::marks::{Era, Gate, Mark, MarkSet, Marks, Subject};
 pub(crate) use self::outcome::Outcome;
 pub use self::outcome::{Confirmed, Unconfirmed};
-pub(crate) use self::queue::Queue;
-pub(crate) use self::ticket::{Remote, Ticket, block_on};
+pub(crate) use self::progress::{Counter, Flags, Generation, Progress, Raised, WaitKind};
+pub(crate) use self::queued_wait::{CancelHandle, QueuedWait, WaitState, block_on};
+pub(crate) use self::queues::WaitQueues;
+pub use self::stats::WaitCounts;

@@ -57,7 +57,8 @@ impl fmt::Display for Unconfirmed {
 
 impl Error for Unconfirmed {}
 
-/// The same, small enough to share an atomic byte. They are numbered from 1.
+/// `Result<Confirmed, Unconfirmed>` in one byte, so that a cell's atomic state can hold it. Zero is
+/// left for a cell that is not yet a wait.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Outcome {
     Reached = 1,
@@ -82,7 +83,7 @@ impl Outcome {
         }
     }
 
-    /// Whether the waiter gave up, so that no mark will bring a pass to it.
+    /// Whether the waiter gave up. No release will then come to free its cell.
     #[inline]
     pub(super) fn is_abandoned(self) -> bool {
         matches!(self, Self::TimedOut | Self::Cancelled)

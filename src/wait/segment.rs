@@ -28,9 +28,9 @@ use crate::sync::{AtomicUsize, Canary, Futex, Ordering, UnsafeCell};
 #[repr(align(16))]
 pub(super) struct Segment<H> {
     references: AtomicUsize,
-    /// How many entries share the queue's reference. It and `link` belong to the queue's role.
+    /// How many entries share the queue's reference. Only the combiner touches this and `link`.
     entries: UnsafeCell<usize>,
-    link: UnsafeCell<Option<Place<H>>>,
+    link: UnsafeCell<Option<CellAddress<H>>>,
     header: H,
     /// Where the threads that block on these waits sleep, if the platform has futexes.
     futex: Option<Futex>,
@@ -53,27 +53,28 @@ const _: () =
 
 /// A segment's address, with the index of a cell in its low bits. It keeps nothing alive.
 ///
-/// It is a number, made into a pointer only to be used. A thread that is about to claim a cell may
-/// stall while the segment is freed and another takes its address, and then claim a cell of that
-/// one. A pointer that it had kept would still belong to the first.
-pub(super) struct Place<H>(NonZeroUsize, PhantomData<*mut Segment<H>>);
+/// It is kept as an integer, and made into a pointer only when it is used. A thread that is about
+/// to claim a cell may stall while the segment is freed and a new one is allocated at the same
+/// address. Its compare-and-swap then rightly succeeds, but a pointer would still have the old
+/// segment's provenance.
+pub(super) struct CellAddress<H>(NonZeroUsize, PhantomData<*mut Segment<H>>);
 
-impl<H> Clone for Place<H> {
+impl<H> Clone for CellAddress<H> {
     fn clone(&self) -> Self {
         *self
     }
 }
 
-impl<H> Copy for Place<H> {}
+impl<H> Copy for CellAddress<H> {}
 
-impl<H> PartialEq for Place<H> {
+impl<H> PartialEq for CellAddress<H> {
     #[inline]
     fn eq(&self, other: &Self) -> bool {
         self.0 == other.0
     }
 }
 
-impl<H> Place<H> {
+impl<H> CellAddress<H> {
     /// The first cell of a new segment. The queue's reference is shared by one entry, for
     /// [`Entry::first`] to take.
     pub(super) fn of_new_segment(header: H, link: Option<Self>) -> Self {
@@ -144,7 +145,7 @@ impl<H> Place<H> {
     ///
     /// # Safety
     ///
-    /// The queue's reference must still stand, and the caller must hold the queue's role or the
+    /// The queue's reference must still stand, and the caller must be the combiner or hold the
     /// segment's only entry.
     #[inline]
     pub(super) unsafe fn replace_link(self, link: Option<Self>) -> Option<Self> {
@@ -177,7 +178,7 @@ impl<H> Place<H> {
 }
 
 /// A counted reference to one cell.
-pub(super) struct CellRef<H>(Place<H>);
+pub(super) struct CellRef<H>(CellAddress<H>);
 
 // SAFETY: it gives access only to the header, a `Waiter` and the count, which are all `Sync`. It may
 // drop the header, which is `Send`.
@@ -231,8 +232,8 @@ impl<H> Claim<H> {
     ///
     /// This takes the reference that the cell started with, which nobody else may have done.
     #[inline]
-    pub(super) unsafe fn new(place: Place<H>) -> Self {
-        Self(CellRef(place))
+    pub(super) unsafe fn new(address: CellAddress<H>) -> Self {
+        Self(CellRef(address))
     }
 
     #[inline]
@@ -251,7 +252,7 @@ impl<H> Claim<H> {
 pub(super) struct Owner<H>(CellRef<H>);
 
 impl<H> Owner<H> {
-    /// Has `waker` woken when the wait ends, unless it already has.
+    /// Stores `waker`, to be woken when the wait ends. Returns the outcome if it has ended already.
     #[inline]
     pub(super) fn register(&mut self, waker: &Waker) -> Option<Outcome> {
         // SAFETY: publishing a cell made its one owner, which we have borrowed mutably.
@@ -263,7 +264,7 @@ impl<H> Owner<H> {
         drop(unsafe { self.waiter().reclaim_waker() });
     }
 
-    /// Has the cell's bit of the futex woken instead. Any waker must have been forgotten.
+    /// Asks for the cell's bit of the futex to be woken. Any waker must have been forgotten first.
     pub(super) fn park(&mut self) {
         self.waiter().park();
     }
@@ -278,17 +279,17 @@ impl<H> Deref for Owner<H> {
     }
 }
 
-/// The queue's pointer to one cell. As with `Rc`, its count is not atomic.
-pub(super) struct Entry<H>(Place<H>);
+/// The combiner's pointer to one cell. As with `Rc`, its count is not atomic.
+pub(super) struct Entry<H>(CellAddress<H>);
 
 impl<H> Entry<H> {
     /// # Safety
     ///
-    /// This takes the share that the segment started with, which nobody else may have done. All
-    /// the entries of a segment must stay with the holder of the queue's role, but for its last.
+    /// This takes the share that the segment started with, which nobody else may have done. All the
+    /// entries of a segment must stay with the combiner, except for its last.
     #[inline]
-    pub(super) unsafe fn first(segment: Place<H>) -> Self {
-        Self(Place::from_raw(segment.base().addr()).expect("a box is not null"))
+    pub(super) unsafe fn first(segment: CellAddress<H>) -> Self {
+        Self(CellAddress::from_raw(segment.base().addr()).expect("a box is not null"))
     }
 
     #[inline]
@@ -298,7 +299,7 @@ impl<H> Entry<H> {
     }
 
     #[inline]
-    pub(super) fn place(&self) -> Place<H> {
+    pub(super) fn address(&self) -> CellAddress<H> {
         self.0
     }
 
@@ -316,7 +317,7 @@ impl<H> Entry<H> {
         self.0.is_in_segment_of(cell.0)
     }
 
-    /// A reference that may leave the role.
+    /// A counted reference, which unlike an entry may outlive the combiner's pass.
     pub(super) fn to_cell_ref(&self) -> CellRef<H> {
         self.segment().add_reference();
         CellRef(self.0)
@@ -330,7 +331,7 @@ impl<H> Entry<H> {
 
     /// Whether every cell has been handed out and given back.
     #[inline]
-    pub(super) fn is_segment_deserted(&self) -> bool {
+    pub(super) fn is_segment_dead(&self) -> bool {
         // Relaxed: the cells are then left unread, and `release` orders the free.
         self.segment().references.load(Ordering::Relaxed) == 1
     }
@@ -364,13 +365,14 @@ impl<H> Drop for Entry<H> {
     }
 }
 
-/// Segments that the queue is done with, to be let go of once the role is free and the wake-ups are
-/// made. Freeing one can wait for a lock of the allocator's, which a preempted thread may hold.
+/// Segments that the queue is done with. They are released only after the pass and its wake-ups,
+/// since freeing can wait for a lock in the allocator that a preempted thread holds.
 ///
-/// It has the last entry of each, so it alone touches their counts and links, role or no role.
-pub(super) struct Spent<H>(Option<Place<H>>);
+/// It has the last entry of each, so it may touch their counts and links without being the
+/// combiner.
+pub(super) struct Garbage<H>(Option<CellAddress<H>>);
 
-impl<H> Spent<H> {
+impl<H> Garbage<H> {
     #[inline]
     pub(super) fn new() -> Self {
         Self(None)
@@ -380,20 +382,20 @@ impl<H> Spent<H> {
     #[inline]
     pub(super) fn take(&mut self, entry: Entry<H>) {
         if entry.count(0) == 1 {
-            let place = ManuallyDrop::new(entry).0;
+            let address = ManuallyDrop::new(entry).0;
             // SAFETY: that entry's share keeps the queue's reference standing, and no other is left.
-            unsafe { place.replace_link(self.0.replace(place)) };
+            unsafe { address.replace_link(self.0.replace(address)) };
         }
     }
 }
 
-impl<H> Drop for Spent<H> {
+impl<H> Drop for Garbage<H> {
     #[inline]
     fn drop(&mut self) {
-        while let Some(place) = self.0 {
+        while let Some(address) = self.0 {
             // SAFETY: as in `take`.
-            self.0 = unsafe { place.replace_link(None) };
-            drop(Entry(place));
+            self.0 = unsafe { address.replace_link(None) };
+            drop(Entry(address));
         }
     }
 }

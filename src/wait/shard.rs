@@ -1,94 +1,106 @@
 //! One inbox and its backlog, and the passes that end their waits.
 //!
-//! A thread that needs a pass has a [`Duty`]. Its first pass takes in the waits that have arrived,
-//! and it goes on, a bounded pass at a time, until none of them is due. Between passes the role is
-//! free. A thread that takes it then takes the whole duty over, and one that finds it held leaves a
-//! request, which becomes the holder's duty. So exactly one thread is always responsible.
+//! # Algorithm
+//!
+//! A [`Drain`] begins by receiving the waits that have arrived in the inbox. It then makes passes
+//! of at most 128 waits, until each of them has been ended or is in the backlog and not due. The
+//! thread is the shard's combiner during a pass. It steps down and runs the wakers between passes.
+//!
+//! # Invariant
+//!
+//! While a wait is due, some thread is responsible for ending it. That responsibility moves in two
+//! ways. A thread that begins a drain between another's passes takes over all that the other had
+//! left. A thread that finds a combiner at work leaves a request, and the combiner then begins a
+//! new drain.
 
 use std::any::Any;
 use std::sync::{Arc, Weak};
 
 use super::backlog::Backlog;
 use super::batch::Batch;
-use super::counters::ShardCounters;
 use super::inbox::{Arrival, Inbox, Reader};
-use super::marks::{Era, Marks, Subject};
 use super::outcome::Outcome;
+use super::progress::{Generation, Progress, WaitKind};
 use super::segment::{self, Claim};
 use super::sizes::PASS_STEPS;
+use super::stats::ShardStats;
 use super::waiter::Waiter;
-use crate::sync::{AtomicU64, Ordering, Requests};
+use crate::sync::{AtomicU64, Ordering, Requests, Work};
 
-/// A mark has risen, or waits were given up.
-const LOOK: Requests = Requests::kind(0);
-/// An era has ended, so any wait in the backlog may be over.
-const LOOK_AT_ALL: Requests = Requests::kind(1);
+/// Ends the waits that are due, after a counter has risen or waits were given up.
+const DUE: Requests = Requests::kind(0);
+/// Checks every wait in the backlog, after a generation has ended.
+const ALL: Requests = Requests::kind(1);
 
 type Entry = segment::Entry<Header>;
-pub(super) type Spent = segment::Spent<Header>;
+pub(super) type Garbage = segment::Garbage<Header>;
 
 /// What the waits of one segment have in common.
 pub(super) struct Header {
     pub(super) shard: Arc<Shard>,
-    era: Arc<Era>,
+    generation: Arc<Generation>,
 }
 
 impl Header {
     /// How the wait in `waiter` ends, if it is over.
     #[inline]
-    pub(super) fn verdict(&self, waiter: &Waiter) -> Option<Outcome> {
-        self.shard.marks.verdict(&self.era, self.shard.subject, waiter.beyond())
+    pub(super) fn outcome(&self, waiter: &Waiter) -> Option<Outcome> {
+        self.shard.progress.outcome(&self.generation, self.shard.kind, waiter.beyond())
     }
 
     #[inline]
-    pub(super) fn is_of_current_era(&self) -> bool {
-        self.shard.marks.is_current(&self.era)
+    pub(super) fn is_of_current_generation(&self) -> bool {
+        self.shard.progress.is_current(&self.generation)
     }
 }
 
+/// What a thread still has to do for a shard.
 #[derive(Clone, Copy)]
 #[must_use]
-pub(super) enum Duty {
+pub(super) enum Drain {
     Begin(Requests),
-    /// Unless another duty has begun since the one with this number.
+    /// Goes on with the drain that has this number, unless a later one has taken over.
     Continue(u64),
 }
 
-impl Duty {
-    /// Left undone if another thread holds the role.
-    pub(super) const LOOK_IF_FREE: Self = Self::Begin(Requests::NONE);
-    pub(super) const LOOK: Self = Self::Begin(LOOK);
-    pub(super) const LOOK_AT_ALL: Self = Self::Begin(LOOK_AT_ALL);
+impl Drain {
+    /// Does nothing if another thread is the combiner.
+    pub(super) const DUE_UNLESS_BUSY: Self = Self::Begin(Requests::NONE);
+    pub(super) const DUE: Self = Self::Begin(DUE);
+    pub(super) const ALL: Self = Self::Begin(ALL);
 }
 
 /// A shard and its last segment keep each other alive, until a pass finds the coordinator closed.
 pub(super) struct Shard {
     inbox: Inbox<Header>,
-    /// No wait that was taken in is due until its mark gets beyond this. It is the maximum only if
-    /// there are none, and zero while some are unread.
+    /// No wait that was received is due until its counter gets beyond this, so a release can skip
+    /// the shard. It is `u64::MAX` only if there are no such waits, and zero while some are not yet
+    /// sorted.
     ///
-    /// Relaxed: `Reader::take_in` publishes the zero, and a later value is right without it.
+    /// Relaxed: `Reader::receive` publishes the zero. A thread that reads an older value than the
+    /// latest only makes a needless pass.
     lowest: AtomicU64,
-    pub(super) subject: Subject,
-    pub(super) marks: Arc<Marks>,
-    pub(super) counters: ShardCounters,
-    /// Whatever the queue is part of.
+    pub(super) kind: WaitKind,
+    pub(super) progress: Arc<Progress>,
+    pub(super) stats: ShardStats,
+    /// The coordinator, whose type this module does not know.
     pub(super) host: Weak<dyn Any + Send + Sync>,
 }
 
 impl Shard {
     pub(super) fn new(
-        subject: Subject,
-        marks: Arc<Marks>,
+        kind: WaitKind,
+        progress: Arc<Progress>,
         host: Weak<dyn Any + Send + Sync>,
     ) -> Arc<Self> {
         let (inbox, lowest) = (Inbox::new(), AtomicU64::new(u64::MAX));
-        Arc::new(Self { inbox, lowest, subject, marks, counters: ShardCounters::default(), host })
+        Arc::new(Self { inbox, lowest, kind, progress, stats: ShardStats::default(), host })
     }
 
     #[inline]
     pub(super) fn claim(self: &Arc<Self>) -> Claim<Header> {
-        self.inbox.claim(|| Header { shard: Arc::clone(self), era: self.marks.era() })
+        self.inbox
+            .claim(|| Header { shard: Arc::clone(self), generation: self.progress.generation() })
     }
 
     #[inline]
@@ -96,41 +108,42 @@ impl Shard {
         self.inbox.is_congested()
     }
 
-    /// Whether a pass might find a wait that is due with the mark at `mark`.
+    /// Whether a pass might find a wait that is due, when the counter has this value.
     #[inline]
-    pub(super) fn may_have_due(&self, mark: u64) -> bool {
-        self.inbox.has_arrivals() || self.lowest.load(Ordering::Relaxed) < mark
+    pub(super) fn may_have_due(&self, counter: u64) -> bool {
+        self.inbox.has_arrivals() || self.lowest.load(Ordering::Relaxed) < counter
     }
 
-    pub(super) fn fulfil(&self, mut duty: Duty, spent: &mut Spent) {
-        while let Some(rest) = self.take_turn(duty, spent) {
-            duty = rest;
+    pub(super) fn drain(&self, mut drain: Drain, garbage: &mut Garbage) {
+        while let Some(rest) = self.drain_one_pass(drain, garbage) {
+            drain = rest;
         }
     }
 
-    /// Makes one pass and runs its wakers, or leaves `duty` to another thread. Returns what is
-    /// still this thread's to do.
+    /// Makes one pass and runs its wakers, or leaves `drain` to the thread that is the combiner.
+    /// Returns what this thread still has to do.
     #[inline(never)]
-    pub(super) fn take_turn(&self, duty: Duty, spent: &mut Spent) -> Option<Duty> {
-        let requests = match duty {
-            Duty::Begin(requests) => requests,
-            Duty::Continue(_) => LOOK,
+    pub(super) fn drain_one_pass(&self, drain: Drain, garbage: &mut Garbage) -> Option<Drain> {
+        let requests = match drain {
+            Drain::Begin(requests) => requests,
+            Drain::Continue(_) => DUE,
         };
         let mut rest = None;
-        // The role is free before the batch is woken, so a slow waker delays only this thread's duty.
+        // We step down as the combiner before the batch is woken, so a slow waker blocks no other
+        // thread.
         let left = Batch::wake_after(|batch| {
             self.inbox.work_or_leave(requests, |mut reader, backlog| {
-                match duty {
-                    Duty::Begin(requests) => self.begin(requests, &mut reader, backlog),
-                    Duty::Continue(number) if number == backlog.duties => {}
-                    Duty::Continue(_) => return false,
+                match drain {
+                    Drain::Begin(requests) => self.begin(requests, &mut reader, backlog),
+                    Drain::Continue(number) if number == backlog.drains => {}
+                    Drain::Continue(_) => return Work::Unfinished,
                 }
-                let is_finished = self.pass(&mut reader, backlog, batch, spent);
-                rest = (!is_finished).then_some(Duty::Continue(backlog.duties));
-                is_finished
+                let work = self.pass(&mut reader, backlog, batch, garbage);
+                rest = (work == Work::Unfinished).then_some(Drain::Continue(backlog.drains));
+                work
             })
         })?;
-        if left == Requests::NONE { rest } else { Some(Duty::Begin(left)) }
+        if left == Requests::NONE { rest } else { Some(Drain::Begin(left)) }
     }
 
     #[inline]
@@ -140,94 +153,98 @@ impl Shard {
         reader: &mut Reader<'_, Header>,
         backlog: &mut Backlog<Entry>,
     ) {
-        backlog.duties += 1;
+        backlog.drains += 1;
         // A `lowest` of zero makes every release ask for a pass, so it is set only if there is work.
         if self.inbox.has_arrivals() {
             self.lowest.store(0, Ordering::Relaxed);
-            reader.take_in();
+            reader.receive();
         }
-        if requests.includes(LOOK_AT_ALL) {
+        if requests.includes(ALL) {
             backlog.unsort();
         }
     }
 
-    /// Returns whether every wait that was taken in is now either ended, or sorted and not due.
+    /// Ends or sorts a bounded number of waits. It is finished once every wait that was received
+    /// has either ended, or is in the backlog and not due.
     #[inline]
     fn pass(
         &self,
         reader: &mut Reader<'_, Header>,
         backlog: &mut Backlog<Entry>,
         batch: &mut Batch<'_, Header>,
-        spent: &mut Spent,
-    ) -> bool {
-        let mark = self.marks.get(self.subject.mark());
+        garbage: &mut Garbage,
+    ) -> Work {
+        let counter = self.progress.get(self.kind.counter());
         let is_over = |entry: &Entry| entry.waiter().outcome().is_some();
         let mut steps = PASS_STEPS;
-        while let Some(entry) = backlog.pop_if(|beyond, entry| beyond < mark || is_over(entry)) {
-            self.end_or_keep(entry, mark, backlog, batch, spent);
+        while let Some(entry) = backlog.pop_if(|beyond, entry| beyond < counter || is_over(entry)) {
+            self.end_or_keep(entry, counter, backlog, batch, garbage);
             steps -= 1;
             if steps == 0 {
-                return false;
+                return Work::Unfinished;
             }
         }
-        while let Some(arrival) = reader.next(spent) {
-            self.counters.taken_in(arrival.cells());
+        while let Some(arrival) = reader.next(garbage) {
+            self.stats.received(arrival.cells());
             match arrival {
                 Arrival::Cell(entry) if entry.waiter().is_published_or_skip() => {
-                    self.end_or_keep(entry, mark, backlog, batch, spent);
+                    self.end_or_keep(entry, counter, backlog, batch, garbage);
                 }
-                Arrival::Cell(_) | Arrival::Deserted => {}
+                Arrival::Cell(_) | Arrival::DeadSegment => {}
             }
             steps -= 1;
             if steps == 0 {
-                return false;
+                return Work::Unfinished;
             }
         }
 
-        backlog.tidy(self.counters.abandoned(), |entry| {
+        backlog.tidy(self.stats.abandoned(), |entry| {
             if !is_over(&entry) {
                 return Some(entry);
             }
-            spent.take(entry);
+            garbage.take(entry);
             None
         });
         let lowest = backlog.lowest();
-        self.counters.set_oldest(lowest);
+        self.stats.set_oldest(lowest);
         let lowest = lowest.map_or(u64::MAX, |beyond| beyond.min(u64::MAX - 1));
         self.lowest.store(lowest, Ordering::Relaxed);
-        if self.marks.gate().is_closed {
-            reader.let_go();
+        if self.progress.flags().is_closed {
+            reader.release_last_segment();
         }
-        true
+        Work::Finished
     }
 
-    /// `mark` is where the subject's mark stood when this pass began.
+    /// Ends the wait if it is due, and otherwise puts it in the backlog. `counter` is the value
+    /// that this pass read when it began.
     #[inline(always)]
     fn end_or_keep(
         &self,
         entry: Entry,
-        mark: u64,
+        counter: u64,
         backlog: &mut Backlog<Entry>,
         batch: &mut Batch<'_, Header>,
-        spent: &mut Spent,
+        garbage: &mut Garbage,
     ) {
-        let (waiter, era) = (entry.waiter(), &entry.header().era);
+        let (waiter, generation) = (entry.waiter(), &entry.header().generation);
         let outcome = match waiter.outcome() {
             Some(outcome) => {
                 if outcome.is_abandoned() {
                     backlog.note_abandoned_freed();
                 }
-                return spent.take(entry);
+                return garbage.take(entry);
             }
-            None if !self.marks.is_current(era) => era.outcome(self.subject, waiter.beyond()),
-            None if waiter.beyond() < mark => Outcome::Reached,
+            None if !self.progress.is_current(generation) => {
+                generation.outcome(self.kind, waiter.beyond())
+            }
+            None if waiter.beyond() < counter => Outcome::Reached,
             None => return backlog.push(waiter.beyond(), entry),
         };
         if let Ok(sleeper) = waiter.settle(outcome) {
-            self.counters.ended_by_pass(outcome);
+            self.stats.ended_by_pass(outcome);
             batch.push(&entry, sleeper);
         }
-        spent.take(entry);
+        garbage.take(entry);
     }
 }
 
@@ -236,41 +253,42 @@ mod tests {
     use std::task::Waker;
 
     use super::*;
-    use crate::wait::{Queue, Ticket};
+    use crate::wait::{Flags, QueuedWait, WaitQueues, WaitState};
     use crate::{Level, Lsn, Positions};
 
-    /// No public call can stall inside the role, since none of the host's code runs there.
+    /// No public call can stall the combiner, since it runs none of the host's code.
     #[test]
     fn a_stalled_holder_delays_only_the_waits_that_it_already_had() {
-        let queue = Queue::new(Marks::new(false, u64::MAX), Weak::<()>::new());
+        let queues = WaitQueues::new(Progress::new(Flags::default(), u64::MAX), Weak::<()>::new());
         let start = |offset: u64| {
-            let mut ticket = queue.start(Subject::Commit(Level::Flush), offset - 1).unwrap();
-            assert_eq!(ticket.poll(Waker::noop()), None);
-            ticket
+            let state = queues.start(WaitKind::Commit(Level::Flush), offset - 1);
+            let WaitState::Queued(mut queued) = state else { panic!("it ended at once") };
+            assert_eq!(queued.poll(Waker::noop()), None);
+            queued
         };
         let confirm =
-            |at| queue.release(queue.marks.raise_watermarks(Positions::all(Lsn::new(at))));
-        let is_settled = |ticket: &Ticket| ticket.cell().waiter().outcome().is_some();
+            |at| queues.release(queues.progress.raise_watermarks(Positions::all(Lsn::new(at))));
+        let is_settled = |queued: &QueuedWait| queued.cell().waiter().outcome().is_some();
 
         let early = start(10);
         let shard = &early.cell().header().shard;
-        let left = shard.inbox.work_or_leave(LOOK, |_, _| {
+        let left = shard.inbox.work_or_leave(DUE, |_, _| {
             confirm(10);
             let late = start(20);
             confirm(20);
             assert_eq!([&early, &late].map(is_settled), [false, true]);
-            false
+            Work::Unfinished
         });
-        assert_eq!(left, Some(LOOK));
-        shard.fulfil(Duty::LOOK, &mut Spent::new());
+        assert_eq!(left, Some(DUE));
+        shard.drain(Drain::DUE, &mut Garbage::new());
         assert!(is_settled(&early) && !shard.is_congested());
 
-        // With no wait left, nothing can ask a holder for another pass.
-        let left = shard.inbox.work_or_leave(LOOK, |mut reader, backlog| {
-            shard.begin(LOOK, &mut reader, backlog);
+        // With no wait left, nothing can ask the combiner for another pass.
+        let left = shard.inbox.work_or_leave(DUE, |mut reader, backlog| {
+            shard.begin(DUE, &mut reader, backlog);
             confirm(30);
-            assert_eq!(queue.counts(Level::Flush).confirmed(), 2);
-            true
+            assert_eq!(queues.counts(Level::Flush).confirmed(), 2);
+            Work::Finished
         });
         assert_eq!(left, Some(Requests::NONE));
     }

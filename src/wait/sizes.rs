@@ -11,11 +11,12 @@ pub(super) const SEGMENT_CELLS: usize = size(16, 2);
 /// Waits that one pass deals with, and so the most wakers in a batch.
 pub(super) const PASS_STEPS: usize = size(128, 2);
 
-/// Of the waits that are given up in a shard, one in this many frees the others.
+/// Each time that this many waits of a shard have been given up, the last one drains it to free
+/// them.
 pub(super) const ABANDONS_PER_PASS: u64 = size(32, 1) as u64;
 
-/// A thread that starts this many waits while their mark stands still gets a shard of its own.
+/// A thread that starts this many waits while their counter stands still gets a shard of its own.
 pub(super) const BULK_WAITS: usize = size(256, 4);
 
-/// The most shards in a lane. Beyond that, busy threads share.
+/// The most shards in a queue. Beyond that, busy threads share.
 pub(super) const SHARDS: usize = size(32, 4);

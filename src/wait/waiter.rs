@@ -56,13 +56,14 @@ impl Waiter {
         self.transition(CLAIMED, PENDING).is_ok()
     }
 
-    /// Whether it has been published. If not, it now never will be: the queue cannot wait for it.
+    /// Whether the wait has been published. If not, this skips the cell for good, since the
+    /// combiner cannot wait for a stalled thread. That thread then claims another cell.
     #[inline]
     pub(super) fn is_published_or_skip(&self) -> bool {
         self.state() != CLAIMED || self.transition(CLAIMED, SKIPPED).is_err()
     }
 
-    /// The position that its mark must get beyond.
+    /// The value that its counter must get beyond.
     #[inline]
     pub(super) fn beyond(&self) -> u64 {
         self.beyond.load(Ordering::Relaxed)
@@ -94,7 +95,7 @@ impl Waiter {
         }
     }
 
-    /// Has `waker` woken when the wait ends, unless it already has.
+    /// Stores `waker`, to be woken when the wait ends. Returns the outcome if it has ended already.
     ///
     /// # Safety
     ///
@@ -117,7 +118,7 @@ impl Waiter {
         Outcome::from_bits(state)
     }
 
-    /// Has the cell's bit of the futex woken when the wait ends, unless there is a waker.
+    /// Asks for the cell's bit of the futex to be woken when the wait ends. There must be no waker.
     pub(super) fn park(&self) {
         // If this fails the wait is over, which the caller checks before it sleeps.
         let _ = self.transition(PENDING, PARKED);
@@ -143,7 +144,8 @@ impl Waiter {
 
     #[inline]
     fn state(&self) -> u8 {
-        // Acquire pairs with `transition`: to see an outcome is to see the marks behind it.
+        // Acquire pairs with `transition`: a thread that sees an outcome also sees the counter
+        // behind it.
         self.state.load(Ordering::Acquire)
     }
 

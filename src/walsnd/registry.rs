@@ -1,15 +1,18 @@
-//! Who owns which slot. It sits behind the one mutex that replies and committers never take.
+//! Which connection owns which slot, and which policy is installed.
+//!
+//! This is plain data behind the coordinator's registry mutex. Names are compared here, once for
+//! each connection or policy, so that a reply compares no strings.
 
 use std::collections::BTreeMap;
 use std::error::Error;
 use std::fmt;
 use std::sync::Arc;
 
-use super::roster::{Installed, Roster};
 use super::slot::WalSndArray;
+use super::voting_config::{InstalledPolicy, VotingConfig};
 use crate::activity::Activity;
 use crate::limits;
-use crate::policy::{Listing, Voters};
+use crate::policy::{NameId, Voters};
 use crate::snapshot::{Label, Snapshots, SyncRepStandbyData};
 use crate::standby::{ConnectionId, Standby};
 
@@ -53,7 +56,7 @@ impl Error for RegisterError {}
 
 #[derive(Debug)]
 pub(crate) struct Registry {
-    installed: Arc<Installed>,
+    installed: Arc<InstalledPolicy>,
     /// How many connections there have ever been.
     connections: u64,
     /// Each identity in use: the connection that introduced it, and how many have it now.
@@ -66,24 +69,25 @@ pub(crate) struct Registry {
 struct Owner {
     label: Arc<Label>,
     connection: ConnectionId,
-    /// Stands for the label's identity, so that making a roster compares no strings.
+    /// The first connection that had this identity. Comparing these is cheaper than comparing
+    /// strings.
     identity: ConnectionId,
-    /// Under the installed policy.
-    listing: Option<Listing>,
+    /// What the installed policy lists it as, or `None` if that does not list it.
+    name_id: Option<NameId>,
 }
 
 impl Registry {
-    pub(crate) fn new(installed: Arc<Installed>) -> Self {
+    pub(crate) fn new(installed: Arc<InstalledPolicy>) -> Self {
         Self { installed, connections: 0, identities: BTreeMap::new(), owners: Vec::new() }
     }
 
-    pub(crate) fn installed(&self) -> &Arc<Installed> {
+    pub(crate) fn installed(&self) -> &Arc<InstalledPolicy> {
         &self.installed
     }
 
-    pub(crate) fn install(&mut self, installed: Arc<Installed>) {
+    pub(crate) fn install(&mut self, installed: Arc<InstalledPolicy>) {
         for owner in self.owners.iter_mut().flatten() {
-            owner.listing = installed.policy.tree().listing(&owner.label.name);
+            owner.name_id = installed.policy.tree().name_id(&owner.label.name);
         }
         self.installed = installed;
     }
@@ -116,7 +120,7 @@ impl Registry {
             self.identities.entry(label.identity.clone()).or_insert((connection, 0));
         *users += 1;
         self.owners[slot] = Some(Owner {
-            listing: self.installed.policy.tree().listing(&label.name),
+            name_id: self.installed.policy.tree().name_id(&label.name),
             label: Arc::clone(&label),
             connection,
             identity: *identity,
@@ -132,16 +136,18 @@ impl Registry {
             Some((_, users)) if *users > 1 => *users -= 1,
             _ => _ = self.identities.remove(&label.identity),
         }
-        // Emptied collections keep their room, which would be a seventh of an idle coordinator.
+        // Empty collections keep their capacity, which would be a seventh of an idle coordinator's
+        // memory.
         if self.identities.is_empty() {
             (self.identities, self.owners) = Default::default();
         }
     }
 
-    /// Whether the policy names the owner of `slot`, so that its doings can change the roster.
+    /// Whether the policy lists the owner of `slot`. Only such a connection is in the voting
+    /// configuration.
     pub(crate) fn lists(&self, slot: u32) -> bool {
         let owner = self.owners[slot as usize].as_ref();
-        owner.is_some_and(|owner| owner.listing.is_some())
+        owner.is_some_and(|owner| owner.name_id.is_some())
     }
 
     fn owners(&self) -> impl Iterator<Item = (u32, &Owner)> {
@@ -149,23 +155,23 @@ impl Registry {
         owners.filter_map(|(slot, owner)| Some((slot, owner.as_ref()?)))
     }
 
-    pub(crate) fn roster(&self) -> Arc<Roster> {
+    pub(crate) fn config(&self) -> Arc<VotingConfig> {
         let listed = self.owners().filter_map(|(slot, owner)| {
-            Some((owner.connection, slot, owner.listing?, owner.identity))
+            Some((owner.connection, slot, owner.name_id?, owner.identity))
         });
-        Arc::new(Roster {
+        Arc::new(VotingConfig {
             installed: Arc::clone(&self.installed),
             fewest_connections: self.installed.fewest_connections,
             is_monotone: self.installed.is_monotone,
             voters: Voters::new(self.installed.policy.clone(), listed),
             #[cfg(feature = "tracing")]
-            labels: (self.owners().filter(|(_, owner)| owner.listing.is_some()))
+            labels: (self.owners().filter(|(_, owner)| owner.name_id.is_some()))
                 .map(|(slot, owner)| (owner.connection, slot, Arc::clone(&owner.label)))
                 .collect(),
         })
     }
 
-    /// In the order of [`Self::snapshots`].
+    /// What each connection's sender reports about itself, in the order of [`Self::snapshots`].
     pub(crate) fn activities(&self, slots: &WalSndArray) -> Vec<Activity> {
         self.owners().map(|(slot, _)| slots.activity(slot)).collect()
     }

@@ -1,4 +1,11 @@
-//! The WalSnd slots. The only way to read one is to copy it whole, under its own mutex.
+//! The WalSnd slots, each with its own mutex.
+//!
+//! A write stores the slot's *hints*, changes its contents under the mutex, and passes a fence. A
+//! read copies the contents whole under the mutex, so a snapshot never mixes two replies or two
+//! owners.
+//!
+//! The hints repeat the positions, and are read without the mutex. `coordinator/hints.rs` uses them
+//! to skip decisions that could confirm nothing. No release is ever computed from them.
 
 use crossbeam_utils::CachePadded;
 
@@ -12,8 +19,8 @@ use crate::sync::{AtomicU64, Mutex, Ordering, fence_after_rmw};
 #[derive(Debug)]
 #[repr(C)]
 struct WalSnd {
-    /// A candidate's positions again, and otherwise zeros, for a look without the mutex. They may be
-    /// torn or another owner's, so they may skip work but never release a commit.
+    /// A candidate's positions, and otherwise zeros. A reader may get a mix of two replies, or the
+    /// values of an earlier owner.
     ///
     /// Relaxed: the fence in [`Self::write`] orders them.
     hints: [AtomicU64; 3],
@@ -103,7 +110,7 @@ impl WalSndArray {
         });
     }
 
-    /// The same for a candidate of which nothing else has changed.
+    /// Stores a reply of a connection that is a candidate both before and after it.
     #[inline(always)]
     pub(crate) fn store_positions(&self, slot: u32, positions: Positions) {
         self.0[slot as usize].write(positions, |contents| contents.positions = positions);
@@ -122,12 +129,12 @@ impl WalSndArray {
         **self.0[slot as usize].contents.lock().activity.get_or_insert_default() = activity;
     }
 
-    /// Whether `slot` seems to be beyond `floor` at any level.
+    /// Whether the hints of `slot` are beyond `threshold` at any level.
     #[inline(always)]
-    pub(crate) fn seems_beyond(&self, slot: u32, floor: Positions) -> bool {
+    pub(crate) fn seems_beyond(&self, slot: u32, threshold: Positions) -> bool {
         let hints = &self.0[slot as usize].hints;
         let is_beyond =
-            |level| hints[level as usize].load(Ordering::Relaxed) > floor.get(level).get();
+            |level| hints[level as usize].load(Ordering::Relaxed) > threshold.get(level).get();
         is_beyond(Level::Write) || is_beyond(Level::Flush) || is_beyond(Level::Apply)
     }
 }

@@ -1,28 +1,36 @@
-//! The shards that hold the waits for one subject, and which of them a new wait goes to.
+//! The shards that hold the waits of one kind, and which of them a new wait goes to.
 //!
-//! Any shard would be correct. The choice only keeps threads from delaying each other.
+//! A thread normally uses shard 0. It moves on in two cases:
+//!
+//! - Its shard is *congested*: the combiner has been left more work by another thread. The wait
+//!   goes to the next shard that is not, so that the combiner's work comes to an end.
+//! - It has started 256 waits while the counter stood still. It then keeps a bulk shard of its own,
+//!   so that other threads' commits are not woken behind its backlog.
+//!
+//! Shards are made on first use and never removed, and a release visits all of them. So any choice
+//! of shard is correct. The choice only keeps threads from delaying each other.
 
 use std::cell::Cell;
 use std::sync::Arc;
 
-use super::marks::Subject;
+use super::progress::WaitKind;
 use super::shard::Shard;
 use super::sizes::{BULK_WAITS, SHARDS};
 use crate::sync::{AtomicUsize, OnceBox, Ordering, thread_local};
 
-/// Shard 0 is for threads with few waits, and shard 1 for those while it is congested.
+/// Shard 0 is for threads with few waits. They use shard 1 while shard 0 is congested.
 const FIRST_BULK_SHARD: usize = 2;
 
 /// The threads that a shard is meant for.
 #[derive(Clone, Copy)]
-pub(super) enum Users {
+pub(super) enum ShardKind {
     Ordinary,
     Bulk,
 }
 
-pub(super) struct Lane {
+pub(super) struct ShardedQueue {
     first: OnceBox<Arc<Shard>>,
-    /// Most lanes never need these.
+    /// Most queues never need more than the first shard.
     others: OnceBox<Others>,
 }
 
@@ -36,39 +44,39 @@ struct Others {
     bulk_threads: AtomicUsize,
 }
 
-/// What this thread has lately done in one lane.
+/// What this thread has lately done in one queue, to tell whether it starts waits in bulk.
 #[derive(Clone, Copy)]
-struct Pace {
-    /// The lane's address, which is only compared.
-    lane: usize,
-    mark: u64,
-    /// The waits that it has started since the mark was anything else.
+struct RecentWaits {
+    /// The queue's address, which is only compared.
+    queue: usize,
+    counter: u64,
+    /// How many waits the thread has started while the counter stood at that value.
     waits: usize,
     shard: usize,
 }
 
 thread_local! {
-    /// By subject, for the last coordinator that the thread used.
-    static PACES: [Cell<Pace>; Subject::COUNT] = const {
-        [const { Cell::new(Pace { lane: 0, mark: 0, waits: 0, shard: 0 }) }; Subject::COUNT]
+    /// One for each kind of wait, about the last coordinator that the thread used.
+    static RECENT_WAITS: [Cell<RecentWaits>; WaitKind::COUNT] = const {
+        [const { Cell::new(RecentWaits { queue: 0, counter: 0, waits: 0, shard: 0 }) }; WaitKind::COUNT]
     };
 }
 
-impl Lane {
+impl ShardedQueue {
     pub(super) fn new() -> Self {
         Self { first: OnceBox::new(), others: OnceBox::new() }
     }
 
-    /// The shard for this thread's next wait. `mark` is where the subject's mark now stands.
+    /// The shard for this thread's next wait. `counter` is the current value of what it waits on.
     #[inline(always)]
     pub(super) fn choose(
         &self,
-        subject: Subject,
-        mark: u64,
+        kind: WaitKind,
+        counter: u64,
         new_shard: impl FnOnce() -> Arc<Shard>,
     ) -> &Arc<Shard> {
-        let pace = PACES.with(|paces| paces[subject.index()].get());
-        let usual = self.usual_shard(pace, subject, mark);
+        let recent = RECENT_WAITS.with(|by_kind| by_kind[kind.index()].get());
+        let usual = self.usual_shard(recent, kind, counter);
         match self.get(usual) {
             Some(shard) if !shard.is_congested() => shard,
             _ => self.find_or_make(usual, new_shard),
@@ -76,14 +84,16 @@ impl Lane {
     }
 
     #[inline(always)]
-    fn usual_shard(&self, last: Pace, subject: Subject, mark: u64) -> usize {
-        let lane = std::ptr::from_ref(self).addr();
-        if last.lane == lane && last.shard != 0 {
+    fn usual_shard(&self, last: RecentWaits, kind: WaitKind, counter: u64) -> usize {
+        let queue = std::ptr::from_ref(self).addr();
+        if last.queue == queue && last.shard != 0 {
             return last.shard;
         }
-        let waits = if last.lane == lane && last.mark == mark { last.waits + 1 } else { 1 };
+        let waits = if last.queue == queue && last.counter == counter { last.waits + 1 } else { 1 };
         let shard = if waits == BULK_WAITS { self.next_bulk_shard() } else { 0 };
-        PACES.with(|paces| paces[subject.index()].set(Pace { lane, mark, waits, shard }));
+        RECENT_WAITS.with(|by_kind| {
+            by_kind[kind.index()].set(RecentWaits { queue, counter, waits, shard })
+        });
         shard
     }
 
@@ -121,14 +131,15 @@ impl Lane {
         }
     }
 
-    /// Those of ordinary threads come first.
+    /// Visits every shard that exists, those of ordinary threads first.
     #[inline]
-    pub(super) fn for_each_shard<'a>(&'a self, mut visit: impl FnMut(&'a Shard, Users)) {
-        self.first.get().into_iter().for_each(|shard| visit(shard, Users::Ordinary));
+    pub(super) fn for_each_shard<'a>(&'a self, mut visit: impl FnMut(&'a Shard, ShardKind)) {
+        self.first.get().into_iter().for_each(|shard| visit(shard, ShardKind::Ordinary));
         let Some(Others { shards, len, .. }) = self.others.get() else { return };
         for (index, shard) in (1..).zip(&shards[..len.load(Ordering::Relaxed)]) {
-            let users = if index < FIRST_BULK_SHARD { Users::Ordinary } else { Users::Bulk };
-            shard.get().into_iter().for_each(|shard| visit(shard, users));
+            let shard_kind =
+                if index < FIRST_BULK_SHARD { ShardKind::Ordinary } else { ShardKind::Bulk };
+            shard.get().into_iter().for_each(|shard| visit(shard, shard_kind));
         }
     }
 }

@@ -1,4 +1,4 @@
-//! Counts commits' waits for the status listing.
+//! Counts commits' waits for the status.
 //!
 //! No outcome or wake-up depends on these, so every access is Relaxed, and loom is not shown them.
 
@@ -31,8 +31,8 @@ impl WaitCounts {
         self.oldest
     }
 
-    /// The waits that had to wait, and were then confirmed. One that is confirmed from the start
-    /// takes only loads, which counting would make many times dearer.
+    /// The waits that were queued, and then confirmed. One that is confirmed from the start is not
+    /// counted, since that would cost many times as much as the wait itself.
     pub fn confirmed(&self) -> u64 {
         self.confirmed
     }
@@ -92,12 +92,13 @@ impl EndedAtOnce {
     }
 }
 
-/// Every cell that is claimed is counted once as taken in, and once as ended or unused.
+/// Every cell that is claimed is counted once as received, and once as ended or unused. The
+/// difference is the number of pending waits.
 #[derive(Debug, Default)]
-pub(super) struct ShardCounters {
-    // Only the holder of the role writes these three, and needs no atomic addition.
-    taken_in: AtomicU64,
-    /// Zero, which nobody waits for, if nobody waits.
+pub(super) struct ShardStats {
+    // Only the combiner writes these three, so they need no atomic addition.
+    received: AtomicU64,
+    /// The lowest position that is waited for, or zero if there are no waits.
     oldest: AtomicU64,
     ended_by_pass: ByOutcome,
 
@@ -120,10 +121,10 @@ fn add_alone(count: &AtomicU64, more: u64) {
     count.store(count.load(Relaxed) + more, Relaxed);
 }
 
-impl ShardCounters {
+impl ShardStats {
     #[inline]
-    pub(super) fn taken_in(&self, cells: usize) {
-        add_alone(&self.taken_in, cells as u64);
+    pub(super) fn received(&self, cells: usize) {
+        add_alone(&self.received, cells as u64);
     }
 
     #[inline]
@@ -136,7 +137,7 @@ impl ShardCounters {
         add_alone(self.ended_by_pass.of(outcome), 1);
     }
 
-    /// Returns how many have now ended so.
+    /// Counts a wait that its owner or a canceller ended. Returns the new count for that outcome.
     pub(super) fn ended_by_waiter(&self, outcome: Outcome) -> u64 {
         self.ended_by_waiter.of(outcome).fetch_add(1, Relaxed) + 1
     }
@@ -161,7 +162,7 @@ impl ShardCounters {
             counts.add(outcome, ended);
             gone += ended;
         }
-        counts.waiting += self.taken_in.load(Relaxed).saturating_sub(gone);
+        counts.waiting += self.received.load(Relaxed).saturating_sub(gone);
         let oldest = Some(Lsn::new(self.oldest.load(Relaxed))).filter(|&lsn| lsn != Lsn::ZERO);
         counts.oldest = counts.oldest.into_iter().chain(oldest).min();
     }

@@ -26,20 +26,24 @@ impl fmt::Display for PolicyVersion {
 
 /// A policy, as one call of `set_policy` installed it.
 #[derive(Debug)]
-pub(crate) struct Installed {
+pub(crate) struct InstalledPolicy {
     pub(crate) policy: Policy,
     pub(crate) version: PolicyVersion,
-    /// The end of the WAL that earlier policies may have confirmed; the maximum until it is known.
+    /// The end of the WAL that earlier policies may have confirmed. It can only be read once this
+    /// policy is in force, and is [`Self::NOT_YET_KNOWN`] until then.
     ///
-    /// Relaxed: the decision that follows the store takes each listed slot's mutex, and so either
-    /// sees that slot's reply or is seen by it.
+    /// Relaxed: the decision that follows the store takes each listed slot's mutex. So either it
+    /// sees that slot's reply, or the reply's own decision sees this store.
     pub(crate) inherited_wal: AtomicU64,
-    /// Worked out once, for each roster to copy.
+    /// These two are worked out once for the policy, and copied into each [`VotingConfig`].
     pub(super) fewest_connections: usize,
     pub(super) is_monotone: bool,
 }
 
-impl Installed {
+impl InstalledPolicy {
+    /// No decision reaches this, so a policy is not established before its inherited WAL is known.
+    pub(crate) const NOT_YET_KNOWN: u64 = u64::MAX;
+
     pub(crate) fn new(policy: Policy, version: PolicyVersion, inherited_wal: u64) -> Arc<Self> {
         Arc::new(Self {
             fewest_connections: policy.tree().fewest_connections(),
@@ -51,12 +55,12 @@ impl Installed {
     }
 }
 
-/// The policy and the connections that it lists. Never changed, only replaced.
+/// The policy and the connections that it lists. It is never changed, only replaced.
 ///
-/// It keeps strings and idle slots off the reply path.
+/// With it, a reply compares no names and visits no idle slots.
 #[derive(Debug)]
-pub(crate) struct Roster {
-    pub(crate) installed: Arc<Installed>,
+pub(crate) struct VotingConfig {
+    pub(crate) installed: Arc<InstalledPolicy>,
     pub(crate) voters: Voters,
     /// A lower bound on how many connections must have a position for it to be confirmed.
     pub(crate) fewest_connections: usize,
