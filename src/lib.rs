@@ -78,6 +78,7 @@ pub mod replslot;
 pub mod sender;
 #[cfg(feature = "serde")]
 mod serde_text;
+mod silence;
 mod snapshot;
 mod standby;
 #[cfg(any(feature = "failover", feature = "replslot"))]

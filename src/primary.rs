@@ -123,7 +123,8 @@ impl<S: Store> Primary<S> {
         ClusterRecord::update(&self.store, in_our_term).await.map(drop)
     }
 
-    /// Rule 9. A failover has read the record, and would never learn of a policy that we added now.
+    /// Refuses to go on once the term has been raised (rule 9 in docs/failover.md). That failover
+    /// has read the record, and would never learn of a policy that we added now.
     fn check_term(&self, record: &ClusterRecord) -> Result<(), RecordError> {
         let Fence { cluster, term } = &self.office().fence;
         record.check_source_of(cluster, *term)?;
@@ -162,7 +163,7 @@ impl Office {
         if hello.cluster != cluster {
             return Err(Unwelcome::OtherCluster(crate::text::excerpt(&hello.cluster)));
         }
-        // A failover takes it that the primary's name has cast no vote.
+        // A failover assumes that the primary's own name has cast no vote.
         if hello.name.eq_ignore_ascii_case(&self.name) {
             return Err(Unwelcome::SameName(self.name.clone()));
         }

@@ -1,4 +1,4 @@
-//! The cell that publishes the roster, on the real crossbeam-epoch, instrumented.
+//! The cell that publishes the voting configuration, on the real crossbeam-epoch, instrumented.
 
 #![allow(unsafe_code)]
 

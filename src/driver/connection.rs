@@ -15,7 +15,7 @@ use crate::protocol::{Message, frame_length};
 use crate::sender::Output;
 
 const FIRST_INPUT_BYTES: usize = 16 * 1024;
-/// Room grows beyond this only for a frame that needs it.
+/// The input buffer grows beyond this only for a frame that needs it.
 const USUAL_INPUT_BYTES: usize = 256 * 1024;
 
 trait Stream: AsyncRead + AsyncWrite + Send {}
@@ -94,7 +94,8 @@ impl Connection {
         Poll::Ready(Ok(()))
     }
 
-    /// Room follows the bytes that really arrive, not the length that a frame claims.
+    /// Makes room for more input. The buffer grows with the bytes that really arrive, and not with
+    /// the length that a frame claims.
     fn make_room(&mut self) {
         let was_full = self.filled == self.input.len();
         if self.decoded > 0 {
@@ -136,8 +137,8 @@ impl Connection {
     }
 }
 
-/// A stream's deadline moves with every message. This goes to tokio's timer only when it fires, or
-/// the deadline comes nearer.
+/// A timer for a deadline that moves with every message. It resets tokio's timer only when that
+/// fires, or the deadline comes nearer.
 pub(super) struct Timer(Pin<Box<Sleep>>);
 
 impl Timer {

@@ -1,4 +1,15 @@
 //! The primary, as committers see it.
+//!
+//! This is group commit. A committer copies its record into one buffer under a mutex, which gives
+//! it its position. The writer task swaps the buffer out, appends and syncs it, and publishes the
+//! new end of WAL. Meanwhile the committer waits on the coordinator for that position.
+//!
+//! # Invariants
+//!
+//! - A record is queued whole or not at all, and records reach the log in the order of their
+//!   positions.
+//! - Whoever makes the buffer non-empty wakes the writer. The writer wakes all committers when it
+//!   takes a buffer that was full, and so does the end of the term.
 
 use std::pin::pin;
 use std::sync::Arc;
@@ -94,7 +105,8 @@ impl Leader {
         }
         let mut queue = self.0.queue.lock();
         let was_empty = queue.bytes.is_empty();
-        // Going by the queue alone, and not the record, keeps small records from starving a large one.
+        // The record's own size is left out of this check. Otherwise small records could starve a
+        // large one.
         if !was_empty && queue.bytes.len() >= self.0.queue_bytes {
             return Ok(None);
         }
@@ -177,7 +189,7 @@ impl Leader {
     /// Swaps the queued records into `batch`, and returns the position of their end.
     pub(super) fn take_batch(&self, batch: &mut Vec<u8>) -> Lsn {
         batch.clear();
-        // One huge record should not keep its room for the rest of the term.
+        // One huge record should not keep its memory for the rest of the term.
         batch.shrink_to(self.0.queue_bytes.saturating_mul(2));
         let mut queue = self.0.queue.lock();
         std::mem::swap(&mut queue.bytes, batch);

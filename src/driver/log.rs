@@ -1,4 +1,8 @@
 //! The host's log, and the guard that keeps readers from bytes that have been replaced.
+//!
+//! A reader holds a read lock on the log's generation while it reads, and fails if that is no
+//! longer the generation that it asked for. A truncation first takes the write lock, and starts a
+//! new generation. So no read overlaps a truncation, and no sender mixes the bytes of two terms.
 
 use std::io;
 
@@ -46,15 +50,15 @@ pub trait Log: Send + Sync + 'static {
     fn read(&self, start: Lsn, buffer: &mut [u8]) -> impl Future<Output = io::Result<()>> + Send;
 }
 
-/// A deposed primary's sender may still be at work when its node follows the new primary. It would
-/// then send the new term's bytes as the old term's. So each reader says which log it means.
+/// The log with its generation. A deposed primary's sender may still be running when its node
+/// follows the new primary, and would otherwise send the new term's bytes as the old term's.
 #[derive(Debug)]
 pub(super) struct GuardedLog<L> {
     pub(super) log: L,
     generation: RwLock<Generation>,
 }
 
-/// Each truncation starts a new one. Within one, the bytes at a position never change.
+/// The time between two truncations. Within one, the bytes at a position never change.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Generation(u64);
 

@@ -1,4 +1,11 @@
 //! A node, as its host sees it.
+//!
+//! A handle never touches the log or the receiver. It sends commands to the writer task, and reads
+//! a [`View`] that the writer publishes under a mutex. To wait for a change of the view, it
+//! registers with a `Notify` first and looks second, so it misses none.
+//!
+//! The writer records why it has stopped before it closes its channel. So every call on a stopped
+//! node gets that reason.
 
 use std::fmt;
 use std::io;
@@ -24,7 +31,8 @@ use crate::receiver::Receiver;
 /// [shut down](Self::shut_down), when its disk fails, or when the last clone is dropped.
 pub struct Node<L, S> {
     pub(super) shared: Arc<Shared<L, S>>,
-    /// Not in `shared`, which the writer holds too: it stops when these are gone.
+    /// This is not in `shared`, which the writer holds too. The writer stops when the last sender
+    /// is gone.
     pub(super) commands: mpsc::Sender<Command>,
 }
 
@@ -40,12 +48,12 @@ pub(super) struct Shared<L, S> {
 
 /// What the node's other tasks may know without asking the writer.
 pub(super) struct View {
-    /// As it was last stored.
+    /// The node's state as it was last stored.
     pub(super) state: NodeState,
     pub(super) confirmed: Lsn,
-    /// Of the last term in which the node took office, which may have ended.
+    /// The handle of the last term in which the node took office. That term may have ended.
     pub(super) leader: Option<Leader>,
-    /// From the last record that could be read.
+    /// The primary's name, from the last cluster record that could be read.
     primary: Option<String>,
     pub(super) stopped: Option<Stop>,
 }
@@ -181,7 +189,8 @@ impl<L: Log, S: Store + 'static> Node<L, S> {
             .ok_or(Error::NoPrimary)
     }
 
-    /// Refuses a record that is not the one from which this node had its terms.
+    /// Loads the record. Refuses one of another cluster, or one that is older than this node's
+    /// promise.
     pub(super) async fn load_record(&self) -> Result<ClusterRecord, Error> {
         let state = self.state();
         let record =
@@ -280,7 +289,7 @@ impl<L: Log, S: Store + 'static> Node<L, S> {
         }
     }
 
-    /// The writer answers every command, unless it stops.
+    /// Sends a command and waits for its answer. The writer answers every command, unless it stops.
     pub(super) async fn ask<T>(
         &self,
         command: impl FnOnce(oneshot::Sender<T>) -> Command,

@@ -1,4 +1,11 @@
 //! Answers a connection from another node: a standby's, a failover's, or a new primary's.
+//!
+//! The first message says which it is. A fence is passed to the writer task, and answered once the
+//! promise is durable. The other two are streams, which read the log directly. Each reads the next
+//! message's worth only when the last has been written, so a slow peer costs a bounded amount of
+//! memory.
+//!
+//! A stream is tied to the generation of the log in which it was accepted, and ends with it.
 
 use std::future::poll_fn;
 use std::ops::Range;
@@ -20,7 +27,7 @@ use crate::sender::{Disconnect, Output, Sender, SenderMessage, Step, Timestamp};
 /// No receiver looks at the clock in a message, so it is not read for one.
 const NO_TIME: Timestamp = Timestamp::from_micros(0);
 
-/// What a request that was accepted goes on to.
+/// What to do next for a request that was accepted.
 enum Accepted {
     Answer(Message<'static>),
     Stream(Box<Sender>, Welcome, Generation),
@@ -84,7 +91,8 @@ impl<L: Log, S: Store + 'static> Node<L, S> {
     }
 
     async fn welcome(&self, hello: &Hello) -> Result<Accepted, Error> {
-        // First. If the term is still on after that, the truncation that ends it is yet to come.
+        // Read the generation before checking that we lead. If we still do, the truncation that
+        // follows this term is yet to come, and will end this generation.
         let generation = self.shared.log.generation().await;
         let leader = self.leader().ok_or(Error::NotPrimary)?;
         match leader.office().welcome(hello, self.shared.config.for_sender(), now()) {
@@ -144,7 +152,8 @@ impl<L: Log, S: Store + 'static> Node<L, S> {
         let (timeout, mut unsent) =
             (self.shared.config.timeout, welcome.start()..welcome.wal_end());
         within(timeout, connection.send(&Message::Welcome(welcome))).await?;
-        // Its reply says that it has truncated. With nothing to fetch, it only closes.
+        // Wait for the peer's reply, which says that it has truncated. With nothing to fetch, it
+        // just closes.
         if !unsent.is_empty()
             && !matches!(within(timeout, connection.receive()).await?, Message::Standby(_))
         {
@@ -186,8 +195,8 @@ fn next_step(
                 }
             }
             let step = sender.poll(now, connection.output(), cx.waker());
-            // This node syncs first, so no failover goes on without what it wrote under no policy.
-            // The sender wakes us when the policy is emptied.
+            // Under an empty policy, all that we have published is safe: we sync first, so no
+            // failover goes on without us. The sender wakes us when the policy is emptied.
             let safe = sender.handle().rep().wal_end_without_policy().unwrap_or(sender.confirmed());
             let has_news = *told < safe && connection.output() == Output::Ready;
             if has_news {

@@ -1,7 +1,14 @@
 //! A failover to this node, and the upkeep of the cluster record for the term that follows.
+//!
+//! 1. Raise the term in the cluster record.
+//! 2. Ask all nodes at once to promise that term, until enough have reported their logs.
+//! 3. Fetch the best log, unless it is ours.
+//! 4. Have the writer task begin the term, and store our policy in the record.
+//!
+//! Any step may fail or be dropped. The cluster is then without a primary until the next attempt,
+//! which has a higher term, but no confirmed commit is lost.
 
 use std::io;
-
 use std::time::Duration;
 
 use tokio::io::{AsyncRead, AsyncWrite};
@@ -90,7 +97,8 @@ impl<L: Log, S: Store + 'static> Node<L, S> {
         let (mut failures, mut end_of_grace) = (Vec::new(), None);
         while !failover.has_enough_standbys() {
             let joined = if failover.check().is_ok() {
-                // The old primary's word is enough, but its log may have been damaged without its knowing.
+                // The old primary's report is enough, but its log may be damaged without its
+                // knowing. So give the standbys a moment.
                 let end = *end_of_grace.get_or_insert_with(|| Instant::now() + timeout / 10);
                 tokio::time::timeout_at(end, requests.join_next()).await.unwrap_or(None)
             } else {
@@ -126,7 +134,8 @@ where
     }
 }
 
-/// It has a task of its own, so that a slow store holds up no commit.
+/// Stores the primary's policies, and checks that it has not been deposed. This has a task of its
+/// own, so that a slow store holds up no commit.
 async fn keep_record<S: Store>(
     mut primary: Primary<S>,
     mut policies: mpsc::Receiver<PolicyRequest>,

@@ -1,8 +1,17 @@
-//! The one task that changes a node's log and state. It takes the receiver's steps, and while the
-//! node leads it writes the committers' records.
+//! The one task that changes a node's log and its stored state.
 //!
-//! It takes a command only when the receiver has nothing left to do. So a fence never finds a write
-//! half done, and no caller that gives up can leave one so.
+//! # Algorithm
+//!
+//! It loops. First it takes the receiver's steps, until the receiver has nothing left to do. Then
+//! it waits for one event: a command from another task, WAL from the primary, or, while the node
+//! leads, records from its committers.
+//!
+//! # Invariants
+//!
+//! - No other task writes to the log or the state.
+//! - A command is taken only between disk operations. So a fence never finds a write half done, and
+//!   a caller that gives up cannot leave one half done.
+//! - A primary publishes WAL only after it has synced it.
 
 use std::future::{pending, poll_fn};
 use std::io;
@@ -33,7 +42,7 @@ type Answer<T> = oneshot::Sender<Result<T, Error>>;
 
 pub(super) enum Command {
     Ping(oneshot::Sender<()>),
-    /// This and the next are answered with why the connection ended.
+    /// `Follow` and `Fetch` are answered with the reason why their connection ended.
     Follow(Connection, oneshot::Sender<Error>),
     Fetch(Connection, Choice, oneshot::Sender<Error>),
     Fence(Fence, Answer<Report>),
@@ -53,35 +62,43 @@ pub(super) struct NewTerm {
 pub(super) struct Writer<L, S> {
     shared: Arc<Shared<L, S>>,
     receiver: Receiver,
-    /// What the log's store holds.
+    /// The node's state as it was last stored, for the next compare-and-swap.
     stored_state: Option<Vec<u8>>,
     commands: mpsc::Receiver<Command>,
     upstream: Option<Upstream>,
-    tenure: Option<Tenure>,
+    leadership: Option<Leadership>,
     /// The answers to the last command, which must wait for the receiver's tasks.
     owed_report: Option<Answer<Report>>,
     owed_term: Option<Answer<NewTerm>>,
-    /// The WAL for the next append. It is kept for its room.
+    /// The WAL for the next append. It is a field so that its capacity is reused.
     batch: Vec<u8>,
     timer: Timer,
-    /// As of the last event or task.
+    /// The time at the last event or task.
     now: Instant,
-    /// What the view has.
+    /// The confirmed position that was last published in the view.
     confirmed: Lsn,
 }
 
 struct Upstream {
     connection: Connection,
-    is_fetch: bool,
+    purpose: Purpose,
     ended: oneshot::Sender<Error>,
 }
 
-struct Tenure {
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Purpose {
+    Follow,
+    /// Getting the log to lead from. A call of `follow` must not break this off.
+    Fetch,
+}
+
+/// The node's time as the primary. Dropping it ends the term.
+struct Leadership {
     leader: Leader,
     ended: Pin<Box<dyn Future<Output = ()> + Send>>,
 }
 
-impl Drop for Tenure {
+impl Drop for Leadership {
     fn drop(&mut self) {
         self.leader.close();
     }
@@ -108,7 +125,7 @@ impl<L: Log, S> Writer<L, S> {
             stored_state,
             commands,
             upstream: None,
-            tenure: None,
+            leadership: None,
             owed_report: None,
             owed_term: None,
             batch: Vec::new(),
@@ -120,7 +137,7 @@ impl<L: Log, S> Writer<L, S> {
 
     pub(super) async fn run(mut self) {
         let outcome = self.run_until_stopped().await;
-        self.tenure = None;
+        self.leadership = None;
         // The host may open the log again as soon as it hears that we have stopped.
         self.shared.log.shut_out_readers().await;
         if let Err(error) = outcome {
@@ -139,8 +156,8 @@ impl<L: Log, S> Writer<L, S> {
             self.now = now();
             match event {
                 Event::Command(Command::Stop) => return Ok(()),
-                Event::Command(command) => self.obey(command).await?,
-                Event::Exchanged(Ok(())) => self.take_in_wal().await?,
+                Event::Command(command) => self.handle(command).await?,
+                Event::Exchanged(Ok(())) => self.receive_wal().await?,
                 Event::Exchanged(Err(error)) => self.disconnect(error.into()),
                 Event::Records => self.write_records().await?,
                 Event::Poll => {}
@@ -148,7 +165,7 @@ impl<L: Log, S> Writer<L, S> {
         }
     }
 
-    /// Returns the receiver's deadline, once it has nothing left to do.
+    /// Takes the receiver's steps until it would sleep, and returns its deadline.
     async fn take_steps(&mut self) -> io::Result<Option<Instant>> {
         loop {
             let output = self.upstream.as_ref().map_or(Output::Ready, |up| up.connection.output());
@@ -164,7 +181,7 @@ impl<L: Log, S> Writer<L, S> {
                         self.disconnect(error);
                     }
                 }
-                Step::Lead(mandate) => self.begin_tenure(mandate),
+                Step::Lead(mandate) => self.begin_leading(mandate),
                 Step::Disconnect(why) => self.disconnect(why.into()),
                 Step::Sleep(deadline) => {
                     self.publish();
@@ -177,7 +194,7 @@ impl<L: Log, S> Writer<L, S> {
     async fn perform(&mut self, task: Task) -> io::Result<()> {
         match task {
             // The senders find out from the log, which will not let them read after the truncation.
-            Task::StepDown => self.tenure = None,
+            Task::StepDown => self.leadership = None,
             Task::Truncate(end) => self.shared.log.truncate(end).await?,
             Task::Store(state) => self.store(state).await?,
             Task::Sync => self.shared.log.log.sync().await?,
@@ -206,7 +223,7 @@ impl<L: Log, S> Writer<L, S> {
     }
 
     async fn next_event(&mut self, deadline: Option<Instant>) -> Event {
-        let Self { commands, upstream, tenure, timer, .. } = self;
+        let Self { commands, upstream, leadership, timer, .. } = self;
         let as_standby = poll_fn(|cx| {
             let Some(Upstream { connection, ended, .. }) = upstream else { return Poll::Pending };
             // The caller of `follow` has given up.
@@ -219,7 +236,7 @@ impl<L: Log, S> Writer<L, S> {
             }
         });
         let as_primary = async {
-            let Some(Tenure { leader, ended }) = tenure else { return pending().await };
+            let Some(Leadership { leader, ended }) = leadership else { return pending().await };
             tokio::select! {
                 biased;
                 () = ended => Event::Poll,
@@ -234,18 +251,22 @@ impl<L: Log, S> Writer<L, S> {
         }
     }
 
-    /// An answer that cannot be sent is one that its caller no longer wants.
-    async fn obey(&mut self, command: Command) -> io::Result<()> {
+    /// Carries out a command. If its answer cannot be sent, the caller has stopped waiting for it.
+    async fn handle(&mut self, command: Command) -> io::Result<()> {
         match command {
             Command::Ping(answer) => answer.send(()).unwrap_or(()),
-            Command::Follow(_, ended) if self.upstream.as_ref().is_some_and(|up| up.is_fetch) => {
+            Command::Follow(_, ended)
+                if self.upstream.as_ref().is_some_and(|up| up.purpose == Purpose::Fetch) =>
+            {
                 drop(ended.send(Error::Replaced));
             }
             Command::Follow(connection, ended) => {
-                self.connect(Upstream { connection, is_fetch: false, ended }, |r| r.connect(now()));
+                self.connect(Upstream { connection, purpose: Purpose::Follow, ended }, |r| {
+                    r.connect(now())
+                });
             }
             Command::Fetch(connection, choice, ended) => {
-                self.connect(Upstream { connection, is_fetch: true, ended }, |r| {
+                self.connect(Upstream { connection, purpose: Purpose::Fetch, ended }, |r| {
                     r.fetch(&choice, now())
                 });
             }
@@ -292,7 +313,7 @@ impl<L: Log, S> Writer<L, S> {
     }
 
     /// Appends all the WAL that has arrived in one call, so that one sync covers it.
-    async fn take_in_wal(&mut self) -> io::Result<()> {
+    async fn receive_wal(&mut self) -> io::Result<()> {
         self.batch.clear();
         let mut start = None;
         let outcome = poll_fn(|cx| Poll::Ready(self.gather_wal(&mut start, cx))).await;
@@ -327,21 +348,21 @@ impl<L: Log, S> Writer<L, S> {
         }
     }
 
-    fn begin_tenure(&mut self, mandate: Mandate) {
+    fn begin_leading(&mut self, mandate: Mandate) {
         let (requests, policies) = mpsc::channel(1);
         let leader = Leader::new(mandate.office.clone(), self.shared.config.queue_bytes, requests);
         let ended = Box::pin({
             let leader = leader.clone();
             async move { leader.ended().await }
         });
-        self.tenure = Some(Tenure { leader: leader.clone(), ended });
+        self.leadership = Some(Leadership { leader: leader.clone(), ended });
         if let Some(answer) = self.owed_term.take() {
             let _ = answer.send(Ok(NewTerm { mandate, leader, policies }));
         }
     }
 
     async fn write_records(&mut self) -> io::Result<()> {
-        let Self { tenure: Some(Tenure { leader, .. }), batch, shared, .. } = self else {
+        let Self { leadership: Some(Leadership { leader, .. }), batch, shared, .. } = self else {
             return Ok(());
         };
         // Tokio runs a task that has just been woken next. That would give each of the committers
@@ -373,12 +394,12 @@ async fn go_to_back_of_run_queue() {
 
 impl<L, S> Writer<L, S> {
     fn stop(&mut self, why: Stop) {
-        self.tenure = None;
+        self.leadership = None;
         self.shared.change_view(|view| view.stopped = view.stopped.take().or(Some(why)));
     }
 }
 
-/// However the task ends, by a panic of the host's log too.
+/// Records that the node has stopped, even if the host's log panicked.
 impl<L, S> Drop for Writer<L, S> {
     fn drop(&mut self) {
         self.stop(Stop::ShutDown);

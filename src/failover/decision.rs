@@ -1,10 +1,18 @@
 //! Which log the next term starts from, and whether that can be known yet.
 //!
-//! Each confirmed commit is on a set of nodes that satisfies some policy in the record. If the nodes
-//! that are not fenced satisfy none, that set has a fenced node, and no later commit of an earlier
-//! term can be confirmed. That node's last term is at least the one that confirmed the commit, by
-//! the floor. A log with the same last term that is no shorter has the commit too. So does one with a
-//! later last term, since that term's primary was chosen in this same way.
+//! A failover fences nodes until those that are left could not satisfy any policy in the record. It
+//! then chooses the log with the latest last term, and of those the longest.
+//!
+//! That log has every confirmed commit:
+//!
+//! 1. The commit is on a set of nodes that satisfies a policy in the record. The unfenced nodes
+//!    satisfy none, so one of that set is fenced.
+//! 2. That node voted, so it had reached the start of the term that confirmed the commit. Its last
+//!    term is therefore that one, or later.
+//! 3. A log with the same last term that is no shorter has the commit too.
+//! 4. So has a log with a later last term, since that term's primary was chosen in this same way.
+//!
+//! The old primary can confirm nothing more, since fenced nodes no longer reply to it.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
@@ -71,8 +79,8 @@ impl Report {
     }
 }
 
-/// Two logs with the same one are equal. The order of the fields is that of rule 4: term 3 at 100
-/// beats term 2 at 900.
+/// Where a log ends, and in which term. Two logs that agree on this are equal. The term is compared
+/// first, so term 3 at 100 beats term 2 at 900.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct LogEnd {
     pub(crate) last_term: Term,
@@ -183,8 +191,9 @@ impl Failover {
         Err(Refusal::Unfenced { nodes: nodes.into_iter().collect(), rebuilding, policies })
     }
 
-    /// Those after the last entry whose primary is fenced and syncs first. That node has all that it
-    /// confirmed, and began its term with all that was confirmed under the entries before.
+    /// The entries that standbys must vouch for. A fenced primary that syncs before it publishes
+    /// has all that it confirmed, and began with all that was confirmed before. So its entry and
+    /// the earlier ones are left out.
     fn uncovered_entries(&self, trust: Trust) -> &[Entry] {
         let covers = |entry| syncing_primary(entry).is_some_and(|name| self.is_fenced(&name));
         let entries = self.record.entries();

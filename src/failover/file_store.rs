@@ -1,4 +1,8 @@
 //! A store in one file, for processes that share a file system.
+//!
+//! Each call takes an exclusive lock on a second file, reads the value, and for a swap replaces it
+//! by a rename. The lock puts all calls in one order, and the rename keeps the value whole across a
+//! crash.
 
 use std::fs::File;
 use std::io::{self, ErrorKind, Read};
@@ -38,8 +42,9 @@ impl FileStore {
             let outcome =
                 Locked::take(&path, || send.is_canceled()).and_then(|locked| work(&locked));
             // If the caller has given up, nobody wants it.
-            let _ =
-                send.send(outcome.map_err(|e| io::Error::new(e.kind(), format!("{path:?}: {e}"))));
+            let _ = send.send(
+                outcome.map_err(|source| io::Error::new(source.kind(), FileError { path, source })),
+            );
         };
         thread::Builder::new().name("syncrep-store".into()).spawn(run)?;
         outcome.await.map_err(io::Error::other)?
@@ -65,10 +70,17 @@ impl Store for FileStore {
     }
 }
 
+#[derive(Debug, thiserror::Error)]
+#[error("{path:?}: {source}")]
+struct FileError {
+    path: PathBuf,
+    source: io::Error,
+}
+
 struct Locked {
     path: PathBuf,
     directory: PathBuf,
-    /// The operating system lets go of this however the process ends.
+    /// The operating system releases this lock however the process ends.
     _lock: File,
 }
 
@@ -92,7 +104,8 @@ impl Locked {
     }
 
     fn read(&self) -> io::Result<Option<Vec<u8>>> {
-        // The last writer may have died between its rename and its sync. What we read must stay.
+        // The last writer may have died between its rename and its sync. Sync now, so that a crash
+        // cannot take back what we are about to read.
         stored::sync_directory(&self.directory)?;
         let file = match File::open(&self.path) {
             Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),

@@ -94,7 +94,7 @@ impl History {
         self.0.iter().copied()
     }
 
-    /// The terms that a log which ends at `end` has reached. The first is always one of them.
+    /// The terms that a log ending at `end` has reached. The first term is always one of them.
     fn reached(&self, end: Lsn) -> &[(Term, Lsn)] {
         &self.0[..self.0.partition_point(|&(_, start)| start <= end)]
     }

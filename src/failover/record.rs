@@ -51,7 +51,7 @@ impl Field for Entries {
     }
 }
 
-/// A policy, and who used it.
+/// A policy, and the primary that used it.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Entry {
     pub(crate) policy: Policy,
@@ -176,7 +176,8 @@ impl ClusterRecord {
         &self.entries()[self.entries().len() - 1]
     }
 
-    /// Checks that a node of `cluster`, which has promised `term`, can have got both from this record.
+    /// Checks that this record is that of `cluster`, and is not older than the `term` that a node
+    /// has promised.
     pub(crate) fn check_source_of(&self, cluster: &str, term: Term) -> Result<(), RecordError> {
         if self.cluster == cluster && self.term >= term {
             return Ok(());
@@ -233,7 +234,7 @@ impl ClusterRecord {
         self.add(entry)
     }
 
-    /// Has `change` applied to the latest record, again if another write comes in between.
+    /// Applies `change` to the latest record, and tries again if another write comes in between.
     ///
     /// It writes even if nothing changed. That defeats any earlier swap of ours that timed out, and
     /// might otherwise land after we have acted on what we read.

@@ -46,11 +46,17 @@ pub(super) struct Copies {
     journal: Journal,
 }
 
+/// Whether the journal has every removal of a table from before the slot's confirmed position.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Removals {
+    Incomplete = 0,
+    Complete = 1,
+}
+
 #[derive(Debug)]
 struct Journal {
     by_table: ByTable,
-    /// Whether every removal before the slot's confirmed position is on record.
-    is_complete: bool,
+    removals: Removals,
     /// The end of its last whole entry.
     end: usize,
     /// How many more entries may be appended before it is rewritten.
@@ -61,11 +67,11 @@ impl Copies {
     /// Gives the slot a subscription, and raises its confirmed position. The journal comes first,
     /// and counts for nothing until the slot's own file says that it exists.
     pub(super) fn create(lease: &Lease, copies: &ByTable, confirmed: Lsn) -> Result<(), SlotError> {
-        lease.replace_journal(&encode_journal(copies, false))?;
+        lease.replace_journal(&encode_journal(copies, Removals::Incomplete))?;
         lease.attach(vec![VERSION], confirmed)
     }
 
-    /// A subscription of version 1 is migrated.
+    /// Reads the slot's subscription, and migrates it if it is of version 1.
     pub(super) fn open(lease: Arc<Lease>) -> Result<Self, LogicalError> {
         match lease.attachment()?.split_first().ok_or(LogicalError::NotSubscribed)? {
             (1, entries) => Self::create(&lease, &decode_version_1(entries), Lsn::ZERO)?,
@@ -88,17 +94,17 @@ impl Copies {
 
     /// Whether every removal before the slot's confirmed position is on record.
     pub(super) fn is_complete(&self) -> bool {
-        self.journal.is_complete
+        self.journal.removals == Removals::Complete
     }
 
-    pub(super) fn set_complete(&mut self, is_complete: bool) -> Result<(), SlotError> {
-        if is_complete == self.is_complete() { Ok(()) } else { self.rewrite(is_complete) }
+    pub(super) fn set_removals(&mut self, removals: Removals) -> Result<(), SlotError> {
+        if removals == self.journal.removals { Ok(()) } else { self.rewrite(removals) }
     }
 
     /// Records a table's copy, or with `None` that it has none, durably.
     pub(super) fn set(&mut self, table: TableId, copy: Option<Copied>) -> Result<(), SlotError> {
         if self.journal.room == 0 {
-            self.rewrite(self.is_complete())?;
+            self.rewrite(self.journal.removals)?;
         }
         let (journal, mut entry) = (&mut self.journal, encode_entry(table, copy));
         entry.extend(crc32fast::hash(&entry).to_be_bytes());
@@ -113,14 +119,14 @@ impl Copies {
         self.journal.by_table.remove(&table);
     }
 
-    fn rewrite(&mut self, is_complete: bool) -> Result<(), SlotError> {
+    fn rewrite(&mut self, removals: Removals) -> Result<(), SlotError> {
         // A crash must not put the slot back to where it needs an obsolete copy.
         self.lease.sync()?;
         let (journal, restart) = (&mut self.journal, self.lease.info()?.restart());
         journal.by_table.retain(|_, copy| !copy.is_obsolete(restart));
-        let bytes = encode_journal(&journal.by_table, is_complete);
+        let bytes = encode_journal(&journal.by_table, removals);
         self.lease.replace_journal(&bytes)?;
-        journal.is_complete = is_complete;
+        journal.removals = removals;
         (journal.end, journal.room) = (bytes.len(), journal.by_table.len() + SLACK);
         Ok(())
     }
@@ -154,8 +160,8 @@ fn decode_entry(entry: &[u8]) -> Option<(TableId, Option<Copied>)> {
     }
 }
 
-fn encode_journal(copies: &ByTable, is_complete: bool) -> Vec<u8> {
-    let header = (copies.len() as u64).to_be_bytes().into_iter().chain([u8::from(is_complete)]);
+fn encode_journal(copies: &ByTable, removals: Removals) -> Vec<u8> {
+    let header = (copies.len() as u64).to_be_bytes().into_iter().chain([removals as u8]);
     let entries = copies.iter().flat_map(|(&table, &copy)| encode_entry(table, Some(copy)));
     stored::seal(MAGIC, VERSION.into(), &Vec::from_iter(header.chain(entries)))
 }
@@ -165,10 +171,11 @@ fn decode_journal(bytes: &[u8]) -> Option<Journal> {
     let (&flag, count) = bytes.get(HEADER_BYTES - 9..HEADER_BYTES)?.split_last()?;
     let count = usize::try_from(big_endian_words::<1>(count)[0]).ok()?;
     let end = count.checked_mul(ENTRY_BYTES)?.checked_add(HEADER_BYTES + CHECKSUM_BYTES)?;
-    stored::unseal(MAGIC, bytes.get(..end)?).filter(|sealed| sealed.version == VERSION.into())?;
+    stored::unseal(MAGIC, bytes.get(..end)?)
+        .filter(|sealed| sealed.version == u32::from(VERSION))?;
 
-    let mut journal =
-        Journal { by_table: ByTable::new(), is_complete: flag != 0, end, room: count + SLACK };
+    let removals = if flag == 0 { Removals::Incomplete } else { Removals::Complete };
+    let mut journal = Journal { by_table: ByTable::new(), removals, end, room: count + SLACK };
     for entry in bytes[HEADER_BYTES..end - CHECKSUM_BYTES].chunks_exact(ENTRY_BYTES) {
         apply(&mut journal.by_table, decode_entry(entry)?);
     }

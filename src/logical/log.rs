@@ -52,7 +52,7 @@ impl Log {
 #[derive(Debug)]
 pub(super) struct Reader {
     log: Log,
-    /// Of the next block in the file.
+    /// The offset of the next block in the file.
     offset: u64,
     block: Vec<u8>,
     /// The entry that [`Self::current`] gives.

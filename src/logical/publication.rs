@@ -1,4 +1,16 @@
 //! Which tables were published, at every position that somebody still reads.
+//!
+//! Each table has a sorted list of *toggles*: the positions at which it was added, removed, added
+//! again, and so on. It is published at a position if an odd number of toggles are at or before
+//! that. With toggles at 10 and 30, it is published from 10 to 29.
+//!
+//! All of it is under one mutex. A reader caches each answer, with the interval for which it holds.
+//!
+//! # Invariants
+//!
+//! - No toggle is added before `known.end`, and no interval reaches past that. So a cached answer
+//!   never becomes wrong.
+//! - Toggles are trimmed in pairs, and only before every reader's position.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::ops::Range;
@@ -15,19 +27,25 @@ use crate::sync::Mutex;
 /// position that it had. Those of a table that was removed before every slot's restart position may
 /// be left out.
 #[derive(Clone, Debug, Default)]
-pub struct Publication(Arc<Mutex<History>>);
+pub struct Publication(Arc<Mutex<Versions>>);
 
 #[derive(Debug, Default)]
-struct History {
-    /// Each table's *turns*: where it was added, removed, added again, and so on.
+struct Versions {
+    /// Each table's toggles.
     tables: BTreeMap<TableId, Vec<Lsn>>,
-    /// The same turns in the order in which they were made, less those that were trimmed.
+    /// All the toggles in the order in which they were made, without those that were trimmed.
     log: VecDeque<(Lsn, TableId)>,
     /// How many have been trimmed from `log`.
     trimmed: u64,
     known: Range<Lsn>,
     /// How many readers need each position onwards.
     readers: BTreeMap<Lsn, usize>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Action {
+    Add,
+    Remove,
 }
 
 /// Whether a table is published, and the positions for which that answer holds.
@@ -62,7 +80,7 @@ impl Publication {
     ///
     /// If the publication is already [known](Self::advance) there.
     pub fn add_table(&self, table: TableId, lsn: Lsn) -> Result<(), LogicalError> {
-        self.set(table, lsn, true)
+        self.set(table, lsn, Action::Add)
     }
 
     /// Stops publishing the changes to `table` at `lsn` and after.
@@ -71,21 +89,22 @@ impl Publication {
     ///
     /// If the publication is already [known](Self::advance) there.
     pub fn remove_table(&self, table: TableId, lsn: Lsn) -> Result<(), LogicalError> {
-        self.set(table, lsn, false)
+        self.set(table, lsn, Action::Remove)
     }
 
-    fn set(&self, table: TableId, lsn: Lsn, published: bool) -> Result<(), LogicalError> {
-        let mut history = self.0.lock();
-        if lsn < history.known.end {
-            return Err(LogicalError::OutOfOrder { lsn, earliest: history.known.end });
+    fn set(&self, table: TableId, lsn: Lsn, action: Action) -> Result<(), LogicalError> {
+        let mut versions = self.0.lock();
+        if lsn < versions.known.end {
+            return Err(LogicalError::OutOfOrder { lsn, earliest: versions.known.end });
         }
-        history.known.end = lsn;
-        let turns = history.tables.entry(table).or_default();
-        if (turns.len() % 2 == 1) != published {
-            turns.push(lsn);
-            history.log.push_back((lsn, table));
-        } else if turns.is_empty() {
-            history.tables.remove(&table);
+        versions.known.end = lsn;
+        let toggles = versions.tables.entry(table).or_default();
+        let is_published = toggles.len() % 2 == 1;
+        if is_published == (action == Action::Remove) {
+            toggles.push(lsn);
+            versions.log.push_back((lsn, table));
+        } else if toggles.is_empty() {
+            versions.tables.remove(&table);
         }
         Ok(())
     }
@@ -101,18 +120,18 @@ impl Publication {
     /// [`SlotStore::trim`](crate::replslot::SlotStore::trim) returned, which speaks for the slots
     /// that have no reader just now.
     pub fn trim(&self, lsn: Lsn) {
-        let mut history = self.0.lock();
-        let oldest = history.readers.keys().copied().fold(lsn.min(history.known.end), Lsn::min);
-        history.known.start = history.known.start.max(oldest);
-        // Not those at `oldest` itself: a reader may not have seen them yet.
-        while let Some(&(_, table)) = history.log.front().filter(|&&(turn, _)| turn < oldest) {
-            history.log.pop_front();
-            history.trimmed += 1;
-            let Some(turns) = history.tables.get_mut(&table) else { continue };
-            // In pairs, so that odd still means published.
-            turns.drain(..turns.partition_point(|&turn| turn < oldest) / 2 * 2);
-            if turns.is_empty() {
-                history.tables.remove(&table);
+        let mut versions = self.0.lock();
+        let oldest = versions.readers.keys().copied().fold(lsn.min(versions.known.end), Lsn::min);
+        versions.known.start = versions.known.start.max(oldest);
+        // Keep those at `oldest` itself, since a reader may not have seen them yet.
+        while let Some(&(_, table)) = versions.log.front().filter(|&&(toggle, _)| toggle < oldest) {
+            versions.log.pop_front();
+            versions.trimmed += 1;
+            let Some(toggles) = versions.tables.get_mut(&table) else { continue };
+            // Trim in pairs, so that an odd count still means published.
+            toggles.drain(..toggles.partition_point(|&toggle| toggle < oldest) / 2 * 2);
+            if toggles.is_empty() {
+                versions.tables.remove(&table);
             }
         }
     }
@@ -123,11 +142,11 @@ impl Publication {
     ///
     /// If those have been [trimmed](Self::trim).
     pub fn reader(&self, from: Lsn) -> Result<PublicationReader, LogicalError> {
-        let mut history = self.0.lock();
-        if from < history.known.start {
+        let mut versions = self.0.lock();
+        if from < versions.known.start {
             return Err(LogicalError::Forgotten(from));
         }
-        *history.readers.entry(from).or_default() += 1;
+        *versions.readers.entry(from).or_default() += 1;
         Ok(PublicationReader {
             publication: self.clone(),
             from,
@@ -137,7 +156,7 @@ impl Publication {
     }
 }
 
-impl History {
+impl Versions {
     fn release(&mut self, from: Lsn) {
         match self.readers.get_mut(&from) {
             Some(readers) if *readers > 1 => *readers -= 1,
@@ -145,7 +164,7 @@ impl History {
         }
     }
 
-    fn turns(&self, table: TableId) -> &[Lsn] {
+    fn toggles(&self, table: TableId) -> &[Lsn] {
         self.tables.get(&table).map_or(&[], Vec::as_slice)
     }
 }
@@ -175,14 +194,14 @@ impl PublicationReader {
         {
             return Ok(cached.clone());
         }
-        let history = self.publication.0.lock();
-        if lsn >= history.known.end {
+        let versions = self.publication.0.lock();
+        if lsn >= versions.known.end {
             return Err(LogicalError::NotYetKnown(lsn));
         }
-        let turns = history.turns(table);
-        let (before, after) = turns.split_at(turns.partition_point(|&turn| turn <= lsn));
-        let start = before.last().map_or(self.from, |&turn| turn.max(self.from));
-        let interval = start..after.first().map_or(history.known.end, |&turn| turn);
+        let toggles = versions.toggles(table);
+        let (before, after) = toggles.split_at(toggles.partition_point(|&toggle| toggle <= lsn));
+        let start = before.last().map_or(self.from, |&toggle| toggle.max(self.from));
+        let interval = start..after.first().map_or(versions.known.end, |&toggle| toggle);
         let membership = Membership { since: added_at(before), interval };
         self.cache.insert(table, membership.clone());
         Ok(membership)
@@ -191,10 +210,11 @@ impl PublicationReader {
     /// Stops keeping the versions before `lsn` from being [trimmed](Publication::trim).
     pub fn forget_before(&mut self, lsn: Lsn) {
         if lsn > self.from {
-            let mut history = self.publication.0.lock();
-            *history.readers.entry(lsn).or_default() += 1;
-            history.release(std::mem::replace(&mut self.from, lsn));
-            // Only once it has doubled, so that this is cheap enough to call after every commit.
+            let mut versions = self.publication.0.lock();
+            *versions.readers.entry(lsn).or_default() += 1;
+            versions.release(std::mem::replace(&mut self.from, lsn));
+            // Prune the cache only once it has doubled, so that this is cheap enough to call after
+            // every commit.
             if self.cache.len() > 2 * self.pruned_to {
                 self.cache.retain(|_, cached| cached.interval.end > lsn);
                 self.pruned_to = self.cache.len();
@@ -222,13 +242,13 @@ pub(super) struct News {
 
 /// A table's time in the publication, from a given addition until the removal that follows it.
 #[derive(Clone, Copy)]
-pub(super) enum Tenure {
+pub(super) enum Period {
     NeverBegan,
     Lasts,
     EndedAt(Lsn),
 }
 
-/// What a subscription asks. Each answer goes by as much as is known.
+/// The questions that a subscription asks. Each is answered from as much as is known so far.
 impl PublicationReader {
     /// The oldest position that it keeps.
     pub(super) fn from(&self) -> Lsn {
@@ -246,47 +266,47 @@ impl PublicationReader {
 
     /// Where `table` was added, if it is published at `lsn`.
     pub(super) fn added_at(&self, table: TableId, lsn: Lsn) -> Option<Lsn> {
-        let history = self.publication.0.lock();
-        let turns = history.turns(table);
-        added_at(&turns[..turns.partition_point(|&turn| turn <= lsn)])
+        let versions = self.publication.0.lock();
+        let toggles = versions.toggles(table);
+        added_at(&toggles[..toggles.partition_point(|&toggle| toggle <= lsn)])
     }
 
-    /// The tenure of `table` that began at `since`, and how far the publication is known.
-    pub(super) fn tenure(&self, table: TableId, since: Lsn) -> (Tenure, Lsn) {
-        let history = self.publication.0.lock();
-        let turns = history.turns(table);
+    /// The period of `table` that began at `since`, and how far the publication is known.
+    pub(super) fn period(&self, table: TableId, since: Lsn) -> (Period, Lsn) {
+        let versions = self.publication.0.lock();
+        let toggles = versions.toggles(table);
         // Additions are at the even places. This is the last one at or before `since`.
-        let place = turns.partition_point(|&turn| turn <= since).saturating_sub(1) / 2 * 2;
-        let tenure = match turns[place..] {
-            [added] if added == since => Tenure::Lasts,
-            [added, removed, ..] if added == since => Tenure::EndedAt(removed),
-            _ => Tenure::NeverBegan,
+        let place = toggles.partition_point(|&toggle| toggle <= since).saturating_sub(1) / 2 * 2;
+        let period = match toggles[place..] {
+            [added] if added == since => Period::Lasts,
+            [added, removed, ..] if added == since => Period::EndedAt(removed),
+            _ => Period::NeverBegan,
         };
-        (tenure, history.known.end)
+        (period, versions.known.end)
     }
 
     /// Whether `table` could have been added at `since`, removed, and then trimmed.
-    pub(super) fn may_have_let_go(&self, table: TableId, since: Lsn) -> bool {
-        let history = self.publication.0.lock();
-        since < history.known.start && history.turns(table).iter().all(|&turn| turn > since)
+    pub(super) fn may_have_trimmed(&self, table: TableId, since: Lsn) -> bool {
+        let versions = self.publication.0.lock();
+        since < versions.known.start && versions.toggles(table).iter().all(|&toggle| toggle > since)
     }
 
     /// The additions and removals after `cursor`, up to `position`.
     pub(super) fn news(&self, cursor: Cursor, position: Lsn) -> News {
-        let history = self.publication.0.lock();
-        let end = history.log.partition_point(|&(turn, _)| turn <= position);
-        let start = cursor.0.and_then(|seen| seen.checked_sub(history.trimmed));
-        let unseen = start.map(|start| history.log.range((start as usize).min(end)..end));
+        let versions = self.publication.0.lock();
+        let end = versions.log.partition_point(|&(toggle, _)| toggle <= position);
+        let start = cursor.0.and_then(|seen| seen.checked_sub(versions.trimmed));
+        let unseen = start.map(|start| versions.log.range((start as usize).min(end)..end));
         News {
-            tables: unseen.map(|turns| turns.map(|&(_, table)| table).collect()),
-            cursor: Cursor(Some(history.trimmed + end as u64)),
-            known: history.known.end,
+            tables: unseen.map(|toggles| toggles.map(|&(_, table)| table).collect()),
+            cursor: Cursor(Some(versions.trimmed + end as u64)),
+            known: versions.known.end,
         }
     }
 }
 
-fn added_at(turns: &[Lsn]) -> Option<Lsn> {
-    turns.last().copied().filter(|_| turns.len() % 2 == 1)
+fn added_at(toggles: &[Lsn]) -> Option<Lsn> {
+    toggles.last().copied().filter(|_| toggles.len() % 2 == 1)
 }
 
 impl Drop for PublicationReader {
@@ -303,8 +323,9 @@ mod tests {
     fn versions_go_once_no_reader_needs_them() {
         let (publication, table) = (Publication::new(), TableId(1));
         let [mut fast, slow] = [0, 25].map(|from| publication.reader(Lsn::new(from)).unwrap());
-        for turn in 1..=101 {
-            publication.set(table, Lsn::new(turn * 10), turn % 2 == 1).unwrap();
+        for toggle in 1..=101 {
+            let action = if toggle % 2 == 1 { Action::Add } else { Action::Remove };
+            publication.set(table, Lsn::new(toggle * 10), action).unwrap();
         }
         let versions = || {
             publication.trim(Lsn::MAX);

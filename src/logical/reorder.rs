@@ -28,7 +28,7 @@ pub struct ReorderBuffer {
     /// Where the slot knows that a change starts, until that has been fed.
     expected_change: Option<Lsn>,
     last_commit: Option<Lsn>,
-    /// The consumer came with every commit up to here.
+    /// When this was opened, the consumer had every commit up to here.
     resumed: Lsn,
     memory: usize,
     budget: usize,
@@ -176,7 +176,8 @@ impl ReorderBuffer {
         if self.memory > self.budget { self.spill() } else { Ok(()) }
     }
 
-    /// The largest first, and down to half the budget so that the sorting is seldom repeated.
+    /// Spills the largest transactions first. It goes down to half the budget, so that it is seldom
+    /// repeated.
     fn spill(&mut self) -> Result<(), LogicalError> {
         let mut by_size: Vec<_> =
             self.in_memory.iter().map(|xid| (self.open[xid].memory(), *xid)).collect();
@@ -208,7 +209,8 @@ impl ReorderBuffer {
             let earliest = commit.checked_add(1).unwrap_or(commit);
             return Err(LogicalError::OutOfOrder { lsn: commit, earliest });
         }
-        // Even one that the consumer has: it may lose it again, until it acknowledges it.
+        // Record it even if the consumer has it already. Until it is acknowledged, the consumer may
+        // lose it again.
         self.delivered.push(began, commit);
         aborted.sort();
         let (reader, failed) = (Reader::new(log), &mut self.failed);
@@ -234,7 +236,7 @@ impl ReorderBuffer {
     }
 }
 
-/// Only to give the space back.
+/// Frees the spill files. If this fails, the next `open` does it.
 impl Drop for ReorderBuffer {
     fn drop(&mut self) {
         let _ = self.lease.clear_spill();

@@ -30,7 +30,7 @@ pub(super) struct SpillFile {
 
 impl SpillFile {
     pub(super) fn create(path: PathBuf, xid: Xid) -> Result<Self, SlotError> {
-        // Never somebody else's file.
+        // Fail if the file exists. Appending to one that was left behind would repeat its changes.
         File::create_new(&path).map_err(SlotError::io(&path))?;
         Ok(Self { path, xid, bytes: 0, largest_block: 0, reader: None })
     }
@@ -87,7 +87,7 @@ impl SpillFile {
     }
 }
 
-/// Only to give the space back: opening a buffer clears whatever this did not.
+/// Removes the file. If this fails, opening the next buffer does it.
 impl Drop for SpillFile {
     fn drop(&mut self) {
         self.reader = None;

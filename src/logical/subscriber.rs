@@ -66,6 +66,7 @@ impl Subscriber {
         from: Lsn,
         memory_budget: usize,
     ) -> Result<Self, LogicalError> {
+        // Checked first, since opening the buffer clears spill files and can fail for other reasons.
         if lease.attachment()?.is_empty() {
             return Err(LogicalError::NotSubscribed);
         }

@@ -1,5 +1,5 @@
-//! Holds a subscription's copies against its publication: which changes to stream, which tables to
-//! copy, and whether the two still tell the same story.
+//! Compares a subscription's copies with its publication, to say which changes to stream, which
+//! tables to copy, and whether the two still agree.
 //!
 //! The publication is in memory, and the host rebuilds it after a restart. If it got that wrong,
 //! rows would be skipped as unpublished. So each copy records where its table was added, and where
@@ -13,8 +13,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use super::copies::{Copied, Copies};
-use super::publication::{Cursor, Tenure};
+use super::copies::{Copied, Copies, Removals};
+use super::publication::{Cursor, Period};
 use super::{Change, LogicalError, Publication, PublicationReader, TableId};
 use crate::lsn::Lsn;
 use crate::replslot::{Lease, SlotInfo};
@@ -25,7 +25,7 @@ pub(super) struct Tables {
     copies: Copies,
     /// The published tables that have no copy, each with where it was added.
     lacking: BTreeMap<TableId, Lsn>,
-    /// How much of the publication `lacking` and `copies` reckon with.
+    /// How many of the publication's additions and removals `lacking` and `copies` reflect.
     cursor: Cursor,
     /// The slot's confirmed position.
     acknowledged: Lsn,
@@ -54,7 +54,7 @@ impl Tables {
             self.review(table, position)?;
         }
         if completes {
-            self.copies.set_complete(true)?;
+            self.copies.set_removals(Removals::Complete)?;
         }
         self.cursor = news.cursor;
         Ok(if self.copies.by_table().is_empty() { Lsn::MAX } else { news.known })
@@ -102,21 +102,21 @@ impl Tables {
     /// Compares a copy with the publication as far as that is known, and records its removal.
     fn check(&mut self, table: TableId, copy: Copied, position: Lsn) -> Result<(), LogicalError> {
         let differs_at = |lsn| Err(LogicalError::PublicationDiffers { table, lsn });
-        let (tenure, known) = self.publication.tenure(table, copy.since);
+        let (period, known) = self.publication.period(table, copy.since);
         let is_complete = self.copies.is_complete();
-        match (tenure, copy.until) {
-            (Tenure::NeverBegan, None)
-                if !is_complete && self.publication.may_have_let_go(table, copy.since) =>
+        match (period, copy.until) {
+            (Period::NeverBegan, None)
+                if !is_complete && self.publication.may_have_trimmed(table, copy.since) =>
             {
                 Ok(self.copies.set(table, None)?)
             }
-            (Tenure::NeverBegan, _) if copy.since < known => differs_at(copy.since),
-            (Tenure::Lasts, Some(until)) if until < known => differs_at(until),
-            (Tenure::EndedAt(removed), Some(until)) if removed != until => differs_at(until),
-            (Tenure::EndedAt(removed), None) if is_complete && removed < self.acknowledged => {
+            (Period::NeverBegan, _) if copy.since < known => differs_at(copy.since),
+            (Period::Lasts, Some(until)) if until < known => differs_at(until),
+            (Period::EndedAt(removed), Some(until)) if removed != until => differs_at(until),
+            (Period::EndedAt(removed), None) if is_complete && removed < self.acknowledged => {
                 differs_at(removed)
             }
-            (Tenure::EndedAt(removed), None) if removed <= position => {
+            (Period::EndedAt(removed), None) if removed <= position => {
                 // A table that is added and removed at one position could be added there once more.
                 // This copy would then be taken for that addition's, so it is forgotten.
                 let ended =
@@ -156,7 +156,7 @@ impl Tables {
         position: Lsn,
     ) -> Result<(), LogicalError> {
         if copy.is_some() && self.publication.known().min(position) < self.acknowledged {
-            self.copies.set_complete(false)?;
+            self.copies.set_removals(Removals::Incomplete)?;
         }
         self.copies.set(table, copy)?;
         self.review(table, position)

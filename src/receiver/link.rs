@@ -8,8 +8,10 @@ use crate::failover::LogEnd;
 use crate::level::Positions;
 use crate::lsn::Lsn;
 use crate::sender::StandbyMessage;
+use crate::silence::SilenceTimer;
 
-/// A standby that is further behind than this many of the primary's writes reports less often.
+/// How many of the primary's published ends are remembered. A standby that is further behind than
+/// that reports its flush in larger steps.
 const MOST_ENDS_AHEAD: usize = 1024;
 
 #[derive(Debug)]
@@ -22,12 +24,12 @@ pub(super) struct Link {
     /// Ends of WAL that the primary has published and our log has yet to reach, in rising order.
     ends_ahead: VecDeque<Lsn>,
     pub(super) owes_answer: bool,
-    /// Whether the host has been at its disk since the last poll, and so has not been listening.
+    /// Whether the host has done a disk task since the last poll. It was not listening meanwhile,
+    /// so that time does not count as the peer's silence.
     pub(super) was_busy: bool,
     /// `None` until the first reply, before which no WAL may come.
     replied: Option<Positions>,
-    heard_at: Instant,
-    pinged: bool,
+    pub(super) silence: SilenceTimer,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -41,7 +43,7 @@ pub(super) enum Phase {
 }
 
 impl Link {
-    pub(super) fn new(fetching: Option<LogEnd>, now: Instant) -> Self {
+    pub(super) fn new(fetching: Option<LogEnd>, config: &Config, now: Instant) -> Self {
         Self {
             phase: Phase::OwesHello,
             fetching,
@@ -50,8 +52,7 @@ impl Link {
             owes_answer: false,
             was_busy: false,
             replied: None,
-            heard_at: now,
-            pinged: false,
+            silence: SilenceTimer::new(config.timeout, now),
         }
     }
 
@@ -62,7 +63,8 @@ impl Link {
     /// Notes that the primary's WAL has ended at `wal_end`, and returns the last such end that a log
     /// of `log_end` has newly reached.
     pub(super) fn pass_published_ends(&mut self, wal_end: Lsn, log_end: Lsn) -> Option<Lsn> {
-        // The log that a standby hands on may end anywhere.
+        // Only a primary's ends are ends of records. A log that is fetched from a standby may end
+        // anywhere.
         if self.fetching.is_none() && self.ends_ahead.back().is_none_or(|&last| last < wal_end) {
             self.ends_ahead.truncate(MOST_ENDS_AHEAD - 1);
             self.ends_ahead.push_back(wal_end);
@@ -71,44 +73,25 @@ impl Link {
         self.ends_ahead.drain(..reached).next_back()
     }
 
-    pub(super) fn heard(&mut self, now: Instant) {
-        (self.heard_at, self.pinged) = (now, false);
+    fn may_ping(&self) -> bool {
+        self.has_replied() && self.fetching.is_none()
     }
 
-    fn after_silence(&self, config: &Config, halves: u32) -> Option<Instant> {
-        self.heard_at.checked_add((config.timeout? / 2).checked_mul(halves)?)
+    /// The next deadline of a link that owes no reply now.
+    pub(super) fn next_timer(&self) -> Option<Instant> {
+        self.silence.ping_at().filter(|_| self.may_ping()).or(self.silence.expires_at())
     }
 
-    fn ping_at(&self, config: &Config) -> Option<Instant> {
-        let may_ping = self.has_replied() && self.fetching.is_none() && !self.pinged;
-        self.after_silence(config, 1).filter(|_| may_ping)
-    }
-
-    pub(super) fn gives_up_at(&self, config: &Config) -> Option<Instant> {
-        self.after_silence(config, 2)
-    }
-
-    /// For a link that owes no reply now.
-    pub(super) fn next_timer(&self, config: &Config) -> Option<Instant> {
-        self.ping_at(config).or(self.gives_up_at(config))
-    }
-
-    /// Takes the reply that is owed as sent, if one is.
-    pub(super) fn reply(
-        &mut self,
-        positions: Positions,
-        config: &Config,
-        now: Instant,
-    ) -> Option<StandbyMessage> {
-        let ping = self.ping_at(config).is_some_and(|at| now >= at);
+    /// The reply that is due, if there is one. It is then taken as sent.
+    pub(super) fn reply(&mut self, positions: Positions, now: Instant) -> Option<StandbyMessage> {
+        let ping = self.may_ping() && self.silence.take_ping(now);
         // A node that hands its log on waits for the first reply, and reads no other.
         let has_news =
             self.fetching.is_none() && (self.owes_answer || self.replied != Some(positions));
         if self.has_replied() && !has_news && !ping {
             return None;
         }
-        (self.replied, self.owes_answer, self.pinged) =
-            (Some(positions), false, self.pinged || ping);
+        (self.replied, self.owes_answer) = (Some(positions), false);
         Some(StandbyMessage::Reply { positions, time: Default::default(), reply_requested: ping })
     }
 }

@@ -1,4 +1,14 @@
 //! A node as a standby: its promises, its truncations and its replies, each in its order.
+//!
+//! Each input changes the state in memory at once, and queues the disk tasks that go with it. A
+//! poll hands those out one at a time, and sends no message until the queue is empty.
+//!
+//! # Invariants
+//!
+//! - Nothing that a message says can be undone by a crash, since all earlier tasks are done.
+//! - No WAL is taken from a term below the one that was promised.
+//! - A diverged tail is truncated before the new history is stored.
+//! - The log is never truncated below what the host has applied.
 
 use std::collections::VecDeque;
 use std::time::Instant;
@@ -90,7 +100,7 @@ impl Receiver {
     ///
     /// If this node is the primary.
     pub fn connect(&mut self, now: Instant) -> Result<(), Disconnect> {
-        self.open(Link::new(None, now))
+        self.open(Link::new(None, &self.config, now))
     }
 
     /// Like [`connect`](Self::connect), to the [source](Choice::source) of the log that this node
@@ -101,7 +111,7 @@ impl Receiver {
     /// As for [`fence`](Self::fence), or if this node is the primary.
     pub fn fetch(&mut self, choice: &Choice, now: Instant) -> Result<(), Disconnect> {
         self.fence(&choice.fence)?;
-        self.open(Link::new(Some(choice.log), now))
+        self.open(Link::new(Some(choice.log), &self.config, now))
     }
 
     fn open(&mut self, link: Link) -> Result<(), Disconnect> {
@@ -177,7 +187,7 @@ impl Receiver {
         let Some(link) = &mut self.link else {
             return self.disconnect.take().map_or(Ok(Received::Nothing), Err);
         };
-        link.heard(now);
+        link.silence.restart(now);
         let received = match message {
             Message::Refused(reason) => Err(Disconnect::Refused(reason)),
             Message::Welcome(welcome) if link.phase == Phase::AwaitsWelcome => {
@@ -222,8 +232,8 @@ impl Receiver {
         }
 
         self.store(|state| state.promised = term);
-        // Rule 6. With the new history and the old tail, a crash would leave a log that claims to
-        // have the new term's WAL there.
+        // Truncate first (rule 6 in docs/failover.md). With the new history and the old tail, a
+        // crash would leave a log that claims to have the new term's WAL there.
         self.truncate(start);
         self.store(|state| state.history = history);
         self.link.iter_mut().for_each(|link| link.phase = Phase::Streaming { inherited: wal_end });
@@ -252,7 +262,8 @@ impl Receiver {
         if got == self.end { Ok(()) } else { Err(Disconnect::Gap { expected: self.end, got }) }
     }
 
-    /// Rule 1.
+    /// Refuses a peer of another cluster, or of a term below our promise (rule 1 in
+    /// docs/failover.md).
     fn check_authority(&self, cluster: &str, term: Term) -> Result<(), Disconnect> {
         if cluster != self.state.cluster {
             Err(Disconnect::OtherCluster(excerpt(cluster)))
@@ -291,7 +302,7 @@ impl Receiver {
         }
     }
 
-    /// The whole log is durable when this is called.
+    /// Acts on what the log has reached. It is called only when the whole log is durable.
     fn note_durable_progress(&mut self) {
         let Some(Link { phase: Phase::Streaming { inherited }, confirmed, fetching, .. }) =
             self.link
@@ -313,14 +324,14 @@ impl Receiver {
     fn poll_link(&mut self, now: Instant, output: Output) -> Step {
         let Some(link) = &mut self.link else { return Step::Sleep(None) };
         if std::mem::take(&mut link.was_busy) {
-            link.heard(now);
+            link.silence.restart(now);
         }
-        let (mut message, mut deadline) = (None, link.gives_up_at(&self.config));
+        let (mut message, mut deadline) = (None, link.silence.expires_at());
         match link.phase {
             _ if output == Output::Blocked => {}
             Phase::OwesHello => {
                 link.phase = Phase::AwaitsWelcome;
-                link.heard(now);
+                link.silence.restart(now);
                 let NodeState { cluster, name, promised, history, .. } = self.state.clone();
                 let hello = Hello { cluster, name, promised, history, flushed: self.end };
                 let greeting =
@@ -330,8 +341,8 @@ impl Receiver {
             Phase::AwaitsWelcome => {}
             Phase::Streaming { .. } => {
                 let positions = Positions::new(self.end, self.record_end, self.applied);
-                message = link.reply(positions, &self.config, now).map(Message::Standby);
-                deadline = link.next_timer(&self.config);
+                message = link.reply(positions, now).map(Message::Standby);
+                deadline = link.next_timer();
             }
         }
         match message {

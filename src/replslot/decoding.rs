@@ -10,7 +10,8 @@ use super::{Lease, Record, SlotError};
 use crate::lsn::Lsn;
 
 impl Lease {
-    /// Clears all that earlier holders spilled, and gives a directory that none of them can name.
+    /// Clears all that earlier holders spilled. Returns a directory that is named after this
+    /// lease's generation, so that no earlier holder can write to it.
     pub(crate) fn fresh_spill_directory(&self) -> Result<PathBuf, SlotError> {
         let disk = self.store.0.disk.lock();
         self.slot(&mut self.store.0.table.lock())?;
@@ -116,7 +117,8 @@ impl Directory {
         let (path, mut bytes) = (self.file(name, JOURNAL), Vec::new());
         let mut read = || {
             let file = File::options().read(true).write(true).open(&path)?;
-            // A predecessor may have died between a write and its sync. What we read must stay.
+            // An earlier process may have died between a write and its sync. Sync now, so that a
+            // crash cannot take back what we are about to read.
             file.sync_data()?;
             file.take(MOST_JOURNAL_BYTES).read_to_end(&mut bytes)
         };

@@ -12,7 +12,8 @@ use crate::stored::{self, Unsealed};
 
 const MAGIC: &[u8; 8] = b"SYNCSLOT";
 const VERSION: u32 = 2;
-/// A stray huge file is not read whole. Version 1 of a subscription was in the slot's own file.
+/// The most that is read of a slot's file. It is this large because version 1 of a subscription was
+/// stored there.
 const MOST_BYTES: u64 = 64 << 20;
 
 /// The extension of a subscription's journal.
@@ -26,7 +27,7 @@ const NEEDS_CHANGE: u8 = 2;
 #[derive(Debug)]
 pub(super) struct Directory {
     path: PathBuf,
-    /// The operating system lets go of this however the process ends.
+    /// The operating system releases this lock however the process ends.
     _lock: File,
 }
 
@@ -51,7 +52,8 @@ impl Directory {
     }
 
     pub(super) fn read_all(&self) -> Result<Vec<(String, Record)>, SlotError> {
-        // A predecessor may have died between a rename and its sync. What we read must stay.
+        // An earlier process may have died between a rename and its sync. Sync now, so that a crash
+        // cannot take back what we are about to read.
         sync_directory(&self.path)?;
         let read = |name: String| {
             let (path, mut bytes) = (self.file(&name, "state"), Vec::new());
@@ -62,7 +64,8 @@ impl Directory {
         self.names_with(".state")?.into_iter().map(read).collect()
     }
 
-    /// Those of temporary slots too, which nothing else would ever clear.
+    /// Removes every spill directory, including those of temporary slots, which nothing else would
+    /// clear.
     pub(super) fn clear_all_spills(&self) -> Result<(), SlotError> {
         self.names_with(".spill")?.iter().try_for_each(|name| self.clear_spill(name))
     }
@@ -81,7 +84,7 @@ impl Directory {
         self.replace(name, "state", &encode(name, record))
     }
 
-    /// Whatever happens, the file is whole, and either the old or the new.
+    /// Replaces one of a slot's files, atomically and durably.
     pub(super) fn replace(
         &self,
         name: &str,

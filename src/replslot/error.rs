@@ -1,22 +1,27 @@
 //! What can go wrong with a replication slot.
 
-use std::error::Error;
+use std::io;
 use std::path::{Path, PathBuf};
-use std::{fmt, io};
 
 use crate::lsn::Lsn;
 
 /// An operation on a replication slot failed. Every slot is still at a position that it had.
-#[derive(Debug)]
+#[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum SlotError {
     /// This name, shown cut short, is not 1 to 63 of `a`–`z`, `0`–`9` and `_`.
+    #[error(
+        "{0:?} cannot name a replication slot: use 1 to 63 lower-case letters, digits and underscores"
+    )]
     InvalidName(String),
     /// A slot of this name exists.
+    #[error("replication slot {0:?} already exists")]
     AlreadyExists(String),
     /// No slot has this name.
+    #[error("replication slot {0:?} does not exist")]
     NotFound(String),
     /// Somebody else holds the slot.
+    #[error("replication slot {slot:?} is in use by {holder:?}")]
     #[non_exhaustive]
     InUse {
         /// The slot's name.
@@ -25,11 +30,14 @@ pub enum SlotError {
         holder: String,
     },
     /// The slot of this name was taken over, and this lease can change nothing.
+    #[error("replication slot {0:?} has been taken over")]
     Displaced(String),
     /// The slot of this name fell too far behind, and its WAL is gone. Its consumer needs a new
     /// copy of the data; creating the slot again would hide the loss.
+    #[error("replication slot {0:?} is lost: its WAL has been removed")]
     Lost(String),
     /// What was asked for is no longer kept. Starting later instead would skip changes.
+    #[error("cannot start at {wanted}: nothing before {oldest} is kept")]
     #[non_exhaustive]
     Gap {
         /// The position that was asked for.
@@ -38,10 +46,13 @@ pub enum SlotError {
         oldest: Lsn,
     },
     /// This directory is already open, here or in another process.
+    #[error("{0:?} is already in use")]
     Locked(PathBuf),
     /// This file is damaged. It has been left as it is.
+    #[error("{0:?} is damaged")]
     Damaged(PathBuf),
     /// A file was written by a later release. It has been left as it is.
+    #[error("{path:?} has format version {version}, which needs a later release")]
     #[non_exhaustive]
     UnknownVersion {
         /// The file.
@@ -50,11 +61,13 @@ pub enum SlotError {
         version: u32,
     },
     /// The file system refused, as when the disk is full.
+    #[error("{path:?}: {error}")]
     #[non_exhaustive]
     Io {
         /// The file or directory.
         path: PathBuf,
         /// What it said.
+        #[source]
         error: io::Error,
     },
 }
@@ -64,31 +77,3 @@ impl SlotError {
         move |error| Self::Io { path: path.to_owned(), error }
     }
 }
-
-impl fmt::Display for SlotError {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        const SLOT: &str = "replication slot";
-        match self {
-            Self::InvalidName(name) => write!(
-                f,
-                "{name:?} cannot name a {SLOT}: use 1 to 63 lower-case letters, digits and underscores"
-            ),
-            Self::AlreadyExists(name) => write!(f, "{SLOT} {name:?} already exists"),
-            Self::NotFound(name) => write!(f, "{SLOT} {name:?} does not exist"),
-            Self::InUse { slot, holder } => write!(f, "{SLOT} {slot:?} is in use by {holder:?}"),
-            Self::Displaced(name) => write!(f, "{SLOT} {name:?} has been taken over"),
-            Self::Lost(name) => write!(f, "{SLOT} {name:?} is lost: its WAL has been removed"),
-            Self::Gap { wanted, oldest } => {
-                write!(f, "cannot start at {wanted}: nothing before {oldest} is kept")
-            }
-            Self::Locked(path) => write!(f, "{path:?} is already in use"),
-            Self::Damaged(path) => write!(f, "{path:?} is damaged"),
-            Self::UnknownVersion { path, version } => {
-                write!(f, "{path:?} has format version {version}, which needs a later release")
-            }
-            Self::Io { path, error } => write!(f, "{path:?}: {error}"),
-        }
-    }
-}
-
-impl Error for SlotError {}

@@ -1,4 +1,7 @@
-//! The exclusive use of one slot.
+//! The exclusive use of one replication slot.
+//!
+//! A lease is a fencing token. It has a generation, and each call compares that with the slot's
+//! under the table's mutex. After a takeover they differ, so the old lease can change nothing.
 
 use super::store::{Slot, Table};
 use super::{SlotError, SlotInfo, SlotStore};
@@ -22,8 +25,10 @@ pub struct Lease {
 impl Lease {
     pub(super) fn slot<'a>(&self, table: &'a mut Table) -> Result<&'a mut Slot, SlotError> {
         let slot = table.slots.get_mut(&self.name);
-        slot.filter(|slot| slot.holder.as_ref().is_some_and(|held| held.0 == self.generation))
-            .ok_or_else(|| SlotError::Displaced(self.name.clone()))
+        slot.filter(|slot| {
+            slot.holder.as_ref().is_some_and(|held| held.generation == self.generation)
+        })
+        .ok_or_else(|| SlotError::Displaced(self.name.clone()))
     }
 
     pub(super) fn live_slot<'a>(&self, table: &'a mut Table) -> Result<&'a mut Slot, SlotError> {

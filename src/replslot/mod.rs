@@ -44,7 +44,8 @@ struct Record {
     needed_change: Option<Lsn>,
     confirmed: Lsn,
     feedback: Feedback,
-    /// Says that it has a subscription. That and the positions are replaced in one step.
+    /// Empty unless the slot has a subscription. It is here so that it is stored in one step with
+    /// the positions.
     attachment: Arc<[u8]>,
 }
 

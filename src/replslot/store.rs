@@ -1,4 +1,19 @@
-//! The set of slots, and the line below which WAL may go.
+//! The set of replication slots, and the position below which WAL may be removed.
+//!
+//! # Algorithm
+//!
+//! Each slot has two records: the current one, and the one that was last synced. A reply changes
+//! only the current one, under the `table` mutex. A sync copies it, writes the file with `table`
+//! unlocked, and then marks that copy as synced. The `disk` mutex is held throughout, and is always
+//! taken first.
+//!
+//! # Invariants
+//!
+//! - WAL is given up only below every slot's *synced* position, since a crash goes back to that.
+//! - Creating a slot and trimming both hold `disk`. So a new slot either keeps its WAL, or is
+//!   refused.
+//! - Taking a slot over holds `disk` too, so a write by the old holder cannot land afterwards.
+//! - `table` is never held across I/O, so no reply waits for a sync.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -18,10 +33,8 @@ pub struct SlotStore(pub(super) Arc<Inner>);
 
 #[derive(Debug)]
 pub(super) struct Inner {
-    /// Taken first, and held across a write, a creation, a takeover or a trim. So none of those
-    /// overlap, and a displaced holder's write cannot land late.
+    /// Held across a write, a creation, a takeover or a trim.
     pub(super) disk: Mutex<Directory>,
-    /// Never held across I/O, so that no reply waits for a sync.
     pub(super) table: Mutex<Table>,
 }
 
@@ -37,14 +50,25 @@ pub(super) struct Table {
 #[derive(Debug)]
 pub(super) struct Slot {
     pub(super) record: Record,
-    /// What a crash would go back to.
+    /// The record in the slot's file, which a crash would go back to.
     synced: Record,
     pub(super) temporary: bool,
-    /// The lease's generation, and its holder's name.
-    pub(super) holder: Option<(u64, String)>,
+    pub(super) holder: Option<Holder>,
     /// The journal of its subscription, if it is temporary.
     #[cfg(feature = "logical")]
     pub(super) journal: Vec<u8>,
+}
+
+#[derive(Debug)]
+pub(super) struct Holder {
+    /// Each lease has a new one, so a lease that was taken over can tell.
+    pub(super) generation: u64,
+    name: String,
+}
+
+enum IfInUse {
+    Refuse,
+    TakeOver,
 }
 
 impl Slot {
@@ -67,7 +91,7 @@ impl Slot {
 
     pub(super) fn info(&self, name: &str) -> SlotInfo {
         let Record { kind, lost, restart, confirmed, feedback, .. } = self.record;
-        let (name, holder) = (name.to_owned(), self.holder.clone().map(|(_, holder)| holder));
+        let (name, holder) = (name.to_owned(), self.holder.as_ref().map(|it| it.name.clone()));
         SlotInfo {
             name,
             kind,
@@ -121,7 +145,7 @@ impl SlotStore {
         }
         let mut table = self.0.table.lock();
         table.slots.insert(name.clone(), Slot::new(record, temporary));
-        self.lease(&mut table, &name, holder, false)
+        self.lease(&mut table, &name, holder, IfInUse::Refuse)
     }
 
     /// Leases a slot to `holder`, which is a name for people to read.
@@ -130,7 +154,7 @@ impl SlotStore {
     ///
     /// If there is no such slot, or it is in use.
     pub fn acquire(&self, name: &str, holder: &str) -> Result<Lease, SlotError> {
-        self.lease(&mut self.0.table.lock(), name, holder, false)
+        self.lease(&mut self.0.table.lock(), name, holder, IfInUse::Refuse)
     }
 
     /// Leases a slot even if it is in use. Once this returns, the old lease can change nothing.
@@ -140,7 +164,7 @@ impl SlotStore {
     /// If there is no such slot.
     pub fn take_over(&self, name: &str, holder: &str) -> Result<Lease, SlotError> {
         let _no_write_in_flight = self.0.disk.lock();
-        self.lease(&mut self.0.table.lock(), name, holder, true)
+        self.lease(&mut self.0.table.lock(), name, holder, IfInUse::TakeOver)
     }
 
     fn lease(
@@ -148,14 +172,14 @@ impl SlotStore {
         table: &mut Table,
         name: &str,
         holder: &str,
-        force: bool,
+        if_in_use: IfInUse,
     ) -> Result<Lease, SlotError> {
         let slot = table.slots.get_mut(name).ok_or_else(|| SlotError::NotFound(excerpt(name)))?;
-        if let Some((_, holder)) = slot.holder.as_ref().filter(|_| !force) {
+        if let (Some(Holder { name: holder, .. }), IfInUse::Refuse) = (&slot.holder, if_in_use) {
             return Err(SlotError::InUse { slot: name.to_owned(), holder: holder.clone() });
         }
         table.generations += 1;
-        slot.holder = Some((table.generations, holder.to_owned()));
+        slot.holder = Some(Holder { generation: table.generations, name: holder.to_owned() });
         Ok(Lease { store: self.clone(), name: name.to_owned(), generation: table.generations })
     }
 
@@ -217,14 +241,14 @@ impl SlotStore {
     pub fn trim(&self, wanted: Lsn) -> Lsn {
         let disk = self.0.disk.lock();
         let table = self.0.table.lock();
-        let line = Lsn::new(table.cap.map_or(0, |cap| wanted.get().saturating_sub(cap)));
-        let is_over = |slot: &Slot| slot.needs().is_some_and(|needs| needs < line);
+        let oldest_allowed = Lsn::new(table.cap.map_or(0, |cap| wanted.get().saturating_sub(cap)));
+        let is_over = |slot: &Slot| slot.needs().is_some_and(|needs| needs < oldest_allowed);
         let over = table.slots.iter().filter(|(_, slot)| is_over(slot));
         let over: Vec<_> = over.map(|(name, _)| name.clone()).collect();
         drop(table);
 
-        // Failed writes must not stop this, as a full disk is what the cap is for. If the mark does
-        // not reach the disk, `open` finds the slot lost by its position.
+        // Failed writes must not stop this, since a full disk is what the cap is for. If "lost"
+        // does not reach the file, `open` works it out from the slot's position.
         for name in over {
             let _ = self.0.sync(&disk, &name);
             if let Some(slot) = self.0.table.lock().slots.get_mut(&name) {

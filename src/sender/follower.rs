@@ -16,8 +16,8 @@ pub(super) struct Follower {
     /// The flush watermark as of the last output.
     told: Lsn,
     told_at: Instant,
-    /// For the watermark to pass `told`. It is only started once the stream has gone quiet, so that
-    /// a busy sender is not woken by every commit.
+    /// A wait for the watermark to pass `told`. It is only started once the stream has gone quiet,
+    /// so that a busy sender is not woken by every commit.
     rise: Option<Wait<()>>,
 }
 
@@ -43,13 +43,14 @@ impl Follower {
         }
     }
 
-    /// Has the watermark go out with the output of `step`.
+    /// Takes the current watermark, for the host to send with the output of `step`.
     pub(super) fn announce_with(&mut self, step: Step, rep: &SyncRep, now: Instant) -> Step {
         (self.told, self.told_at, self.rise) = (rep.watermark(Level::Flush), now, None);
         step
     }
 
-    /// For a sender that has sent all up to `sent`, and would otherwise sleep until `deadline`.
+    /// Decides whether a sender with no WAL to send sleeps until `deadline`, or sends a keepalive
+    /// to say that more is confirmed.
     pub(super) fn sleep_or_announce(
         &mut self,
         rep: &SyncRep,

@@ -7,11 +7,11 @@ use crate::lsn::Lsn;
 
 const MOST_SAMPLES: usize = 512;
 
-/// When the end of the WAL was where, oldest first.
+/// Ends of the WAL, each with the time at which the sender first saw it, oldest first.
 #[derive(Debug, Default)]
-pub(super) struct History(VecDeque<(Lsn, Instant)>);
+pub(super) struct Samples(VecDeque<(Lsn, Instant)>);
 
-impl History {
+impl Samples {
     pub(super) fn record(&mut self, wal_end: Lsn, now: Instant) {
         if self.0.len() == MOST_SAMPLES {
             // Thinning, unlike dropping the oldest, lets a stuck standby's lag keep growing.
@@ -54,11 +54,11 @@ mod tests {
 
     #[test]
     fn a_stuck_standby_costs_bounded_memory_and_keeps_its_lag() {
-        let (mut history, start) = (History::default(), Instant::now());
+        let (mut samples, start) = (Samples::default(), Instant::now());
         let at = |seconds| start + Duration::from_secs(seconds);
-        (1..100_000).for_each(|n| history.record(Lsn::new(n + 1), at(n)));
-        assert!(history.0.len() <= MOST_SAMPLES);
+        (1..100_000).for_each(|n| samples.record(Lsn::new(n + 1), at(n)));
+        assert!(samples.0.len() <= MOST_SAMPLES);
         let stuck = Lsn::new(1);
-        assert_eq!(history.lag(stuck, stuck, at(100_001)), Some(Duration::from_secs(100_000)));
+        assert_eq!(samples.lag(stuck, stuck, at(100_001)), Some(Duration::from_secs(100_000)));
     }
 }

@@ -1,11 +1,26 @@
 //! The states of a sender, from startup to stopping.
+//!
+//! ```text
+//! Startup --start--> Catchup --has sent what there was--> Streaming --stop--> Stopping
+//!    ^------------------'---------------reset----------------'
+//! ```
+//!
+//! Each poll takes the first of these that applies: disconnect, send a keepalive that is due, offer
+//! unsent WAL, end a bounded stream, sleep.
+//!
+//! # Invariants
+//!
+//! - A sender never sleeps while it owes a keepalive. One that did would hide skipped WAL from its
+//!   standby, and a commit would wait for a reply that never comes.
+//! - Every poll leaves its waker with the feed of the WAL, so new WAL always ends a sleep.
+//! - Once the connection must end, the standby has no vote.
 
 use std::task::{Poll, Waker};
 use std::time::Instant;
 
 #[cfg(feature = "failover")]
 use super::follower::Follower;
-use super::stream::Stream;
+use super::stream::{Due, Stream};
 use super::{Config, Disconnect, Output, StandbyMessage, Step};
 use crate::activity::{Activity, Feedback};
 use crate::coordinator::{Feed, SenderHandle, SyncRep};
@@ -22,7 +37,7 @@ pub struct Sender {
     handle: SenderHandle,
     config: Config,
     wal: Feed,
-    /// The last value of `wal`.
+    /// How far WAL may be sent: the last value that `wal` yielded.
     sendable: Lsn,
     wal_has_ended: bool,
     stream: Option<Stream>,
@@ -53,7 +68,7 @@ impl Sender {
         })
     }
 
-    /// Its hold on the WalSnd slot, for the name and a snapshot.
+    /// The handle of its WalSnd slot, for the name and a snapshot.
     pub fn handle(&self) -> &SenderHandle {
         &self.handle
     }
@@ -98,7 +113,9 @@ impl Sender {
         if self.handle.rep().term().is_some() && self.handle.snapshot().is_voting() {
             self.fail(Disconnect::NoHistory);
         }
-        self.start_stream(Stream::new(from, until, now), now)
+        // No log ever gets that far, so it stands for no end.
+        let until = Some(until).filter(|&until| until != Lsn::MAX);
+        self.start_stream(Stream::new(from, until, &self.config, now), now)
     }
 
     /// Like [`start`](Self::start), for a standby that has `promised` a term, and whose durable log
@@ -127,10 +144,11 @@ impl Sender {
             rep.close();
             self.fail(Disconnect::Deposed(promised));
         }
-        // The latest term has no end here. If the standby has more of it than we have, then we have
-        // lost WAL that we sent, and that must be refused rather than hidden by a truncation.
+        // Our own end is not given as a limit. If the standby has more of our latest term than we
+        // have, then we have lost WAL that we sent. That must be refused, and not hidden by a
+        // truncation.
         let start = history.common_prefix(flushed, &ours, Lsn::MAX);
-        let mut stream = Stream::new(start, Lsn::MAX, now);
+        let mut stream = Stream::new(start, None, &self.config, now);
         stream.follower = Some(Follower::new(start, now));
         self.start_stream(stream, now)?;
         Ok(start)
@@ -186,18 +204,18 @@ impl Sender {
 
     /// The output for the WAL up to `lsn` is queued, and tells the standby of that position.
     pub fn sent(&mut self, lsn: Lsn) {
-        self.advance(lsn, true);
+        self.advance(|stream| stream.sent_up_to(lsn));
     }
 
     /// The WAL up to `lsn` is dealt with, but its end gave no output, as an empty transaction
     /// gives none. The next [`poll`](Self::poll) announces the position.
     pub fn skipped(&mut self, lsn: Lsn) {
-        self.advance(lsn, false);
+        self.advance(|stream| stream.skipped_up_to(lsn));
     }
 
-    fn advance(&mut self, lsn: Lsn, with_output: bool) {
+    fn advance(&mut self, change: impl FnOnce(&mut Stream)) {
         if let Some(stream) = &mut self.stream {
-            stream.advance(lsn, with_output);
+            change(stream);
             self.publish_activity();
         }
     }
@@ -212,7 +230,7 @@ impl Sender {
     pub fn receive(&mut self, message: StandbyMessage, now: Instant) -> Result<(), Disconnect> {
         self.check()?;
         let Some(stream) = &mut self.stream else { return Ok(()) };
-        stream.heard(now);
+        stream.silence.restart(now);
         match message {
             StandbyMessage::Reply { positions, reply_requested, .. } => {
                 #[cfg(feature = "failover")]
@@ -230,9 +248,12 @@ impl Sender {
     }
 
     fn count_reply(&mut self) {
-        let Some(Stream { reported: Some(reported), until, .. }) = self.stream else { return };
-        let end = if self.config.allow_ahead { self.handle.rep().wal_end() } else { Lsn::MAX };
-        let positions = reported.min(Positions::all(end.min(until)));
+        let Some(stream @ Stream { reported: Some(reported), .. }) = &self.stream else { return };
+        let wal_end = self.config.allow_ahead.then(|| self.handle.rep().wal_end());
+        let positions = Positions::from_fn(|level| {
+            let lsn = stream.cap(reported.get(level));
+            wal_end.map_or(lsn, |wal_end| lsn.min(wal_end))
+        });
         let last = self.handle.snapshot();
         if positions != last.positions() || !last.has_replied() {
             if let Err(error) = self.handle.reply(positions) {
@@ -241,7 +262,8 @@ impl Sender {
         }
     }
 
-    /// The vote goes at once, so that no commit waits for the host to drop us.
+    /// Records why the connection must end. The vote goes at once: under `FIRST`, commits would
+    /// otherwise wait for this standby until the host has dropped the sender.
     fn fail(&mut self, why: Disconnect) {
         self.disconnect.get_or_insert(why);
         self.handle.set_voting(false);
@@ -277,7 +299,7 @@ impl Sender {
     }
 
     fn next_step(&mut self, now: Instant, output: Output, waker: &Waker) -> Step {
-        if self.stream.as_ref().is_some_and(|stream| stream.has_timed_out(&self.config, now)) {
+        if self.stream.as_ref().is_some_and(|stream| stream.has_timed_out(now)) {
             self.fail(Disconnect::TimedOut);
         }
         self.follow_wal(now, waker);
@@ -292,30 +314,31 @@ impl Sender {
             };
         };
 
-        let unsent = stream.sent..self.sendable.min(stream.until);
+        let unsent = stream.sent..stream.cap(self.sendable);
         let is_drained = unsent.is_empty() && output == Output::Ready;
         let has_caught_up = output == Output::Ready && stream.has_caught_up(unsent.end);
         if has_caught_up || self.handle.snapshot().state().has_caught_up() {
             self.handle.set_state(if self.stopping { State::Stopping } else { State::Streaming });
         }
-        // One that is held back may have more to send as soon as that is confirmed.
-        let has_all =
-            self.wal_has_ended || stream.sent >= self.handle.rep().wal_end().min(stream.until);
+        // A sender that is held back may have more to send, as soon as that is confirmed.
+        let has_all = self.wal_has_ended || stream.sent >= stream.cap(self.handle.rep().wal_end());
         let is_shutting_down = self.stopping && is_drained && has_all;
         if is_shutting_down && stream.is_acknowledged() {
             return Step::Disconnect(Disconnect::Stopped);
         }
-        match stream.sleep_deadline(&self.config, now, output, is_shutting_down) {
-            Err(reply_requested) => Step::Keepalive { position: stream.sent, reply_requested },
-            Ok(_) if !unsent.is_empty() && output == Output::Ready => {
+        match stream.take_due(&self.config, now, output, is_shutting_down) {
+            Due::Keepalive { reply_requested } => {
+                Step::Keepalive { position: stream.sent, reply_requested }
+            }
+            Due::Nothing { .. } if !unsent.is_empty() && output == Output::Ready => {
                 stream.offered = Some(unsent.clone());
                 Step::Send(unsent)
             }
-            Ok(_) if stream.sent >= stream.until && stream.until != Lsn::MAX => {
+            Due::Nothing { .. } if stream.until.is_some_and(|until| stream.sent >= until) => {
                 self.reset();
                 Step::EndOfStream
             }
-            Ok(deadline) => Step::Sleep(deadline),
+            Due::Nothing { until } => Step::Sleep(until),
         }
     }
 

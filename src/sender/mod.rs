@@ -191,4 +191,11 @@ impl fmt::Display for Disconnect {
     }
 }
 
-impl std::error::Error for Disconnect {}
+impl std::error::Error for Disconnect {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        match self {
+            Self::BeyondWalEnd(error) => Some(error),
+            _ => None,
+        }
+    }
+}

@@ -3,49 +3,62 @@
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
-use super::lag::History;
+use super::lag::Samples;
 use super::{Config, Output};
 use crate::activity::{Acknowledgement, Lag, Waiting};
 use crate::level::{ByLevel, Level, Positions};
 use crate::lsn::Lsn;
+use crate::silence::SilenceTimer;
 
-/// Between the pings of a shutdown. PostgreSQL sends one after every reply: thousands a second.
+/// The time between pings during a shutdown. PostgreSQL sends one after every reply, which is
+/// thousands a second.
 const SHUTDOWN_PING_INTERVAL: Duration = Duration::from_millis(200);
 
 /// The most that PostgreSQL sends at once, and so about how far behind its senders start to stream.
 const CLOSE_BEHIND: u64 = 128 * 1024;
 
+/// What the timers ask of a sender.
+pub(super) enum Due {
+    Keepalive {
+        reply_requested: bool,
+    },
+    /// It may sleep until this deadline, or for good if there is none.
+    Nothing {
+        until: Option<Instant>,
+    },
+}
+
 #[derive(Debug)]
 pub(super) struct Stream {
+    /// How far the host has dealt with the WAL, with or without output.
     pub(super) sent: Lsn,
     /// The furthest that the standby has been told of, by data or by a keepalive.
     told: Lsn,
-    pub(super) until: Lsn,
+    /// Where a bounded stream ends.
+    pub(super) until: Option<Lsn>,
     /// The last range that the host was asked to send.
     pub(super) offered: Option<Range<Lsn>>,
-    /// The last reply, before any cap.
+    /// The last reply as it came, before it is limited to the end of the stream or of the WAL.
     pub(super) reported: Option<Positions>,
-    history: History,
+    samples: Samples,
     pub(super) lags: ByLevel<Option<Lag>>,
     pub(super) waiting: Waiting,
     #[cfg(feature = "failover")]
     pub(super) follower: Option<super::follower::Follower>,
-    heard_at: Instant,
-    /// Whether the liveness ping has gone out since then. An announcement never sets this.
-    pinged: bool,
+    pub(super) silence: SilenceTimer,
     owes_answer: bool,
     next_shutdown_ping: Option<Instant>,
 }
 
 impl Stream {
-    pub(super) fn new(from: Lsn, until: Lsn, now: Instant) -> Self {
+    pub(super) fn new(from: Lsn, until: Option<Lsn>, config: &Config, now: Instant) -> Self {
         Self {
             sent: from,
             told: from,
             until,
             offered: None,
             reported: None,
-            history: History::default(),
+            samples: Samples::default(),
             lags: ByLevel::default(),
             waiting: Waiting {
                 last_reply: now,
@@ -53,22 +66,29 @@ impl Stream {
             },
             #[cfg(feature = "failover")]
             follower: None,
-            heard_at: now,
-            pinged: false,
+            silence: SilenceTimer::new(config.timeout, now),
             owes_answer: false,
             next_shutdown_ping: None,
         }
     }
 
-    pub(super) fn advance(&mut self, to: Lsn, with_output: bool) {
-        self.sent = self.sent.max(to);
-        if with_output {
-            self.told = self.told.max(to);
-        }
+    pub(super) fn sent_up_to(&mut self, lsn: Lsn) {
+        self.skipped_up_to(lsn);
+        self.told = self.told.max(lsn);
     }
 
-    /// Whether it is as near to `end` as it will get. Under load the WAL grows before every poll, so
-    /// it is enough to have sent all that was offered, and to be close behind or no longer gaining.
+    pub(super) fn skipped_up_to(&mut self, lsn: Lsn) {
+        self.sent = self.sent.max(lsn);
+    }
+
+    /// `lsn`, or the end of a bounded stream if that comes first.
+    pub(super) fn cap(&self, lsn: Lsn) -> Lsn {
+        self.until.map_or(lsn, |until| lsn.min(until))
+    }
+
+    /// Whether catch-up is over. Under load the WAL grows before every poll, so `end` is never
+    /// quite reached. It is then enough to have sent all that was offered, and to be close behind
+    /// or no longer gaining.
     pub(super) fn has_caught_up(&self, end: Lsn) -> bool {
         let behind = end.get().saturating_sub(self.sent.get());
         let keeps_up = |offered: &Range<Lsn>| {
@@ -80,7 +100,7 @@ impl Stream {
 
     /// There is now WAL to send up to `end`.
     pub(super) fn wal_grew(&mut self, end: Lsn, now: Instant) {
-        self.history.record(end, now);
+        self.samples.record(end, now);
         let (has, before) = (self.reported, self.waiting.acknowledgements);
         self.waiting.acknowledgements = ByLevel::from_fn(|level| match before.get(level) {
             Acknowledgement::UpToDate if end > has.map_or(self.sent, |has| has.get(level)) => {
@@ -90,36 +110,34 @@ impl Stream {
         });
     }
 
-    pub(super) fn heard(&mut self, now: Instant) {
-        (self.heard_at, self.pinged) = (now, false);
-    }
-
     pub(super) fn replied(&mut self, positions: Positions, reply_requested: bool, now: Instant) {
         self.owes_answer |= reply_requested;
         let before = self.reported.replace(positions).unwrap_or_default();
         // A level that stays at 0 is one that this kind of client does not report.
         let reported = Level::ALL.map(|level| positions.get(level)).into_iter();
         let slowest = reported.filter(|&lsn| lsn != Lsn::ZERO).min().unwrap_or_default();
-        // Otherwise an idle standby would show its last lag for ever.
+        // An idle standby has no lag. Without this it would show its last one for ever.
         let is_idle = before == positions && slowest >= self.sent;
         self.lags = ByLevel::from_fn(|level| {
             let at = Some(positions.get(level)).filter(|&at| at != Lsn::ZERO && !is_idle)?;
-            self.history.lag(before.get(level), at, now).map(Lag::from).or(self.lags.get(level))
+            self.samples.lag(before.get(level), at, now).map(Lag::from).or(self.lags.get(level))
         });
         let acknowledgements = ByLevel::from_fn(|level| self.owed(level, before, positions));
         self.waiting = Waiting { last_reply: now, acknowledgements };
-        self.history.forget_before(slowest);
+        self.samples.forget_before(slowest);
     }
 
-    /// What the standby owes at `level`, now that its reply has gone from `before` to `at`.
+    /// Since when the standby has had WAL to acknowledge at `level`, now that its reply has gone
+    /// from `before` to `at`.
     fn owed(&self, level: Level, before: Positions, at: Positions) -> Acknowledgement {
         match self.waiting.acknowledgements.get(level) {
             _ if at.get(level) == Lsn::ZERO && at != Positions::default() => {
                 Acknowledgement::NotReported
             }
-            // The history may have been thinned since, and would then give a later moment.
+            // Keep the moment that we have. The samples may have been thinned since, and would give
+            // a later one.
             due @ Acknowledgement::DueSince(_) if at.get(level) == before.get(level) => due,
-            _ => (self.history.first_beyond(at.get(level)))
+            _ => (self.samples.first_beyond(at.get(level)))
                 .map_or(Acknowledgement::UpToDate, Acknowledgement::DueSince),
         }
     }
@@ -133,39 +151,38 @@ impl Stream {
         }
     }
 
-    fn after_silence(&self, config: &Config, halves: u32) -> Option<Instant> {
-        self.heard_at.checked_add((config.timeout? / 2).checked_mul(halves)?)
+    pub(super) fn has_timed_out(&self, now: Instant) -> bool {
+        self.silence.expires_at().is_some_and(|deadline| now >= deadline)
     }
 
-    pub(super) fn has_timed_out(&self, config: &Config, now: Instant) -> bool {
-        self.after_silence(config, 2).is_some_and(|deadline| now >= deadline)
-    }
-
-    /// The only source of a sleep deadline, and it gives none while a keepalive is owed. It then
-    /// takes that keepalive as sent, and says whether it must ask for a reply.
-    pub(super) fn sleep_deadline(
+    /// Says whether a keepalive is due, and if so takes it as sent.
+    ///
+    /// This is the only source of a sleep deadline, so a sender cannot sleep while it owes one.
+    pub(super) fn take_due(
         &mut self,
         config: &Config,
         now: Instant,
         output: Output,
         is_shutting_down: bool,
-    ) -> Result<Option<Instant>, bool> {
-        let ping_at = self.after_silence(config, 1).filter(|_| !self.pinged);
-        let ping = ping_at.is_some_and(|at| now >= at);
+    ) -> Due {
+        let ping = self.silence.take_ping(now);
         let shutdown_ping = is_shutting_down && self.next_shutdown_ping.is_none_or(|at| now >= at);
         let announce = self.sent > self.told && !self.is_acknowledged();
-        // A standby could ask without end, so answers wait until it reads.
+        // A standby could ask for replies without ever reading them, so answer only when output has
+        // drained.
         let answer = self.owes_answer && output == Output::Ready;
 
         if ping || shutdown_ping || announce || answer {
-            self.pinged |= ping;
             if shutdown_ping {
                 self.next_shutdown_ping = Some(now + SHUTDOWN_PING_INTERVAL);
             }
             (self.told, self.owes_answer) = (self.sent, false);
-            return Err(ping || shutdown_ping || (announce && config.announcements_request_reply));
+            let reply_requested =
+                ping || shutdown_ping || (announce && config.announcements_request_reply);
+            return Due::Keepalive { reply_requested };
         }
         let shutdown_ping_at = self.next_shutdown_ping.filter(|_| is_shutting_down);
-        Ok([ping_at, self.after_silence(config, 2), shutdown_ping_at].into_iter().flatten().min())
+        let deadlines = [self.silence.ping_at(), self.silence.expires_at(), shutdown_ping_at];
+        Due::Nothing { until: deadlines.into_iter().flatten().min() }
     }
 }

@@ -258,7 +258,7 @@ mod tests {
 
     /// No public call can stall the combiner, since it runs none of the host's code.
     #[test]
-    fn a_stalled_holder_delays_only_the_waits_that_it_already_had() {
+    fn a_stalled_combiner_delays_only_the_waits_that_it_already_had() {
         let queues = WaitQueues::new(Progress::new(Flags::default(), u64::MAX), Weak::<()>::new());
         let start = |offset: u64| {
             let state = queues.start(WaitKind::Commit(Level::Flush), offset - 1);

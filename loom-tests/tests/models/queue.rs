@@ -36,7 +36,7 @@ fn a_wait_whose_cell_is_skipped_takes_another() {
 }
 
 #[test]
-fn a_duty_of_several_passes_is_finished_by_somebody() {
+fn a_drain_of_several_passes_is_finished_by_somebody() {
     explore("", Bound::Preemptions(2), || {
         let world = World::hinted("ANY 1 (a, b)");
         let (a, b) = (world.connect_at("a", 10), world.connect_at("b", 10));

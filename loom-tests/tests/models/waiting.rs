@@ -20,7 +20,7 @@ fn world() -> (World, Peer) {
 
 #[test]
 fn a_new_wait_is_released() {
-    // A releaser that finds nobody queued does not take the role.
+    // A releaser that finds nobody queued does not become the combiner.
     for others in [0, 1] {
         explore("", Bound::Preemptions(3), move || {
             let (world, a) = world();
@@ -172,7 +172,7 @@ fn a_confirmation_before_closing_wins() {
 }
 
 #[test]
-fn the_draining_role_is_handed_over_with_work_pending() {
+fn a_combiner_takes_on_the_work_that_is_left_to_it() {
     explore("", Bound::Preemptions(2), || {
         let (world, a) = world();
         let b = world.connect_at("b", 10);

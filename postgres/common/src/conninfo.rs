@@ -16,10 +16,13 @@ impl ConnInfo {
     /// Two defaults differ from libpq's, unless a service is named. The host is `localhost`, since
     /// where the socket is depends on how the server was built. And each host gets ten seconds.
     pub fn parse(text: &str) -> Result<Self, Error> {
-        let text = CString::new(text.trim()).map_err(|_| "there is a NUL character".to_owned());
-        let pairs = text.and_then(|text| libpq::parse(&text));
+        let text = text.trim();
+        let pairs = CString::new(text)
+            .map_err(|_| "there is a NUL character".to_owned())
+            .and_then(|text| libpq::parse(&text));
         let mut info =
-            Self(pairs.map_err(|message| Error::Settings(without_quotations(&message)))?);
+            Self(pairs.map_err(|message| Error::Settings(without_quotations(&message, text)))?);
+        info.check_for_stray_password(text).map_err(Error::Settings)?;
 
         let is_set = |info: &Self, key, variable| {
             info.get(key).is_some() || std::env::var_os(variable).is_some_and(|it| !it.is_empty())
@@ -33,6 +36,25 @@ impl ConnInfo {
             }
         }
         Ok(info)
+    }
+
+    /// A mistake can put a password into another option, whose value libpq or the server would
+    /// then quote in an error.
+    fn check_for_stray_password(&self, text: &str) -> Result<(), String> {
+        let uri = ["postgres://", "postgresql://"].iter().find_map(|it| text.strip_prefix(it));
+        let before_query = uri.and_then(|uri| uri.split('?').next()).unwrap_or_default();
+        if before_query.split_once(['@', '/']).is_some_and(|(_, rest)| rest.contains('@')) {
+            return Err("in a URI, write an @ in a name or password as %40, and a / as %2F".into());
+        }
+        for (key, value) in self.0.iter().filter(|(key, _)| !key.ends_with("password")) {
+            if key != "options" && value.contains("password=") {
+                return Err(format!("the value of {key} runs into a password: is it empty?"));
+            }
+            if key == "port" && !value.chars().all(|c| c.is_ascii_digit() || ", ".contains(c)) {
+                return Err("the port is not a number".into());
+            }
+        }
+        Ok(())
     }
 
     /// For physical replication. As for a standby, `.pgpass` is searched for `replication`.
@@ -83,12 +105,18 @@ impl fmt::Debug for ConnInfo {
     }
 }
 
-/// libpq quotes the text that it could not read, which may be part of a password.
-fn without_quotations(message: &str) -> String {
+/// libpq quotes the part of `text` that it could not read, which may be part of a password. An
+/// unknown option is still named if it is a plain word, and no password comes before it.
+fn without_quotations(message: &str, text: &str) -> String {
     let unknown_option = ["invalid connection option", "invalid URI query parameter"];
+    let quoted = message.split_once('"').and_then(|(_, rest)| rest.rsplit_once('"'));
+    let is_harmless = quoted.is_some_and(|(word, _)| {
+        word.chars().all(|c| c.is_ascii_alphanumeric() || c == '_')
+            && text.rsplit_once(word).is_some_and(|(before, _)| !before.contains("password"))
+    });
     if message.starts_with("missing \"=\" after") {
         "expected key=value; a value with spaces needs single quotes".into()
-    } else if unknown_option.iter().any(|start| message.starts_with(start)) {
+    } else if is_harmless && unknown_option.iter().any(|start| message.starts_with(start)) {
         one_line(message)
     } else {
         one_line(message.split('"').next().unwrap_or_default()).trim_end_matches(':').into()

@@ -4,17 +4,14 @@ use std::fs::File;
 use std::io::Read;
 use std::path::Path;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use syncrep::{Policy, limits};
 
-/// The settings whose line may be pasted from `postgresql.conf`.
-const SETTINGS: [&str; 2] = ["synchronous_standby_names", "syncrep.policy"];
-
-/// Forgives what editors add, `#` comments, and a line pasted from `postgresql.conf`. It never
-/// reads nothing as "no standby is needed".
+/// Forgives what editors add, `#` comments, and lines pasted from `postgresql.conf`. It never reads
+/// nothing as "no standby is needed".
 pub fn parse(text: &str) -> Result<Policy> {
     let text = without_comments(text.trim_start_matches('\u{feff}'));
-    let text = value_of_setting(text.trim_ascii()).unwrap_or(text);
+    let text = pasted_policy(&text)?.unwrap_or(text);
     ensure!(!text.trim_ascii().is_empty(), "the policy is empty, so it could confirm nothing");
     text.trim_ascii().parse().context("bad policy")
 }
@@ -29,7 +26,13 @@ pub fn read_or_parse(argument: &str) -> Result<Policy> {
     let path = Path::new(argument);
     // Outside quotes, no policy has a slash.
     let is_path = argument.contains('/') && !argument.contains(['"', '#']);
-    if is_path || path.is_file() { read(path) } else { parse(argument) }
+    if is_path || path.is_file() {
+        read(path)
+    } else if argument.contains('.') && !argument.contains(['=', '"', ' ']) {
+        parse(argument).context("no file has that name")
+    } else {
+        parse(argument)
+    }
 }
 
 /// A small file that a person wrote.
@@ -42,7 +45,7 @@ pub fn read_text(path: &Path) -> Result<String> {
     text.context("it is not UTF-8 text: save it as UTF-8")
 }
 
-/// A comment starts a line or follows a space, so that `a#1` is an error rather than `a`.
+/// A comment starts a line, or follows a space or a quote. So `a#1` is an error rather than `a`.
 fn without_comments(text: &str) -> String {
     let (mut is_quoted, mut is_comment, mut previous) = (false, false, ' ');
     let is_kept = |&c: &char| {
@@ -50,7 +53,7 @@ fn without_comments(text: &str) -> String {
             '\n' | '\r' => is_comment = false,
             _ if is_comment => {}
             '"' => is_quoted = !is_quoted,
-            '#' if !is_quoted => is_comment = previous.is_ascii_whitespace(),
+            '#' if !is_quoted => is_comment = previous.is_ascii_whitespace() || previous == '\'',
             _ => {}
         }
         previous = c;
@@ -59,13 +62,37 @@ fn without_comments(text: &str) -> String {
     text.chars().filter(is_kept).collect()
 }
 
-/// What is inside the quotes of `synchronous_standby_names = '…'`.
-fn value_of_setting(line: &str) -> Option<String> {
-    let (name, value) = line.split_once('=')?;
-    SETTINGS.iter().find(|setting| setting.eq_ignore_ascii_case(name.trim_ascii()))?;
-    let value = value.trim_ascii().strip_prefix('\'')?.strip_suffix('\'')?;
+/// The policy in `text`, if all its lines are settings from the set-up of PostgreSQL or `pg_syncrep`.
+fn pasted_policy(text: &str) -> Result<Option<String>> {
+    let (mut own_rule, mut module_policy) = (None, None);
+    for line in text.lines().map(str::trim_ascii).filter(|line| !line.is_empty()) {
+        let Some((name, value)) = setting(line) else { return Ok(None) };
+        match name.to_ascii_lowercase().as_str() {
+            "synchronous_standby_names" => own_rule = Some(value),
+            "syncrep.policy" => module_policy = Some(value),
+            "shared_preload_libraries" => {}
+            _ => return Ok(None),
+        }
+    }
+    match own_rule {
+        Some(rule) if !rule.eq_ignore_ascii_case("pg_syncrep") => Ok(Some(rule)),
+        Some(_) if module_policy.is_none() => {
+            bail!("pg_syncrep is only the extension's placeholder: give syncrep.policy instead")
+        }
+        _ => Ok(module_policy),
+    }
+}
+
+/// Splits a line of `postgresql.conf`, where `=` is optional, and so are quotes round one word.
+fn setting(line: &str) -> Option<(&str, String)> {
+    let (name, rest) = line.split_at(line.find(['=', ' ', '\t'])?);
+    let value = rest.trim_ascii().strip_prefix('=').unwrap_or(rest).trim_ascii();
+    if value.chars().all(|c| c.is_alphanumeric() || c == '_') {
+        return Some((name, value.into()));
+    }
+    let value = value.strip_prefix('\'')?.strip_suffix('\'')?;
     // PostgreSQL gives a backslash a meaning of its own there, so such a line is left to be refused.
-    (!value.contains('\\')).then(|| value.replace("''", "'"))
+    (!value.contains('\\')).then(|| (name, value.replace("''", "'")))
 }
 
 #[cfg(test)]
@@ -79,10 +106,14 @@ mod tests {
             "\u{feff}ANY 1 (a, \"b #'1\")\r\n",
             "# the \"zones\n\nANY 1 (a, # first\r\n\t\"b #'1\") # second\r# third",
             "synchronous_standby_names = 'ANY 1 (a, \"b #''1\")'\t# standby servers\n",
-            "SYNCREP.policy='ANY 1 (a, \"b #''1\")'",
+            "SYNCREP.policy='ANY 1 (a, \"b #''1\")'#tight",
+            "synchronous_standby_names 'ANY 1 (a, \"b #''1\")'",
+            "shared_preload_libraries = 'pg_syncrep'\nsynchronous_standby_names = 'pg_syncrep'\n\
+             syncrep.policy = 'ANY 1 (a, \"b #''1\")'\n",
         ] {
             assert_eq!(parse(text).unwrap(), clean, "{text}");
         }
+        assert_eq!(parse("synchronous_standby_names = a").unwrap(), "a".parse().unwrap());
         for (text, cause) in [
             ("# ANY 1 (a, b)\n", "is empty"),
             ("synchronous_standby_names = ''", "is empty"),

@@ -1,7 +1,6 @@
 //! The command line.
 
 use std::ffi::OsString;
-use std::fmt;
 use std::path::Path;
 use std::time::Duration;
 
@@ -43,16 +42,9 @@ fn seconds(text: &str) -> Result<Duration, &'static str> {
 }
 
 /// A mistake in the arguments that only shows once they are put to use.
-#[derive(Debug)]
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
 pub struct WrongUsage(pub String);
-
-impl fmt::Display for WrongUsage {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.0)
-    }
-}
-
-impl std::error::Error for WrongUsage {}
 
 /// A policy, or the name of a file that has one.
 pub fn policy(argument: &str) -> Result<Policy> {
@@ -72,11 +64,11 @@ pub fn is_conninfo(argument: &str) -> bool {
     let argument = argument.trim_start();
     let is_key = |key: &str| {
         key.chars().all(|c| c.is_ascii_alphanumeric() || "_-".contains(c))
-            && !key.eq_ignore_ascii_case("synchronous_standby_names")
+            && !["synchronous_standby_names", "shared_preload_libraries"]
+                .contains(&&*key.to_ascii_lowercase())
     };
     let has_key = argument.split_once('=').is_some_and(|(key, _)| is_key(key.trim_end()));
-    let is_uri = ["postgres://", "postgresql://"].iter().any(|it| argument.starts_with(it));
-    is_uri || (has_key && !Path::new(argument).is_file())
+    argument.contains("://") || (has_key && !Path::new(argument).is_file())
 }
 
 /// A message may quote an argument that was in the wrong place, or the value of an option.
@@ -84,7 +76,11 @@ pub fn without_passwords(mut message: String, arguments: &[OsString]) -> String 
     for argument in arguments.iter().map(|argument| argument.to_string_lossy()) {
         let option = argument.split_once('=').filter(|(name, _)| name.starts_with("--"));
         let value = option.map_or(&*argument, |(_, value)| value);
-        if (value.contains("password") && value.contains('=')) || value.contains("://") {
+        let has_user_info = value.split_once(':').is_some_and(|(_, rest)| rest.contains('@'));
+        if (value.contains("password") && value.contains('='))
+            || value.contains("://")
+            || has_user_info
+        {
             let quoted = format!("{value:?}");
             message = message.replace(&quoted, "\"...\"").replace(value, "...");
         }

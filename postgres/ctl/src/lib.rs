@@ -16,6 +16,7 @@ use clap::Parser;
 
 use crate::arguments::{Arguments, Command, WrongUsage, without_passwords};
 
+const GOOD: u8 = 0;
 const FAILED: u8 = 1;
 const WRONG_USAGE: u8 = 2;
 const UNSAFE: u8 = 3;
@@ -30,8 +31,7 @@ pub struct Outcome {
 }
 
 impl Outcome {
-    fn report(text: impl std::fmt::Display, is_good: bool) -> Self {
-        let code = if is_good { 0 } else { UNSAFE };
+    fn report(text: impl std::fmt::Display, code: u8) -> Self {
         Self { stdout: format!("{}\n", text.to_string().trim_end()), code, ..Self::default() }
     }
 }
@@ -48,7 +48,7 @@ pub fn run(arguments: impl IntoIterator<Item = impl Into<OsString>>) -> Outcome 
     let command_line = std::iter::once("syncrepctl".into()).chain(arguments.iter().cloned());
     match Arguments::try_parse_from(command_line) {
         Err(error) if error.use_stderr() => failure(WRONG_USAGE, error.to_string()),
-        Err(help) => Outcome::report(help, true),
+        Err(help) => Outcome { stdout: help.to_string(), ..Outcome::default() },
         Ok(parsed) => execute(parsed).unwrap_or_else(|error| {
             let code = if error.is::<WrongUsage>() { WRONG_USAGE } else { FAILED };
             failure(code, format!("syncrepctl: {error:#}\n"))

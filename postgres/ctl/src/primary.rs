@@ -23,6 +23,8 @@ const STOCK: &str = "SELECT json_build_object(
     'may_see_details', pg_has_role('pg_read_all_stats', 'USAGE'),
     'synchronous_standby_names', current_setting('synchronous_standby_names'),
     'synchronous_commit', current_setting('synchronous_commit'),
+    'is_synchronous_commit_ours', (SELECT source IN ('database', 'user', 'database user', 'client')
+        FROM pg_settings WHERE name = 'synchronous_commit'),
     'module_policy', (SELECT setting FROM pg_settings WHERE name = 'syncrep.policy'),
     'non_voting', (SELECT setting FROM pg_settings WHERE name = 'syncrep.non_voting'),
     'has_views', EXISTS (
@@ -58,6 +60,8 @@ struct Stock {
     may_see_details: bool,
     synchronous_standby_names: String,
     synchronous_commit: String,
+    /// Whether that value is set for our own role, database or connection.
+    is_synchronous_commit_ours: bool,
     /// These two are `None` unless the module is loaded.
     module_policy: Option<String>,
     non_voting: Option<String>,
@@ -153,6 +157,9 @@ impl Primary {
             is_module_bypassed: false,
             setup_warnings: Vec::new(),
         };
+        if stock.is_synchronous_commit_ours {
+            primary.warn("synchronous_commit is set for this role or database, so other sessions may have another value");
+        }
         match (stock.module_policy, is_left_to_module) {
             (Some(_), true) if stock.has_views => {
                 primary.take_views(ask(connection, EXTENSION).await?)

@@ -1,13 +1,15 @@
 //! Tells a supervisor whether starting the relay again could help.
 
-use std::fmt;
 use std::process::ExitCode;
+
+use syncrep::replslot::SlotError;
 
 /// `EX_CONFIG` of `sysexits.h`.
 const NEEDS_OPERATOR: u8 = 78;
 
 /// An error that trying again cannot mend.
-#[derive(Debug)]
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
 pub struct NeedsOperator(pub String);
 
 impl NeedsOperator {
@@ -16,13 +18,10 @@ impl NeedsOperator {
     }
 }
 
-impl fmt::Display for NeedsOperator {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.0)
-    }
+/// The message of a `SlotError` includes that of its source, which `{:#}` would then repeat.
+pub fn flattened(error: SlotError) -> anyhow::Error {
+    anyhow::Error::msg(error)
 }
-
-impl std::error::Error for NeedsOperator {}
 
 pub fn code_for(error: &anyhow::Error) -> ExitCode {
     if error.is::<NeedsOperator>() { NEEDS_OPERATOR.into() } else { ExitCode::FAILURE }

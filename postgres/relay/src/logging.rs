@@ -14,7 +14,7 @@ pub struct Log(SyncSender<Entry>);
 
 enum Entry {
     Line(Vec<u8>),
-    /// Is dropped once the lines before it have been written.
+    /// This is dropped once the lines before it have been written.
     Marker(SyncSender<()>),
 }
 

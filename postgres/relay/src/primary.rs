@@ -53,7 +53,7 @@ pub async fn refresh(relay: &Relay, age: Duration) {
     let _ = tokio::time::timeout(Duration::from_secs(1), ask(relay)).await;
 }
 
-/// Sees to it that a change on the primary is logged, even if nobody reads the status.
+/// Asks regularly, so that a change on the primary is logged even if nobody reads the status.
 pub async fn watch(relay: &Relay) -> Infallible {
     loop {
         tokio::time::sleep(WATCH_INTERVAL).await;
@@ -61,7 +61,7 @@ pub async fn watch(relay: &Relay) -> Infallible {
     }
 }
 
-/// `name` is what the primary calls us.
+/// Reads how the primary's commits wait. `name` is what the primary calls us.
 pub async fn commits(primary: &mut Connection, name: &str) -> Result<Commits> {
     let names = primary.show("synchronous_standby_names").await?;
     let level = primary.show("synchronous_commit").await?;

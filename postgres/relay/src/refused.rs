@@ -21,7 +21,7 @@ type Reasons = BTreeMap<String, String>;
 pub struct Refused {
     directory: PathBuf,
     reasons: Mutex<Reasons>,
-    /// What the file has. It is held while that is written.
+    /// What the file contains. This lock is held while the file is written.
     stored: Mutex<Reasons>,
 }
 

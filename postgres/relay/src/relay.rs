@@ -1,7 +1,16 @@
 //! What the relay's tasks share, and how much WAL it keeps.
 //!
-//! Positions mean something only on one timeline. So each timeline gets a coordinator of its own,
-//! and what standbys confirmed of the old one beyond the fork can confirm nothing on the new one.
+//! All tasks run on one thread. The upstream task writes the primary's WAL, publishes its end to
+//! the coordinator, and reports the watermarks back. Each downstream task sends that WAL to one
+//! client, and gives its replies to the coordinator. Disk work that may block runs on other
+//! threads.
+//!
+//! # Invariants
+//!
+//! - Each timeline has a coordinator of its own, and the old one is closed first. So what standbys
+//!   confirmed beyond a fork can confirm nothing on the new timeline.
+//! - WAL is removed only once it is confirmed, and no slot or connected client needs it.
+//! - Removing WAL and changing the timeline both hold `disk`, so they never overlap.
 
 use std::collections::BTreeMap;
 use std::convert::Infallible;
@@ -18,7 +27,7 @@ use tokio::sync::watch;
 use tokio::task::spawn_blocking;
 use tracing::warn;
 
-use crate::exit::NeedsOperator;
+use crate::exit::{NeedsOperator, flattened};
 use crate::refused::Refused;
 use crate::wal::{Origin, Wal, files};
 
@@ -52,7 +61,7 @@ pub struct Storage {
 pub struct Relay {
     pub storage: Storage,
     max_standbys: usize,
-    /// The current timeline's. Before there is one, it only holds the policy.
+    /// The current timeline's coordinator. Before there is a timeline, it only holds the policy.
     rep: Mutex<SyncRep>,
     /// `None` until the directory has been started from an upstream.
     timeline: watch::Sender<Option<Arc<Timeline>>>,
@@ -71,8 +80,9 @@ pub struct Timeline {
     pub rep: SyncRep,
     pub wal: Arc<Wal>,
     pub slots: SlotStore,
-    /// After a crash of the machine, an earlier run may have confirmed more WAL than we can serve yet.
-    /// This is how much, and otherwise zero. A standby that lacks it must not establish the policy.
+    /// After a crash of the machine, an earlier run may have confirmed more WAL than we can serve
+    /// yet. This is the end of that WAL, and otherwise zero. A standby that lacks it must not
+    /// establish the policy.
     pub unseen_floor: Lsn,
     pub standbys: Mutex<BTreeMap<ConnectionId, StandbyNote>>,
     /// For each level, one wait that stands for all the commits that wait on the primary.
@@ -152,7 +162,8 @@ impl Relay {
         self.timeline.subscribe().wait_for(is_settled).await.ok()?.clone()
     }
 
-    /// Stops all streams, has `change` alter the directory, and goes on with what is then in it.
+    /// Stops all streams, lets `change` alter the directory, and goes on with the timeline that is
+    /// then in it.
     pub async fn change_timeline(
         &self,
         change: impl FnOnce() -> Result<()> + Send + 'static,
@@ -196,7 +207,7 @@ impl Relay {
     fn open_slots(&self, oldest_wal: Lsn) -> Result<SlotStore> {
         let slots = SlotStore::open(self.storage.directory.join("slots"), oldest_wal);
         let slots = slots.map_err(|error| match error {
-            SlotError::Io { .. } => error.into(),
+            SlotError::Io { .. } => flattened(error),
             _ => NeedsOperator::from_error(error),
         })?;
         slots.set_cap(self.storage.max_slot_keep);
@@ -232,7 +243,7 @@ impl Relay {
         if timeline.rep.is_closed() {
             return Ok(());
         }
-        timeline.slots.sync()?;
+        timeline.slots.sync().map_err(flattened)?;
         timeline.wal.progress.close()?;
         self.refused.sync()
     }
@@ -251,7 +262,7 @@ impl Timeline {
         self.rep.oldest_feedback().oldest(self.slots.oldest_feedback())
     }
 
-    /// For how long there has been WAL to confirm, and none has been. It must be called regularly.
+    /// For how long WAL has been waiting without the watermark rising. It must be called regularly.
     pub fn stalled_for(&self, level: Level) -> Duration {
         let (watermark, last) =
             (self.rep.watermark(level), &mut self.last_progress.lock()[level as usize]);
@@ -263,8 +274,10 @@ impl Timeline {
 
     /// Syncs the slots, and removes the WAL that is confirmed and that nobody needs. Blocks.
     fn tidy(&self, keep_bytes: u64) -> Result<()> {
-        // A failure leaves the slots where they were, and removing WAL may be what cures it.
-        let synced = files::with_reserve(self.wal.directory(), || Ok(self.slots.sync()?));
+        // Go on even if the sync fails. The slots then stay where they were, and removing WAL may
+        // free the space that it needs.
+        let synced =
+            files::with_reserve(self.wal.directory(), || self.slots.sync().map_err(flattened));
         let status = self.rep.status();
         let streaming =
             status.standbys().iter().filter(|row| row.snapshot().state() != State::Startup);

@@ -17,7 +17,7 @@ use crate::downstream::{self, Security, Settings};
 use crate::exit::NeedsOperator;
 use crate::options::{Options, PASSWORD_VARIABLE};
 use crate::relay::{Relay, Storage};
-use crate::upstream::Upstream;
+use crate::upstream::{Timeouts, Upstream};
 use crate::{metrics, primary, wal};
 
 fn seconds(seconds: u32) -> Duration {
@@ -34,18 +34,19 @@ impl Stop {
 }
 
 pub async fn run(options: Options) -> Result<()> {
-    // First of all, since by default these end the process.
+    // Take over the signals first, since by default they end the process.
     let hangup = signal(SignalKind::hangup())?;
     let mut stop = Stop(signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-    // WAL has all the database's data in it.
+    // Keep our files private, since WAL has all the database's data in it.
     rustix::process::umask(Mode::RWXG | Mode::RWXO);
 
     let (policy, upstream, settings) = configure(&options).map_err(NeedsOperator::from_error)?;
     announce(&policy);
     let has_password = settings.security.lock().has_password();
-    let listener = listen(&options.listen, has_password).await?;
+    let reach = if has_password { Reach::Anywhere } else { Reach::LoopbackOnly };
+    let listener = listen(&options.listen, reach).await?;
     let scrapers = match &options.metrics {
-        Some(address) => Some(listen(address, true).await?),
+        Some(address) => Some(listen(address, Reach::Anywhere).await?),
         None => None,
     };
     let _lock = wal::lock(&options.wal_dir)?;
@@ -93,8 +94,11 @@ pub async fn run(options: Options) -> Result<()> {
 fn configure(options: &Options) -> Result<(Policy, Upstream, Settings)> {
     let policy = options.policy()?;
     let conninfo = ConnInfo::parse(&options.upstream)?.for_replication();
-    let upstream = Upstream::new(conninfo, options.slot.clone(), options.accept_loss)
-        .timeouts(seconds(options.upstream_timeout), seconds(options.shutdown_timeout));
+    let timeouts = Timeouts {
+        receive: seconds(options.upstream_timeout),
+        shutdown: seconds(options.shutdown_timeout),
+    };
+    let upstream = Upstream::new(conninfo, options.slot.clone(), options.accept_loss, timeouts);
     let settings = Settings {
         security: Mutex::new(security(options)?),
         login_timeout: seconds(options.login_timeout),
@@ -109,7 +113,13 @@ fn security(options: &Options) -> Result<Arc<Security>> {
     Security::new(options.password()?.as_deref(), options.certificate_and_key()).map(Arc::new)
 }
 
-async fn listen(address: &str, may_be_public: bool) -> Result<TcpListener> {
+#[derive(PartialEq, Eq)]
+enum Reach {
+    LoopbackOnly,
+    Anywhere,
+}
+
+async fn listen(address: &str, reach: Reach) -> Result<TcpListener> {
     let bind = async {
         let addresses: Vec<SocketAddr> = match tokio::net::lookup_host(address).await {
             Err(error) if error.kind() == std::io::ErrorKind::InvalidInput => {
@@ -117,7 +127,9 @@ async fn listen(address: &str, may_be_public: bool) -> Result<TcpListener> {
             }
             addresses => addresses?.collect(),
         };
-        if !may_be_public && !addresses.iter().all(|address| address.ip().is_loopback()) {
+        if reach == Reach::LoopbackOnly
+            && !addresses.iter().all(|address| address.ip().is_loopback())
+        {
             bail!(NeedsOperator(format!(
                 "it is not loopback, so it needs --password-file or {PASSWORD_VARIABLE}"
             )));

@@ -13,13 +13,35 @@ use std::fmt;
 use itertools::Itertools;
 use syncrep::{Lsn, Policy, PromotionRefused, choose_promotion_among};
 
-use super::probe::{Answer, Log, Standby};
+use super::probe::{Answer, Log, Standby, State};
 use crate::printable;
 
 pub struct Member {
     pub name: String,
-    pub may_lead: bool,
+    /// Whether `--no-lead` names it.
+    pub is_barred: bool,
     pub answer: Answer,
+}
+
+impl Member {
+    fn state(&self) -> Option<&State> {
+        match &self.answer {
+            Answer::Standby(standby) => Some(&standby.state),
+            _ => None,
+        }
+    }
+
+    fn has_recovery_target(&self) -> bool {
+        self.state().is_some_and(|state| state.has_recovery_target)
+    }
+
+    fn may_lead(&self) -> bool {
+        !self.is_barred && !self.has_recovery_target()
+    }
+
+    fn is_replay_held_back(&self) -> bool {
+        self.state().is_some_and(|state| state.is_replay_held_back)
+    }
 }
 
 pub struct Cluster {
@@ -37,9 +59,12 @@ impl Cluster {
         self.check_answers()?;
         let is_on_timeline =
             |log: &Log| self.timeline.is_none_or(|it| log.timeline().get() == u64::from(it));
-        let leaders = self.logs().filter(|(member, log)| member.may_lead && is_on_timeline(log));
+        let leaders = self.logs().filter(|(member, log)| member.may_lead() && is_on_timeline(log));
         let mut first_refusal = None;
-        for (member, log) in leaders.sorted_by_key(|(_, log)| Reverse((log.timeline(), log.end))) {
+        let best_first = leaders.sorted_by_key(|(member, log)| {
+            (Reverse((log.timeline(), log.end)), member.is_replay_held_back())
+        });
+        for (member, log) in best_first {
             match self.check(member, log) {
                 Ok(()) => return Ok(member),
                 Err(why) => first_refusal = first_refusal.or(Some(why)),
@@ -63,14 +88,14 @@ impl Cluster {
             let (first, second) = (&first.name, &second.name);
             if one.system != other.system {
                 return Err(format!("{first:?} and {second:?} belong to different clusters"));
-            } else if one.started_at == other.started_at {
+            } else if one.state.started_at == other.state.started_at {
                 return Err(format!("{first:?} and {second:?} are the same server"));
             }
         }
         // A primary that is still serving one voter could be serving the others a moment later.
         let is_voter = |member: &Member| self.policies.iter().any(|it| lists(it, &member.name));
         if let Some((Member { name, .. }, _)) =
-            self.standbys().find(|(member, it)| self.may_follow_primary(it) && is_voter(member))
+            self.standbys().find(|(member, _)| self.may_follow_primary(member) && is_voter(member))
         {
             return Err(format!("{name:?} is still streaming, so the primary may be alive"));
         }
@@ -91,9 +116,12 @@ impl Cluster {
         let lost_primary = self.lost_primary.as_deref();
         let is_lost_primary =
             |name: &str| lost_primary.is_some_and(|it| it.eq_ignore_ascii_case(name));
+        // Given the lost primary's timeline, WAL on a branch that it had left is not its commits.
+        let is_superseded = |log: &Log| self.timeline.is_some() && log.timeline() < own.timeline();
         let others = self.members.iter().filter(|it| !is_lost_primary(&it.name)).map(|member| {
-            let place =
-                self.log_of(member).map(|log| if own.has_all_of(log) { level } else { beyond });
+            let place = self
+                .log_of(member)
+                .map(|log| if own.has_all_of(log) || is_superseded(log) { level } else { beyond });
             (member.name.as_str(), place)
         });
         let places = others.chain(lost_primary.map(|name| (name, Some(level)))).collect_vec();
@@ -104,7 +132,9 @@ impl Cluster {
                 format!("{standbys:?} gave no position, and could have satisfied {policy} alone")
             }
             PromotionRefused::Behind { standby, ahead, .. } => {
-                format!("{standby:?} is the best that may lead, but {ahead:?} could have commits that it lacks")
+                let has_forked = self.logs().any(|(_, log)| log.timeline() < own.timeline() && !own.has_all_of(log));
+                let hint = if has_forked { "; the timelines have forked, so give --timeline" } else { "" };
+                format!("{standby:?} is the best that may lead, but {ahead:?} could have commits that it lacks{hint}")
             }
             other => other.to_string(),
         })
@@ -121,11 +151,14 @@ impl Cluster {
             ));
         }
         for (Member { name, .. }, _) in
-            self.standbys().filter(|(_, it)| self.may_follow_primary(it))
+            self.standbys().filter(|(member, _)| self.may_follow_primary(member))
         {
             notes.push(format!(
                 "warning: {name:?} is still streaming: make sure that the primary is down"
             ));
+        }
+        if chosen.state().is_some_and(|state| state.is_replay_held_back && state.reads_an_archive) {
+            notes.push("warning: its replay is paused or delayed: clear its restore_command before promoting it, or it may follow another timeline from the archive".into());
         }
         if self.lost_primary.is_some() && self.timeline.is_none() {
             let timeline = own.timeline();
@@ -148,19 +181,22 @@ impl Cluster {
         })
     }
 
-    /// A standby that streams from another standby confirms nothing to anybody.
-    fn may_follow_primary(&self, standby: &Standby) -> bool {
-        let is_standby = |address: &String| self.standbys().any(|(_, it)| it.address == *address);
-        let is_other_standby =
-            |address: &String| *address != standby.address && is_standby(address);
+    /// A standby that streams from another member confirms nothing to anybody. Either end can show
+    /// that: its upstream may be spelled differently from that member's address.
+    fn may_follow_primary(&self, member: &Member) -> bool {
+        let Some(upstream) = member.state().and_then(|state| state.upstream.as_ref()) else {
+            return false;
+        };
+        let name = member.name.to_ascii_lowercase();
+        let mut others = self.standbys().filter(|(other, _)| other.name != member.name);
         !self.is_behind_idle_relay
-            && standby.upstream.as_ref().is_some_and(|it| !is_other_standby(it))
+            && !others.any(|(_, it)| it.address == *upstream || it.state.downstream.contains(&name))
     }
 
     /// `None` if it is not known, or the primary may still be adding to it.
     fn log_of<'a>(&self, member: &'a Member) -> Option<&'a Log> {
         let Answer::Standby(standby) = &member.answer else { return None };
-        standby.log.as_ref().ok().filter(|_| !self.may_follow_primary(standby))
+        standby.log.as_ref().ok().filter(|_| !self.may_follow_primary(member))
     }
 
     fn logs(&self) -> impl Iterator<Item = (&Member, &Log)> {
@@ -182,16 +218,22 @@ impl fmt::Display for Member {
         match &self.answer {
             Answer::Unreachable(why) => write!(f, "cannot be asked: {why}")?,
             Answer::Primary => write!(f, "is a primary")?,
-            Answer::Standby(Standby { log, upstream, .. }) => {
+            Answer::Standby(Standby { log, state, .. }) => {
                 match log {
                     Ok(log) => write!(f, "has timeline {} up to {}", log.timeline(), log.end)?,
                     Err(why) => write!(f, "cannot yet say how much it has: {why}")?,
                 }
-                if let Some(upstream) = upstream {
+                if let Some(upstream) = &state.upstream {
                     write!(f, ", and is streaming from {}", printable(upstream))?;
                 }
             }
         }
-        if self.may_lead { Ok(()) } else { write!(f, " (it may not lead)") }
+        if self.has_recovery_target() {
+            write!(f, " (it may not lead: it has a recovery target)")
+        } else if self.is_barred {
+            write!(f, " (it may not lead)")
+        } else {
+            Ok(())
+        }
     }
 }

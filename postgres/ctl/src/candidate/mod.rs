@@ -13,7 +13,7 @@ use syncrep_postgres::{ConnInfo, Connection};
 use self::choice::{Cluster, Member};
 use self::probe::Answer;
 use crate::arguments::{self, WrongUsage};
-use crate::{Outcome, UNSAFE, printable, within};
+use crate::{GOOD, Outcome, UNSAFE, printable, within};
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -33,8 +33,8 @@ pub struct Options {
     /// The syncrep-relay that the standbys stream from, if it is still running.
     #[arg(long, value_name = "CONNINFO")]
     relay: Option<String>,
-    /// Each standby's name in the policy, and how to reach it. The role needs REPLICATION. Among
-    /// equals, the first is chosen.
+    /// Each standby's name in the policy, and how to reach it. The role needs REPLICATION and
+    /// pg_monitor. Among equals, the first is chosen.
     #[arg(value_name = "NAME=CONNINFO", required = true)]
     members: Vec<String>,
 }
@@ -69,7 +69,7 @@ pub async fn run(options: Options, timeout: Duration) -> Result<Outcome> {
             Ok(answer) => answer.unwrap_or_else(|error| Answer::Unreachable(format!("{error:#}"))),
             Err(_) => Answer::Unreachable(format!("no answer in {timeout:?}")),
         };
-        Member { may_lead: !no_lead.contains(&lower_case), name, answer }
+        Member { is_barred: no_lead.contains(&lower_case), name, answer }
     };
     let cluster = Cluster {
         members: join_all(members.into_iter().zip(names).map(ask)).await,
@@ -84,7 +84,7 @@ pub async fn run(options: Options, timeout: Duration) -> Result<Outcome> {
         Ok(chosen) => {
             let notes = cluster.notes_on(chosen).into_iter().map(|it| printable(it) + "\n");
             let stderr = reasons + &notes.collect::<String>();
-            Outcome { stdout: format!("{}\n", chosen.name), stderr, code: 0 }
+            Outcome { stdout: format!("{}\n", chosen.name), stderr, code: GOOD }
         }
         Err(why) => refusal(reasons, &why),
     })

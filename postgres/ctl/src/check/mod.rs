@@ -10,7 +10,7 @@ use syncrep_postgres::report::Warnings;
 use self::failures::Failures;
 use crate::arguments::{self, is_conninfo};
 use crate::primary::{DecidedBy, Primary};
-use crate::{Outcome, printable};
+use crate::{GOOD, Outcome, UNSAFE, printable};
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -35,14 +35,14 @@ pub async fn run(Options { subject, primary }: Options) -> Result<Outcome> {
 fn by_itself(policy: &Policy) -> Outcome {
     let (failures, warnings) = (Failures::of(policy, None), Warnings::from_iter(policy.lint()));
     let text = format!("{}\n{failures}{}{warnings}", printable(policy), portability(policy));
-    Outcome::report(text, failures.can_be_met)
+    Outcome::report(text, if failures.can_be_met { GOOD } else { UNSAFE })
 }
 
 fn against(primary: &Primary, proposed: Option<Policy>) -> Outcome {
     let policy = proposed.as_ref().unwrap_or(&primary.policy);
     let warnings = primary.warnings(policy);
     if policy.is_empty() {
-        return Outcome::report(format!("the primary's policy is empty{warnings}"), false);
+        return Outcome::report(format!("the primary's policy is empty{warnings}"), UNSAFE);
     }
     let failures = Failures::of(policy, Some(&primary.voting_names()));
     let mut text = format!("{}\n{failures}", printable(policy));
@@ -59,7 +59,8 @@ fn against(primary: &Primary, proposed: Option<Policy>) -> Outcome {
         (why, false) => format!("\nit is not met right now: {why}"),
     };
     let is_bypassed = proposed.is_none() && primary.is_module_bypassed;
-    Outcome::report(format!("{text}{warnings}"), now == Explanation::Met && !is_bypassed)
+    let code = if now == Explanation::Met && !is_bypassed { GOOD } else { UNSAFE };
+    Outcome::report(format!("{text}{warnings}"), code)
 }
 
 fn portability(policy: &Policy) -> &'static str {

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use serde::Serialize;
-use syncrep::{Explanation, Level, Lsn, Policy};
+use syncrep::{Explanation, Level, Lsn, Member, Method, Policy};
 use syncrep_postgres::Connection;
 
 use crate::primary::Primary;
@@ -38,12 +38,13 @@ impl Audit {
         // What PostgreSQL has acknowledged is not shown anywhere. It may be beyond what its standbys
         // have now, if one of them has left, and sessions can choose not to wait at all.
         let acknowledged = primary.wal_end;
+        let any_copy = without_priorities(&policy);
         let deadline = Instant::now() + GRACE.min(timeout / 2);
         loop {
             let copies = primary.copies();
-            let why = policy.explain(&copies, acknowledged, Level::Flush);
+            let why = any_copy.explain(&copies, acknowledged, Level::Flush);
             if why == Explanation::Met || Instant::now() >= deadline {
-                let covered = policy.decide(&copies).map(|it| it.get(Level::Flush));
+                let covered = any_copy.decide(&copies).map(|it| it.get(Level::Flush));
                 let audit = Self {
                     holds: why == Explanation::Met,
                     acknowledged,
@@ -72,6 +73,20 @@ impl Audit {
             self.policy.lint().into_iter().map(|lint| format!("in the audited policy, {lint}"));
         lints.chain(loophole).collect()
     }
+}
+
+/// The same with `ANY` for `FIRST`. An outranked standby's copy of a commit is as good as any.
+fn without_priorities(policy: &Policy) -> Policy {
+    let members = policy.members().map(|member| match member {
+        Member::Group(inner) => Member::Group(without_priorities(&inner)),
+        other => other,
+    });
+    let method = match policy.method() {
+        Some(Method::First(count) | Method::Any(count)) => Method::Any(count),
+        _ => Method::All,
+    };
+    // This refuses only what the lint warns of, such as a name that is listed twice.
+    Policy::new(method, members).unwrap_or_else(|_| policy.clone())
 }
 
 impl fmt::Display for Audit {

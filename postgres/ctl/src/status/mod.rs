@@ -17,7 +17,7 @@ use tabwriter::TabWriter;
 
 use self::audit::Audit;
 use crate::primary::{DecidedBy, Primary};
-use crate::{Outcome, arguments, printable};
+use crate::{GOOD, Outcome, UNSAFE, arguments, printable};
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -45,13 +45,13 @@ pub async fn run(options: Options, timeout: Duration) -> Result<Outcome> {
         }
         None => Report::new(primary, None),
     };
-    let is_good = report.is_good();
+    let code = if report.is_good() { GOOD } else { UNSAFE };
     let text = match options {
         Options { json: true, .. } => serde_json::to_string(&report)?,
         Options { prometheus: true, .. } => metrics::render(report)?,
         _ => report.to_string(),
     };
-    Ok(Outcome::report(text, is_good))
+    Ok(Outcome::report(text, code))
 }
 
 #[derive(Serialize)]

@@ -2,7 +2,7 @@
 
 use std::net::TcpListener;
 
-use syncrep_lab::{Lab, Server, Signal, free_port};
+use syncrep_lab::{Lab, Server, Signal, conninfo, free_port};
 
 use crate::{Run, address, ctl, eventually, standby};
 
@@ -72,6 +72,7 @@ impl Cluster {
     }
 }
 
+const IS_STREAMING: &str = "SELECT status = 'streaming' FROM pg_stat_wal_receiver";
 const ANY_1: &str = "ANY 1 (a, b, c)";
 const ANY_2: &str = "ANY 2 (a, b, c)";
 
@@ -166,6 +167,63 @@ fn positions_on_different_timelines_are_not_compared_as_numbers() {
     // Each of the two could have confirmed commits by itself, and no standby has both.
     cluster.refuses(ANY_1, &[], &["[\"a\"] could have commits"]);
     cluster.refuses(ANY_2, &["--timeline", "1"], &["\"b\" is on a later timeline"]);
+    // Naming the lost primary's timeline says which side of the fork counts.
+    cluster.picks(ANY_1, &["--timeline", "2"], "b").assert(0, &["\"a\" has WAL that it lacks"]);
+}
+
+#[test]
+fn a_standby_with_a_recovery_target_does_not_lead_and_a_delayed_one_loses_a_tie() {
+    let mut cluster = Cluster::new();
+    let port = cluster.primary.port;
+    [A, B].into_iter().for_each(|standby| cluster.stop(standby));
+    cluster.start(A, port, &["recovery_target_name=never"]);
+    cluster.start(B, port, &["recovery_min_apply_delay=1h", "restore_command=false"]);
+    cluster.lab.until_true(&cluster.standbys[B], IS_STREAMING).unwrap();
+    cluster.commit(&cluster.primary, &[A, B, C]);
+    // A clean shutdown leaves them all at one position.
+    cluster.primary.process.stop(Signal::INT).unwrap();
+
+    cluster.picks(ANY_1, &[], "c").assert(0, &["(it may not lead: it has a recovery target)"]);
+    cluster.picks(ANY_1, &["--no-lead", "c"], "b").assert(0, &["clear its restore_command"]);
+}
+
+#[test]
+fn a_standby_that_waits_at_the_end_of_a_timeline_is_not_streaming() {
+    let mut cluster = Cluster::new();
+    cluster.stop(C);
+    cluster.start(C, cluster.standbys[A].port, &["recovery_min_apply_delay=1h"]);
+    cluster.lab.until_true(&cluster.standbys[C], IS_STREAMING).unwrap();
+    cluster.commit(&cluster.primary, &[A, B, C]);
+    cluster.stop(B);
+    cluster.kill_primary();
+    cluster.lab.sql(&cluster.standbys[A], "SELECT pg_promote()").unwrap();
+    cluster.start(B, cluster.standbys[A].port, &[]);
+    cluster.commit(&cluster.standbys[A], &[B]);
+    let is_waiting = "SELECT status = 'waiting' FROM pg_stat_wal_receiver";
+    cluster.lab.until_true(&cluster.standbys[C], is_waiting).unwrap();
+    cluster.standbys[A].process.stop(Signal::QUIT).unwrap();
+    cluster.picks("ANY 1 (b, c)", &[], "b");
+}
+
+#[test]
+fn how_a_server_is_addressed_makes_no_difference() {
+    let mut cluster = Cluster::new();
+    cluster.lab.sql(&cluster.primary, "CREATE ROLE plain LOGIN REPLICATION").unwrap();
+    cluster.stop(C);
+    let from_a =
+        format!("primary_conninfo={} host=localhost", conninfo(cluster.standbys[A].port, "c"));
+    cluster.start(C, cluster.standbys[A].port, &[&from_a]);
+    cluster.commit(&cluster.primary, &[A, B, C]);
+    cluster.primary.process.stop(Signal::INT).unwrap();
+    cluster.picks(ANY_1, &[], "a").assert(0, &["is streaming from localhost"]);
+
+    let twin = format!("d={} options=-cDateStyle=German", address(&cluster.standbys[B]));
+    cluster.refuses(ANY_1, &[&twin], &["are the same server"]);
+
+    cluster.stop(B);
+    cluster.start(B, cluster.primary.port, &["primary_conninfo="]);
+    let b = format!("b={} user=plain dbname=postgres", address(&cluster.standbys[B]));
+    eventually(&["candidate", "--policy", "b", &b], 3, &["grant it pg_monitor"]);
 }
 
 /// Waiting for the ten in turn would take the last of them past the deadline, and with it the others.

@@ -100,12 +100,41 @@ fn no_mistake_prints_a_password() {
 }
 
 #[test]
+fn a_password_that_strays_into_another_option_is_not_printed() {
+    let port = syncrep_lab::free_port().unwrap();
+    let server = format!("127.0.0.1:{port}/db");
+    for secret in [
+        format!("postgresql+psycopg://me:hunter2@{server}?sslmode=disable"),
+        format!("\"postgres://me:hunter2@{server}?sslmode=disable\""),
+        format!("postgres://127.0.0.1:hunter2/x@{server}"),
+        format!("postgres://127.0.0.1:{port}/hunter2@{server}"),
+        format!("postgres://me:x@hunter2@{server}"),
+        format!("postgres://{server}?password=x&hunter2=y"),
+        format!("host=127.0.0.1 port={port} user= password=hunter2"),
+        format!("host=127.0.0.1 port={port};password=hunter2"),
+        format!("host=127.0.0.1 port={port} password=x hunter2=y"),
+        format!("me:hunter2@{server}"),
+    ] {
+        let named = format!("a={secret}");
+        for arguments in
+            [&["check", &secret][..], &["status", &secret], &["candidate", "--policy", "a", &named]]
+        {
+            let run = ctl(arguments);
+            assert!(run.code == 2 && !run.stderr.contains("hunter2"), "{arguments:?}: {run:?}");
+        }
+    }
+}
+
+#[test]
 fn wrong_usage_exits_with_2_and_names_the_cause() {
     for (arguments, cause) in [
         (&[][..], "Usage"),
         (&["check", "ANY 2 (a,"], "bad policy"),
         (&["check", ""], "is empty"),
         (&["check", "/no/such/policy"], "No such file"),
+        (&["check", "policy.txt"], "no file has that name"),
+        (&["check", "synchronous_standby_names = 'pg_syncrep'"], "give syncrep.policy"),
+        (&["status", "port=x"], "port is not a number"),
         (&["status", "hots=a"], "\"hots\""),
         (&["status", "port=1", "--json", "--prometheus"], "cannot be used with"),
         (&["status", "port=1", "--timeout", "nan"], "number of seconds"),

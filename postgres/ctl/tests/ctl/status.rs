@@ -121,6 +121,19 @@ fn an_audit_finds_commits_that_are_in_one_zone_only() {
 }
 
 #[test]
+fn an_outranked_standby_passes_an_audit_and_a_roles_own_setting_is_pointed_out() {
+    let lab = Lab::new().unwrap();
+    let primary = lab.primary("primary", 1).unwrap();
+    let _b = standby(&lab, &primary, "b");
+    let _stuck = archiver(&lab, &primary, "a", "START_REPLICATION END");
+    lab.sql(&primary, "CREATE ROLE watcher LOGIN IN ROLE pg_monitor").unwrap();
+    lab.sql(&primary, "ALTER ROLE watcher SET synchronous_commit = off").unwrap();
+    let server = format!("{} user=watcher dbname=postgres", address(&primary));
+    let phrases = ["it holds", "synchronous_commit is set for this role"];
+    eventually(&["status", &server, "--policy", "FIRST 1 (a, b)"], 0, &phrases);
+}
+
+#[test]
 fn the_extension_is_asked_or_else_its_settings_are_read() {
     let lab = pg_syncrep_lab::lab().unwrap();
     let lines = configuration("ALL (a, ANY 1 (b, archiver))") + "syncrep.non_voting = archiver";

@@ -60,7 +60,7 @@ impl Session<'_> {
         loop {
             match self.wire.next().await.transpose()? {
                 Some(Frontend::Query(query)) => return Ok(Some(query.query)),
-                // What was in flight when a stream failed.
+                // Ignore what the client had already sent when a stream failed.
                 Some(Frontend::CopyData(_) | Frontend::CopyDone(_)) => {}
                 Some(Frontend::Terminate(_)) | None => return Ok(None),
                 Some(_) => {
@@ -154,7 +154,8 @@ impl Session<'_> {
             let refusal = Refusal::new("53400", "all replication slots are in use");
             bail!(refusal.detail("There are as many as --max-standbys allows."));
         }
-        // Not at the end of WAL: an archiver must get the commits that are still waiting.
+        // Start at the confirmed position, not at the end of WAL: an archiver must get the commits
+        // that are still waiting.
         let slot = NewSlot::physical(&name, timeline.confirmed()).temporary(temporary);
         let (slots, holder) = (timeline.slots.clone(), self.holder());
         let lease =

@@ -35,7 +35,7 @@ pub struct Client {
     /// Its `application_name`.
     pub name: String,
     pub user: String,
-    /// With `replication=database`.
+    /// Whether it connected with `replication=database`.
     pub database: Option<String>,
     pub peer: SocketAddr,
 }

@@ -34,7 +34,7 @@ use crate::relay::Relay;
 
 /// Connections that have not logged in yet. More are closed at once.
 const MOST_STRANGERS: usize = 64;
-/// Connections that have, beyond one for each standby: room for `status` and slot commands.
+/// How many more connections than standbys may be logged in, for `status` and slot commands.
 const SPARE_SESSIONS: usize = 16;
 
 struct Server {
@@ -62,7 +62,7 @@ pub async fn serve(
         let server = Arc::clone(&server);
         tokio::spawn(async move {
             if let Err(error) = server.connection(socket, peer, stranger).await {
-                // Through `Debug`, since it may quote whatever the client sent.
+                // Log it through `Debug`, since it may quote whatever the client sent.
                 info!(%peer, why = ?format!("{error:#}"), "connection ended");
             }
         });

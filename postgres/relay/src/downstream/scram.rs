@@ -16,7 +16,8 @@ const BOUND: &str = "SCRAM-SHA-256-PLUS";
 
 type Hash = [u8; 32];
 
-/// What is kept of a password. It is worked out once, so that strangers cost little.
+/// The keys that are derived from a password. That is slow on purpose, so it is done once and not
+/// for each login.
 pub struct Verifier {
     salt: [u8; 16],
     stored_key: Hash,

@@ -22,7 +22,7 @@ pub struct Session<'a> {
     pub temporary_slots: BTreeMap<String, Arc<Lease>>,
     /// How far its streams have taken it with no gap. The next timeline goes on from there.
     pub has_up_to: Lsn,
-    /// There from its first stream on, so that a relay that is stopping waits for it.
+    /// Held from its first stream on, so that a relay that is stopping waits for this client.
     pub stopping: Option<watch::Receiver<bool>>,
 }
 
@@ -39,7 +39,7 @@ impl<'a> Session<'a> {
         }
     }
 
-    /// What a slot's lease is held under.
+    /// The name under which this client holds a slot's lease.
     pub fn holder(&self) -> String {
         format!("{} at {}", self.client.name, self.client.peer)
     }

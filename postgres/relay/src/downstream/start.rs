@@ -46,12 +46,12 @@ pub async fn start_replication(
         let mut vote = admit(session, &timeline, lease.as_deref(), from)?;
         let (mut position, mut has_begun) = (from, false);
         let ending = loop {
-            let until = switch.map_or(Lsn::MAX, |switch| switch.at);
-            if position >= until {
+            let until = switch.map(|switch| switch.at);
+            if until.is_some_and(|until| position >= until) {
                 break Ending::Timeline;
             }
             let mut stream =
-                Stream::new(session, timeline, lease.as_deref(), &mut vote, position..until)?;
+                Stream::new(session, timeline, lease.as_deref(), &mut vote, position, until)?;
             if !std::mem::replace(&mut has_begun, true) {
                 stream.check_history().await?;
                 session
@@ -74,7 +74,7 @@ pub async fn start_replication(
             session.has_up_to = switch.at;
         }
         if ending == Ending::Stopped {
-            // As a walsender ends when its server shuts down.
+            // End the stream as a walsender does when its server shuts down.
             complete(&mut session.wire, "COPY 0").await?;
             settings.patiently(session.wire.flush()).await?;
             bail!("the relay is stopping, and the standby has all its WAL");
@@ -98,12 +98,11 @@ pub async fn start_replication(
 }
 
 fn end_of(timeline: &Timeline, number: u32) -> Result<Option<Switch>, Refusal> {
-    timeline.wal.end_of_timeline(number).ok_or_else(|| {
-        Refusal::new(
-            "XX000",
-            format!("requested timeline {number} is not in this server's history"),
-        )
-    })
+    if !timeline.wal.has_timeline(number) {
+        let message = format!("requested timeline {number} is not in this server's history");
+        return Err(Refusal::new("XX000", message));
+    }
+    Ok(timeline.wal.end_of_timeline(number))
 }
 
 fn admit(

@@ -1,4 +1,8 @@
 //! Drives a [`Sender`] from a socket, and tells it as much of each reply as is believed.
+//!
+//! Each reply goes to the client's [`Vote`] first, which says whether it counts and how far. Only
+//! that much reaches the sender. A client loses its vote before a reply is passed on, and gains it
+//! only afterwards, so no position is ever counted under the wrong verdict.
 
 use std::future::poll_fn;
 use std::pin::{Pin, pin};
@@ -43,12 +47,21 @@ pub enum Ending {
 enum Event {
     Step(Step),
     /// The client claims more WAL than the primary is known to have.
-    Suspicion,
+    AheadOfPrimary,
     /// The upstream wants more than the standbys have reported.
     ReplyWanted,
     /// The relay may have begun to stop.
     Stopping,
     End(Ending),
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Reply {
+    New {
+        reply_requested: bool,
+    },
+    /// It has been counted already, but more or less of it may be believed by now.
+    AsBefore,
 }
 
 /// A client's stream under one of the relay's coordinators.
@@ -61,7 +74,8 @@ pub struct Stream<'a> {
     /// The verdict last applied to `sender`, so that an unchanged one is not applied again.
     verdict: Option<Verdict>,
     pub sent: Lsn,
-    until: Lsn,
+    /// Where the client's timeline ends, if it is an old one.
+    until: Option<Lsn>,
 }
 
 impl<'a> Stream<'a> {
@@ -70,18 +84,29 @@ impl<'a> Stream<'a> {
         timeline: Arc<Timeline>,
         lease: Option<&'a Lease>,
         vote: &'a mut Vote,
-        range: std::ops::Range<Lsn>,
+        from: Lsn,
+        until: Option<Lsn>,
     ) -> Result<Self, Refusal> {
         // We hold only part of the primary's log, so a standby may well have more of it.
         let config = Config::default().timeout(session.settings.standby_timeout).allow_ahead(true);
         let sender =
             Sender::new(&timeline.rep, Standby::new(&session.client.name).voting(false), config);
         let mut sender = sender.map_err(|error| Refusal::new("53300", error))?;
-        sender
-            .start_until(range.start, range.end, Instant::now())
-            .map_err(|why| Refusal::new("XX000", why))?;
-        let (sent, until) = (range.start, range.end);
-        Ok(Self { relay: session.relay, timeline, sender, lease, vote, verdict: None, sent, until })
+        let started = match until {
+            Some(until) => sender.start_until(from, until, Instant::now()),
+            None => sender.start(from, Instant::now()),
+        };
+        started.map_err(|why| Refusal::new("XX000", why))?;
+        Ok(Self {
+            relay: session.relay,
+            timeline,
+            sender,
+            lease,
+            vote,
+            verdict: None,
+            sent: from,
+            until,
+        })
     }
 
     /// Where the primary's WAL was last heard to end, if the client says that it has more.
@@ -92,7 +117,7 @@ impl<'a> Stream<'a> {
         // Replaying a switch of segments jumps to the segment's end, before the rest has arrived.
         let has_jumped = claimed == self.timeline.wal.origin.segment_end(end);
         // On a timeline that has ended, WAL beyond the end is only what the failover left behind.
-        (claimed > end && !has_jumped && self.until == Lsn::MAX).then_some(end)
+        (claimed > end && !has_jumped && self.until.is_none()).then_some(end)
     }
 
     /// A standby may be ahead of us, but not of the primary. What we last heard may be out of date,
@@ -124,9 +149,8 @@ impl<'a> Stream<'a> {
         bail!(refusal_of_other_history(name, &why))
     }
 
-    /// Tells the sender as much of the client's last reply as is believed. `reply_requested` is there
-    /// if that reply is new.
-    fn count_reply(&mut self, reply_requested: Option<bool>, now: Instant) -> Result<()> {
+    /// Tells the sender as much of the client's last reply as is believed.
+    fn count_reply(&mut self, reply: Reply, now: Instant) -> Result<()> {
         let timeline = &*self.timeline;
         let (end, sent) = (timeline.rep.wal_end(), self.sent);
         let log = Log {
@@ -137,12 +161,11 @@ impl<'a> Stream<'a> {
             segment_bytes: timeline.wal.origin.segment_bytes,
         };
         let verdict = self.vote.review(log, now);
-        if self.verdict.replace(verdict) == Some(verdict) && reply_requested.is_none() {
+        if self.verdict.replace(verdict) == Some(verdict) && reply == Reply::AsBefore {
             return Ok(());
         }
 
-        // A vote is taken away before the sender sees the reply, and given only afterwards. So no
-        // position is ever counted under the wrong verdict.
+        // The order matters: take the vote away, pass the reply on, and only then give the vote.
         let cap = if let Verdict::CountsUpTo(cap) = verdict { Some(cap) } else { None };
         if cap.is_none() {
             self.sender.set_voting(false);
@@ -152,8 +175,10 @@ impl<'a> Stream<'a> {
         let up_to = |cap: Lsn| Level::ALL.map(|level| believable.get(level).min(cap));
         if self.vote.reported.is_some() {
             let [write, flush, apply] = up_to(cap.unwrap_or(Lsn::MAX));
-            let (positions, reply_requested) =
-                (Positions::new(write, flush, apply), reply_requested == Some(true));
+            let (positions, reply_requested) = (
+                Positions::new(write, flush, apply),
+                reply == Reply::New { reply_requested: true },
+            );
             self.sender.receive(
                 StandbyMessage::Reply { positions, time: Default::default(), reply_requested },
                 now,
@@ -161,9 +186,9 @@ impl<'a> Stream<'a> {
         }
         self.sender.set_voting(cap.is_some());
 
-        // Were the slot to follow a client with a gap, that client could vote next time.
+        // A client with a gap must not move its slot, since it would then get a vote the next time.
         if let Some((lease, believed)) = self.lease.zip(self.vote.believed_up_to().ok()) {
-            let [_, flushed, _] = up_to(believed.min(self.until).min(end));
+            let [_, flushed, _] = up_to(believed.min(self.until.unwrap_or(end)).min(end));
             lease.advance(flushed, flushed)?;
         }
         let note = StandbyNote { reported, why_no_vote: self.vote.why_none(verdict) };
@@ -225,13 +250,14 @@ impl<'a> Stream<'a> {
                 Event::Step(Step::Disconnect(why)) => bail!("{why}"),
                 Event::Step(Step::EndOfStream | Step::Sleep(_)) => return Ok(Ending::Timeline),
                 Event::End(ending) => return Ok(ending),
-                Event::Suspicion => {
+                Event::AheadOfPrimary => {
                     self.check_history().await?;
-                    self.count_reply(Some(false), Instant::now())?;
+                    self.count_reply(Reply::New { reply_requested: false }, Instant::now())?;
                     continue;
                 }
             };
-            // It only queues. No more WAL is offered until it has gone, which bounds the buffer.
+            // This only queues the message. No more WAL is offered until it has gone, which bounds
+            // the buffer.
             wire.start_send_unpin(message)?;
         }
     }
@@ -251,7 +277,8 @@ impl<'a> Stream<'a> {
         mut timer: Pin<&mut Sleep>,
         cx: &mut Context<'_>,
     ) -> Poll<Result<Event>> {
-        // First, since the slots are being moved back. Closing has woken us through the sender.
+        // Check this before any reply, since a change of timeline is moving the slots back. The
+        // sender's feed has woken us for it.
         if self.timeline.rep.is_closed() {
             return Poll::Ready(Ok(Event::End(Ending::Superseded)));
         }
@@ -266,9 +293,9 @@ impl<'a> Stream<'a> {
             if let StandbyMessage::Reply { positions, reply_requested, .. } = message {
                 self.vote.replied(positions);
                 if self.primary_end_before_claim().is_some() {
-                    return Poll::Ready(Ok(Event::Suspicion));
+                    return Poll::Ready(Ok(Event::AheadOfPrimary));
                 }
-                self.count_reply(Some(reply_requested), Instant::now())?;
+                self.count_reply(Reply::New { reply_requested }, Instant::now())?;
             } else {
                 if let (StandbyMessage::Feedback { feedback, .. }, Some(lease)) =
                     (message, self.lease)
@@ -278,13 +305,13 @@ impl<'a> Stream<'a> {
                 self.sender.receive(message, Instant::now())?;
             }
         }
-        // It may have connected while the primary's end was unknown.
+        // The client may have connected while the primary's end was unknown, so check again.
         if self.primary_end_before_claim().is_some() {
-            return Poll::Ready(Ok(Event::Suspicion));
+            return Poll::Ready(Ok(Event::AheadOfPrimary));
         }
         let now = Instant::now();
         if self.verdict != Some(Verdict::CountsUpTo(Lsn::MAX)) {
-            self.count_reply(None, now)?;
+            self.count_reply(Reply::AsBefore, now)?;
         }
         let deadline = match self.sender.poll(now, output, cx.waker()) {
             Step::Sleep(deadline) => deadline.into_iter().chain(self.vote.deadline()).min(),

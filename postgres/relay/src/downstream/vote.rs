@@ -3,14 +3,14 @@
 //! A position says how much WAL a client has, but not whose. These clients would confirm commits
 //! that they lack:
 //!
-//! - A fresh `pg_receivewal` reports all the WAL before its start as flushed. So a client that reports
-//!   no apply position votes only if it has skipped nothing that is still unconfirmed.
-//! - After a change of timeline, `pg_receivewal` goes on reporting its flush on the old one, which may
-//!   be beyond the fork. Its write gives that away, by being lower.
-//! - A standby that has ever run as a primary has WAL of its own at our positions. It flushes ours on top of
-//!   that, and only its replay notices, which then ends the connection. So a standby is on trial until
-//!   it has replayed some of what we sent, or has had time to choke on it. Otherwise one whose replay
-//!   is paused or delayed would never vote.
+//! - A fresh `pg_receivewal` reports all the WAL before its start as flushed. So a client that
+//!   reports no apply position votes only if it has skipped nothing that is still unconfirmed.
+//! - After a change of timeline, `pg_receivewal` goes on reporting its flush on the old one, which
+//!   may be beyond the fork. We can tell, because its write position is then below its flush.
+//! - A standby that has run as a primary has WAL of its own at our positions. It flushes ours on
+//!   top of that, and only its replay notices, which then ends the connection. So a standby is *on
+//!   trial*, without a vote, until it has replayed some of what we sent. A trial also ends after a
+//!   time in which replay would have failed, or a standby whose replay is paused would never vote.
 
 use std::time::{Duration, Instant};
 

@@ -17,7 +17,7 @@ use tracing::{info, warn};
 use self::retry::Retry;
 use self::server::{Server, Slot};
 use self::streaming::Streaming;
-use crate::exit::NeedsOperator;
+use crate::exit::{NeedsOperator, flattened};
 use crate::primary;
 use crate::relay::{Commits, Link, Relay, Timeline};
 use crate::wal::{Progress, Wal, Writer};
@@ -27,13 +27,20 @@ const UNDEFINED_FILE: &str = "58P01";
 /// What PostgreSQL 18 says when it has invalidated the slot that is asked for.
 const INVALID_SLOT: &str = "55000";
 
+#[derive(Clone, Copy)]
+pub struct Timeouts {
+    /// After a third of this in silence the primary is pinged, and after all of it given up on.
+    pub receive: Duration,
+    /// How long a primary that is shutting down may wait for our quorum.
+    pub shutdown: Duration,
+}
+
 pub struct Upstream {
     conninfo: ConnInfo,
-    /// Checked to need no escaping.
+    /// The name of our slot on the upstream. It has been checked to need no escaping.
     slot: String,
     accept_loss: Option<u32>,
-    receive_timeout: Duration,
-    shutdown_timeout: Duration,
+    timeouts: Timeouts,
     /// Whether the settings have been good enough to reach a server with.
     has_connected: bool,
     has_read_slot: bool,
@@ -44,22 +51,22 @@ pub struct Upstream {
 }
 
 impl Upstream {
-    pub fn new(conninfo: ConnInfo, slot: String, accept_loss: Option<u32>) -> Self {
+    pub fn new(
+        conninfo: ConnInfo,
+        slot: String,
+        accept_loss: Option<u32>,
+        timeouts: Timeouts,
+    ) -> Self {
         Self {
             conninfo: conninfo.or("fallback_application_name", "syncrep_relay"),
             slot,
             accept_loss,
-            receive_timeout: Duration::MAX,
-            shutdown_timeout: Duration::MAX,
+            timeouts,
             has_connected: false,
             has_read_slot: false,
             replacing_slot_on: None,
             missing_wal: None,
         }
-    }
-
-    pub fn timeouts(self, receive_timeout: Duration, shutdown_timeout: Duration) -> Self {
-        Self { receive_timeout, shutdown_timeout, ..self }
     }
 
     /// Starts a new directory from where the upstream's slot stands, waiting until it can.
@@ -110,7 +117,8 @@ impl Upstream {
         relay.change_timeline(create).await.map(drop)
     }
 
-    /// `Ok` means that an old timeline has been fetched to its end.
+    /// Connects, checks the upstream, and streams. It returns `Ok` only at the end of an old
+    /// timeline.
     async fn stream(&mut self, relay: &Relay) -> Result<()> {
         let mut server = self.connect(relay).await?;
         let mut timeline = relay.timeline().await.context("there is no WAL yet")?;
@@ -140,7 +148,7 @@ impl Upstream {
         if origin.timeline > stored.timeline {
             let (old, new) = (Arc::clone(&timeline), origin.clone());
             let switch = move || {
-                old.slots.rewind(fork)?;
+                old.slots.rewind(fork).map_err(flattened)?;
                 old.wal.switch_to(&new, &history, fork)
             };
             timeline = relay.change_timeline(switch).await?;
@@ -155,7 +163,8 @@ impl Upstream {
         let streamed = self.stream_timeline(relay, &timeline, server, slot_position).await;
         let was_missing = self.missing_wal.take();
         streamed.map_err(|error| match error.downcast_ref().and_then(Error::sqlstate) {
-            // A promotion renames the last segment, so once may be no more than a race with that.
+            // A promotion renames the last segment, so the first such failure may be only a race
+            // with that.
             Some(UNDEFINED_FILE) if was_missing != Some(timeline.wal.end()) => {
                 self.missing_wal = Some(timeline.wal.end());
                 error
@@ -173,7 +182,7 @@ impl Upstream {
         })
     }
 
-    /// Returns whether there is another.
+    /// Makes the next connection try the other hosts first. Returns `false` if there are none.
     fn prefer_another_host(&mut self, server: &Server) -> bool {
         server.connection.for_another_server().map(|other| self.conninfo = other).is_some()
     }
@@ -241,7 +250,7 @@ impl Upstream {
         let writer = Writer::new(&timeline.wal)?;
         let (slot, start) = (&self.slot, writer.position());
         let wanted = timeline.wal.timeline_of_segment(start);
-        let until = timeline.wal.end_of_timeline(wanted).flatten().map_or(Lsn::MAX, |end| end.at);
+        let until = timeline.wal.end_of_timeline(wanted).map(|end| end.at);
 
         let connection = &mut server.connection;
         let application_name = connection.parameter("application_name").unwrap_or_default();
@@ -262,9 +271,8 @@ impl Upstream {
             commits,
             asked_at: Instant::now(),
         });
-        let (receive_timeout, shutdown_timeout) = (self.receive_timeout, self.shutdown_timeout);
         let streaming =
-            Streaming { relay, timeline, until, slot_position, receive_timeout, shutdown_timeout };
+            Streaming { relay, timeline, until, slot_position, timeouts: self.timeouts };
         streaming.run(server.connection, writer).await
     }
 }

@@ -9,7 +9,8 @@ use syncrep::{Level, Lsn, Positions};
 const SHORTEST_REPEAT: Duration = Duration::from_millis(100);
 const LONGEST_REPEAT: Duration = Duration::from_secs(1);
 
-/// The primary believes whatever it is told, so this is the line that no report crosses.
+/// What may be reported upstream: at each level, the watermark or our own synced position,
+/// whichever is lower. The primary acknowledges commits on this alone.
 ///
 /// The primary also copies our flush into its slot, backwards too. So until the flush is back at
 /// `slot_position`, we say that nothing is known, at any level.
@@ -67,8 +68,8 @@ impl Pacer {
         }
     }
 
-    /// Notes a ping at `position`. Returns for how long the primary has kept asking for more than we
-    /// can say.
+    /// Notes a ping at `position`. Returns for how long the primary has kept pinging for a position
+    /// that we cannot confirm, as it does while it shuts down.
     pub fn pinged(&mut self, position: Lsn, now: Instant) -> Duration {
         (self.is_pinged, self.repeat_after) = (true, SHORTEST_REPEAT);
         if self.reported.get(Level::Flush) >= position {

@@ -12,7 +12,7 @@ use crate::relay::{RELAY_PARAMETER, REPORTED_SETTINGS, SHOWN_SETTINGS};
 use crate::size;
 use crate::wal::{Origin, parse_history};
 
-/// The first with `READ_REPLICATION_SLOT`.
+/// The first version of PostgreSQL with `READ_REPLICATION_SLOT`.
 const OLDEST_VERSION: i32 = 15;
 
 pub struct Server {

@@ -1,4 +1,12 @@
-//! Takes in the primary's WAL, and reports back what the policy has confirmed.
+//! Receives the primary's WAL, and reports back what the policy has confirmed.
+//!
+//! One loop writes the WAL that arrives, syncs it in the background, and follows the three
+//! watermarks. Whenever one of them has moved, it sends a reply.
+//!
+//! # Invariants
+//!
+//! - No reply is beyond a watermark, or beyond what the relay itself has synced.
+//! - A position is recorded in the progress file before the primary is told of it.
 
 use std::time::{Duration, Instant};
 
@@ -8,6 +16,7 @@ use syncrep::{Feedback, Level, Lsn, Positions};
 use syncrep_postgres::Connection;
 use tokio::time::sleep_until;
 
+use super::Timeouts;
 use super::pacing::{Pacer, truthful};
 use crate::relay::{Relay, Timeline};
 use crate::wal::Writer;
@@ -21,11 +30,9 @@ pub struct Streaming<'a> {
     pub relay: &'a Relay,
     pub timeline: &'a Timeline,
     /// Where the timeline that is streamed ends, if it is an old one.
-    pub until: Lsn,
+    pub until: Option<Lsn>,
     pub slot_position: Lsn,
-    /// After a third of this in silence the primary is pinged, and after all of it given up on.
-    pub receive_timeout: Duration,
-    pub shutdown_timeout: Duration,
+    pub timeouts: Timeouts,
 }
 
 impl Streaming<'_> {
@@ -36,15 +43,16 @@ impl Streaming<'_> {
         let started = Instant::now();
         let (mut pacer, mut heard_at, mut forwarded) = (Pacer::new(started), started, None);
         let mut feedback_timer = tokio::time::interval(FEEDBACK_INTERVAL);
-        while writer.position() < self.until {
+        while self.until.is_none_or(|until| writer.position() < until) {
             let watermarks = Level::ALL.map(|level| rep.watermark(level));
             let watermarks = Positions::new(watermarks[0], watermarks[1], watermarks[2]);
             let (positions, now) =
                 (truthful(watermarks, writer.synced(), self.slot_position), Instant::now());
-            // First: a failover must find on record whatever the primary may have acted on.
+            // Record it before sending it. A failover must know of all that the primary may have
+            // acknowledged.
             wal.progress.advance(writer.synced(), positions.get(Level::Flush))?;
             if pacer.is_due(positions, now) {
-                let reply_requested = now - heard_at > self.receive_timeout / 3;
+                let reply_requested = now - heard_at > self.timeouts.receive / 3;
                 send(&mut upstream, |time| StandbyMessage::Reply {
                     positions,
                     time,
@@ -55,7 +63,7 @@ impl Streaming<'_> {
 
             tokio::select! {
                 biased;
-                // First, so that a sync starts before anything else is done.
+                // This branch comes first, so that a sync starts as early as it can.
                 synced = writer.sync(), if writer.needs_sync() => synced?,
                 Some(_) = flush.next() => {}
                 Some(_) = write.next() => {}
@@ -79,7 +87,7 @@ impl Streaming<'_> {
                     self.take(SenderMessage::decode(&payload)?, &mut writer, &mut pacer).await?;
                 }
                 () = sleep_until(pacer.next_repeat().into()) => {
-                    ensure!(heard_at.elapsed() < self.receive_timeout, "it has gone silent");
+                    ensure!(heard_at.elapsed() < self.timeouts.receive, "it has gone silent");
                 }
             }
         }
@@ -105,11 +113,11 @@ impl Streaming<'_> {
                     link.wal_end = link.wal_end.max(wal_end);
                 }
                 // The server may have more of an old timeline than the next one took over.
-                let room = usize::try_from(self.until.bytes_since(start).unwrap_or(0))
-                    .unwrap_or(usize::MAX);
-                writer.append(start, &data[..data.len().min(room)]).await?;
-                // Before our own sync, so that the standbys' syncs overlap it. The primary has flushed
-                // this WAL, and what we report waits for both.
+                let room = self.until.map(|until| until.bytes_since(start).unwrap_or(0));
+                let wanted = room.map_or(data.len(), |room| room.min(data.len() as u64) as usize);
+                writer.append(start, &data[..wanted]).await?;
+                // Publish before our own sync, so that the standbys' syncs overlap it. The primary
+                // has flushed this WAL, and what we report waits for both.
                 self.timeline.rep.advance_wal_end(writer.position());
                 if writer.position() >= wal_end {
                     pacer.caught_up();
@@ -120,10 +128,11 @@ impl Streaming<'_> {
                 if self.timeline.rep.watermark(Level::Flush) < position {
                     self.relay.reply_wanted.send_replace(());
                 }
-                // Disconnecting lets its shutdown finish, and claims nothing.
+                // Disconnecting lets the primary finish its shutdown, without our confirming
+                // anything.
                 let has_waited = pacer.pinged(position, Instant::now());
                 ensure!(
-                    has_waited <= self.shutdown_timeout,
+                    has_waited <= self.timeouts.shutdown,
                     "it is shutting down without our quorum"
                 );
             }

@@ -74,8 +74,9 @@ pub fn names(directory: &Path) -> Result<Vec<String>> {
     fs::read_dir(directory)?.map(name).collect()
 }
 
-/// Tries a small `write`, and if it fails, tries again in the room of a file that is kept for that.
-/// WAL can be removed only once the slots have been synced, and that must work on a full disk.
+/// Tries a small `write`. If it fails, this removes a file that is kept only to reserve space, and
+/// tries again. WAL can be removed only once the slots have been synced, so that must work on a
+/// full disk.
 pub fn with_reserve(directory: &Path, write: impl Fn() -> Result<()>) -> Result<()> {
     let reserve = directory.join(RESERVE);
     if write().is_err() {

@@ -84,7 +84,7 @@ fn segment_name(origin: &Origin, history: &History, lsn: Lsn) -> String {
     origin.segment_name(timeline_of_segment(origin, history, lsn), lsn)
 }
 
-/// So that later syncs have no metadata to write, and a full disk shows here.
+/// Fills a new segment, so that later syncs have no metadata to write and a full disk shows now.
 fn fill_with_zeros(file: &mut File, origin: &Origin) -> io::Result<()> {
     // In small writes: Linux caches a file in pieces as large as the writes that made it, and
     // each commit would then sync a whole piece.
@@ -164,12 +164,14 @@ impl Wal {
         &self.directory
     }
 
-    /// Where `timeline` ends: `Some(None)` for the current one, and `None` if it is not in the history.
-    pub fn end_of_timeline(&self, timeline: u32) -> Option<Option<Switch>> {
-        let mut from_there =
-            self.history.iter().skip_while(|&(term, _)| timeline_of(term) != timeline);
-        from_there.next()?;
-        Some(from_there.next().map(|(term, at)| Switch { to: timeline_of(term), at }))
+    pub fn has_timeline(&self, timeline: u32) -> bool {
+        self.history.iter().any(|(term, _)| timeline_of(term) == timeline)
+    }
+
+    /// Where one of the history's timelines was left, or `None` for the current one.
+    pub fn end_of_timeline(&self, timeline: u32) -> Option<Switch> {
+        let next = self.history.iter().find(|&(term, _)| timeline_of(term) > timeline);
+        next.map(|(term, at)| Switch { to: timeline_of(term), at })
     }
 
     /// The timeline that wrote the byte at `lsn`.
@@ -199,7 +201,7 @@ impl Wal {
         self.directory.join(self.segment_name(lsn))
     }
 
-    /// PostgreSQL's own words, which tools look for.
+    /// The error for a segment that is gone, in PostgreSQL's own words, which tools look for.
     pub fn removed(&self, lsn: Lsn) -> String {
         format!("requested WAL segment {} has already been removed", self.segment_name(lsn))
     }

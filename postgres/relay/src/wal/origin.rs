@@ -65,7 +65,8 @@ impl Origin {
         files::replace(directory, FILE, [format!("{stored:#}\n")])
     }
 
-    /// Keeps out the releases that would leave the files of the current format out of date.
+    /// Raises the directory's format version, so that an older release, which would not keep the
+    /// newer files up to date, refuses it.
     pub fn upgrade(&self, directory: &Path) -> Result<()> {
         if self.format == FORMAT { Ok(()) } else { self.write(directory) }
     }

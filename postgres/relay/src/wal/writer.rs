@@ -54,7 +54,8 @@ impl Writer {
             if self.is_refetching {
                 self.check_same_history(part, offset)?;
             }
-            // Into pages that are cached already, which is quicker than a hand-over to a thread.
+            // This blocks, but only to copy into cached pages, which is quicker than handing it to
+            // a thread.
             self.file.write_all_at(part, offset).context("cannot write WAL")?;
             let end = Lsn::new(self.position.get() + part.len() as u64);
             if end.get().is_multiple_of(segment_bytes) {
