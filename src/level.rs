@@ -8,6 +8,16 @@ use crate::lsn::Lsn;
 use crate::text::excerpt;
 
 /// What the standbys must have done with a commit. Each level is decided by itself.
+///
+/// ```
+/// # use syncrep::{Level, Lsn, Positions, Standby, SyncRep};
+/// let (commit, earlier) = (Lsn::new(200), Lsn::new(100));
+/// let rep = SyncRep::new("a".parse()?, commit, 4)?;
+/// rep.register(Standby::new("a"))?.reply(Positions::new(commit, commit, earlier))?;
+/// assert!(rep.is_confirmed(commit, Level::Flush));
+/// assert!(!rep.is_confirmed(commit, Level::Apply));
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 #[cfg_attr(feature = "serde", serde(rename_all = "lowercase"))]
@@ -60,6 +70,13 @@ impl<T: Copy> ByLevel<T> {
 }
 
 /// One position for each [`Level`]: a standby's reply, a decision, or the watermarks.
+///
+/// ```
+/// # use syncrep::{Level, Lsn, Positions};
+/// let (written, flushed, applied) = (Lsn::new(300), Lsn::new(200), Lsn::new(100));
+/// let reply = Positions::new(written, flushed, applied);
+/// assert_eq!(reply.get(Level::Flush), flushed);
+/// ```
 #[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
 #[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 #[cfg_attr(feature = "serde", serde(transparent))]

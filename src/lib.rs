@@ -14,40 +14,63 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 //!
-//! Each connection has a [`SenderHandle`], through which its replies go into a slot of a shared
-//! WalSnd array. A decision copies each listed slot, under that slot's own mutex, into a
-//! [`SyncRepStandbyData`]. The [`Policy`] turns those copies into one watermark for each
-//! [`Level`], and the watermarks end each committer's [`Wait`].
+//! # Releasing commits
+//!
+//! These ten types are all that it takes.
+//!
+//! | Type | Is |
+//! | --- | --- |
+//! | [`SyncRep`] | The coordinator of one log. Start here. |
+//! | [`Policy`] | Which standbys must have a commit, such as `ANY 2 (a, b, c)` |
+//! | [`Lsn`] | A position in the write-ahead log (WAL) |
+//! | [`Level`] | What the standbys must have done with it: written, flushed or applied |
+//! | [`Standby`] | A connection, as you describe it to the coordinator |
+//! | [`SenderHandle`] | That connection's slot, which takes its replies |
+//! | [`Positions`] | One reply: a position for each level |
+//! | [`Wait`] | A commit's wait, to block on or to await |
+//! | [`Confirmed`], [`Unconfirmed`] | How the wait ended. Acknowledge only the first. |
+//!
+//! A reply goes into the connection's slot of a shared WalSnd array. A decision copies each slot that
+//! the policy lists, under that slot's own mutex, into a [`SyncRepStandbyData`]. The policy turns those
+//! copies into one *watermark* for each level, and every wait at or below it is confirmed.
+//!
+//! # When you need more
+//!
+//! | To | Use |
+//! | --- | --- |
+//! | See who is connected, and why commits wait | [`Status`], [`StandbyStatus`], [`Explanation`], [`Snapshots`] |
+//! | Follow a watermark, or the quorum | [`Feed`], [`QuorumFeed`] |
+//! | Cancel a wait from another thread | [`Canceller`] |
+//! | Build, check and change policies | [`Policy::new`], [`Lint`], [`Established`] |
+//! | Choose a standby to promote | [`choose_promotion`] |
+//! | Run a standby's connection, with PostgreSQL's keepalives and timeouts | [`sender`] |
+//! | Decide over slots in memory that processes share | [`hosted`] |
+//!
+//! | Feature | Adds |
+//! | --- | --- |
+//! | `tokio` | `driver`: a whole node, which keeps every confirmed commit across a change of primary |
+//! | `failover` | `failover`, `receiver`, `primary` and `protocol`: the parts of that, with no runtime |
+//! | `replslot` | `replslot`: named, durable replication slots |
+//! | `logical` | `logical`: a reorder buffer, publications and subscriptions |
+//! | `prometheus` | `prometheus`: the status as metrics |
+//! | `serde` | Serialised positions, policies and status |
+//! | `tracing` | Log events for the quorum and the synchronous standbys |
 //!
 //! # What can wait for what
 //!
 //! | Operation | Guarantee |
 //! | --- | --- |
 //! | Read a watermark | Wait-free: two atomic loads. |
-//! | Start or poll a wait, read the policy | Lock-free, the allocator aside. They wake nobody. |
-//! | Give a wait up, advance the end of WAL | Lock-free, the allocator and the wakers that they may run aside. |
+//! | Start or poll a wait, read the policy | Lock-free, apart from the allocator. They wake nobody. |
+//! | Give a wait up, advance the end of WAL | Lock-free, apart from the allocator and the wakers that they may run. |
 //! | Reply, change a state or a vote | Slot mutexes, one at a time. No other lock of ours; no allocation in steady state. |
 //! | Register, drop a sender, change the policy, close, read the status or the quorum | One more mutex, which the rows above never take. |
 //! | Be woken | By the call that ended the wait, or by one that is already waking others. |
 //!
-//! No call waits for another to finish waking. Once a call has been left another's wake-ups, new
-//! waits go to a different queue, so its work has an end unless all 32 queues are held up at once.
-//! No waker, destructor or log subscriber runs under one of our locks.
-//!
-//! A thread that stalls inside a slot's mutex delays the decisions that need that slot. One that
-//! stalls while it sorts a batch of waiters delays the wake-ups of those that were already queued
-//! with it, though not what a poll returns. A slow waker delays the thread that runs it, and the
-//! wake-ups that this thread has yet to make.
-//!
-//! # Beyond releasing commits
-//!
-//! [`hosted`] decides over slots that live elsewhere, as in memory that processes share.
-//! [`sender`] runs a standby's connection. The `replslot` feature adds durable replication slots,
-//! and `logical` the hand-offs of logical replication. `serde` serialises positions, policies and
-//! the [`Status`], `prometheus` turns that into metrics, and `tracing` logs changes of the quorum.
-//!
-//! The `failover` feature keeps every confirmed commit across a change of primary, with state
-//! machines that do no I/O. `tokio` adds a `driver` that runs them for you.
+//! No call waits for another to finish waking, and no waker, destructor or log subscriber runs under
+//! one of our locks. A thread that stalls inside a slot's mutex delays the decisions that need that
+//! slot. A slow waker delays the thread that runs it, and the wake-ups that this thread has yet to
+//! make. `docs/architecture.md` has the exact bounds.
 
 #![warn(missing_docs, clippy::missing_errors_doc, clippy::missing_panics_doc)]
 

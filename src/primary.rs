@@ -29,6 +29,36 @@ pub struct Office {
 /// Keeps the cluster record in step with a primary's policy. Dropping it closes the coordinator.
 ///
 /// Its futures may be dropped at any point. The record then has more policies than it needs, at worst.
+///
+/// ```
+/// # use syncrep::primary::Primary;
+/// # use std::time::Instant;
+/// # use syncrep::{Lsn, receiver::*, sender::Output};
+/// # use syncrep::failover::*;
+/// # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
+/// # let directory = tempfile::tempdir()?;
+/// # let store = FileStore::new(directory.path().join("cluster"));
+/// # let record = ClusterRecord::create(&store, "orders", "a".parse()?).await?;
+/// # let mut receiver = Receiver::new(NodeState::new("a", &record)?, Lsn::ZERO, Config::default());
+/// # let mut failover = Failover::begin(&store).await?;
+/// # receiver.fence(&failover.fence())?;
+/// # while let Step::Durably(_) = receiver.poll(Instant::now(), Output::Ready) { receiver.done() }
+/// # failover.add(receiver.report().unwrap());
+/// # let choice = failover.decide(|_| true)?;
+/// // A failover has chosen this node.
+/// receiver.lead(&choice, Lsn::ZERO, "ANY 1 (a, b)".parse()?, 8)?;
+/// let mandate = loop {
+///     match receiver.poll(Instant::now(), Output::Ready) {
+///         Step::Lead(mandate) => break mandate,
+///         _task => receiver.done(), // after doing it
+///     }
+/// };
+/// let mut primary = Primary::take_office(mandate, store.clone(), Publishes::AfterSync).await?;
+///
+/// primary.set_policy("ANY 1 (a, b, c)".parse()?).await?;
+/// assert_eq!(*ClusterRecord::load(&store).await?.policy(), primary.rep().policy());
+/// # Ok(()) }
+/// ```
 #[derive(Debug)]
 pub struct Primary<S> {
     mandate: Mandate,

@@ -11,6 +11,19 @@ use crate::standby::{ConnectionId, Kind, Standby, State};
 /// It stays good after its sender has gone: that standby really did receive that WAL. It has no
 /// priority, since that comes from the version of the policy that reads it. It is plain data, so
 /// the standby's name is beside it in [`Snapshots`], not in it.
+///
+/// ```
+/// # use syncrep::{Lsn, Positions, Standby, SyncRep};
+/// let rep = SyncRep::new("a".parse()?, Lsn::new(500), 4)?;
+/// let mut a = rep.register(Standby::new("a"))?;
+/// a.reply(Positions::all(Lsn::new(100)))?;
+///
+/// let snapshots = rep.snapshots();
+/// a.reply(Positions::all(Lsn::new(200)))?;
+/// let (name, snapshot) = snapshots.iter().next().unwrap();
+/// assert_eq!((name, snapshot.positions()), ("a", Positions::all(Lsn::new(100))));
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[cfg_attr(feature = "serde", derive(serde::Serialize))]
 pub struct SyncRepStandbyData {

@@ -15,7 +15,7 @@ jobs:
     steps:
       - uses: actions/checkout@v4
         with:
-          # scripts/newcomer installs from this clone, and cargo cannot fetch from a shallow one.
+          # scripts/api reads the last release, and scripts/newcomer installs from this clone.
           fetch-depth: 0
       - uses: mamba-org/setup-micromamba@v2
       - run: rustup toolchain install 1.95.0 --profile default && rustup default 1.95.0
@@ -30,3 +30,6 @@ jobs:
       - run: rustup toolchain install 1.95.0 --profile minimal && rustup default 1.95.0
       - run: cargo test --locked -p loom-tests --test generated
       - run: scripts/mutants
+      - uses: mamba-org/setup-micromamba@v2
+      - run: sudo apt-get update && sudo apt-get install -y libclang-dev
+      - run: scripts/doc-steps --benchmarks

@@ -14,6 +14,19 @@ use crate::wait::{Counter, WaitKind};
 use crate::walsnd::PolicyVersion;
 
 /// Proof that the policies before a version no longer matter to a failover.
+///
+/// ```
+/// # use syncrep::{Lsn, Positions, Standby, SyncRep};
+/// let rep = SyncRep::new("a".parse()?, Lsn::new(500), 4)?;
+/// let version = rep.set_policy("b".parse()?);
+///
+/// let mut b = rep.register(Standby::new("b"))?;
+/// b.reply(Positions::all(Lsn::new(400)))?;
+/// assert!(!rep.is_established(), "a may have confirmed up to 500");
+/// b.reply(Positions::all(Lsn::new(500)))?;
+/// assert_eq!(rep.wait_established().block()?.version(), version);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Established(PolicyVersion);
 

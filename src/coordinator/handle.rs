@@ -18,6 +18,20 @@ use crate::standby::State;
 /// Owns one WalSnd slot, and frees it when dropped, by a panic too.
 ///
 /// Every change through it, its drop included, decides again and may run wakers.
+///
+/// ```
+/// # use syncrep::{Level, Lsn, Positions, Standby, SyncRep};
+/// let rep = SyncRep::new("FIRST 1 (a, b)".parse()?, Lsn::new(300), 4)?;
+/// let (mut a, mut b) = (rep.register(Standby::new("a"))?, rep.register(Standby::new("b"))?);
+/// a.reply(Positions::all(Lsn::new(100)))?;
+/// b.reply(Positions::all(Lsn::new(300)))?;
+/// assert_eq!(rep.watermark(Level::Flush), Lsn::new(100));
+/// assert!(b.reply(Positions::all(Lsn::new(301))).is_err(), "that WAL was never written");
+///
+/// drop(a); // b takes its place.
+/// assert_eq!(rep.watermark(Level::Flush), Lsn::new(300));
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[must_use = "dropping the handle disconnects the standby"]
 pub struct SenderHandle {
     rep: SyncRep,

@@ -73,6 +73,22 @@ use crate::walsnd::{PolicyVersion, RegisterError};
 ///
 /// Any call that can end a wait may run wakers before it returns, though never under one of the
 /// coordinator's locks. Do not make such a call while holding a lock that a waker takes.
+///
+/// ```
+/// # use syncrep::{Level, Lsn, Positions, Standby, SyncRep};
+/// let rep = SyncRep::new("ANY 2 (a, b, c)".parse()?, Lsn::ZERO, 10)?;
+/// let (mut a, mut b) = (rep.register(Standby::new("a"))?, rep.register(Standby::new("b"))?);
+///
+/// rep.advance_wal_end(Lsn::new(300));
+/// a.reply(Positions::all(Lsn::new(300)))?;
+/// b.reply(Positions::all(Lsn::new(200)))?;
+/// assert_eq!(rep.watermark(Level::Flush), Lsn::new(200));
+///
+/// // A new policy decides at once, from the positions that were already reported.
+/// rep.set_policy("ANY 1 (a, b, c)".parse()?);
+/// assert_eq!(rep.watermark(Level::Flush), Lsn::new(300));
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Clone)]
 pub struct SyncRep {
     shared: Arc<Shared>,

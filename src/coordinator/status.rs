@@ -21,6 +21,19 @@ const NOTABLE_LAG: Duration = Duration::from_secs(1);
 ///
 /// It displays as a table, with names made harmless. Below that are lines on whatever is amiss: a
 /// missing quorum, absent members, unconfirmed WAL, and standbys that are over a second behind.
+///
+/// ```
+/// # use syncrep::{Level, Lsn, Positions, Quorum, Standby, SyncRep};
+/// let rep = SyncRep::new("ANY 2 (a, b)".parse()?, Lsn::new(500), 4)?;
+/// let mut a = rep.register(Standby::new("a"))?;
+/// a.reply(Positions::all(Lsn::new(500)))?;
+///
+/// let status = rep.status();
+/// assert_eq!(status.quorum(Level::Flush), Quorum::Unmet);
+/// assert_eq!(Vec::from_iter(status.absent()), ["b"]);
+/// println!("{status}");
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Clone, Debug)]
 #[cfg_attr(feature = "serde", derive(serde::Serialize))]
 pub struct Status {

@@ -235,6 +235,16 @@ impl<T> fmt::Debug for Wait<T> {
 }
 
 /// Cancels a [`Wait`] from elsewhere. Dropping it does nothing.
+///
+/// ```
+/// # use syncrep::{Level, Lsn, SyncRep, Unconfirmed};
+/// # let rep = SyncRep::new("a".parse()?, Lsn::new(100), 4)?;
+/// let mut wait = rep.wait(Lsn::new(100), Level::Flush);
+/// let canceller = wait.canceller();
+/// std::thread::spawn(move || canceller.cancel());
+/// assert_eq!(wait.block(), Err(Unconfirmed::Cancelled));
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Clone)]
 pub struct Canceller<T = Confirmed> {
     proof: T,

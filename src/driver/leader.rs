@@ -31,6 +31,29 @@ use crate::walsnd::PolicyVersion;
 ///
 /// Once the term has ended, every commit that is not confirmed fails as
 /// [closed](Unconfirmed::Closed). Such a commit may or may not be in the next primary's log.
+///
+/// ```
+/// # use std::time::Duration;
+/// # use syncrep::{Level, Unconfirmed};
+/// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/examples/snippets/memory_log.rs"));
+/// # use syncrep::{driver::{Config, Node}, failover::ClusterRecord};
+/// # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
+/// # let directory = tempfile::tempdir()?;
+/// # let store = FileStore::new(directory.path().join("cluster"));
+/// # ClusterRecord::create(&store, "orders", "a".parse()?).await?;
+/// # let state = FileStore::new(directory.path().join("a"));
+/// # let node = Node::open("a", MemoryLog { bytes: Mutex::default(), state }, store, Config::default()).await?;
+/// # let dial = |_peer| async { Err::<tokio::io::DuplexStream, _>(io::ErrorKind::NotFound.into()) };
+/// let leader = node.take_over(dial).await?;
+/// leader.set_policy("ANY 1 (b, c)".parse()?).await?;
+///
+/// // A commit with a deadline. Neither standby is connected, so it times out.
+/// let end = leader.append(b"a record\n").await?;
+/// let mut wait = leader.rep().wait(end, Level::Flush);
+/// let in_time = tokio::time::timeout(Duration::from_millis(10), &mut wait).await;
+/// assert_eq!(in_time.unwrap_or_else(|_| wait.time_out()), Err(Unconfirmed::TimedOut));
+/// # Ok(()) }
+/// ```
 #[derive(Clone, Debug)]
 pub struct Leader(Arc<Inner>);
 

@@ -19,6 +19,10 @@ use crate::lsn::Lsn;
 /// block the runtime: use `spawn_blocking`.
 ///
 /// An error from anything but a read stops the node.
+///
+/// ```
+#[doc = include_str!("../../examples/snippets/memory_log.rs")]
+/// ```
 pub trait Log: Send + Sync + 'static {
     /// Where the node keeps its promise and its history, such as a
     /// [`FileStore`](crate::failover::FileStore) beside the log. Whatever destroys the log must

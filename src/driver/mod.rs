@@ -3,37 +3,70 @@
 //! The host brings its [`Log`], a [`Store`](crate::failover::Store) for the cluster record, and
 //! connections of any kind. It decides when to fail over, and [`Node`] does the rest.
 //!
-//! ```no_run
-//! # use std::time::Duration;
-//! # use syncrep::{driver::*, failover::FileStore};
-//! # use tokio::net::{TcpListener, TcpStream};
-//! # async fn run(log: impl Log) -> Result<(), Box<dyn std::error::Error>> {
-//! async fn dial(node: String) -> std::io::Result<TcpStream> {
-//!     let stream = TcpStream::connect((node, 7000)).await?;
-//!     stream.set_nodelay(true).map(|()| stream)
+//! Here three nodes share one process, each with the `MemoryLog` that [`Log`] shows. The primary is
+//! lost, and its commit survives.
+//!
+//! ```
+//! # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/examples/snippets/memory_log.rs"));
+//! use std::{collections::HashMap, time::Duration};
+//! use syncrep::driver::{Config, Node};
+//! use syncrep::failover::ClusterRecord;
+//! use tokio::net::{TcpListener, TcpStream};
+//!
+//! # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
+//! # let directory = tempfile::tempdir()?;
+//! // Once, for the cluster. The policy lists every node, so that it suits any primary.
+//! let store = FileStore::new(directory.path().join("cluster"));
+//! ClusterRecord::create(&store, "orders", "ANY 1 (a, b, c)".parse()?).await?;
+//!
+//! let (mut nodes, mut addresses) = (Vec::new(), HashMap::new());
+//! for name in ["a", "b", "c"] {
+//!     let state = FileStore::new(directory.path().join(name));
+//!     let log = MemoryLog { bytes: Mutex::default(), state };
+//!     let node = Node::open(name, log, store.clone(), Config::default()).await?;
+//!     nodes.push(node.clone());
+//!
+//!     // Every node answers its peers.
+//!     let listener = TcpListener::bind("127.0.0.1:0").await?;
+//!     addresses.insert(name.to_owned(), listener.local_addr()?);
+//!     tokio::spawn(async move {
+//!         while let Ok((stream, _)) = listener.accept().await {
+//!             let _ = stream.set_nodelay(true);
+//!             tokio::spawn(node.serve(stream));
+//!         }
+//!     });
 //! }
-//! let node = Node::open("a", log, FileStore::new("cluster"), Config::default()).await?;
-//!
-//! // Every node answers its peers, and follows the primary whenever it is not the primary itself.
-//! let (server, standby, listener) = (node.clone(), node.clone(), TcpListener::bind("a:7000").await?);
-//! tokio::spawn(async move {
-//!     while let Ok((stream, _)) = listener.accept().await {
-//!         let _ = stream.set_nodelay(true);
-//!         tokio::spawn(server.serve(stream));
+//! let dial = move |peer: String| {
+//!     let address = addresses[&peer];
+//!     async move {
+//!         let stream = TcpStream::connect(address).await?;
+//!         stream.set_nodelay(true).map(|()| stream)
 //!     }
-//! });
-//! tokio::spawn(async move {
-//!     loop {
-//!         eprintln!("not following: {}", standby.follow(dial).await);
-//!         tokio::time::sleep(Duration::from_millis(100)).await;
-//!     }
-//! });
+//! };
+//! // Every node follows the primary, whenever it is not the primary itself.
+//! for node in nodes.clone() {
+//!     let dial = dial.clone();
+//!     tokio::spawn(async move {
+//!         loop {
+//!             eprintln!("not following: {}", node.follow(&dial).await);
+//!             tokio::time::sleep(Duration::from_millis(50)).await;
+//!         }
+//!     });
+//! }
 //!
-//! // On whichever node the host wants as the primary:
-//! let leader = node.take_over(dial).await?;
-//! leader.commit(b"a record").await?;
-//! # Ok(())
-//! # }
+//! let leader = nodes[0].take_over(&dial).await?;
+//! leader.commit(b"one\n").await?;
+//!
+//! // Until both standbys have caught up once, a failover cannot count on them.
+//! while nodes[1..].iter().any(|node| node.state().is_rebuilding()) {
+//!     tokio::time::sleep(Duration::from_millis(10)).await;
+//! }
+//! nodes[0].shut_down().await;
+//!
+//! let leader = nodes[1].take_over(&dial).await?;
+//! leader.commit(b"two\n").await?;
+//! assert_eq!(*nodes[1].log().bytes.lock().unwrap(), b"one\ntwo\n");
+//! # Ok(()) }
 //! ```
 //!
 //! One task of each node owns its [`Receiver`](crate::receiver::Receiver), and alone changes its log.

@@ -29,6 +29,25 @@ use crate::receiver::Receiver;
 ///
 /// It starts as a standby, even if it was the primary when it last ran. It stops when it is
 /// [shut down](Self::shut_down), when its disk fails, or when the last clone is dropped.
+///
+/// ```
+/// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/examples/snippets/memory_log.rs"));
+/// # use syncrep::{driver::{Config, Node}, failover::ClusterRecord};
+/// # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
+/// # let directory = tempfile::tempdir()?;
+/// let store = FileStore::new(directory.path().join("cluster"));
+/// ClusterRecord::create(&store, "orders", "a".parse()?).await?;
+/// let state = FileStore::new(directory.path().join("a"));
+/// let node = Node::open("a", MemoryLog { bytes: Mutex::default(), state }, store, Config::default()).await?;
+/// assert!(node.leader().is_none());
+///
+/// // This cluster has no other node to dial.
+/// let dial = |_peer| async { Err::<tokio::io::DuplexStream, _>(io::ErrorKind::NotFound.into()) };
+/// let leader = node.take_over(dial).await?;
+/// node.shut_down().await;
+/// leader.ended().await;
+/// # Ok(()) }
+/// ```
 pub struct Node<L, S> {
     pub(super) shared: Arc<Shared<L, S>>,
     /// This is not in `shared`, which the writer holds too. The writer stops when the last sender
@@ -211,7 +230,7 @@ impl<L: Log, S: Store + 'static> Node<L, S> {
     /// record whose rest is on its way, so pass back what this returned, not what was applied. Under an
     /// empty policy all that the primary has synced counts, since no failover goes on without it.
     ///
-    /// ```no_run
+    /// ```
     /// # use syncrep::{Lsn, driver::*, failover::FileStore};
     /// # async fn apply_whole_records(log: &impl Log, from: Lsn, up_to: Lsn) -> Lsn { up_to }
     /// # async fn run(node: Node<impl Log, FileStore>) -> Result<(), Error> {

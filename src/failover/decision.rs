@@ -27,6 +27,31 @@ use crate::text::Inert;
 ///
 /// Once it has begun, the old primary is as good as deposed. So if it is refused or given up, begin
 /// another, until one succeeds.
+///
+/// ```
+/// # use std::time::Instant;
+/// # use syncrep::{Lsn, receiver::*, sender::Output};
+/// # use syncrep::failover::*;
+/// # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
+/// # let directory = tempfile::tempdir()?;
+/// # let store = FileStore::new(directory.path().join("cluster"));
+/// let record = ClusterRecord::create(&store, "orders", "ANY 1 (a, b)".parse()?).await?;
+/// let mut failover = Failover::begin(&store).await?;
+///
+/// for (name, end) in [("a", 100), ("b", 300)] {
+///     assert!(failover.check().is_err(), "a cluster's first failover needs every node");
+///     // This happens on that node, which is sent the fence and sends back its report.
+///     let mut node = Receiver::new(NodeState::new(name, &record)?, Lsn::new(end), Config::default());
+///     node.fence(&failover.fence())?;
+///     while let Step::Durably(_task) = node.poll(Instant::now(), Output::Ready) {
+///         node.done(); // after doing the task
+///     }
+///     failover.add(node.report().unwrap());
+/// }
+/// let choice = failover.decide(|name| name == "a")?;
+/// assert_eq!((choice.leader(), choice.source()), ("a", Some("b")));
+/// # Ok(()) }
+/// ```
 #[derive(Debug)]
 pub struct Failover {
     /// As it was when the term was raised. No primary can have added a policy since.

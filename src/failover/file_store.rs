@@ -22,6 +22,17 @@ use crate::{limits, stored};
 ///
 /// Each call runs on a thread of its own, so it works with any executor and blocks none. A process
 /// that is suspended in mid-call holds up the others.
+///
+/// ```
+/// # use syncrep::failover::*;
+/// # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
+/// # let directory = tempfile::tempdir()?;
+/// let store = FileStore::new(directory.path().join("cluster"));
+/// assert!(store.compare_and_swap(None, b"one").await?);
+/// assert!(!store.compare_and_swap(None, b"two").await?);
+/// assert_eq!(store.load().await?.unwrap(), b"one");
+/// # Ok(()) }
+/// ```
 #[derive(Clone, Debug)]
 pub struct FileStore {
     path: PathBuf,

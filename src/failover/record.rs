@@ -16,6 +16,18 @@ const ENTRIES_FOR_EVERY_PRIMARY: usize = 4;
 
 /// What a cluster keeps in its [`Store`]: the term, and every policy that may have confirmed
 /// something which a later one does not yet cover.
+///
+/// ```
+/// # use syncrep::failover::*;
+/// # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
+/// # let directory = tempfile::tempdir()?;
+/// let store = FileStore::new(directory.path().join("cluster"));
+/// ClusterRecord::create(&store, "orders", "ANY 1 (a, b, c)".parse()?).await?;
+///
+/// let record = ClusterRecord::load(&store).await?;
+/// assert_eq!((record.term(), record.primary()), (Term::FIRST, None));
+/// # Ok(()) }
+/// ```
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ClusterRecord {
     cluster: String,

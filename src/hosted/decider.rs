@@ -29,6 +29,8 @@ use crate::walsnd::PolicyVersion;
 ///
 /// It holds only what it can work out again, so a process may make one whenever it likes. One that
 /// is kept allocates nothing for a reply, as long as positions only rise and nothing else changes.
+///
+/// The [module](super) has a whole example.
 pub struct Decider<H> {
     host: H,
     cache: Cache,

@@ -26,6 +26,19 @@ use crate::sync::Mutex;
 /// memory: after a restart, the host replays its additions and removals, in order and each at the
 /// position that it had. Those of a table that was removed before every slot's restart position may
 /// be left out.
+///
+/// ```
+/// # use syncrep::{Lsn, logical::*};
+/// let (publication, orders) = (Publication::new(), TableId::new(1));
+/// publication.add_table(orders, Lsn::new(10))?;
+/// publication.remove_table(orders, Lsn::new(30))?;
+/// publication.advance(Lsn::new(50));
+///
+/// let mut reader = publication.reader(Lsn::ZERO)?;
+/// assert!(reader.lookup(orders, Lsn::new(29))?.is_published());
+/// assert!(!reader.lookup(orders, Lsn::new(30))?.is_published());
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Clone, Debug, Default)]
 pub struct Publication(Arc<Mutex<Versions>>);
 

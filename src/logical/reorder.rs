@@ -16,6 +16,24 @@ use crate::standby::Kind;
 ///
 /// After any error it refuses everything. Open it again from the slot, which loses nothing.
 /// It owns the lease, so a temporary slot goes with it.
+///
+/// ```
+/// # use syncrep::{Lsn, logical::*, replslot::*};
+/// # let directory = tempfile::tempdir()?;
+/// # let store = SlotStore::open(&directory, Lsn::ZERO)?;
+/// # let lease = store.create(NewSlot::logical("feed", Lsn::ZERO, Lsn::ZERO), "me")?;
+/// let mut buffer = ReorderBuffer::open(lease, Lsn::ZERO, 16 << 20)?;
+/// let (first, second, table) = (Xid::new(1), Xid::new(2), TableId::new(7));
+/// let change = |xid, data| Record::Change { xid, subtransaction: None, table, data };
+/// buffer.push(Lsn::new(10), change(first, b"rolled back"))?;
+/// buffer.push(Lsn::new(20), change(second, b"kept"))?;
+/// buffer.push(Lsn::new(30), Record::Abort { xid: first })?;
+///
+/// let mut transaction = buffer.push(Lsn::new(40), Record::Commit { xid: second })?.unwrap();
+/// assert_eq!(transaction.next_change()?.unwrap().data(), b"kept");
+/// assert!(transaction.next_change()?.is_none());
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Debug)]
 pub struct ReorderBuffer {
     open: BTreeMap<Xid, Open>,

@@ -13,6 +13,25 @@ use crate::replslot::{Lease, SlotError};
 ///
 /// Its state is stored with its slot. After a failure to decode or to store, it refuses everything:
 /// open it again from the slot, which loses nothing.
+///
+/// ```
+/// # use syncrep::{Lsn, logical::*, replslot::*};
+/// # let directory = tempfile::tempdir()?;
+/// # let store = SlotStore::open(&directory, Lsn::ZERO)?;
+/// # let lease = store.create(NewSlot::logical("feed", Lsn::ZERO, Lsn::ZERO), "me")?;
+/// let (publication, orders) = (Publication::new(), TableId::new(1));
+/// Subscriber::create(&lease, &publication, None)?;
+/// let mut subscriber = Subscriber::open(lease, &publication, Lsn::ZERO, 16 << 20)?;
+///
+/// publication.add_table(orders, Lsn::new(10))?;
+/// subscriber.push(Lsn::new(10), Record::Silence)?;
+/// assert_eq!(subscriber.tables_to_copy(), [orders]);
+/// let copy = subscriber.begin_copy(orders, Lsn::new(10))?;
+/// // Give the consumer the table as of that position, durably. Then:
+/// copy.finish()?;
+/// assert!(subscriber.tables_to_copy().is_empty());
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Debug)]
 pub struct Subscriber {
     buffer: ReorderBuffer,

@@ -15,6 +15,14 @@ use crate::standby::State;
 use crate::text::{Bytes, Inert};
 
 /// Why a commit is waiting, or why it is not. It displays as one line.
+///
+/// ```
+/// # use syncrep::{Level, Lsn, SyncRep};
+/// let rep = SyncRep::new("ANY 1 (a)".parse()?, Lsn::new(500), 4)?;
+/// let why = rep.explain(Lsn::new(500), Level::Flush);
+/// assert_eq!(why.to_string(), "needs 1 of (a), has 0: a is not connected");
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Explanation {

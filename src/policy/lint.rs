@@ -15,6 +15,12 @@ const POSTGRES_NAME_BYTES: usize = 63;
 const SEARCH_BUDGET: usize = 1 << 20;
 
 /// A warning about a policy. It displays as one line.
+///
+/// ```
+/// let lints = "ANY 1 (a, b, A)".parse::<syncrep::Policy>()?.lint();
+/// assert_eq!(lints[0].to_string(), r#""A" is listed twice, but counts once"#);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Lint {

@@ -58,6 +58,16 @@ use crate::text::excerpt;
 ///
 /// A standby that the policy names always has its series. Of the others that have left, each log
 /// keeps the latest [`limits::DEPARTED_STANDBYS`]. To be rid of those, make a new exporter.
+///
+/// ```
+/// # use syncrep::{Lsn, Standby, SyncRep, prometheus::Exporter};
+/// let (rep, mut exporter) = (SyncRep::new("*".parse()?, Lsn::ZERO, 4)?, Exporter::new());
+/// let connection = rep.register(Standby::new("a"))?;
+/// assert!(exporter.encode([rep.status()])?.contains(r#"connections{standby="a"} 1"#));
+/// drop(connection);
+/// assert!(exporter.encode([rep.status()])?.contains(r#"connections{standby="a"} 0"#));
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Clone, Debug, Default)]
 pub struct Exporter {
     scrapes: u64,

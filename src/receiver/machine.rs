@@ -24,6 +24,25 @@ use crate::sender::{Output, SenderMessage};
 use crate::text::excerpt;
 
 /// Owns a node's promise, its history and the end of its log. See the [module](super).
+///
+/// ```
+/// # use std::time::Instant;
+/// # use syncrep::{Lsn, receiver::*, sender::Output};
+/// # use syncrep::failover::*;
+/// # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
+/// # let directory = tempfile::tempdir()?;
+/// # let store = FileStore::new(directory.path().join("cluster"));
+/// # let record = ClusterRecord::create(&store, "orders", "a".parse()?).await?;
+/// let (state, now) = (NodeState::new("a", &record)?, Instant::now());
+/// let mut receiver = Receiver::new(state, Lsn::new(100), Config::default());
+/// receiver.connect(now)?;
+///
+/// // It says nothing to the primary until its log is known to be durable.
+/// assert!(matches!(receiver.poll(now, Output::Ready), Step::Durably(Task::Truncate(_))));
+/// receiver.done();
+/// assert!(matches!(receiver.poll(now, Output::Ready), Step::Send(_hello)));
+/// # Ok(()) }
+/// ```
 #[derive(Debug)]
 pub struct Receiver {
     config: Config,

@@ -14,6 +14,17 @@ use crate::standby::Kind;
 /// Dropping it does no I/O. A temporary slot goes with it.
 ///
 /// [taken over]: SlotStore::take_over
+///
+/// ```
+/// # use syncrep::{Lsn, replslot::*};
+/// # let directory = tempfile::tempdir()?;
+/// # let store = SlotStore::open(&directory, Lsn::ZERO)?;
+/// let old = store.create(NewSlot::physical("standby_a", Lsn::ZERO), "first connection")?;
+/// let new = store.take_over("standby_a", "second connection")?;
+/// new.advance(Lsn::new(100), Lsn::new(100))?;
+/// assert!(matches!(old.advance(Lsn::new(900), Lsn::new(900)), Err(SlotError::Displaced(_))));
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Debug)]
 #[must_use = "dropping the lease frees the slot for others"]
 pub struct Lease {

@@ -28,6 +28,19 @@ use crate::sync::Mutex;
 use crate::text::excerpt;
 
 /// The replication slots of one log, in a directory that it has to itself. Cheap to clone.
+///
+/// ```
+/// # use syncrep::{Lsn, replslot::*};
+/// # let directory = tempfile::tempdir()?;
+/// let store = SlotStore::open(&directory, Lsn::ZERO)?;
+/// drop(store.create(NewSlot::physical("standby_a", Lsn::new(100)), "set-up")?);
+/// drop(store);
+///
+/// // After a restart, the slot still keeps its WAL.
+/// let store = SlotStore::open(&directory, Lsn::ZERO)?;
+/// assert_eq!(store.trim(Lsn::new(500)), Lsn::new(100));
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Clone, Debug)]
 pub struct SlotStore(pub(super) Arc<Inner>);
 

@@ -32,6 +32,24 @@ use crate::standby::{Standby, State};
 use crate::walsnd::RegisterError;
 
 /// Runs one standby's connection, and owns its WalSnd slot. See the [module](super).
+///
+/// ```
+/// # use std::{task::Waker, time::Instant};
+/// # use syncrep::sender::{Config, Output, Sender, StandbyMessage, Step};
+/// # use syncrep::{Level, Lsn, Positions, Standby, SyncRep};
+/// let (end, now) = (Lsn::new(100), Instant::now());
+/// let rep = SyncRep::new("a".parse()?, end, 4)?;
+/// let mut sender = Sender::new(&rep, Standby::new("a"), Config::default())?;
+/// sender.start(Lsn::ZERO, now)?;
+/// while let Step::Send(range) = sender.poll(now, Output::Ready, Waker::noop()) {
+///     sender.sent(range.end); // after writing those bytes to the socket
+/// }
+///
+/// let (positions, time) = (Positions::all(end), Default::default());
+/// sender.receive(StandbyMessage::Reply { positions, time, reply_requested: false }, now)?;
+/// assert!(rep.is_confirmed(end, Level::Flush));
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Debug)]
 pub struct Sender {
     handle: SenderHandle,

@@ -7,6 +7,20 @@ use crate::level::Level;
 use crate::lsn::Lsn;
 
 /// Proof that the policy's standbys have the WAL up to a position. Only a coordinator makes one.
+///
+/// A function that takes one cannot be called for a commit that is not replicated.
+///
+/// ```
+/// # use syncrep::{Confirmed, Level, Lsn, Positions, Standby, SyncRep};
+/// fn acknowledge(proof: Confirmed) -> String {
+///     format!("committed at {}", proof.lsn())
+/// }
+/// # let rep = SyncRep::new("a".parse()?, Lsn::new(255), 4)?;
+/// # rep.register(Standby::new("a"))?.reply(Positions::all(Lsn::new(255)))?;
+/// let proof = rep.wait(Lsn::new(255), Level::Flush).block()?;
+/// assert_eq!(acknowledge(proof), "committed at 0/FF");
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Confirmed {
     pub(crate) lsn: Lsn,
@@ -29,6 +43,15 @@ impl Confirmed {
 ///
 /// None of these rolls a commit back: it is in the local WAL, and may still reach the standbys.
 /// It must not be reported as replicated.
+///
+/// ```
+/// # use syncrep::{Level, Lsn, Policy, SyncRep, Unconfirmed};
+/// let rep = SyncRep::new(Policy::empty(), Lsn::new(100), 4)?;
+/// assert_eq!(rep.wait(Lsn::new(100), Level::Flush).block(), Err(Unconfirmed::NotRequired));
+/// rep.close();
+/// assert_eq!(rep.wait(Lsn::new(100), Level::Flush).block(), Err(Unconfirmed::Closed));
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Unconfirmed {

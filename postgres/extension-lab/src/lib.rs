@@ -3,7 +3,7 @@
 
 use std::fs::{self, OpenOptions};
 use std::io::Write;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use anyhow::{Result, ensure};
@@ -11,12 +11,32 @@ use syncrep_lab::{Lab, Server, free_port, output};
 
 /// Builds the extension, and installs it below a new lab's directory.
 pub fn lab() -> Result<Lab> {
-    let lab = Lab::new()?;
+    let lab = lab_with_headers()?;
     let mut install = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/../extension/install"));
     install.arg(lab.programs().join("pg_config")).env("DESTDIR", lab.path("root"));
     install.env("CARGO_TERM_QUIET", "true").stdout(Stdio::null());
     ensure!(install.status()?.success(), "cannot build pg_syncrep");
     Ok(lab)
+}
+
+/// Without `PG_BINDIR`, a PostgreSQL that lacks its headers is passed over for one from conda-forge.
+/// Installing the system's headers could upgrade, and so restart, a server that is in use.
+fn lab_with_headers() -> Result<Lab> {
+    let has_headers = |lab: &Lab| {
+        let headers =
+            output(Command::new(lab.programs().join("pg_config")).arg("--includedir-server"));
+        headers.is_ok_and(|headers| Path::new(&headers).join("postgres.h").exists())
+    };
+    let found = Lab::new();
+    if std::env::var_os("PG_BINDIR").is_some() || found.as_ref().is_ok_and(has_headers) {
+        return found;
+    }
+    let mut tool = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/../../scripts/tool"));
+    match output(tool.arg("postgresql=18")) {
+        Ok(prefix) => Lab::with_programs(Path::new(&prefix).join("bin")),
+        // The install script then gets the headers, or says which package has them.
+        Err(_) => found,
+    }
 }
 
 /// The lab's stand-in for one of the directories that `pg_config` names.

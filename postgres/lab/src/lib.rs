@@ -63,11 +63,16 @@ pub struct Lab {
 
 impl Lab {
     pub fn new() -> Result<Self> {
+        Self::with_programs(find_postgres()?)
+    }
+
+    /// A lab that uses the PostgreSQL whose programs are in this directory.
+    pub fn with_programs(programs: PathBuf) -> Result<Self> {
         let directory = tempfile::Builder::new().prefix("syncrep-").tempdir()?;
         if geteuid().is_root() {
             std::os::unix::fs::chown(&directory, Some(NOBODY), Some(NOBODY))?;
         }
-        Ok(Self { directory, programs: find_postgres()?, relay: None })
+        Ok(Self { directory, programs, relay: None })
     }
 
     /// A lab whose relays run this program.

@@ -246,6 +246,24 @@ fn standbys_that_hang_do_not_keep_the_others_from_answering() {
 }
 
 #[test]
+fn the_example_in_the_manual_names_a_standby() {
+    let mut cluster = Cluster::new();
+    cluster.primary.process.stop(Signal::INT).unwrap();
+    cluster.picks(ANY_2, &[], "a");
+    let manual = include_str!("../../../../docs/syncrepctl.md");
+    let mut step =
+        manual.lines().find(|line| line.starts_with("syncrepctl candidate")).unwrap().to_owned();
+    for (number, standby) in (1..).zip(&cluster.standbys) {
+        step = step.replace(&format!("host=db{number}"), &address(standby));
+    }
+    assert!(!step.contains("host=db"), "{step}");
+    let directory = std::path::Path::new(env!("CARGO_BIN_EXE_syncrepctl")).parent().unwrap();
+    let mut shell = std::process::Command::new("/bin/bash");
+    let shell = shell.env_clear().env("PATH", directory).args(["-c", &step]);
+    assert_eq!(syncrep_lab::output(shell).unwrap(), "a");
+}
+
+#[test]
 fn patronis_hook_lets_only_a_safe_member_through() {
     let mut cluster = Cluster::new();
     let manual = include_str!("../../../../docs/syncrepctl.md");

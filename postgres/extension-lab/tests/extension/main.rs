@@ -4,6 +4,7 @@ mod rig;
 
 mod failover;
 mod installing;
+mod manual;
 mod operating;
 mod replies;
 mod scenarios;

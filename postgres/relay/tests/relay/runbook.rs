@@ -1,4 +1,5 @@
-//! Follows the steps of docs/relay-runbook.md, and checks the sample unit against the program.
+//! Follows the steps of docs/relay.md and docs/relay-runbook.md, and checks the sample unit against
+//! the program.
 
 use std::process::Command;
 
@@ -16,14 +17,8 @@ fn follow(heading: &str, lab: &Lab, relay: &Server, old: &Server, new: &Server) 
     let steps: String =
         section.split("```sh\n").skip(1).map(|block| block.split("```").next().unwrap()).collect();
     assert!(!steps.is_empty());
-    // PostgreSQL's programs may run as another user, who cannot reach the build directory.
-    let binary = lab.path("syncrep-relay");
-    if !binary.exists() {
-        output(Command::new("cp").arg(env!("CARGO_BIN_EXE_syncrep-relay")).arg(&binary)).unwrap();
-    }
-    let path = format!("{}:{}:/usr/bin:/bin", lab.programs().display(), lab.path("").display());
-    let mut shell = lab.program("/bin/bash");
-    shell.args(["-euc", &steps]).env("PATH", path).env("RELAY", conninfo(relay.port, "operator"));
+    let mut shell = shell(lab, &steps);
+    shell.env("RELAY", conninfo(relay.port, "operator"));
     shell
         .env("OLD", conninfo(old.port, "operator"))
         .env("OLD_DATA", &old.name)
@@ -31,6 +26,51 @@ fn follow(heading: &str, lab: &Lab, relay: &Server, old: &Server, new: &Server) 
     let mut script =
         lab.spawn("runbook", shell.env("NEW", conninfo(new.port, "operator"))).unwrap();
     assert!(script.exit().unwrap().success(), "{heading}");
+}
+
+/// A shell that finds PostgreSQL's programs and the relay.
+fn shell(lab: &Lab, steps: &str) -> Command {
+    // PostgreSQL's programs may run as another user, who cannot reach the build directory.
+    let binary = lab.path("syncrep-relay");
+    if !binary.exists() {
+        output(Command::new("cp").arg(env!("CARGO_BIN_EXE_syncrep-relay")).arg(&binary)).unwrap();
+    }
+    let path = format!("{}:{}:/usr/bin:/bin", lab.programs().display(), lab.path("").display());
+    let mut shell = lab.program("/bin/bash");
+    shell.args(["-euc", steps]).env("PATH", path);
+    shell
+}
+
+#[test]
+fn a_relay_is_set_up_as_the_manual_says() {
+    let lab = lab();
+    let (primary, port) = (lab.primary("primary", 1).unwrap(), free_port().unwrap());
+    lab.sql(&primary, "CREATE TABLE t (id bigint)").unwrap();
+    let manual = include_str!("../../../../docs/relay.md");
+    let step = |start: &str, end: &str| {
+        let rest = manual.split_once(start).unwrap().1.split_once(end).unwrap().0;
+        // One port at a time, since a free port may have the other's digits in it.
+        let parts = rest.split("5432").map(|part| part.replace("5433", &port.to_string()));
+        format!("{start}{}", Vec::from_iter(parts).join(&primary.port.to_string()))
+    };
+
+    let run = format!("exec {}", step("syncrep-relay run --upstream", "```"));
+    let process = lab.spawn("relay", &mut shell(&lab, &run)).unwrap();
+    let relay = Server { name: "relay".into(), port, process };
+    lab.until_true(
+        &primary,
+        "SELECT count(*) = 1 FROM pg_stat_replication WHERE state = 'streaming'",
+    )
+    .unwrap();
+    lab.sql(&primary, &step("ALTER SYSTEM SET", "`")).unwrap();
+    output(shell(&lab, &step("pg_receivewal -h", "`")).env("PGUSER", "postgres")).unwrap();
+    let _standbys = ["a1", "b1"].map(|name| {
+        lab.copy(&primary, name).unwrap();
+        lab.follow(name, port, &[]).unwrap()
+    });
+    lab.set_synchronous(&primary, "relay").unwrap();
+    assert!(commit(&lab, &primary, "on").exit().unwrap().success());
+    assert_eq!(status(&lab, &relay)["slots"][0]["name"], "a1");
 }
 
 #[test]
