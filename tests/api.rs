@@ -64,3 +64,28 @@ fn a_wait_can_be_spawned_and_a_coordinator_printed() {
     spawnable(rep.subscribe_wal_end().next());
     assert!(format!("{rep:?}").contains(r#"policy: Policy("FIRST 1 (a)"), wal_end: 0/10"#));
 }
+
+#[cfg(all(feature = "logical", feature = "failover"))]
+#[tokio::test]
+async fn an_error_that_wraps_another_gives_it_as_its_source() {
+    use std::error::Error;
+    use std::io;
+
+    use syncrep::failover::{FileStore, Store};
+    use syncrep::logical::LogicalError;
+    use syncrep::replslot::{SlotError, SlotStore};
+    use syncrep::sender::Disconnect;
+    use syncrep::{BeyondWalEnd, Lsn, Positions, Standby, SyncRep};
+
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let below_a_file = file.path().join("x");
+    let slot_error = SlotStore::open(&below_a_file, Lsn::ZERO).unwrap_err();
+    assert!(slot_error.source().unwrap().is::<io::Error>());
+    assert!(LogicalError::from(slot_error).source().unwrap().is::<SlotError>());
+    let store_error = FileStore::new(below_a_file).load().await.unwrap_err();
+    assert!(store_error.source().unwrap().is::<io::Error>());
+
+    let rep = SyncRep::new("a".parse().unwrap(), Lsn::ZERO, 1).unwrap();
+    let refusal = rep.register(Standby::new("a")).unwrap().reply(Positions::all(Lsn::MAX));
+    assert!(Disconnect::BeyondWalEnd(refusal.unwrap_err()).source().unwrap().is::<BeyondWalEnd>());
+}
