@@ -25,7 +25,7 @@ use crate::sync::{AtomicUsize, Combining, Ordering, Requests, Work, fence_after_
 
 const NO_CELL: usize = 0;
 
-/// It must be [emptied](Reader::let_go) before it is dropped, or it leaks its last segment.
+/// It must be [emptied](Reader::release_last_segment) before it is dropped, or it leaks its last segment.
 pub(super) struct Inbox<H> {
     tail: AtomicUsize,
     /// The value of `tail` at the last [`Reader::receive`]. It is only compared, never followed.
