@@ -10,8 +10,8 @@
 //! was never synchronous there.
 //!
 //! So each change is stored, then counted, and then decided on. A decision reads the count before
-//! its first copy and after its last, and is used only if the two are equal. A change that is stored
-//! but not yet counted has not returned, so it may be taken to come on either side.
+//! its first copy and after its last, and is used only if the two are equal. If a change is stored
+//! but not yet counted, its call has not returned, so a decision is right with it or without it.
 
 use crate::sync::{AtomicU64, Ordering};
 
@@ -49,8 +49,9 @@ impl Changes {
     /// thread has made a decision that will do for this one too.
     ///
     /// The caller must have read `first_count` after storing its own event, so that any decision
-    /// under a higher count has seen that event. The loop has an end: a thread whose change overtakes
-    /// us cannot make another until it has seen such a decision made, and that ends our loop too.
+    /// under a higher count has seen that event. The loop has an end: a thread whose change
+    /// overtakes us waits for such a decision before its next event, and that decision ends our
+    /// loop too.
     #[inline]
     pub(crate) fn decide_until_valid<T>(
         &self,

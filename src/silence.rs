@@ -2,18 +2,18 @@
 
 use std::time::{Duration, Instant};
 
-/// After half of the timeout without a message the peer is pinged, once. After all of it, the
+/// After half of the timeout without a message, one ping becomes due. After all of it, the
 /// connection ends. Without a timeout, neither happens.
 #[derive(Debug)]
 pub(crate) struct SilenceTimer {
     timeout: Option<Duration>,
-    heard_at: Instant,
+    started_at: Instant,
     has_pinged: bool,
 }
 
 impl SilenceTimer {
     pub(crate) fn new(timeout: Option<Duration>, now: Instant) -> Self {
-        Self { timeout, heard_at: now, has_pinged: false }
+        Self { timeout, started_at: now, has_pinged: false }
     }
 
     pub(crate) fn restart(&mut self, now: Instant) {
@@ -22,7 +22,7 @@ impl SilenceTimer {
 
     /// When the ping is due, unless it has been sent.
     pub(crate) fn ping_at(&self) -> Option<Instant> {
-        self.heard_at.checked_add(self.timeout? / 2).filter(|_| !self.has_pinged)
+        self.started_at.checked_add(self.timeout? / 2).filter(|_| !self.has_pinged)
     }
 
     /// Whether the ping is due. If so, the caller must send it.
@@ -33,6 +33,6 @@ impl SilenceTimer {
     }
 
     pub(crate) fn expires_at(&self) -> Option<Instant> {
-        self.heard_at.checked_add(self.timeout?)
+        self.started_at.checked_add(self.timeout?)
     }
 }

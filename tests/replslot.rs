@@ -214,6 +214,17 @@ fn a_full_disk_is_an_error_that_keeps_the_old_state() {
     assert_eq!(positions(&open(&directory)), [(10, 10)]);
 }
 
+#[cfg(target_os = "linux")]
+#[test]
+fn a_rewind_keeps_its_wal_even_if_it_cannot_be_stored() {
+    let (directory, _guard) = scratch();
+    let store = open(&directory);
+    drop(create(&store, "a", 90));
+    std::os::unix::fs::symlink("/dev/full", directory.path().join("slot-a.tmp")).unwrap();
+    assert!(store.rewind(Lsn::new(50)).is_err());
+    assert_eq!(store.trim(Lsn::new(99)), Lsn::new(50));
+}
+
 #[test]
 fn after_kill_9_a_slot_is_where_it_really_was() {
     if let Some(directory) = child::directory() {

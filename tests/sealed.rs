@@ -86,3 +86,26 @@ fn a_stalled_log_subscriber_holds_up_no_other_thread_and_the_log_ends_on_the_tru
     assert_eq!(*log.lines.lock().unwrap(), ["reached", "lost: commits will wait", "reached"]);
     std::mem::forget(_b);
 }
+
+#[cfg(all(feature = "tracing", feature = "replslot"))]
+#[test]
+fn a_log_subscriber_may_use_the_store_whose_slot_is_lost() {
+    use syncrep::Lsn;
+    use syncrep::replslot::{NewSlot, SlotStore};
+
+    assert_returns(|| {
+        let directory = tempfile::tempdir().unwrap();
+        let store = SlotStore::open(&directory, Lsn::ZERO).unwrap();
+        drop(store.create(NewSlot::physical("a", Lsn::ZERO), "me").unwrap());
+        store.set_cap(Some(10));
+
+        let (in_subscriber, (saw, seen)) = (store.clone(), mpsc::channel());
+        let subscriber = tracing_subscriber::fmt().with_writer(move || {
+            in_subscriber.sync().unwrap();
+            saw.send(in_subscriber.list()[0].is_lost()).unwrap();
+            std::io::sink()
+        });
+        let _only_here = tracing::subscriber::set_default(subscriber.finish());
+        assert_eq!((store.trim(Lsn::new(99)), seen.try_recv()), (Lsn::new(99), Ok(true)));
+    });
+}

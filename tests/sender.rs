@@ -240,6 +240,19 @@ fn shutdown_waits_for_the_standby_without_a_storm_of_pings() {
 }
 
 #[test]
+fn a_sender_that_has_stopped_holds_up_no_commit_while_it_waits_to_be_dropped() {
+    let rep = SyncRep::new(policy("FIRST 1 (a, b)"), Lsn::new(100), 4).unwrap();
+    let mut rig = Rig::on(&rep, "a", 100, config());
+    rig.sender.stop();
+    rig.reply(0, at(100), false);
+    assert_eq!(rig.poll(0), Step::Disconnect(Disconnect::Stopped));
+
+    rep.advance_wal_end(Lsn::new(200));
+    let _b = connect_at(&rep, "b", 200);
+    assert_eq!((flushed(&rep), rig.poll(0)), (200, Step::Disconnect(Disconnect::Stopped)));
+}
+
+#[test]
 fn a_held_back_sender_follows_the_watermark_and_cannot_vote() {
     let rep = SyncRep::new(policy("ANY 1 (*)"), Lsn::new(100), 4).unwrap();
     let mut rig = Rig::on(&rep, "feed", 0, config().held_back_to(Level::Flush));

@@ -249,7 +249,7 @@ fn looking_at_a_wait_that_is_due_does_not_cost_it_its_wake_up() {
 }
 
 #[test]
-fn a_waker_that_panics_when_it_is_dropped_does_not_disturb_blocking() {
+fn a_waker_that_panics_when_it_is_dropped_does_not_disturb_blocking_or_cancelling() {
     struct Bomb;
     impl Drop for Bomb {
         fn drop(&mut self) {
@@ -263,6 +263,12 @@ fn a_waker_that_panics_when_it_is_dropped_does_not_disturb_blocking() {
     bad.take();
     assert_eq!(wait.block_for(Duration::ZERO), Err(Unconfirmed::TimedOut));
     assert_eq!(rep.status().waits(Level::Flush).waiting(), 0);
+
+    let (mut wait, bomb) = (flush_wait(&rep, 1), Bomb);
+    let mut bad = Some(waker(move || _ = &bomb));
+    assert!(wait.poll_with(bad.as_ref().unwrap()).is_pending());
+    bad.take();
+    assert_eq!(wait.cancel(), Err(Unconfirmed::Cancelled));
 }
 
 #[test]

@@ -1,4 +1,5 @@
-//! A sender's copy of the last voting configuration, which saves pinning an epoch on every reply.
+//! A sender's copy of the last voting configuration. Loading the shared one pins an epoch
+//! (`sync/published.rs`), which would cost too much on every reply.
 
 use std::sync::Arc;
 

@@ -54,7 +54,8 @@ impl Shared {
     #[inline(never)]
     fn unusual_reply(&self, me: &mut SyncRepStandbyData, reply: [Lsn; 3], cache: &mut ConfigCache) {
         let positions = Positions::from_fn(|level| reply[level as usize]);
-        // Only this path checks the start of the term. A candidate has passed it already.
+        // Only this path checks the floor, which is the start of the term. A candidate has passed
+        // it already.
         let last_reply = LastReply::of(positions, self.floor());
         self.update(me, SyncRepStandbyData { positions, last_reply, ..*me }, cache);
     }
@@ -78,7 +79,7 @@ impl Shared {
         // scan.
         if is_change && cache.with_current(&self.config, me.connection, |_| ()).is_some() {
             self.queues.release(self.decide_after_change() | counted);
-            self.report_changes();
+            self.log_transitions();
         } else {
             self.queues.release(counted);
         }

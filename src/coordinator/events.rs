@@ -40,24 +40,24 @@ enum Event {
 impl Shared {
     /// Call this, holding no lock, after the candidates or the policy have changed.
     #[cold]
-    pub(super) fn report_changes(&self) {
+    pub(super) fn log_transitions(&self) {
         if !tracing::enabled!(tracing::Level::WARN) {
             return;
         }
         // Two tries are enough. If we lose the second as well, its winner read the slots after our
         // change, and logs that for us.
         let swap = |_| {
-            let (before, now) = (self.reported.load(), Arc::new(self.state_to_log()));
-            self.reported.replace_if_current(&before, Arc::clone(&now)).then_some((before, now))
+            let (before, now) = (self.logged.load(), Arc::new(self.state_to_log()));
+            self.logged.replace_if_current(&before, Arc::clone(&now)).then_some((before, now))
         };
         let Some((before, now)) = (0..2).find_map(swap) else { return };
 
-        let mut events = before.changes_to(&now);
+        let mut events = before.transitions_to(&now);
         // A standby that flips during every one of these rounds must not keep us here.
         for _ in 0..3 {
             events.iter().for_each(|event| event.log(self.name.as_deref()));
             // A later change may have been logged ahead of ours. The last word must be the true one.
-            let latest = self.reported.load();
+            let latest = self.logged.load();
             events = events.into_iter().filter_map(|event| latest.correction_of(event)).collect();
         }
     }
@@ -81,7 +81,7 @@ impl Shared {
 }
 
 impl LoggedState {
-    fn changes_to(&self, now: &Self) -> Vec<Event> {
+    fn transitions_to(&self, now: &Self) -> Vec<Event> {
         let gone =
             self.synchronous_but_not_in(now).map(|(id, l)| Event::NoLongerSynchronous(id, l));
         let come = now.synchronous_but_not_in(self).map(|(id, l)| Event::NowSynchronous(id, l));

@@ -136,7 +136,7 @@ impl Feed {
                     _ => Horizon::WalEnd(lsn),
                 }));
             }
-            if let WaitState::Queued(queued) =
+            if let WaitState::HasCell(queued) =
                 queues.start(WaitKind::Watch(counter), self.last.get())
             {
                 self.queued = Some(queued);

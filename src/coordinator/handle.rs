@@ -17,7 +17,7 @@ use crate::standby::State;
 
 /// Owns one WalSnd slot, and frees it when dropped, by a panic too.
 ///
-/// Every change through it, its drop included, decides again and may run wakers.
+/// Every change through it, its drop included, may decide again and run wakers.
 ///
 /// ```
 /// # use syncrep::{Level, Lsn, Positions, Standby, SyncRep};

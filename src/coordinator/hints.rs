@@ -3,7 +3,7 @@
 //! Under `ANY 2 (a, b, c)`, only the second reply for each commit releases anything. So a reply
 //! first counts the standbys that are beyond the watermark, from each slot's *hints*: a copy of its
 //! positions that can be read without the mutex. If there are too few, it stops. Otherwise it scans
-//! only those.
+//! only those, or all of them if the policy has a `FIRST`.
 //!
 //! # Invariants
 //!

@@ -1,20 +1,26 @@
 //! The coordinator, which ties the slots, the policy and the waiters together.
 //!
+//! Only a *candidate* votes: a standby that the host lets vote, that has caught up, and that has
+//! reported a flush. A policy is *established* once its own standbys have flushed the WAL that
+//! existed when it was set.
+//!
 //! # The path of a reply
 //!
 //! Take `ANY 2 (a, b, c)`, with `a` at 300, `b` at 100, and a commit that waits for 200. Now `b`
-//! replies 200.
+//! replies 200, and `handle.rs` checks that this is not beyond the end of WAL.
 //!
-//! 1. `handle.rs` checks that 200 is not beyond the end of WAL.
-//! 2. `decide.rs` stores it in the slot of `b`, under that slot's mutex.
-//! 3. `hints.rs` sees that two standbys are beyond the watermark, so a decision is worth making.
-//! 4. `scan.rs` copies their slots into snapshots, each under its own mutex.
-//! 5. `policy/tally.rs` takes the second highest position, which is 200.
-//! 6. `scan.rs` checks that only positions have changed meanwhile, and raises the watermark to 200.
-//! 7. `wait/queues.rs` ends the commit's wait, and wakes it with no lock held.
+//! 1. **Store.** `decide.rs` writes it to the slot of `b`, under that slot's mutex. `hints.rs` sees
+//!    that two standbys are now beyond the watermark, so a decision is worth making.
+//! 2. **Copy.** `scan.rs` copies the slot of `a` into a snapshot, under its mutex. For `b` it has
+//!    the handle's own copy.
+//! 3. **Tally.** `policy/tally.rs` takes the lower of the two votes, which is 200.
+//! 4. **Validate.** `scan.rs` checks that nothing has happened meanwhile, except that positions
+//!    rose.
+//! 5. **Raise.** The watermark goes to 200. `wait/queues.rs` finds the commit's shard,
+//!    `wait/shard.rs` ends its wait, and `wait/batch.rs` wakes it with no lock held.
 //!
-//! Every other event, such as a disconnect or a new policy, stores what it changes and goes on from
-//! step 4. `shared.rs` has those.
+//! A disconnect or a new policy (`shared.rs`), or a change of state or vote (`decide.rs`), stores
+//! what it changes and goes on from step 2.
 //!
 //! # Invariants
 //!

@@ -39,7 +39,7 @@ pub(super) struct Shared {
     pub(super) registry: Mutex<Registry>,
     /// What the log last said about the quorum and the synchronous standbys.
     #[cfg(feature = "tracing")]
-    pub(super) reported: Published<super::events::LoggedState>,
+    pub(super) logged: Published<super::events::LoggedState>,
     /// Set before the coordinator is handed out, if it belongs to a term.
     #[cfg(feature = "failover")]
     pub(super) term: std::sync::OnceLock<Box<super::term::InTerm>>,
@@ -80,7 +80,7 @@ impl Shared {
             policy_version: AtomicU64::new(version.get()),
             registry: Mutex::new(registry),
             #[cfg(feature = "tracing")]
-            reported: Published::new(Arc::default()),
+            logged: Published::new(Arc::default()),
             #[cfg(feature = "failover")]
             term: std::sync::OnceLock::new(),
         })
@@ -126,7 +126,7 @@ impl Shared {
             self.queues.release_ended_generations();
         }
         self.queues.release(raised | counted);
-        self.report_changes();
+        self.log_transitions();
         version
     }
 
@@ -142,7 +142,7 @@ impl Shared {
         drop(registry);
         self.queues.release(raised);
         if was_listed {
-            self.report_changes();
+            self.log_transitions();
         }
     }
 
@@ -162,7 +162,7 @@ impl Shared {
     }
 
     #[cfg(not(feature = "tracing"))]
-    pub(super) fn report_changes(&self) {}
+    pub(super) fn log_transitions(&self) {}
 
     pub(super) fn view(&self) -> View {
         View::of(&self.registry.lock(), &self.slots)

@@ -54,7 +54,8 @@ impl Wait {
         self.proof.level
     }
 
-    /// Why the position is unconfirmed now, if the wait is pending or has timed out.
+    /// Why the position is unconfirmed now, if the wait is pending or has timed out. There is no
+    /// explanation after [`cancel`](Self::cancel).
     ///
     /// Unlike the other methods this takes locks, as [`SyncRep::status`](crate::SyncRep::status) does.
     pub fn explain(&self) -> Option<Explanation> {
@@ -90,7 +91,7 @@ impl<T: Copy> Wait<T> {
     #[inline]
     pub fn poll_with(&mut self, waker: &Waker) -> Poll<Result<T, Unconfirmed>> {
         let outcome = match &mut *self.state {
-            WaitState::Queued(queued) => queued.poll(waker),
+            WaitState::HasCell(queued) => queued.poll(waker),
             WaitState::Ended(outcome) => Some(*outcome),
         };
         outcome.map_or(Poll::Pending, |outcome| Poll::Ready(outcome.into_result(self.proof)))
@@ -164,7 +165,7 @@ impl<T: Copy> Wait<T> {
     /// [`Unconfirmed::TimedOut`], unless the wait had ended. `Ok` means that confirmation won.
     pub fn time_out(&mut self) -> Result<T, Unconfirmed> {
         let outcome = match &*self.state {
-            WaitState::Queued(queued) => queued.time_out(),
+            WaitState::HasCell(queued) => queued.time_out(),
             WaitState::Ended(outcome) => *outcome,
         };
         outcome.into_result(self.proof)
@@ -181,7 +182,8 @@ impl<T: Copy> Wait<T> {
         if !matches!(queued.peek(), None | Some(Outcome::TimedOut)) {
             return None;
         }
-        let shared = queued.host().and_then(|host| host.downcast::<Shared>().ok());
+        let shared =
+            queued.coordinator().and_then(|coordinator| coordinator.downcast::<Shared>().ok());
         Some(match shared {
             _ if queued.progress().get(counter) >= goal => Explanation::Met,
             Some(shared) => why(&shared),
@@ -202,7 +204,7 @@ impl<T: Copy> Wait<T> {
     /// A handle with which another thread can cancel this wait.
     pub fn canceller(&self) -> Canceller<T> {
         let state = match &*self.state {
-            WaitState::Queued(queued) => WaitState::Queued(queued.cancel_handle()),
+            WaitState::HasCell(queued) => WaitState::HasCell(queued.cancel_handle()),
             WaitState::Ended(outcome) => WaitState::Ended(*outcome),
         };
         Canceller { proof: self.proof, state }
@@ -229,7 +231,7 @@ impl<T> fmt::Debug for Wait<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &*self.state {
             WaitState::Ended(outcome) => f.debug_tuple("Wait").field(outcome).finish(),
-            WaitState::Queued(queued) => f.debug_tuple("Wait").field(queued).finish(),
+            WaitState::HasCell(queued) => f.debug_tuple("Wait").field(queued).finish(),
         }
     }
 }
@@ -259,7 +261,7 @@ impl<T: Copy> Canceller<T> {
     /// [`Unconfirmed::Cancelled`], unless the wait had ended. `Ok` means that confirmation won.
     pub fn cancel(&self) -> Result<T, Unconfirmed> {
         let outcome = match &self.state {
-            WaitState::Queued(handle) => handle.cancel(),
+            WaitState::HasCell(handle) => handle.cancel(),
             WaitState::Ended(outcome) => *outcome,
         };
         outcome.into_result(self.proof)

@@ -8,8 +8,8 @@
 //!
 //! - A record is queued whole or not at all, and records reach the log in the order of their
 //!   positions.
-//! - Whoever makes the buffer non-empty wakes the writer. The writer wakes all committers when it
-//!   takes a buffer that was full, and so does the end of the term.
+//! - Whoever makes the buffer non-empty wakes the writer. Committers that wait for room are woken
+//!   when the writer takes a full buffer, and at the end of the term.
 
 use std::pin::pin;
 use std::sync::Arc;

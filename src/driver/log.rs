@@ -59,25 +59,25 @@ pub trait Log: Send + Sync + 'static {
 #[derive(Debug)]
 pub(super) struct GuardedLog<L> {
     pub(super) log: L,
-    generation: RwLock<Generation>,
+    generation: RwLock<LogGeneration>,
 }
 
 /// The time between two truncations. Within one, the bytes at a position never change.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Generation(u64);
+pub(super) struct LogGeneration(u64);
 
 impl<L: Log> GuardedLog<L> {
     pub(super) fn new(log: L) -> Self {
-        Self { log, generation: RwLock::new(Generation(0)) }
+        Self { log, generation: RwLock::new(LogGeneration(0)) }
     }
 
-    pub(super) async fn generation(&self) -> Generation {
+    pub(super) async fn generation(&self) -> LogGeneration {
         *self.generation.read().await
     }
 
     pub(super) async fn read(
         &self,
-        of: Generation,
+        of: LogGeneration,
         start: Lsn,
         buffer: &mut [u8],
     ) -> Result<(), Error> {

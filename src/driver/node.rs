@@ -1,11 +1,11 @@
 //! A node, as its host sees it.
 //!
-//! A handle never touches the log or the receiver. It sends commands to the writer task, and reads
-//! a [`View`] that the writer publishes under a mutex. To wait for a change of the view, it
-//! registers with a `Notify` first and looks second, so it misses none.
+//! Only the writer task changes the log. Handles send it commands, and share a [`View`] with it
+//! under a mutex. To wait for a change of the view, a handle registers with a `Notify` first and
+//! looks second, so it misses none.
 //!
-//! The writer records why it has stopped before it closes its channel. So every call on a stopped
-//! node gets that reason.
+//! The writer records why it has stopped before it closes its channel. So a command to a stopped
+//! node fails with that reason.
 
 use std::fmt;
 use std::io;

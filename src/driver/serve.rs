@@ -5,7 +5,8 @@
 //! message's worth only when the last has been written, so a slow peer costs a bounded amount of
 //! memory.
 //!
-//! A stream is tied to the generation of the log in which it was accepted, and ends with it.
+//! A stream is tied to the generation of the log in which it was accepted. Once that has ended, its
+//! next read fails.
 
 use std::future::poll_fn;
 use std::ops::Range;
@@ -14,7 +15,7 @@ use std::task::Poll;
 use tokio::io::{AsyncRead, AsyncWrite};
 
 use super::connection::{Connection, Timer};
-use super::log::Generation;
+use super::log::LogGeneration;
 use super::writer::Command;
 use super::{Error, Log, Node, now, within};
 use crate::failover::Store;
@@ -30,8 +31,8 @@ const NO_TIME: Timestamp = Timestamp::from_micros(0);
 /// What to do next for a request that was accepted.
 enum Accepted {
     Answer(Message<'static>),
-    Stream(Box<Sender>, Welcome, Generation),
-    HandOn(Welcome, Generation),
+    Stream(Box<Sender>, Welcome, LogGeneration),
+    HandOn(Welcome, LogGeneration),
 }
 
 impl<L: Log, S: Store + 'static> Node<L, S> {
@@ -218,12 +219,12 @@ fn next_step(
 
 /// Turns one generation of the log into messages.
 struct WalReader {
-    generation: Generation,
+    generation: LogGeneration,
     buffer: Vec<u8>,
 }
 
 impl WalReader {
-    fn new(generation: Generation) -> Self {
+    fn new(generation: LogGeneration) -> Self {
         Self { generation, buffer: Vec::new() }
     }
 

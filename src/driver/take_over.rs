@@ -5,7 +5,7 @@
 //! 3. Fetch the best log, unless it is ours.
 //! 4. Have the writer task begin the term, and store our policy in the record.
 //!
-//! Any step may fail or be dropped. The cluster is then without a primary until the next attempt,
+//! Any step may fail or be dropped. The cluster may then be without a primary until the next attempt,
 //! which has a higher term, but no confirmed commit is lost.
 
 use std::io;

@@ -24,7 +24,7 @@ use tokio::sync::{mpsc, oneshot};
 
 use super::connection::{Connection, Timer};
 use super::leader::PolicyRequest;
-use super::log::Generation;
+use super::log::LogGeneration;
 use super::node::{Shared, Stop};
 use super::{Error, Leader, Log, now};
 use crate::failover::{Choice, Fence, NodeState, Report, Store, Term};
@@ -47,7 +47,7 @@ pub(super) enum Command {
     Fetch(Connection, Choice, oneshot::Sender<Error>),
     Fence(Fence, Answer<Report>),
     Promise(Term),
-    HandOn(Hello, Answer<(Welcome, Generation)>),
+    HandOn(Hello, Answer<(Welcome, LogGeneration)>),
     Lead(Choice, Policy, Answer<NewTerm>),
     Applied(Lsn),
     Stop,

@@ -5,7 +5,7 @@
 //!
 //! 1. Read the count of changes.
 //! 2. If the count has moved since this process last looked, read the policy's version and the
-//!    standbys' names again. This is the only step that allocates.
+//!    standbys' names again. Nothing allocates while the count stays the same.
 //! 3. Copy each listed slot under its own lock, and tally the copies.
 //! 4. Read the count again. If it has moved, start over.
 //! 5. Give the decision to the host.
@@ -27,8 +27,9 @@ use crate::walsnd::PolicyVersion;
 
 /// Makes one process's decisions over the slots of a [`Host`].
 ///
-/// It holds only what it can work out again, so a process may make one whenever it likes. One that
-/// is kept allocates nothing for a reply, as long as positions only rise and nothing else changes.
+/// Keep one for the life of the process. It then allocates nothing for a reply, as long as
+/// positions only rise and nothing else changes. A new one is always safe, but it establishes the
+/// policy only once the standbys have reached the end of WAL at its own first decision.
 ///
 /// The [module](super) has a whole example.
 pub struct Decider<H> {

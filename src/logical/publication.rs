@@ -50,6 +50,7 @@ struct Versions {
     log: VecDeque<(Lsn, TableId)>,
     /// How many have been trimmed from `log`.
     trimmed: u64,
+    /// Where it can be read. Earlier toggles may be trimmed, and later ones are yet to be made.
     known: Range<Lsn>,
     /// How many readers need each position onwards.
     readers: BTreeMap<Lsn, usize>,

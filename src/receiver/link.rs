@@ -25,7 +25,7 @@ pub(super) struct Link {
     ends_ahead: VecDeque<Lsn>,
     pub(super) owes_answer: bool,
     /// Whether the host has done a disk task since the last poll. It was not listening meanwhile,
-    /// so that time does not count as the peer's silence.
+    /// so the silence timer starts again.
     pub(super) was_busy: bool,
     /// `None` until the first reply, before which no WAL may come.
     replied: Option<Positions>,

@@ -6,9 +6,9 @@
 //! # Invariants
 //!
 //! - Nothing that a message says can be undone by a crash, since all earlier tasks are done.
-//! - No WAL is taken from a term below the one that was promised.
+//! - No WAL is taken from a peer that acts for a term below the promise.
 //! - A diverged tail is truncated before the new history is stored.
-//! - The log is never truncated below what the host has applied.
+//! - The log is never truncated below what the host has applied since this receiver was made.
 
 use std::collections::VecDeque;
 use std::time::Instant;

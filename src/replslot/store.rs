@@ -9,7 +9,9 @@
 //!
 //! # Invariants
 //!
-//! - WAL is given up only below every slot's *synced* position, since a crash goes back to that.
+//! - WAL is kept from each persistent slot's *synced* position, since a crash goes back to that,
+//!   and from each temporary slot's current one. A slot that passes the cap is lost, and keeps
+//!   none.
 //! - Creating a slot and trimming both hold `disk`. So a new slot either keeps its WAL, or is
 //!   refused.
 //! - Taking a slot over holds `disk` too, so a write by the old holder cannot land afterwards.
@@ -98,8 +100,13 @@ impl Slot {
 
     /// The oldest WAL that it could need after a crash, unless it is lost.
     fn needs(&self) -> Option<Lsn> {
-        let record = if self.temporary { &self.record } else { &self.synced };
-        (!self.record.lost).then_some(record.restart)
+        // The current position is the lower one after a rewind, until that has been synced.
+        let restart = if self.temporary {
+            self.record.restart
+        } else {
+            self.synced.restart.min(self.record.restart)
+        };
+        (!self.record.lost).then_some(restart)
     }
 
     pub(super) fn info(&self, name: &str) -> SlotInfo {
@@ -262,19 +269,12 @@ impl SlotStore {
 
         // Failed writes must not stop this, since a full disk is what the cap is for. If "lost"
         // does not reach the file, `open` works it out from the slot's position.
+        let mut lost = Vec::new();
         for name in over {
             let _ = self.0.sync(&disk, &name);
             if let Some(slot) = self.0.table.lock().slots.get_mut(&name) {
                 slot.record.lost = is_over(slot);
-                #[cfg(feature = "tracing")]
-                if slot.record.lost {
-                    let file = disk.file(&name, "state");
-                    tracing::warn!(
-                        slot = name,
-                        ?file,
-                        "replication slot is lost: it passed the cap"
-                    );
-                }
+                lost.extend(slot.record.lost.then(|| (name.clone(), disk.file(&name, "state"))));
             }
             let _ = self.0.sync(&disk, &name);
         }
@@ -282,6 +282,12 @@ impl SlotStore {
         let mut table = self.0.table.lock();
         let needed = table.slots.values().filter_map(Slot::needs).fold(wanted, Lsn::min);
         table.oldest_wal = table.oldest_wal.max(needed);
+        // The host's subscriber may be slow, or call us.
+        drop((table, disk));
+        #[cfg(feature = "tracing")]
+        for (slot, file) in lost {
+            tracing::warn!(slot, ?file, "replication slot is lost: it passed the cap");
+        }
         needed
     }
 }

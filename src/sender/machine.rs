@@ -10,9 +10,10 @@
 //!
 //! # Invariants
 //!
-//! - A sender never sleeps while it owes a keepalive. One that did would hide skipped WAL from its
-//!   standby, and a commit would wait for a reply that never comes.
-//! - Every poll leaves its waker with the feed of the WAL, so new WAL always ends a sleep.
+//! - A sender never sleeps with skipped WAL that is neither announced nor acknowledged. A commit
+//!   would otherwise wait for a reply that never comes.
+//! - Every poll leaves its waker with the feed that it follows, so it is woken whenever more WAL
+//!   may be sent.
 //! - Once the connection must end, the standby has no vote.
 
 use std::task::{Poll, Waker};
@@ -342,6 +343,7 @@ impl Sender {
         let has_all = self.wal_has_ended || stream.sent >= stream.cap(self.handle.rep().wal_end());
         let is_shutting_down = self.stopping && is_drained && has_all;
         if is_shutting_down && stream.is_acknowledged() {
+            self.fail(Disconnect::Stopped);
             return Step::Disconnect(Disconnect::Stopped);
         }
         match stream.take_due(&self.config, now, output, is_shutting_down) {

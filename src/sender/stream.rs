@@ -157,7 +157,8 @@ impl Stream {
 
     /// Says whether a keepalive is due, and if so takes it as sent.
     ///
-    /// This is the only source of a sleep deadline, so a sender cannot sleep while it owes one.
+    /// A sender gets its deadline only from here, so it cannot sleep past an announcement or a
+    /// ping.
     pub(super) fn take_due(
         &mut self,
         config: &Config,

@@ -1,4 +1,4 @@
-//! Every primitive through which threads meet, so that the loom models can swap them all.
+//! The primitives that the loom models replace with their own.
 //!
 //! The switch is a private cfg: `cfg(loom)` would break users who run loom on their own code.
 

@@ -12,9 +12,10 @@
 //!
 //! # Invariants
 //!
-//! - Each cell is claimed once, and read by the combiner once.
+//! - Each cell is claimed once, and taken from the inbox at most once.
 //! - A waiter touches no segment until it owns a cell there, so none can be freed under it.
-//! - Once a segment is in the list, only the combiner touches its link.
+//! - Once a segment is in the list, only the combiner touches its link, until its last entry passes
+//!   to a [`Garbage`].
 
 #![allow(unsafe_code)]
 

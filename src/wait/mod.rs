@@ -11,15 +11,18 @@
 //! single *shard*: a lock-free *inbox* of new waits, and a *backlog* of older ones, sorted by
 //! position.
 //!
-//! Starting a wait only claims a cell in the inbox. A thread that has raised a counter *drains* the
-//! shard: it becomes the shard's *combiner*, moves the new waits into the backlog, ends those that
-//! are due, steps down, and only then runs their wakers. If another thread is the combiner already,
-//! it leaves a request for that thread instead of waiting. This is flat combining.
+//! Starting a wait only claims a *cell* in the inbox. A cell holds one wait, and sixteen are
+//! allocated together as a *segment*, which has nothing to do with a segment of WAL.
+//!
+//! A thread that has raised a counter *drains* the shard: it becomes the shard's *combiner*, moves
+//! the new waits into the backlog, ends those that are due, steps down, and only then runs their
+//! wakers. If another thread is the combiner already, it leaves a request for that thread instead
+//! of waiting. This is flat combining.
 //!
 //! # Invariants
 //!
-//! - How a wait ends is always read from [`Progress`]. The queues only decide when to look, so a
-//!   bug in them could delay a commit but never confirm one.
+//! - A wait is confirmed only by a thread that has read its counter beyond its position. The order
+//!   of the backlog decides only when that check is made.
 //! - No wake-up is lost. A waiter claims its cell and then reads the counter. A releaser raises the
 //!   counter and then reads the inbox. Each has a fence in between, so at least one sees the other.
 //! - A wait has one outcome, which one compare-and-swap on its cell decides (`waiter.rs`).
@@ -27,10 +30,11 @@
 //!
 //! # Fairness
 //!
-//! - A thread is the combiner for one bounded *pass* at a time, and wakes between passes
+//! - A thread is the combiner for one *pass* at a time, and wakes between passes. A pass ends at
+//!   most 128 waits, though receiving and sweeping take time in proportion to the shard
 //!   (`shard.rs`).
-//! - Once a combiner has been left a request, new waits go to another shard. So its work has an
-//!   end, and if it stalls, nothing piles up behind it (`sharded_queue.rs`).
+//! - Once a combiner has been left a request, new waits go to another shard, as long as one is
+//!   free. So its work has an end, even if it stalls (`sharded_queue.rs`).
 //! - A thread that starts waits in bulk gets a shard of its own, and a thread that gives waits up
 //!   also frees them (`sharded_queue.rs`, `queued_wait.rs`).
 

@@ -160,7 +160,7 @@ impl Generation {
     /// How a wait of this generation ended. The generation must no longer be current.
     #[cold]
     pub(super) fn outcome(&self, kind: WaitKind, beyond: u64) -> Outcome {
-        let ending = self.0.get().expect("an era is given its ending before it is replaced");
+        let ending = self.0.get().expect("a generation is given its ending before it is replaced");
         if ending.counters[kind.counter().index()] > beyond {
             Outcome::Reached
         } else {

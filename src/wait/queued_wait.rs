@@ -1,8 +1,8 @@
 //! The waiter's side of a queued wait: polling it, blocking on it and giving it up.
 //!
-//! Each of these first works out the outcome from the counters, so it does not depend on a drain
-//! having reached the wait. If the wait is pending, a task leaves its waker in the cell, and a
-//! thread sleeps on the segment's futex. None of it takes a lock.
+//! Each of these reads the cell, and then the counters if the cell has no outcome yet. So it does
+//! not depend on a drain having reached the wait. If the wait is pending, a task leaves its waker
+//! in the cell, and a thread sleeps on the segment's futex. None of it takes a lock.
 //!
 //! The owner, a canceller and the combiner may all try to end a wait. [`settle`] lets the first
 //! win, and gives that outcome to the others. Giving up reads the counters first, so it loses to a
@@ -19,15 +19,15 @@ use super::outcome::Outcome;
 use super::progress::Progress;
 use super::segment::{CellRef, Owner};
 use super::shard::{Drain, Garbage, Header};
-use super::sizes::ABANDONS_PER_PASS;
+use super::sizes::ABANDONS_BETWEEN_DRAINS;
 use super::waiter::Sleeper;
 use crate::sync;
 
 /// Where a wait stands. `Q` is the way to its cell, for as long as that is needed.
 #[derive(Clone, Debug)]
 pub(crate) enum WaitState<Q = QueuedWait> {
-    /// It has a cell, which may or may not have an outcome yet.
-    Queued(Q),
+    /// The cell may or may not have an outcome yet.
+    HasCell(Q),
     Ended(Outcome),
 }
 
@@ -35,7 +35,7 @@ impl<Q> WaitState<Q> {
     #[inline]
     pub(crate) fn queued(&self) -> Option<&Q> {
         match self {
-            Self::Queued(queued) => Some(queued),
+            Self::HasCell(queued) => Some(queued),
             Self::Ended(_) => None,
         }
     }
@@ -46,7 +46,7 @@ impl WaitState {
     #[inline]
     pub(crate) fn cancel(&mut self) -> Outcome {
         let outcome = match self.take() {
-            Self::Queued(queued) => queued.cancel(),
+            Self::HasCell(queued) => queued.cancel(),
             Self::Ended(outcome) => outcome,
         };
         *self = Self::Ended(outcome);
@@ -57,11 +57,11 @@ impl WaitState {
     #[inline]
     pub(crate) fn block(&mut self, deadline: impl FnOnce() -> Option<Instant>) -> Outcome {
         *self = match self.take() {
-            Self::Queued(queued) => queued.block(deadline()),
+            Self::HasCell(queued) => queued.block(deadline()),
             ended @ Self::Ended(_) => ended,
         };
         match self {
-            Self::Queued(_) => Outcome::TimedOut,
+            Self::HasCell(_) => Outcome::TimedOut,
             Self::Ended(outcome) => *outcome,
         }
     }
@@ -125,11 +125,11 @@ impl QueuedWait {
         }
     }
 
-    /// Sleeps until the wait ends. It is still queued afterwards only if it timed out.
+    /// Sleeps until the wait ends. It keeps its cell only if it timed out.
     #[inline(never)]
     fn block(mut self, deadline: Option<Instant>) -> WaitState {
         match self.sleep(deadline).unwrap_or_else(|| self.time_out()) {
-            Outcome::TimedOut => WaitState::Queued(self),
+            Outcome::TimedOut => WaitState::HasCell(self),
             outcome => WaitState::Ended(outcome),
         }
     }
@@ -189,8 +189,8 @@ impl QueuedWait {
     }
 
     /// The coordinator, unless it has been dropped.
-    pub(crate) fn host(&self) -> Option<Arc<dyn Any + Send + Sync>> {
-        self.0.header().shard.host.upgrade()
+    pub(crate) fn coordinator(&self) -> Option<Arc<dyn Any + Send + Sync>> {
+        self.0.header().shard.coordinator.upgrade()
     }
 }
 
@@ -229,11 +229,13 @@ fn settle(cell: &CellRef<Header>, outcome: Outcome, by: SettledBy) -> Outcome {
         (SettledBy::Other, Sleeper::Thread) => {
             cell.futex().into_iter().for_each(|(futex, bit)| futex.wake(bit))
         }
-        (SettledBy::Owner, _) | (_, Sleeper::Nobody) => {}
+        // If this drop panicked, the owner would never learn the outcome that it has just settled.
+        (SettledBy::Owner, Sleeper::Task(waker)) => batch::contain_panic(|| drop(waker)),
+        (SettledBy::Owner, Sleeper::Thread) | (_, Sleeper::Nobody) => {}
     }
     // Without standbys, no reply would ever drain the waits that were given up, and memory would
     // grow. So every 32nd one drains the shard.
-    if outcome.is_abandoned() && count.checked_rem(ABANDONS_PER_PASS) == Some(0) {
+    if outcome.is_abandoned() && count.checked_rem(ABANDONS_BETWEEN_DRAINS) == Some(0) {
         shard.drain(Drain::DUE, &mut Garbage::new());
     }
     outcome

@@ -31,18 +31,18 @@ pub(crate) struct WaitQueues {
     used_queues: AtomicUsize,
     queues: [ShardedQueue; WaitKind::COUNT],
     ended_at_once: [EndedAtOnce; 3],
-    host: Weak<dyn Any + Send + Sync>,
+    coordinator: Weak<dyn Any + Send + Sync>,
 }
 
 impl WaitQueues {
-    /// `host` is the coordinator. A wait uses it to explain itself, but does not keep it alive.
-    pub(crate) fn new(progress: Progress, host: Weak<dyn Any + Send + Sync>) -> Self {
+    /// A wait uses `coordinator` to explain itself, but does not keep it alive.
+    pub(crate) fn new(progress: Progress, coordinator: Weak<dyn Any + Send + Sync>) -> Self {
         Self {
             progress: Arc::new(progress),
             used_queues: AtomicUsize::new(0),
             queues: std::array::from_fn(|_| ShardedQueue::new()),
             ended_at_once: Default::default(),
-            host,
+            coordinator,
         }
     }
 
@@ -80,7 +80,7 @@ impl WaitQueues {
                 && claim.header().is_of_current_generation()
             {
                 if let Some(owner) = claim.publish(beyond) {
-                    return WaitState::Queued(QueuedWait::new(owner));
+                    return WaitState::HasCell(QueuedWait::new(owner));
                 }
             }
             shard.stats.left_unused();
@@ -90,7 +90,7 @@ impl WaitQueues {
     #[cold]
     fn new_shard(&self, kind: WaitKind) -> Arc<Shard> {
         self.used_queues.fetch_or(1 << kind.index(), Ordering::Relaxed);
-        Shard::new(kind, Arc::clone(&self.progress), Weak::clone(&self.host))
+        Shard::new(kind, Arc::clone(&self.progress), Weak::clone(&self.coordinator))
     }
 
     /// Ends and wakes the waits that the `raised` counters have reached. Where another thread is

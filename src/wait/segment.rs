@@ -28,7 +28,8 @@ use crate::sync::{AtomicUsize, Canary, Futex, Ordering, UnsafeCell};
 #[repr(align(16))]
 pub(super) struct Segment<H> {
     references: AtomicUsize,
-    /// How many entries share the queue's reference. Only the combiner touches this and `link`.
+    /// How many entries share the queue's reference. Only the combiner touches this and `link`,
+    /// until the last entry passes to a [`Garbage`].
     entries: UnsafeCell<usize>,
     link: UnsafeCell<Option<CellAddress<H>>>,
     header: H,

@@ -83,18 +83,18 @@ pub(super) struct Shard {
     pub(super) kind: WaitKind,
     pub(super) progress: Arc<Progress>,
     pub(super) stats: ShardStats,
-    /// The coordinator, whose type this module does not know.
-    pub(super) host: Weak<dyn Any + Send + Sync>,
+    /// This module does not know the coordinator's type.
+    pub(super) coordinator: Weak<dyn Any + Send + Sync>,
 }
 
 impl Shard {
     pub(super) fn new(
         kind: WaitKind,
         progress: Arc<Progress>,
-        host: Weak<dyn Any + Send + Sync>,
+        coordinator: Weak<dyn Any + Send + Sync>,
     ) -> Arc<Self> {
         let (inbox, lowest) = (Inbox::new(), AtomicU64::new(u64::MAX));
-        Arc::new(Self { inbox, lowest, kind, progress, stats: ShardStats::default(), host })
+        Arc::new(Self { inbox, lowest, kind, progress, stats: ShardStats::default(), coordinator })
     }
 
     #[inline]
@@ -262,7 +262,7 @@ mod tests {
         let queues = WaitQueues::new(Progress::new(Flags::default(), u64::MAX), Weak::<()>::new());
         let start = |offset: u64| {
             let state = queues.start(WaitKind::Commit(Level::Flush), offset - 1);
-            let WaitState::Queued(mut queued) = state else { panic!("it ended at once") };
+            let WaitState::HasCell(mut queued) = state else { panic!("it ended at once") };
             assert_eq!(queued.poll(Waker::noop()), None);
             queued
         };

@@ -13,7 +13,7 @@ pub(super) const PASS_STEPS: usize = size(128, 2);
 
 /// Each time that this many waits of a shard have been given up, the last one drains it to free
 /// them.
-pub(super) const ABANDONS_PER_PASS: u64 = size(32, 1) as u64;
+pub(super) const ABANDONS_BETWEEN_DRAINS: u64 = size(32, 1) as u64;
 
 /// A thread that starts this many waits while their counter stands still gets a shard of its own.
 pub(super) const BULK_WAITS: usize = size(256, 4);

@@ -12,7 +12,8 @@
 //! # Invariants
 //!
 //! - Only a slot's own connection writes to it.
-//! - A slot is read only by copying it whole, under its mutex.
+//! - A decision uses only whole copies, taken under the slot's mutex. Hints are read without it,
+//!   and only choose which slots to copy.
 //! - A copy is asked for by slot *and* connection. If the slot has changed hands, there is no copy,
 //!   so its new owner is never counted under the old one's name.
 //! - Locks are taken in one order: the registry, and then one slot at a time.
