@@ -20,8 +20,9 @@ pub struct FileLog {
 impl FileLog {
     pub fn open(directory: &Path) -> io::Result<Self> {
         fs::create_dir_all(directory)?;
-        let mut options = File::options();
-        let file = options.read(true).write(true).create(true).open(directory.join("log"))?;
+        // A node that has its state but an empty log would be believed to hold what it has lost.
+        let (is_new, mut options) = (!directory.join("state").exists(), File::options());
+        let file = options.read(true).write(true).create(is_new).open(directory.join("log"))?;
         // The store syncs the directory whenever it is used, which makes the log's name durable too.
         Ok(Self {
             file: Arc::new(Mutex::new(file)),

@@ -78,6 +78,6 @@ impl Shared {
         if inherited_wal == Lsn::ZERO {
             snapshots.assume_flush_of(SyncRepStandbyData::has_replied);
         }
-        policy.explain(&snapshots, inherited_wal, Level::Flush)
+        policy.explain(&snapshots, inherited_wal, Level::Flush).with_primary(self.primary_name())
     }
 }

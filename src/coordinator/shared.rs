@@ -161,6 +161,11 @@ impl Shared {
         Lsn::ZERO
     }
 
+    #[cfg(not(feature = "failover"))]
+    pub(super) fn primary_name(&self) -> Option<&str> {
+        None
+    }
+
     #[cfg(not(feature = "tracing"))]
     pub(super) fn log_transitions(&self) {}
 
@@ -179,7 +184,7 @@ impl Shared {
         } else if wal_end < lsn && !policy.is_empty() {
             Explanation::WalEndsAt(wal_end)
         } else {
-            policy.explain(&snapshots, lsn, level)
+            policy.explain(&snapshots, lsn, level).with_primary(self.primary_name())
         }
     }
 }

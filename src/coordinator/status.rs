@@ -74,9 +74,9 @@ impl Status {
         let unconfirmed = |level| wal_end.bytes_since(watermarks.get(level)).unwrap_or(0);
 
         let View { policy, snapshots, .. } = view;
-        let connected: BTreeSet<_> =
-            snapshots.iter().map(|(name, _)| name.to_ascii_lowercase()).collect();
-        let absent = policy.names().filter(|name| !connected.contains(&name.to_ascii_lowercase()));
+        let present = snapshots.iter().map(|(name, _)| name).chain(shared.primary_name());
+        let present: BTreeSet<_> = present.map(str::to_ascii_lowercase).collect();
+        let absent = policy.names().filter(|name| !present.contains(&name.to_ascii_lowercase()));
         let (roles, now) = (policy.roles(&snapshots), LazyCell::new(clock));
         let rows = snapshots.0.into_iter().zip(roles).zip(activities);
         Self {
@@ -122,7 +122,8 @@ impl Status {
         self.quorum.get(level)
     }
 
-    /// The names that the policy lists and no connection has, in the policy's order.
+    /// The names that the policy lists and no connection has, in the policy's order. With the
+    /// `failover` feature, a `Primary`'s own name is not among them.
     pub fn absent(&self) -> impl ExactSizeIterator<Item = &str> {
         self.absent.iter().map(String::as_str)
     }

@@ -17,10 +17,9 @@ pub(super) struct InTerm {
 }
 
 /// Who stores a new policy in the cluster record before it is put in force.
-#[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum PolicyChanges {
     ByHost,
-    ByPrimary,
+    ByPrimary { name: String },
 }
 
 impl SyncRep {
@@ -121,6 +120,15 @@ impl Shared {
     }
 
     pub(super) fn needs_stored_policies(&self) -> bool {
-        self.term.get().is_some_and(|term| term.policy_changes == PolicyChanges::ByPrimary)
+        self.primary_name().is_some()
+    }
+
+    /// The name of this node, if a [`Primary`](crate::primary::Primary) owns the coordinator. A
+    /// policy may list it, but it is not a standby that is missing.
+    pub(super) fn primary_name(&self) -> Option<&str> {
+        match &self.term.get()?.policy_changes {
+            PolicyChanges::ByPrimary { name } => Some(name),
+            PolicyChanges::ByHost => None,
+        }
     }
 }

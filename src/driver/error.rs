@@ -38,7 +38,7 @@ pub enum Error {
     #[error(transparent)]
     Record(#[from] RecordError),
     /// The record names no primary, or names this node, which is not in office. It takes a failover.
-    #[error("there is no primary to follow")]
+    #[error("there is no primary to follow, until some node takes over")]
     NoPrimary,
     /// This node is not the primary, or no longer is.
     #[error("this node is not the primary")]

@@ -168,7 +168,8 @@ impl Leader {
     /// Stores `policy` in the cluster record, and then puts it in force. The older ones leave the
     /// record by themselves, once it is established.
     ///
-    /// Nothing checks that it can be met: [`Policy::lint_against`] catches a mistyped name.
+    /// Nothing checks that it can be met. One that cannot stops commits, and keeps failovers from
+    /// going on without this node. So first see that [`SyncRep::subscribe_quorum_of`] finds it met.
     ///
     /// # Errors
     ///
@@ -189,8 +190,8 @@ impl Leader {
         self.0.office.term()
     }
 
-    /// The coordinator, for the status, explanations and feeds. Closing it ends the term. Leave its
-    /// policy and its end of WAL to this handle.
+    /// The coordinator, for the status, explanations and feeds. Leave its policy and its end of WAL
+    /// to this handle: setting its policy directly ends the term, as closing it does.
     pub fn rep(&self) -> &SyncRep {
         self.0.office.rep()
     }

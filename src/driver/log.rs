@@ -26,7 +26,8 @@ use crate::lsn::Lsn;
 pub trait Log: Send + Sync + 'static {
     /// Where the node keeps its promise and its history, such as a
     /// [`FileStore`](crate::failover::FileStore) beside the log. Whatever destroys the log must
-    /// destroy this too: that is how a node knows that it has lost WAL.
+    /// destroy this too: that is how a node knows that it has lost WAL. If you find the state
+    /// without the log, fail rather than create an empty log, or a failover can lose commits.
     fn state(&self) -> &impl Store;
 
     /// The end of the last whole record. What follows it is truncated. Unless `known` is zero, a

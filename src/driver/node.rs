@@ -268,7 +268,8 @@ impl<L: Log, S: Store + 'static> Node<L, S> {
     }
 
     /// Says that the host has applied the log up to `lsn`, for commits that wait at
-    /// [`Level::Apply`]. The log is never truncated below it.
+    /// [`Level::Apply`]. The log is never truncated below it, so never apply beyond what
+    /// [`confirmed_beyond`](Self::confirmed_beyond) has returned.
     ///
     /// # Errors
     ///

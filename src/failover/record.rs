@@ -290,7 +290,7 @@ pub enum RecordError {
     #[error(transparent)]
     Format(#[from] FormatError),
     /// The store has no value.
-    #[error("the store has no cluster record")]
+    #[error("the store has no cluster record; a new cluster needs `ClusterRecord::create`, once")]
     Missing,
     /// The store has a value already.
     #[error("the store already has a cluster record")]

@@ -67,6 +67,18 @@ impl Shortfall {
     pub fn obstacles(&self) -> impl ExactSizeIterator<Item = (&str, &Obstacle)> {
         self.obstacles.iter().map(|(who, why)| (who.as_str(), why))
     }
+
+    fn point_out(&mut self, primary: &str) {
+        for (name, obstacle) in &mut self.obstacles {
+            match obstacle {
+                Obstacle::NotConnected if name.eq_ignore_ascii_case(primary) => {
+                    *obstacle = Obstacle::IsPrimary
+                }
+                Obstacle::Unmet(inner) => inner.point_out(primary),
+                _ => {}
+            }
+        }
+    }
 }
 
 /// Why one member does not help.
@@ -93,6 +105,18 @@ pub enum Obstacle {
     Unmet(Shortfall),
     /// Its flush has not reached the start of the primary's term, so it has no vote yet.
     BelowFloor,
+    /// It is the primary itself, which never counts as its own standby.
+    IsPrimary,
+}
+
+impl Explanation {
+    /// Says of the `primary` that it is the primary, and not that it is disconnected.
+    pub(crate) fn with_primary(mut self, primary: Option<&str>) -> Self {
+        if let (Self::Unmet(shortfall), Some(primary)) = (&mut self, primary) {
+            shortfall.point_out(primary);
+        }
+        self
+    }
 }
 
 impl Policy {
@@ -254,6 +278,7 @@ impl fmt::Display for Shortfall {
                     write!(f, "nobody else is connected")
                 }
                 Obstacle::NotConnected => write!(f, "{who} is not connected"),
+                Obstacle::IsPrimary => write!(f, "{who} is the primary"),
                 Obstacle::NonVoting => write!(f, "{who} is non-voting"),
                 Obstacle::NotStreaming(State::Catchup) => write!(f, "{who} is catching up"),
                 Obstacle::NotStreaming(state) => write!(f, "{who} is in {state}"),

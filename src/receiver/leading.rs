@@ -77,7 +77,7 @@ impl Receiver {
         }
         let history = state.history.begin(choice.term(), end)?;
         let rep = SyncRep::named(&state.cluster, policy, end, slots)?
-            .with_term(history.clone(), PolicyChanges::ByPrimary);
+            .with_term(history.clone(), PolicyChanges::ByPrimary { name: state.name.clone() });
         let office =
             Office { rep: rep.clone(), fence: choice.fence.clone(), name: state.name.clone() };
 

@@ -479,3 +479,18 @@ async fn records_can_be_applied_under_an_empty_policy() {
     cluster.open("b", cluster.stop("b").await).await.unwrap();
     all_get_to(2).await;
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_primary_that_its_policy_lists_is_not_reported_as_missing() {
+    let (_cluster, leader) = Cluster::start("ANY 1 (A, b)", &["a", "b"], Config::default()).await;
+    leader.commit(b"x").await.unwrap();
+    assert_eq!(leader.rep().status().absent().len(), 0);
+
+    leader.set_policy(policy("ALL (ANY 1 (a, c), b)")).await.unwrap();
+    let mut commit = Box::pin(leader.commit(b"y"));
+    assert!(timeout(MOMENT, &mut commit).await.is_err());
+    let establishment = leader.rep().wait_established().explain_establishment().unwrap();
+    for why in [leader.rep().explain(Lsn::new(2), Level::Flush), establishment] {
+        assert!(why.to_string().contains("a is the primary, c is not connected"), "{why}");
+    }
+}
