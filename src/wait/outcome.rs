@@ -80,9 +80,13 @@ impl fmt::Display for Unconfirmed {
 
 impl Error for Unconfirmed {}
 
-/// `Result<Confirmed, Unconfirmed>` in one byte, so that a cell's atomic state can hold it. Zero is
-/// left for a cell that is not yet a wait.
+/// `Result<Confirmed, Unconfirmed>` as a small number, which a cell's atomic state can hold. Zero
+/// is left for a cell that is not yet a wait.
+///
+/// It is as wide as a pointer, so that a `WaitState` is passed in two registers and not through
+/// memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(usize)]
 pub(crate) enum Outcome {
     Reached = 1,
     NotRequired,

@@ -56,14 +56,15 @@ impl WaitState {
     /// Sleeps until the wait ends. One that times out keeps its cell, so that it can be explained.
     #[inline]
     pub(crate) fn block(&mut self, deadline: impl FnOnce() -> Option<Instant>) -> Outcome {
-        *self = match self.take() {
-            Self::HasCell(queued) => queued.block(deadline()),
-            ended @ Self::Ended(_) => ended,
+        let (state, outcome) = match self.take() {
+            Self::Ended(outcome) => (Self::Ended(outcome), outcome),
+            Self::HasCell(queued) => match queued.block(deadline()) {
+                timed_out @ Self::HasCell(_) => (timed_out, Outcome::TimedOut),
+                Self::Ended(outcome) => (Self::Ended(outcome), outcome),
+            },
         };
-        match self {
-            Self::HasCell(_) => Outcome::TimedOut,
-            Self::Ended(outcome) => *outcome,
-        }
+        *self = state;
+        outcome
     }
 
     /// Moves the state out, so that the slow paths never take the address of a caller's wait, which
