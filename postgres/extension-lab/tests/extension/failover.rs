@@ -10,7 +10,6 @@ use std::fs;
 
 use fastrand::Rng;
 use pg_syncrep_lab::{configuration, lab, local_sql, primary};
-
 use syncrep_lab::{Lab, Load, Server, Signal, conninfo, conninfo_of_primary, free_port, until};
 
 /// The first letter is the zone. The primary is among them, and never connects.
