@@ -30,9 +30,10 @@
 //! | [`Wait`] | A commit's wait, to block on or to await |
 //! | [`Confirmed`], [`Unconfirmed`] | How the wait ended. Acknowledge only the first. |
 //!
-//! A reply goes into the connection's slot of a shared WalSnd array. A decision copies each slot that
-//! the policy lists, under that slot's own mutex, into a [`SyncRepStandbyData`]. The policy turns those
-//! copies into one *watermark* for each level, and every wait at or below it is confirmed.
+//! A reply goes into the connection's slot of a shared WalSnd array. A decision copies each slot
+//! that the policy lists, under that slot's own mutex, into a [`SyncRepStandbyData`]. The policy
+//! turns those copies into one *watermark* for each level, and every wait at or below it is
+//! confirmed.
 //!
 //! # When you need more
 //!
@@ -67,10 +68,10 @@
 //! | Register, drop a sender, change the policy, close, read the status or the quorum | One more mutex, which the rows above never take. |
 //! | Be woken | By the call that ended the wait, or by one that is already waking others. |
 //!
-//! No call waits for another to finish waking, and no waker, destructor or log subscriber runs under
-//! one of our locks. A thread that stalls inside a slot's mutex delays the decisions that need that
-//! slot. A slow waker delays the thread that runs it, and the wake-ups that this thread has yet to
-//! make. `docs/architecture.md` has the exact bounds.
+//! No call waits for another to finish waking, and no waker, destructor or log subscriber runs
+//! under one of our locks. A thread that stalls inside a slot's mutex delays the decisions that
+//! need that slot. A slow waker delays the thread that runs it, and the wake-ups that this thread
+//! has yet to make. `docs/architecture.md` has the exact bounds.
 
 #![warn(missing_docs, clippy::missing_errors_doc, clippy::missing_panics_doc)]
 

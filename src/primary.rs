@@ -1,4 +1,5 @@
-//! A primary in office: a coordinator whose policies are in the cluster record before they are in force.
+//! A primary in office: a coordinator whose policies are in the cluster record before they are in
+//! force.
 
 use std::time::Instant;
 
@@ -28,7 +29,8 @@ pub struct Office {
 
 /// Keeps the cluster record in step with a primary's policy. Dropping it closes the coordinator.
 ///
-/// Its futures may be dropped at any point. The record then has more policies than it needs, at worst.
+/// Its futures may be dropped at any point. The record then has more policies than it needs, at
+/// worst.
 ///
 /// ```
 /// # use syncrep::primary::Primary;
@@ -77,8 +79,8 @@ impl<S: Store> Primary<S> {
     ///
     /// # Errors
     ///
-    /// If another failover has begun, the policy has `*`, or the store fails. The term is then over,
-    /// and it takes another failover to get a primary.
+    /// If another failover has begun, the policy has `*`, or the store fails. The term is then
+    /// over, and it takes another failover to get a primary.
     pub async fn take_office(
         mandate: Mandate,
         store: S,
@@ -109,8 +111,8 @@ impl<S: Store> Primary<S> {
     /// # Errors
     ///
     /// If the primary is deposed, the policy has `*`, or the store fails. The old policy stays in
-    /// force. But if the write landed, and no [`maintain`](Self::maintain) follows, the next primary
-    /// finds the new one as the [latest](ClusterRecord::policy).
+    /// force. But if the write landed, and no [`maintain`](Self::maintain) follows, the next
+    /// primary finds the new one as the [latest](ClusterRecord::policy).
     pub async fn set_policy(&mut self, policy: Policy) -> Result<PolicyVersion, RecordError> {
         let entry = self.entry(policy.clone());
         self.update(|record| record.add_if_room(entry.clone())).await?;
@@ -120,9 +122,9 @@ impl<S: Store> Primary<S> {
     /// Checks that the record still has this term, and removes the other policies from it if the
     /// current one is [established](SyncRep::wait_established).
     ///
-    /// Call it when that wait ends, since each policy in the record makes a failover need more nodes.
-    /// Call it now and then besides: a deposed primary that no fenced node can reach finds out no
-    /// other way, and keeps its standbys from the new one.
+    /// Call it when that wait ends, since each policy in the record makes a failover need more
+    /// nodes. Call it now and then besides: a deposed primary that no fenced node can reach finds
+    /// out no other way, and keeps its standbys from the new one.
     ///
     /// # Errors
     ///

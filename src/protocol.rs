@@ -8,8 +8,8 @@
 //! | [`Fence`](Message::Fence) | [`Report`](Message::Report) | Nothing. |
 //! | [`Fetch`](Message::Fetch), from a new primary | [`Welcome`](Message::Welcome) | As for a standby, until it has the whole log. |
 //!
-//! Any of them may be [refused](Message::Refused). The stream has PostgreSQL's own messages, and one
-//! more for what is confirmed.
+//! Any of them may be [refused](Message::Refused). The stream has PostgreSQL's own messages, and
+//! one more for what is confirmed.
 //!
 //! Frames have a version and a checksum, but nothing here authenticates or encrypts. Whoever can
 //! connect can read the log, vote and depose a primary: let only the cluster's own nodes do so.
@@ -42,8 +42,9 @@ pub enum Message<'a> {
     Lead(Choice),
     /// The answer is no, for this reason.
     Refused(String),
-    /// WAL, or a keepalive. A primary must give as `wal_end` an [end](crate::SyncRep::wal_end) that it
-    /// has published, however little of that WAL the message holds: standbys take it for a record's end.
+    /// WAL, or a keepalive. A primary must give as `wal_end` an [end](crate::SyncRep::wal_end) that
+    /// it has published, however little of that WAL the message holds: standbys take it for a
+    /// record's end.
     Sender(SenderMessage<'a>),
     /// A reply, or feedback.
     Standby(StandbyMessage),
@@ -51,7 +52,8 @@ pub enum Message<'a> {
     Confirmed(Lsn),
 }
 
-/// Who a node is, and what its durable log holds. A [`Receiver`](crate::receiver::Receiver) makes it.
+/// Who a node is, and what its durable log holds. A [`Receiver`](crate::receiver::Receiver) makes
+/// it.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Hello {
     pub(crate) cluster: String,
@@ -74,7 +76,8 @@ impl Hello {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Welcome {
     pub(crate) cluster: String,
-    /// The term on whose authority it is sent. When a log is handed on, its history lacks that term.
+    /// The term on whose authority it is sent. When a log is handed on, its history lacks that
+    /// term.
     pub(crate) term: Term,
     pub(crate) history: History,
     pub(crate) start: Lsn,
@@ -100,8 +103,8 @@ impl<'a> Message<'a> {
     ///
     /// # Errors
     ///
-    /// If it is larger than [`limits::ENCODED_BYTES`], as only WAL or a reason can be. `out` is then
-    /// as it was.
+    /// If it is larger than [`limits::ENCODED_BYTES`], as only WAL or a reason can be. `out` is
+    /// then as it was.
     pub fn encode(&self, out: &mut Vec<u8>) -> Result<(), FormatError> {
         let start = out.len();
         out.extend([0; LENGTH_BYTES]);
@@ -117,8 +120,8 @@ impl<'a> Message<'a> {
         Ok(())
     }
 
-    /// Reads the frame at the front of `input`, and returns its message and its length. `None` means
-    /// that more bytes are needed.
+    /// Reads the frame at the front of `input`, and returns its message and its length. `None`
+    /// means that more bytes are needed.
     ///
     /// # Errors
     ///

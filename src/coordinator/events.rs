@@ -56,7 +56,8 @@ impl Shared {
         // A standby that flips during every one of these rounds must not keep us here.
         for _ in 0..3 {
             events.iter().for_each(|event| event.log(self.name.as_deref()));
-            // A later change may have been logged ahead of ours. The last word must be the true one.
+            // A later change may have been logged ahead of ours. The last word must be the true
+            // one.
             let latest = self.logged.load();
             events = events.into_iter().filter_map(|event| latest.correction_of(event)).collect();
         }

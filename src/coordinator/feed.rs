@@ -17,7 +17,8 @@ use crate::level::Level;
 use crate::lsn::Lsn;
 use crate::wait::{Confirmed, Counter, Generation, QueuedWait, WaitKind, WaitState, block_on};
 
-/// How far a [`Feed`] lets its consumer go. It is exhaustive, since a consumer must know which it has.
+/// How far a [`Feed`] lets its consumer go. It is exhaustive, since a consumer must know which it
+/// has.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Horizon {
     /// The policy's standbys have the WAL up to here.

@@ -54,8 +54,8 @@ impl SenderHandle {
     /// Records the standby's reply, lower than its last or not, and releases what that confirms.
     ///
     /// When it returns, the watermarks have counted the reply. It takes slot mutexes, one at a time
-    /// and for a copy, and no other lock. With `tracing`, it calls the host's subscriber if the reply
-    /// is refused, or changes who is synchronous.
+    /// and for a copy, and no other lock. With `tracing`, it calls the host's subscriber if the
+    /// reply is refused, or changes who is synchronous.
     ///
     /// # Errors
     ///

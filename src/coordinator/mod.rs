@@ -166,8 +166,8 @@ impl SyncRep {
 
     /// Publishes the end of the WAL. A lower value than before is ignored.
     ///
-    /// Call it *before* sending those bytes: a reply beyond the end is [refused](BeyondWalEnd).
-    /// It is lock-free. It runs the wakers of [feeds](Self::subscribe_wal_end) that follow the end of
+    /// Call it *before* sending those bytes: a reply beyond the end is [refused](BeyondWalEnd). It
+    /// is lock-free. It runs the wakers of [feeds](Self::subscribe_wal_end) that follow the end of
     /// WAL, and does no work for waiting commits.
     #[inline]
     pub fn advance_wal_end(&self, wal_end: Lsn) {
@@ -215,9 +215,9 @@ impl SyncRep {
     /// Once this returns, the old policy confirms no WAL written afterwards. An empty policy ends
     /// every wait as [not required](crate::Unconfirmed::NotRequired).
     ///
-    /// With the `failover` feature, change a `Primary`'s policy through that `Primary`, which stores
-    /// it first. A failover would not know of a policy that was set here, so this call closes such a
-    /// coordinator instead.
+    /// With the `failover` feature, change a `Primary`'s policy through that `Primary`, which
+    /// stores it first. A failover would not know of a policy that was set here, so this call
+    /// closes such a coordinator instead.
     pub fn set_policy(&self, policy: Policy) -> PolicyVersion {
         #[cfg(feature = "failover")]
         if self.shared.needs_stored_policies() {

@@ -83,8 +83,8 @@ impl StandbyStatus {
     /// How long recent WAL took to be acknowledged at `level`. `None` if the standby is idle or
     /// does not report that level, or without a [`Sender`](crate::sender::Sender).
     ///
-    /// As in PostgreSQL, only a reply changes it, so a standby that hangs keeps its last figure. For
-    /// alerts, use [`current_lag`](Self::current_lag).
+    /// As in PostgreSQL, only a reply changes it, so a standby that hangs keeps its last figure.
+    /// For alerts, use [`current_lag`](Self::current_lag).
     pub fn lag(&self, level: Level) -> Option<Duration> {
         self.activity.lag_micros.get(level).map(Duration::from)
     }

@@ -57,7 +57,8 @@ impl Wait {
     /// Why the position is unconfirmed now, if the wait is pending or has timed out. There is no
     /// explanation after [`cancel`](Self::cancel).
     ///
-    /// Unlike the other methods this takes locks, as [`SyncRep::status`](crate::SyncRep::status) does.
+    /// Unlike the other methods this takes locks, as [`SyncRep::status`](crate::SyncRep::status)
+    /// does.
     pub fn explain(&self) -> Option<Explanation> {
         let (lsn, level) = (self.lsn(), self.level());
         self.explain_with(Counter::Watermark(level), lsn.get(), |shared| shared.explain(lsn, level))
@@ -146,7 +147,8 @@ impl<T: Copy> Wait<T> {
     /// Ends the wait now, because a timer of the host's has run out. Lock-free.
     ///
     /// This gives an awaited or polled wait a deadline on any runtime. It counts as a timeout, just
-    /// as when [`block_for`](Self::block_for) runs out, and can still be [explained](Wait::explain).
+    /// as when [`block_for`](Self::block_for) runs out, and can still be
+    /// [explained](Wait::explain).
     ///
     /// ```
     /// # use std::time::Duration;

@@ -12,8 +12,8 @@ use crate::sender;
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
-    /// The log or the node's state could not be opened or written. The node has stopped, since nobody
-    /// knows what its disk now holds. Open it again once the cause is put right.
+    /// The log or the node's state could not be opened or written. The node has stopped, since
+    /// nobody knows what its disk now holds. Open it again once the cause is put right.
     #[error("the node has stopped, since its disk failed: {0}")]
     Disk(#[source] Arc<io::Error>),
     /// The node was shut down, or its log panicked.
@@ -37,7 +37,8 @@ pub enum Error {
     /// The cluster record could not be read or changed.
     #[error(transparent)]
     Record(#[from] RecordError),
-    /// The record names no primary, or names this node, which is not in office. It takes a failover.
+    /// The record names no primary, or names this node, which is not in office. It takes a
+    /// failover.
     #[error("there is no primary to follow, until some node takes over")]
     NoPrimary,
     /// This node is not the primary, or no longer is.

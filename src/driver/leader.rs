@@ -87,9 +87,10 @@ impl Leader {
         Self(Arc::new(Inner { office, queue, queue_bytes, has_work, has_room, policies }))
     }
 
-    /// Appends a whole record, and waits until the policy's standbys have flushed it. Only `Ok` means
-    /// that it is replicated. It waits for as long as there is no quorum. For a deadline, use
-    /// [`append`](Self::append), and then a [wait](SyncRep::wait) that you can [time out](crate::Wait::time_out).
+    /// Appends a whole record, and waits until the policy's standbys have flushed it. Only `Ok`
+    /// means that it is replicated. It waits for as long as there is no quorum. For a deadline, use
+    /// [`append`](Self::append), and then a [wait](SyncRep::wait) that you can [time
+    /// out](crate::Wait::time_out).
     ///
     /// # Errors
     ///
@@ -147,9 +148,9 @@ impl Leader {
     ///
     /// # Errors
     ///
-    /// [`Unconfirmed::Closed`] if the term ends first. [`Unconfirmed::NotRequired`] if the policy is
-    /// empty: the record is then durable here, and a failover will not go on without this node. A
-    /// host that runs so on purpose may acknowledge it.
+    /// [`Unconfirmed::Closed`] if the term ends first. [`Unconfirmed::NotRequired`] if the policy
+    /// is empty: the record is then durable here, and a failover will not go on without this node.
+    /// A host that runs so on purpose may acknowledge it.
     pub async fn confirm(&self, lsn: Lsn, level: Level) -> Result<Confirmed, Unconfirmed> {
         loop {
             let was_published = self.rep().wal_end() >= lsn;

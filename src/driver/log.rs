@@ -15,8 +15,8 @@ use crate::lsn::Lsn;
 /// A node's write-ahead log: bytes at positions, in records of the host's own format.
 ///
 /// One call at a time changes it, and is never cancelled unless the runtime shuts down. Reads may
-/// overlap each other, appends and syncs, but not a truncation. A call that may take long should not
-/// block the runtime: use `spawn_blocking`.
+/// overlap each other, appends and syncs, but not a truncation. A call that may take long should
+/// not block the runtime: use `spawn_blocking`.
 ///
 /// An error from anything but a read stops the node.
 ///
@@ -33,12 +33,13 @@ pub trait Log: Send + Sync + 'static {
     /// The end of the last whole record. What follows it is truncated. Unless `known` is zero, a
     /// record ends there, and the search may start from it.
     ///
-    /// It is called when the node opens, when a crash may have left a torn tail, and before the node
-    /// leads, when the old primary's stream may have broken off in mid-record.
+    /// It is called when the node opens, when a crash may have left a torn tail, and before the
+    /// node leads, when the old primary's stream may have broken off in mid-record.
     ///
-    /// **Damage to what was synced is an error, not the end.** A node that went on with a shorter log
-    /// would still be believed to hold all that it once did, and could have the others truncated to
-    /// match. If a bad record has good ones after it, fail, and let an operator wipe the node.
+    /// **Damage to what was synced is an error, not the end.** A node that went on with a shorter
+    /// log would still be believed to hold all that it once did, and could have the others
+    /// truncated to match. If a bad record has good ones after it, fail, and let an operator wipe
+    /// the node.
     fn end_of_records(&self, known: Lsn) -> impl Future<Output = io::Result<Lsn>> + Send;
 
     /// Writes `data` at `start`, which is the end of the log. On a standby it can begin or end in

@@ -69,8 +69,8 @@
 //! # Ok(()) }
 //! ```
 //!
-//! One task of each node owns its [`Receiver`](crate::receiver::Receiver), and alone changes its log.
-//! So any future from this module may be dropped at any point without harm.
+//! One task of each node owns its [`Receiver`](crate::receiver::Receiver), and alone changes its
+//! log. So any future from this module may be dropped at any point without harm.
 
 mod connection;
 mod error;
@@ -115,8 +115,8 @@ impl Default for Config {
 
 impl Config {
     /// How long a peer may be silent, or a connection or a call to the store may take. By default
-    /// ten seconds, and not zero. A primary also reads the cluster record twice in this time, in case
-    /// it has been deposed.
+    /// ten seconds, and not zero. A primary also reads the cluster record twice in this time, in
+    /// case it has been deposed.
     pub fn timeout(mut self, timeout: Duration) -> Self {
         self.timeout = timeout;
         self

@@ -223,12 +223,13 @@ impl<L: Log, S: Store + 'static> Node<L, S> {
         self.shared.view(View::leader_in_office)
     }
 
-    /// Waits until this node's log is known to be confirmed beyond `lsn`, and returns how far it is.
-    /// No failover can take away a record that ends at or before that, so those may be applied.
+    /// Waits until this node's log is known to be confirmed beyond `lsn`, and returns how far it
+    /// is. No failover can take away a record that ends at or before that, so those may be applied.
     ///
     /// It works alike on a standby and on the primary. On a standby the position can be inside a
-    /// record whose rest is on its way, so pass back what this returned, not what was applied. Under an
-    /// empty policy all that the primary has synced counts, since no failover goes on without it.
+    /// record whose rest is on its way, so pass back what this returned, not what was applied.
+    /// Under an empty policy all that the primary has synced counts, since no failover goes on
+    /// without it.
     ///
     /// ```
     /// # use syncrep::{Lsn, driver::*, failover::FileStore};

@@ -36,10 +36,11 @@ enum Accepted {
 }
 
 impl<L: Log, S: Store + 'static> Node<L, S> {
-    /// Serves a connection that another node has made, for as long as it lasts. Spawn this for each.
+    /// Serves a connection that another node has made, for as long as it lasts. Spawn this for
+    /// each.
     ///
-    /// Whoever connects can read the log, vote and depose the primary, so pass only connections that
-    /// you know to come from the cluster's own nodes. On TCP, turn off Nagle's algorithm.
+    /// Whoever connects can read the log, vote and depose the primary, so pass only connections
+    /// that you know to come from the cluster's own nodes. On TCP, turn off Nagle's algorithm.
     ///
     /// # Errors
     ///
@@ -171,8 +172,8 @@ impl<L: Log, S: Store + 'static> Node<L, S> {
     }
 }
 
-/// Exchanges messages until the sender has something other than a sleep for us. `told` is how far the
-/// standby knows the log to be confirmed.
+/// Exchanges messages until the sender has something other than a sleep for us. `told` is how far
+/// the standby knows the log to be confirmed.
 fn next_step(
     sender: &mut Sender,
     connection: &mut Connection,

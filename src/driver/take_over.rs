@@ -5,8 +5,8 @@
 //! 3. Fetch the best log, unless it is ours.
 //! 4. Have the writer task begin the term, and store our policy in the record.
 //!
-//! Any step may fail or be dropped. The cluster may then be without a primary until the next attempt,
-//! which has a higher term, but no confirmed commit is lost.
+//! Any step may fail or be dropped. The cluster may then be without a primary until the next
+//! attempt, which has a higher term, but no confirmed commit is lost.
 
 use std::io;
 use std::time::Duration;
@@ -26,12 +26,12 @@ use crate::protocol::Message;
 use crate::receiver::Disconnect;
 
 impl<L: Log, S: Store + 'static> Node<L, S> {
-    /// Makes this node the primary, in a new term, with every commit that was ever confirmed. That is
-    /// also how a cluster gets its first primary, and how one that has restarted goes on.
+    /// Makes this node the primary, in a new term, with every commit that was ever confirmed. That
+    /// is also how a cluster gets its first primary, and how one that has restarted goes on.
     ///
-    /// It fences the other nodes side by side, and goes on as soon as enough have answered. If one of
-    /// them has a better log, it fetches that. So any node may take over; a member that may not lead
-    /// is one on which this is never called. The policy is the one that was stored last.
+    /// It fences the other nodes side by side, and goes on as soon as enough have answered. If one
+    /// of them has a better log, it fetches that. So any node may take over; a member that may not
+    /// lead is one on which this is never called. The policy is the one that was stored last.
     ///
     /// If the old primary has answered but too few standbys have, they get a tenth of the
     /// [timeout](super::Config::timeout) to do so.
@@ -41,8 +41,8 @@ impl<L: Log, S: Store + 'static> Node<L, S> {
     /// # Errors
     ///
     /// If too few nodes can be fenced, another failover overtakes this one, or the store or a fetch
-    /// fails. **The old primary may be deposed all the same**, as it may if the future is dropped. So
-    /// try again, here or on another node, until one has taken over.
+    /// fails. **The old primary may be deposed all the same**, as it may if the future is dropped.
+    /// So try again, here or on another node, until one has taken over.
     pub async fn take_over<C, F>(&self, dial: impl Fn(String) -> F) -> Result<Leader, Error>
     where
         C: AsyncRead + AsyncWrite + Send + 'static,

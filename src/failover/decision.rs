@@ -303,7 +303,8 @@ pub enum Refusal {
     Unfenced {
         /// Those that are still needed. Some of them may be enough.
         nodes: Vec<String>,
-        /// Those among them that have reported, but are [rebuilding](super::NodeState::is_rebuilding).
+        /// Those among them that have reported, but are
+        /// [rebuilding](super::NodeState::is_rebuilding).
         rebuilding: Vec<String>,
         /// The policies under which they could have confirmed a commit by themselves.
         policies: Vec<Policy>,

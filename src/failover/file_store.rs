@@ -103,7 +103,8 @@ impl Locked {
         stored::create_directory(&directory)?;
         let lock = beside(&path, ".lock");
         let lock = File::options().create(true).truncate(false).write(true).open(lock)?;
-        // A blocking lock could not be given up, and each caller that timed out would leave a thread.
+        // A blocking lock could not be given up, and each caller that timed out would leave a
+        // thread.
         while !is_given_up() {
             match fs4::FileExt::try_lock(&lock) {
                 Ok(()) => return Ok(Self { path, directory, _lock: lock }),

@@ -104,8 +104,8 @@ impl History {
         self.0[self.reached(end).len() - 1].0
     }
 
-    /// The history of a primary that begins `term` with a log that ends at `start`. Terms which that
-    /// log had not reached are left out.
+    /// The history of a primary that begins `term` with a log that ends at `start`. Terms which
+    /// that log had not reached are left out.
     ///
     /// # Errors
     ///
@@ -121,9 +121,11 @@ impl History {
 
     /// How far a log with this history, which ends at `end`, is certain to equal another.
     ///
-    /// It is the lowest of their ends and, for each, the start of its first term that the other lacks.
+    /// It is the lowest of their ends and, for each, the start of its first term that the other
+    /// lacks.
     pub fn common_prefix(&self, end: Lsn, other: &Self, other_end: Lsn) -> Lsn {
-        // Starts are compared too: two PostgreSQL standbys can each be promoted to the same timeline.
+        // Starts are compared too: two PostgreSQL standbys can each be promoted to the same
+        // timeline.
         let shared =
             self.iter().zip(other.iter()).take_while(|(ours, theirs)| ours == theirs).count();
         let fork = |history: &Self| history.0.get(shared).map_or(Lsn::MAX, |&(_, start)| start);

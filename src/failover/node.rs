@@ -29,8 +29,8 @@ impl NodeState {
     /// The state of a node that has none stored. `record` must have been loaded after finding that.
     ///
     /// Nothing tells a new node from one that has lost its disk, and with it its promises and WAL
-    /// that it voted for. So it promises the record's term, which is at least any that it forgot, and
-    /// starts out [rebuilding](Self::is_rebuilding).
+    /// that it voted for. So it promises the record's term, which is at least any that it forgot,
+    /// and starts out [rebuilding](Self::is_rebuilding).
     ///
     /// # Errors
     ///

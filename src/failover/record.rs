@@ -99,17 +99,18 @@ impl Field for Publishes {
 impl ClusterRecord {
     /// Stores the record of a new cluster, which has no primary until its first failover.
     ///
-    /// Do this once, as an operator's step, and not whenever a node finds no record: that would hide
-    /// the loss of one. Nodes refuse peers whose `cluster` differs, so choose a name that no other
-    /// cluster has had.
+    /// Do this once, as an operator's step, and not whenever a node finds no record: that would
+    /// hide the loss of one. Nodes refuse peers whose `cluster` differs, so choose a name that no
+    /// other cluster has had.
     ///
-    /// The first failover needs every node that `policy` lists, and starts from the longest of their
-    /// logs. So if nodes already hold WAL, list them all. A cluster that is to run without a policy
-    /// empties it afterwards.
+    /// The first failover needs every node that `policy` lists, and starts from the longest of
+    /// their logs. So if nodes already hold WAL, list them all. A cluster that is to run without a
+    /// policy empties it afterwards.
     ///
     /// # Errors
     ///
-    /// If the store has a value already or fails, the name is too long, or the policy is empty or has `*`.
+    /// If the store has a value already or fails, the name is too long, or the policy is empty or
+    /// has `*`.
     pub async fn create(
         store: &impl Store,
         cluster: &str,
@@ -214,9 +215,9 @@ impl ClusterRecord {
         self.keep_only(Entry { policy, primary: None })
     }
 
-    /// Like [`add`](Self::add), but keeps half of the room for the primaries of later terms, each of
-    /// which must add an entry before it can remove any. A primary may always have a few, so that it
-    /// can get out of a policy that cannot be met.
+    /// Like [`add`](Self::add), but keeps half of the room for the primaries of later terms, each
+    /// of which must add an entry before it can remove any. A primary may always have a few, so
+    /// that it can get out of a policy that cannot be met.
     pub(crate) fn add_if_room(&mut self, entry: Entry) -> Result<(), RecordError> {
         let before = self.entries().len();
         let its_own = self.entries().iter().filter(|other| other.primary == entry.primary).count();
@@ -329,8 +330,8 @@ pub enum RecordError {
     /// This name of a cluster or a node, shown cut short, is empty or too long.
     #[error("{0:?} cannot name a cluster or a node: use 1 to {limit} bytes", limit = limits::NAME_BYTES)]
     InvalidName(String),
-    /// The record would pass a limit. Going back to a policy that the same primary has stored takes no
-    /// room, and the record shrinks once that is established.
+    /// The record would pass a limit. Going back to a policy that the same primary has stored takes
+    /// no room, and the record shrinks once that is established.
     #[error(
         "the cluster record has no room for this policy: it takes {} that are not established, \
          of {} bytes each as they print, and {} bytes in all",

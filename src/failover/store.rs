@@ -6,9 +6,9 @@ use std::sync::Arc;
 /// One durable value with compare-and-swap: a key in etcd, a Kubernetes object, a row, or a
 /// [file](super::FileStore).
 ///
-/// Calls must be linearizable: each takes effect at one moment, in an order that all nodes agree on.
-/// So a load may not come from a cache, or from a replica that lags. No value is ever written twice,
-/// so comparing values is as good as comparing revisions.
+/// Calls must be linearizable: each takes effect at one moment, in an order that all nodes agree
+/// on. So a load may not come from a cache, or from a replica that lags. No value is ever written
+/// twice, so comparing values is as good as comparing revisions.
 ///
 /// A swap that fails with an error, or whose future is dropped, may still take effect later.
 pub trait Store: Send + Sync {

@@ -11,8 +11,8 @@
 //! 5. Give the decision to the host.
 //!
 //! A process never decides by a policy that it has merely read from the configuration, so it does
-//! not matter when each process reloads that. A new version is counted as a change, so step 4 throws
-//! away a decision that began under the old one.
+//! not matter when each process reloads that. A new version is counted as a change, so step 4
+//! throws away a decision that began under the old one.
 
 use std::fmt;
 

@@ -2,8 +2,8 @@
 //!
 //! A [`SyncRep`](crate::SyncRep) keeps its slots and its waits on one process's heap. Here the host
 //! keeps them wherever it likes, usually in shared memory, and gives access to them as a [`Host`].
-//! Beside them it keeps one [`Counters`]. Each process has a [`Decider`] of its own, which makes the
-//! snapshots and runs the same code on them as a `SyncRep` does.
+//! Beside them it keeps one [`Counters`]. Each process has a [`Decider`] of its own, which makes
+//! the snapshots and runs the same code on them as a `SyncRep` does.
 //!
 //! | Event | What the host does |
 //! | --- | --- |

@@ -26,10 +26,12 @@ impl View {
         self.policy_version
     }
 
-    /// Whether that policy's own standbys have flushed all that earlier policies may have confirmed.
+    /// Whether that policy's own standbys have flushed all that earlier policies may have
+    /// confirmed.
     ///
     /// This can become true a few replies later than [in a coordinator], but never earlier. Each
-    /// process takes the WAL that exists at its first decision under the policy for the WAL to cover.
+    /// process takes the WAL that exists at its first decision under the policy for the WAL to
+    /// cover.
     ///
     /// [in a coordinator]: crate::SyncRep::wait_established
     pub fn is_established(&self) -> bool {

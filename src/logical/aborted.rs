@@ -86,7 +86,8 @@ struct Run {
     ids: u64,
     lowest: Xid,
     highest: Xid,
-    /// The block that was read last. Ids are mostly looked up in order, so it mostly has the answer.
+    /// The block that was read last. Ids are mostly looked up in order, so it mostly has the
+    /// answer.
     cached: Vec<Xid>,
 }
 

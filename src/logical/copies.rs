@@ -114,7 +114,8 @@ impl Copies {
         Ok(())
     }
 
-    /// Drops an [obsolete](Copied::is_obsolete) copy. The journal loses it when it is next rewritten.
+    /// Drops an [obsolete](Copied::is_obsolete) copy. The journal loses it when it is next
+    /// rewritten.
     pub(super) fn discard(&mut self, table: TableId) {
         self.journal.by_table.remove(&table);
     }

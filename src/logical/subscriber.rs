@@ -85,7 +85,8 @@ impl Subscriber {
         from: Lsn,
         memory_budget: usize,
     ) -> Result<Self, LogicalError> {
-        // Checked first, since opening the buffer clears spill files and can fail for other reasons.
+        // Checked first, since opening the buffer clears spill files and can fail for other
+        // reasons.
         if lease.attachment()?.is_empty() {
             return Err(LogicalError::NotSubscribed);
         }
@@ -117,8 +118,8 @@ impl Subscriber {
         Ok(Some(transaction))
     }
 
-    /// As [`ReorderBuffer::acknowledge`]. Once a table has been copied, the slot goes no further than
-    /// the publication is [known](Publication::advance).
+    /// As [`ReorderBuffer::acknowledge`]. Once a table has been copied, the slot goes no further
+    /// than the publication is [known](Publication::advance).
     ///
     /// # Errors
     ///
@@ -198,8 +199,8 @@ impl TableCopy<'_> {
     ///
     /// # Errors
     ///
-    /// If that cannot be recorded. Once it is opened again, the subscriber says whether the table is
-    /// still to be copied.
+    /// If that cannot be recorded. Once it is opened again, the subscriber says whether the table
+    /// is still to be copied.
     pub fn finish(self) -> Result<(), LogicalError> {
         self.subscriber.set_copy(self.table, Some(self.copied))
     }

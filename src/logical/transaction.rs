@@ -65,7 +65,8 @@ impl Transaction<'_> {
     /// # Errors
     ///
     /// If a spill file is damaged or cannot be read, or the publication is not known at a change or
-    /// [differs](LogicalError::PublicationDiffers). The consumer must then roll back what it has of this transaction.
+    /// [differs](LogicalError::PublicationDiffers). The consumer must then roll back what it has of
+    /// this transaction.
     #[inline]
     pub fn next_change(&mut self) -> Result<Option<Change<'_>>, LogicalError> {
         if std::mem::replace(self.failed, true) {

@@ -160,8 +160,8 @@ impl Policy {
         names.into_iter().filter(move |name| seen.insert(name.to_ascii_lowercase()))
     }
 
-    /// This policy with `new` in every place of `old`. After a failover, the new primary replaces its
-    /// own name with the old primary's. Names match with ASCII case ignored.
+    /// This policy with `new` in every place of `old`. After a failover, the new primary replaces
+    /// its own name with the old primary's. Names match with ASCII case ignored.
     ///
     /// # Errors
     ///

@@ -225,8 +225,8 @@ fn highest_of_any(
     is_present.then_some(highest)
 }
 
-/// With exactly n votes under `ANY n`, or the first n under `FIRST n`, the decision is the lowest of
-/// them.
+/// With exactly n votes under `ANY n`, or the first n under `FIRST n`, the decision is the lowest
+/// of them.
 #[inline(always)]
 fn lowest_of_enough(
     Clause { method, count: mut needed, .. }: Clause,

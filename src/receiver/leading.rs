@@ -1,7 +1,7 @@
 //! How a standby becomes the primary, and a standby again.
 //!
-//! The receiver keeps a handle on the coordinator for the whole term. So it is closed before the node
-//! can promise a later term, whatever the host forgets.
+//! The receiver keeps a handle on the coordinator for the whole term. So it is closed before the
+//! node can promise a later term, whatever the host forgets.
 
 use super::{Disconnect, Receiver, Task};
 use crate::coordinator::{PolicyChanges, SyncRep, TooManySlots};
@@ -36,13 +36,13 @@ impl Drop for Leading {
 impl Receiver {
     /// Begins the term for which this node was chosen. [`Step::Lead`](super::Step::Lead) follows.
     ///
-    /// The term starts at `end`, which is the end of the log's last whole record: a stream can break
-    /// off in the middle of one. The coordinator gets `policy` and `slots`.
+    /// The term starts at `end`, which is the end of the log's last whole record: a stream can
+    /// break off in the middle of one. The coordinator gets `policy` and `slots`.
     ///
     /// From then on the host appends, and [publishes](SyncRep::advance_wal_end) the ends of whole
     /// records through the coordinator. The term ends when that is closed, or the node promises a
-    /// later one. What was not published is then truncated, so publish a record *before* waiting for
-    /// it: under an empty policy, the wait ends at once.
+    /// later one. What was not published is then truncated, so publish a record *before* waiting
+    /// for it: under an empty policy, the wait ends at once.
     ///
     /// # Errors
     ///
@@ -59,7 +59,8 @@ impl Receiver {
         if choice.fence.cluster != state.cluster || choice.leader() != state.name {
             return Err(LeadError::NotChosen);
         }
-        // The choice may be an old one, and the node may have led in its term before losing its disk.
+        // The choice may be an old one, and the node may have led in its term before losing its
+        // disk.
         if state.rebuilding_since.is_some_and(|term| term >= choice.term()) {
             return Err(LeadError::NewerThanTheFailover);
         }

@@ -60,8 +60,8 @@ impl Link {
         self.replied.is_some()
     }
 
-    /// Notes that the primary's WAL has ended at `wal_end`, and returns the last such end that a log
-    /// of `log_end` has newly reached.
+    /// Notes that the primary's WAL has ended at `wal_end`, and returns the last such end that a
+    /// log of `log_end` has newly reached.
     pub(super) fn pass_published_ends(&mut self, wal_end: Lsn, log_end: Lsn) -> Option<Lsn> {
         // Only a primary's ends are ends of records. A log that is fetched from a standby may end
         // anywhere.

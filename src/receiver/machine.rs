@@ -50,10 +50,11 @@ pub struct Receiver {
     pub(super) state: NodeState,
     /// The end of the log.
     pub(super) end: Lsn,
-    /// The last position that is known to be between two records. Replies report no flush beyond it.
+    /// The last position that is known to be between two records. Replies report no flush beyond
+    /// it.
     ///
-    /// A new primary removes a record that it has only part of, and writes others in its place. So a
-    /// watermark inside a record would vouch for bytes that may still change.
+    /// A new primary removes a record that it has only part of, and writes others in its place. So
+    /// a watermark inside a record would vouch for bytes that may still change.
     pub(super) record_end: Lsn,
     /// What must be done, in this order, before any message leaves.
     pub(super) tasks: VecDeque<Task>,
@@ -94,14 +95,14 @@ impl Receiver {
     }
 
     /// How far this node's own durable log is known to be confirmed. No failover can take away a
-    /// record that ends at or before it, so those may be applied. It starts at zero, and can be inside
-    /// a record of which the rest is on its way.
+    /// record that ends at or before it, so those may be applied. It starts at zero, and can be
+    /// inside a record of which the rest is on its way.
     pub fn confirmed(&self) -> Lsn {
         self.confirmed
     }
 
-    /// The last position in the log that is known to be the end of a record. It is the last end of WAL
-    /// that a primary's message gave, and that the log has reached.
+    /// The last position in the log that is known to be the end of a record. It is the last end of
+    /// WAL that a primary's message gave, and that the log has reached.
     pub fn record_end(&self) -> Lsn {
         self.record_end
     }
@@ -151,15 +152,16 @@ impl Receiver {
     ///
     /// # Errors
     ///
-    /// If the node has promised a later term, belongs to another cluster, or leads in this very term.
+    /// If the node has promised a later term, belongs to another cluster, or leads in this very
+    /// term.
     pub fn fence(&mut self, fence: &Fence) -> Result<(), Disconnect> {
         self.check_authority(&fence.cluster, fence.term)?;
         self.promise(fence.term);
         if self.leading.is_some() { Err(Disconnect::Leading) } else { Ok(()) }
     }
 
-    /// Promises `term`, if it is later than any so far. That ends the connection, and the node's own
-    /// term if it leads. A primary calls this on learning by any other way that it is deposed.
+    /// Promises `term`, if it is later than any so far. That ends the connection, and the node's
+    /// own term if it leads. A primary calls this on learning by any other way that it is deposed.
     pub fn promise(&mut self, term: Term) {
         if term > self.state.promised {
             self.end_link(Disconnect::Promised(term));
@@ -293,7 +295,8 @@ impl Receiver {
         }
     }
 
-    /// Says that the [task](Step::Durably) from the last poll is done. Without one, it does nothing.
+    /// Says that the [task](Step::Durably) from the last poll is done. Without one, it does
+    /// nothing.
     pub fn done(&mut self) {
         if std::mem::take(&mut self.is_task_begun) {
             self.tasks.pop_front();

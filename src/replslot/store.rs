@@ -240,15 +240,16 @@ impl SlotStore {
         self.sync()
     }
 
-    /// The oldest hot standby feedback that any slot [keeps](Lease::set_feedback), unless it is lost.
+    /// The oldest hot standby feedback that any slot [keeps](Lease::set_feedback), unless it is
+    /// lost.
     pub fn oldest_feedback(&self) -> Feedback {
         let table = self.0.table.lock();
         let kept = table.slots.values().filter(|slot| !slot.record.lost);
         kept.map(|slot| slot.record.feedback).fold(Feedback::default(), Feedback::oldest)
     }
 
-    /// Limits how many bytes a slot may keep beyond what [`trim`](Self::trim) is asked to. One
-    /// that needs more is marked lost rather than left to fill the disk. By default there is no cap.
+    /// Limits how many bytes a slot may keep beyond what [`trim`](Self::trim) is asked to. One that
+    /// needs more is marked lost rather than left to fill the disk. By default there is no cap.
     pub fn set_cap(&self, bytes: Option<u64>) {
         self.0.table.lock().cap = bytes;
     }

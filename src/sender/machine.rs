@@ -92,8 +92,8 @@ impl Sender {
         &self.handle
     }
 
-    /// Gives the standby a vote or takes it away. One that is held back never gets one, and nor does
-    /// one that streams from a coordinator in a term without having given its history.
+    /// Gives the standby a vote or takes it away. One that is held back never gets one, and nor
+    /// does one that streams from a coordinator in a term without having given its history.
     pub fn set_voting(&mut self, voting: bool) {
         let may_vote = self.config.held_back_to.is_none() && self.disconnect.is_none();
         #[cfg(feature = "failover")]
@@ -112,12 +112,13 @@ impl Sender {
     /// Starts to stream from `from`, in the catch-up state. The timeout runs from `now`.
     ///
     /// It is streaming, and may vote, once the host has sent a whole [range](Step::Send) and its
-    /// output has drained, if the WAL written meanwhile is within 128 KiB or no less than that range.
+    /// output has drained, if the WAL written meanwhile is within 128 KiB or no less than that
+    /// range.
     ///
     /// # Errors
     ///
-    /// If `from` is beyond the end of the WAL, or the connection must end already. If the coordinator
-    /// is in a term, a standby that votes must use `start_from_history` instead.
+    /// If `from` is beyond the end of the WAL, or the connection must end already. If the
+    /// coordinator is in a term, a standby that votes must use `start_from_history` instead.
     pub fn start(&mut self, from: Lsn, now: Instant) -> Result<(), Disconnect> {
         self.start_until(from, Lsn::MAX, now)
     }
@@ -173,8 +174,9 @@ impl Sender {
         Ok(start)
     }
 
-    /// The flush watermark as of the last [`Step::Send`] or [`Step::Keepalive`], in a stream that was
-    /// [started from a history](Self::start_from_history). If it has risen, send it with that output.
+    /// The flush watermark as of the last [`Step::Send`] or [`Step::Keepalive`], in a stream that
+    /// was [started from a history](Self::start_from_history). If it has risen, send it with that
+    /// output.
     ///
     /// When it rises and there is no WAL to send, a keepalive follows after a
     /// [short delay](Config::confirmation_delay).

@@ -2,8 +2,9 @@
 //! threads.
 //!
 //! A sleeper reads the word, checks that its wait is still pending, and asks the kernel to sleep if
-//! the word is unchanged. The waking thread ends the wait, adds one to the word, and calls the kernel. So a
-//! wake-up between the check and the sleep makes the kernel return at once, and none is lost.
+//! the word is unchanged. The waking thread ends the wait, adds one to the word, and calls the
+//! kernel. So a wake-up between the check and the sleep makes the kernel return at once, and none
+//! is lost.
 
 #![allow(unsafe_code)]
 

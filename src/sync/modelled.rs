@@ -43,8 +43,8 @@ fn thread_number() -> Option<usize> {
 
 /// Loom looks for a write's races in the one access before it. After "load, then write", that is
 /// the thread's own load, so schedules in which the write comes before *another* thread's load are
-/// never tried. So each thread has a witness, which it stores to when it loads, and which the others
-/// store to when they write. Loom then sees those two race. It orders no memory.
+/// never tried. So each thread has a witness, which it stores to when it loads, and which the
+/// others store to when they write. Loom then sees those two race. It orders no memory.
 macro_rules! witnessed {
     ($atomic:ident $(<$t:ident>)?, $value:ty) => {
         #[derive(Debug)]

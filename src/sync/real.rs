@@ -16,8 +16,8 @@ pub(crate) use super::futex::Futex;
 ///
 /// Two threads that each write and then read what the other writes need a fence in between, or both
 /// may read the old value. On x86-64 every read-modify-write is a locked instruction, which is such
-/// a fence already, and a second would cost as much again. So there, only the compiler is held back.
-/// That rests on the processor's manual rather than on Rust's memory model, and
+/// a fence already, and a second would cost as much again. So there, only the compiler is held
+/// back. That rests on the processor's manual rather than on Rust's memory model, and
 /// `--cfg syncrep_portable` turns it off.
 #[inline]
 pub(crate) fn fence_after_rmw() {

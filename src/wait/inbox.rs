@@ -26,7 +26,8 @@ use crate::sync::{AtomicUsize, Combining, Ordering, Requests, Work, fence_after_
 
 const NO_CELL: usize = 0;
 
-/// It must be [emptied](Reader::release_last_segment) before it is dropped, or it leaks its last segment.
+/// It must be [emptied](Reader::release_last_segment) before it is dropped, or it leaks its last
+/// segment.
 pub(super) struct Inbox<H> {
     tail: AtomicUsize,
     /// The value of `tail` at the last [`Reader::receive`]. It is only compared, never followed.
@@ -206,7 +207,8 @@ impl<H> Reader<'_, H> {
         if self.inbox.tail.compare_exchange(end.to_raw(), NO_CELL, success, failure).is_ok() {
             // Release pairs with `has_arrivals`.
             self.inbox.received.store(NO_CELL, Ordering::Release);
-            // SAFETY: the cells after the tail can no longer be claimed, so their references are ours.
+            // SAFETY: the cells after the tail can no longer be claimed, so their references are
+            // ours.
             unsafe { end.release(end.cells_after()) };
             *self.cursor = None;
         }

@@ -188,8 +188,8 @@ pub(crate) struct Progress {
     generation: Published<Generation>,
 }
 
-/// A watermark is the higher of its own cell and `all_levels`. So a decision that is the same at every
-/// level takes one atomic write, not three.
+/// A watermark is the higher of its own cell and `all_levels`. So a decision that is the same at
+/// every level takes one atomic write, not three.
 #[derive(Debug)]
 struct Watermarks {
     by_level: [AtomicU64; 3],

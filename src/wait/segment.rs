@@ -181,8 +181,8 @@ impl<H> CellAddress<H> {
 /// A counted reference to one cell.
 pub(super) struct CellRef<H>(CellAddress<H>);
 
-// SAFETY: it gives access only to the header, a `Waiter` and the count, which are all `Sync`. It may
-// drop the header, which is `Send`.
+// SAFETY: it gives access only to the header, a `Waiter` and the count, which are all `Sync`. It
+// may drop the header, which is `Send`.
 unsafe impl<H: Send + Sync> Send for CellRef<H> {}
 // SAFETY: as for `Send`.
 unsafe impl<H: Send + Sync> Sync for CellRef<H> {}
@@ -384,7 +384,8 @@ impl<H> Garbage<H> {
     pub(super) fn take(&mut self, entry: Entry<H>) {
         if entry.count(0) == 1 {
             let address = ManuallyDrop::new(entry).0;
-            // SAFETY: that entry's share keeps the queue's reference standing, and no other is left.
+            // SAFETY: that entry's share keeps the queue's reference standing, and no other is
+            // left.
             unsafe { address.replace_link(self.0.replace(address)) };
         }
     }

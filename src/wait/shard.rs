@@ -154,7 +154,8 @@ impl Shard {
         backlog: &mut Backlog<Entry>,
     ) {
         backlog.drains += 1;
-        // A `lowest` of zero makes every release ask for a pass, so it is set only if there is work.
+        // A `lowest` of zero makes every release ask for a pass, so it is set only if there is
+        // work.
         if self.inbox.has_arrivals() {
             self.lowest.store(0, Ordering::Relaxed);
             reader.receive();

@@ -38,7 +38,8 @@ struct Others {
     shards: [OnceBox<Arc<Shard>>; SHARDS - 1],
     /// No shard at or beyond this is in use.
     ///
-    /// Relaxed: it is raised before a shard is set, which publishes it to all who claim cells there.
+    /// Relaxed: it is raised before a shard is set, which publishes it to all who claim cells
+    /// there.
     len: AtomicUsize,
     /// How many threads have been given a shard. Relaxed: it only spreads them out.
     bulk_threads: AtomicUsize,

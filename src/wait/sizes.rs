@@ -5,7 +5,8 @@ const fn size(real: usize, modelled: usize) -> usize {
     if cfg!(syncrep_loom) { modelled } else { real }
 }
 
-/// Waits in one allocation. More would allocate less often, but one long wait would keep more alive.
+/// Waits in one allocation. More would allocate less often, but one long wait would keep more
+/// alive.
 pub(super) const SEGMENT_CELLS: usize = size(16, 2);
 
 /// Waits that one pass deals with, and so the most wakers in a batch.

@@ -15,7 +15,8 @@ use crate::snapshot::{LastReply, SyncRepStandbyData};
 use crate::standby::{ConnectionId, Kind, State};
 use crate::sync::{AtomicU64, Mutex, Ordering, fence_after_rmw};
 
-/// The order of the fields, here and in [`Contents`], keeps all that a reply writes in one cache line.
+/// The order of the fields, here and in [`Contents`], keeps all that a reply writes in one cache
+/// line.
 #[derive(Debug)]
 #[repr(C)]
 struct WalSnd {
@@ -54,7 +55,8 @@ impl WalSnd {
         }
         change(&mut self.contents.lock());
         // Taking the mutex was the read-modify-write. This pairs with the same fence in another
-        // write: without it, two replies that together make a quorum could each miss the other's hint.
+        // write: without it, two replies that together make a quorum could each miss the other's
+        // hint.
         fence_after_rmw();
     }
 }

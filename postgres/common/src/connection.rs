@@ -44,10 +44,12 @@ impl Row {
 impl Connection {
     /// Tries each host in turn, as libpq does.
     pub async fn connect(info: &ConnInfo) -> Result<Self, Error> {
-        // This keeps OpenSSL from freeing its state at exit, while a thread may still be connecting.
+        // This keeps OpenSSL from freeing its state at exit, while a thread may still be
+        // connecting.
         openssl_sys::init();
-        // Only libpq's blocking call honours `connect_timeout` for each host, and name lookups block
-        // in any case. The thread is not tokio's, so that a runtime need not wait for it to stop.
+        // Only libpq's blocking call honours `connect_timeout` for each host, and name lookups
+        // block in any case. The thread is not tokio's, so that a runtime need not wait for it to
+        // stop.
         let (pairs, (done, connected)) = (info.0.clone(), oneshot::channel());
         let connect = move || _ = done.send(Conn::connect(&pairs));
         std::thread::Builder::new().spawn(connect).map_err(broken)?;

@@ -1,7 +1,7 @@
 //! What syncrep's programs for PostgreSQL share.
 //!
-//! They connect through libpq itself, so a connection string, the `PG*` variables, `.pgpass`, service
-//! files and certificates mean exactly what they do to `psql`.
+//! They connect through libpq itself, so a connection string, the `PG*` variables, `.pgpass`,
+//! service files and certificates mean exactly what they do to `psql`.
 
 #![warn(missing_docs)]
 

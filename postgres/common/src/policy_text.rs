@@ -62,7 +62,8 @@ fn without_comments(text: &str) -> String {
     text.chars().filter(is_kept).collect()
 }
 
-/// The policy in `text`, if all its lines are settings from the set-up of PostgreSQL or `pg_syncrep`.
+/// The policy in `text`, if all its lines are settings from the set-up of PostgreSQL or
+/// `pg_syncrep`.
 fn pasted_policy(text: &str) -> Result<Option<String>> {
     let (mut own_rule, mut module_policy) = (None, None);
     for line in text.lines().map(str::trim_ascii).filter(|line| !line.is_empty()) {
@@ -91,7 +92,8 @@ fn setting(line: &str) -> Option<(&str, String)> {
         return Some((name, value.into()));
     }
     let value = value.strip_prefix('\'')?.strip_suffix('\'')?;
-    // PostgreSQL gives a backslash a meaning of its own there, so such a line is left to be refused.
+    // PostgreSQL gives a backslash a meaning of its own there, so such a line is left to be
+    // refused.
     (!value.contains('\\')).then(|| (name, value.replace("''", "'")))
 }
 

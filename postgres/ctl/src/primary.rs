@@ -16,8 +16,8 @@ use crate::votes::Names;
 
 const PLACEHOLDER: &str = "pg_syncrep";
 
-/// The senders come in the order of their slots, by which `FIRST` breaks ties. The end of WAL is read
-/// after them. The extension's views are trusted only if a superuser made them.
+/// The senders come in the order of their slots, by which `FIRST` breaks ties. The end of WAL is
+/// read after them. The extension's views are trusted only if a superuser made them.
 const STOCK: &str = "SELECT json_build_object(
     'is_standby', pg_is_in_recovery(),
     'may_see_details', pg_has_role('pg_read_all_stats', 'USAGE'),
@@ -245,7 +245,8 @@ impl Primary {
             .collect()
     }
 
-    /// What PostgreSQL lets pass, in the server's set-up and among the standbys that `policy` lists.
+    /// What PostgreSQL lets pass, in the server's set-up and among the standbys that `policy`
+    /// lists.
     pub fn warnings(&self, policy: &Policy) -> Warnings {
         let one_each = |it: &Sender| (it.standby().identity(it.pid.to_string()), it.positions);
         let connections: Snapshots = self.standbys.iter().map(one_each).collect();

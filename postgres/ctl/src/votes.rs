@@ -1,6 +1,7 @@
 //! A policy as a question about sets of standbys: could these, by themselves, confirm a commit?
 //!
-//! `FIRST n` counts as `ANY n` here, since any n of its members are the first when the rest are away.
+//! `FIRST n` counts as `ANY n` here, since any n of its members are the first when the rest are
+//! away.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -103,7 +104,8 @@ impl Votes {
         })
     }
 
-    /// The names that are needed, apart from the shared ones, each of which is chosen already or not.
+    /// The names that are needed, apart from the shared ones, each of which is chosen already or
+    /// not.
     fn cheapest(&self, goal: Goal, is_chosen: &BTreeMap<&str, bool>) -> Option<Vec<&str>> {
         match self {
             Self::Standby(name) => match is_chosen.get(name.as_str()) {

@@ -19,8 +19,9 @@ pub fn lab() -> Result<Lab> {
     Ok(lab)
 }
 
-/// Without `PG_BINDIR`, a PostgreSQL that lacks its headers is passed over for one from conda-forge.
-/// Installing the system's headers could upgrade, and so restart, a server that is in use.
+/// Without `PG_BINDIR`, a PostgreSQL that lacks its headers is passed over for one from
+/// conda-forge. Installing the system's headers could upgrade, and so restart, a server that is in
+/// use.
 fn lab_with_headers() -> Result<Lab> {
     let has_headers = |lab: &Lab| {
         let headers =

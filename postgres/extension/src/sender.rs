@@ -43,7 +43,8 @@ pub fn stream_starts(memory: SharedMemory, own: OwnWalSnd, command: &str) {
     refuse_placeholder(&name);
 
     // A standby on an earlier timeline may have WAL beyond the fork, at positions that now hold
-    // other commits. PostgreSQL ends a cascading stream at a promotion, and the standby starts another.
+    // other commits. PostgreSQL ends a cascading stream at a promotion, and the standby starts
+    // another.
     let kind = own.kind();
     let is_on_current_timeline =
         kind == Kind::Logical || server::timeline().is_some_and(|it| asks_for(command, it));

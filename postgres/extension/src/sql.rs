@@ -135,7 +135,8 @@ fn levels() -> TableIterator<
 
     TableIterator::new(Level::ALL.map(|level| {
         let explain = |lsn| view.policy().explain(view.snapshots(), lsn, level);
-        // Every standby that votes has the first byte of WAL, so this only asks if there are enough.
+        // Every standby that votes has the first byte of WAL, so this only asks if there are
+        // enough.
         let first_byte = Lsn::new(1);
         let waiters = waiters[level as usize];
         let why = match explain(waiters.oldest.unwrap_or(first_byte)) {

@@ -1,7 +1,7 @@
 //! The one process that publishes the settings.
 //!
-//! Every process reloads the configuration at a time of its own, and sees its settings change one by
-//! one. If each sender went by its own copy, two policies could be in force at once.
+//! Every process reloads the configuration at a time of its own, and sees its settings change one
+//! by one. If each sender went by its own copy, two policies could be in force at once.
 
 use std::time::Duration;
 
@@ -23,8 +23,8 @@ pub fn run(memory: SharedMemory) {
     while event != WorkerEvent::Shutdown {
         let published = memory.settings();
         let settings = configured(memory, &published);
-        // Every reload makes a new version, which has to be established again. The settings may look
-        // the same only because we missed a moment in which commits did not wait.
+        // Every reload makes a new version, which has to be established again. The settings may
+        // look the same only because we missed a moment in which commits did not wait.
         if event == WorkerEvent::Reload || settings != published {
             memory.publish(&settings);
             decider.changed();

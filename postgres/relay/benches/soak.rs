@@ -87,7 +87,8 @@ fn until_caught_up(lab: &Lab, primary: &Server, standby: &Server) -> Result<()> 
     lab.until_true(standby, &format!("SELECT pg_last_wal_receive_lsn() >= '{end}'"))
 }
 
-/// The fifth and sixth fields of pgbench's log are the seconds and microseconds at which each ended.
+/// The fifth and sixth fields of pgbench's log are the seconds and microseconds at which each
+/// ended.
 fn commit_times(log: &str) -> Result<Vec<Duration>> {
     let time = |line: &str| {
         let mut fields = line.split(' ').skip(4).map(str::parse::<u64>);

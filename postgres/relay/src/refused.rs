@@ -1,5 +1,6 @@
 //! The standbys that were found to have another history. They stay refused until an operator has
-//! dealt with them: once the primary has written as much, their positions would look like any other.
+//! dealt with them: once the primary has written as much, their positions would look like any
+//! other.
 
 use std::collections::BTreeMap;
 use std::io::ErrorKind;

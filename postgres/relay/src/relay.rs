@@ -31,8 +31,9 @@ use crate::exit::{NeedsOperator, flattened};
 use crate::refused::Refused;
 use crate::wal::{Origin, Wal, files};
 
-/// The upstream's settings that a server reports at log-in, each with what clients are told until we
-/// know better. A relay stands in for its upstream, so that `target_session_attrs` treats them alike.
+/// The upstream's settings that a server reports at log-in, each with what clients are told until
+/// we know better. A relay stands in for its upstream, so that `target_session_attrs` treats them
+/// alike.
 pub const REPORTED_SETTINGS: [(&str, Option<&str>); 9] = [
     ("DateStyle", Some("ISO, MDY")),
     ("default_transaction_read_only", Some("off")),

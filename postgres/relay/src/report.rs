@@ -118,8 +118,8 @@ fn why_not_ready(is_streaming: bool, quorum: Quorum, stalled_for: Duration) -> O
     }
 }
 
-/// The commits wait on the primary, where we cannot count them. So that the status does not say that
-/// nothing waits, each level has one wait here for as long as it has unconfirmed WAL.
+/// The commits wait on the primary, where we cannot count them. So that the status does not say
+/// that nothing waits, each level has one wait here for as long as it has unconfirmed WAL.
 fn stand_in_for_commits(timeline: &Timeline) {
     for (wait, level) in timeline.waits.lock().iter_mut().zip(Level::ALL) {
         if wait.as_mut().is_none_or(|wait| wait.poll_with(Waker::noop()).is_ready()) {

@@ -7,7 +7,8 @@ use syncrep::failover::{History, Term};
 use syncrep_postgres::{ConnInfo, Connection};
 
 /// The startup process waits for a retry only once it has replayed all the WAL that it can find. A
-/// receiver that is `waiting` has reached the end of a timeline, and gets nothing until replay has too.
+/// receiver that is `waiting` has reached the end of a timeline, and gets nothing until replay has
+/// too.
 const STATE: &str = "SELECT json_build_object(
     'is_in_recovery', pg_is_in_recovery(),
     'started_at', extract(epoch FROM pg_postmaster_start_time())::text,
@@ -88,7 +89,8 @@ pub async fn ask(conninfo: ConnInfo) -> Result<Answer> {
     server.query("SET search_path = pg_catalog, pg_temp").await?;
 
     // The state is read first, since what it shows to be true stays true of the later position. It
-    // is read again afterwards, in case the standby has been promoted or has found a server meanwhile.
+    // is read again afterwards, in case the standby has been promoted or has found a server
+    // meanwhile.
     let before = State::of(&mut server).await?;
     let identity = server.query("IDENTIFY_SYSTEM").await?;
     let after = State::of(&mut server).await?;

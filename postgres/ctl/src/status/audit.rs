@@ -35,8 +35,8 @@ impl Audit {
         policy: Policy,
         timeout: Duration,
     ) -> Result<(Primary, Self)> {
-        // What PostgreSQL has acknowledged is not shown anywhere. It may be beyond what its standbys
-        // have now, if one of them has left, and sessions can choose not to wait at all.
+        // What PostgreSQL has acknowledged is not shown anywhere. It may be beyond what its
+        // standbys have now, if one of them has left, and sessions can choose not to wait at all.
         let acknowledged = primary.wal_end;
         let any_copy = without_priorities(&policy);
         let deadline = Instant::now() + GRACE.min(timeout / 2);

@@ -226,7 +226,8 @@ fn how_a_server_is_addressed_makes_no_difference() {
     eventually(&["candidate", "--policy", "b", &b], 3, &["grant it pg_monitor"]);
 }
 
-/// Waiting for the ten in turn would take the last of them past the deadline, and with it the others.
+/// Waiting for the ten in turn would take the last of them past the deadline, and with it the
+/// others.
 #[test]
 fn standbys_that_hang_do_not_keep_the_others_from_answering() {
     let mut cluster = Cluster::new();

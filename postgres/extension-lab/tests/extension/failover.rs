@@ -1,8 +1,8 @@
-//! Loses the primary and a whole zone under load, again and again. Each time it promotes the standby
-//! that `syncrepctl` picks, and counts the rows.
+//! Loses the primary and a whole zone under load, again and again. Each time it promotes the
+//! standby that `syncrepctl` picks, and counts the rows.
 //!
-//! Just before that, the other zones are cut off. A policy that went by the number of standbys would
-//! go on acknowledging commits, which the doomed zone would then take with it.
+//! Just before that, the other zones are cut off. A policy that went by the number of standbys
+//! would go on acknowledging commits, which the doomed zone would then take with it.
 //!
 //! `SYNCREP_FAILOVER_ROUNDS` sets how often; by default three times.
 

@@ -190,7 +190,8 @@ fn a_failover_slot_goes_on_voting_from_the_promoted_standby() {
     rig.set("synchronized_standby_slots", "a");
     rig.set_policy("ALL (a, s)");
     let subscriber = subscribe(&rig, "s", ", failover = true");
-    // One session, since the copy of the slot is temporary until the original has caught up with it.
+    // One session, since the copy of the slot is temporary until the original has caught up with
+    // it.
     let (mut session, mut rows) = (Wire::log_in(a.port, &[]).0, 0);
     until("the slot is synchronised", || {
         rows += 1;

@@ -157,7 +157,8 @@ impl Rig {
         self.sql(&format!("SELECT pid FROM pg_stat_activity WHERE client_port = {port}"))
     }
 
-    /// It is in no view, since it connects to no database. It logs the policy whenever that changes.
+    /// It is in no view, since it connects to no database. It logs the policy whenever that
+    /// changes.
     pub fn worker(&self) -> String {
         self.until_logged("pg_syncrep policy");
         let log = self.primary.process.log();

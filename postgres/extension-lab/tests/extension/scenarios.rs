@@ -1,6 +1,6 @@
 //! Plays the recorded scenarios with real backends and scripted standbys. After each step the same
-//! commits must be released, and the same roles shown, as in the library's replay. The library's own
-//! tests hold that replay to what PostgreSQL did, or to the release rules where they differ.
+//! commits must be released, and the same roles shown, as in the library's replay. The library's
+//! own tests hold that replay to what PostgreSQL did, or to the release rules where they differ.
 //!
 //! A backend cannot be made to queue late, so all of a scenario's commits wait from its start. Each
 //! is compared from its own step on, unless it ends because the policy is empty: here that waits.

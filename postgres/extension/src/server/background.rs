@@ -48,7 +48,8 @@ pub extern "C-unwind" fn pg_syncrep_worker(_argument: pg_sys::Datum) {
         pqsignal(pg_sys::SIGTERM as c_int, Some(SignalHandlerForShutdownRequest));
         pg_sys::BackgroundWorkerUnblockSignals();
     }
-    // The postmaster remembers any value that it has ever refused. Only the file can say if it is still there.
+    // The postmaster remembers any value that it has ever refused. Only the file can say if it is
+    // still there.
     if guc::has_missed_reload(memory) || guc::has_refused_value() {
         guc::reload();
     }

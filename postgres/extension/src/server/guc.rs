@@ -134,7 +134,8 @@ fn count_reload() {
     if unsafe { !pg_sys::IsUnderPostmaster } {
         RELOADS.set(reloads() + 1);
         if let Some(memory) = SharedMemory::attached() {
-            // SeqCst pairs with `has_missed_reload`: a worker sees this, or gets the signal after it.
+            // SeqCst pairs with `has_missed_reload`: a worker sees this, or gets the signal after
+            // it.
             memory.postmaster_reloads().store(reloads(), Ordering::SeqCst);
         }
     }

@@ -19,7 +19,8 @@ impl Locked {
 impl Drop for Locked {
     fn drop(&mut self) {
         // SAFETY: we hold the lock. If we are unwinding from an error, PostgreSQL has already reset
-        // `InterruptHoldoffCount`, which releasing would lower again. It then releases the lock itself.
+        // `InterruptHoldoffCount`, which releasing would lower again. It then releases the lock
+        // itself.
         unsafe {
             if pg_sys::InterruptHoldoffCount > 0 {
                 pg_sys::LWLockRelease(self.0);

@@ -1,7 +1,8 @@
 //! The module's shared memory: the published settings, and an entry beside each `WalSnd`.
 //!
 //! PostgreSQL makes it anew after a crash, together with the `WalSnd` array. Other processes write
-//! it at any time, so it is reached through raw pointers, and only under the lock that each field names.
+//! it at any time, so it is reached through raw pointers, and only under the lock that each field
+//! names.
 
 use std::cell::Cell;
 use std::ptr;
@@ -190,8 +191,8 @@ impl SharedMemory {
         }
     }
 
-    /// Runs `access` on the entry, if the sender that wrote it still has that `WalSnd`. It runs under
-    /// the spinlock, so it must only copy a few fields.
+    /// Runs `access` on the entry, if the sender that wrote it still has that `WalSnd`. It runs
+    /// under the spinlock, so it must only copy a few fields.
     fn with_entry<T>(self, slot: usize, access: impl FnOnce(&mut Entry) -> T) -> Option<T> {
         let (walsnd, entry) = self.slot(slot);
         // SAFETY: the spinlock gives us the only access to both.
@@ -226,7 +227,8 @@ impl SharedMemory {
     }
 
     /// Whether PostgreSQL's own processes are making commits wait, and releasing none: the
-    /// checkpointer has told backends to queue, and no streaming sender takes itself for synchronous.
+    /// checkpointer has told backends to queue, and no streaming sender takes itself for
+    /// synchronous.
     pub fn is_server_holding_commits(self) -> bool {
         let has_priority = |slot| {
             let walsnd = self.slot(slot).0;

@@ -50,7 +50,8 @@ pub fn segment_bytes() -> u64 {
     unsafe { pg_sys::wal_segment_size as u64 }
 }
 
-/// Flushes all the WAL there is, and returns its end, which is the end of a record. `None` on a standby.
+/// Flushes all the WAL there is, and returns its end, which is the end of a record. `None` on a
+/// standby.
 pub fn flush_wal() -> Option<Lsn> {
     /// The sizes of the header of a segment's first page, and of any other page.
     const HEADERS: [u64; 2] = [40, 24];
@@ -59,7 +60,8 @@ pub fn flush_wal() -> Option<Lsn> {
     }
     // SAFETY: recovery is over.
     let next_record = unsafe { pg_sys::GetXLogInsertRecPtr() };
-    // If the last record filled its page, the next will start after a header that is not written yet.
+    // If the last record filled its page, the next will start after a header that is not written
+    // yet.
     let mut headers = HEADERS.into_iter().zip([segment_bytes(), pg_sys::XLOG_BLCKSZ.into()]);
     let header = headers.find(|(header, unit)| next_record % unit == *header);
     let end = next_record - header.map_or(0, |(header, _)| header);

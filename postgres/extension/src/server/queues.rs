@@ -1,8 +1,9 @@
 //! PostgreSQL's queues of committing backends, which it exports no function to release.
 //!
 //! There is one for each level: a circular list through `PGPROC.syncRepLinks`, in the order of
-//! `waitLSN`. A backend joins it under `SyncRepLock`, unless `WalSndCtl->lsn` has reached its commit.
-//! It then sleeps until its `syncRepState` says that it is done, which it reads without the lock.
+//! `waitLSN`. A backend joins it under `SyncRepLock`, unless `WalSndCtl->lsn` has reached its
+//! commit. It then sleeps until its `syncRepState` says that it is done, which it reads without the
+//! lock.
 
 use std::mem::offset_of;
 use std::ptr;
@@ -99,7 +100,8 @@ impl Queues {
     }
 
     pub fn waiters(&self, level: Level) -> Waiters {
-        // SAFETY: a queued backend changes its `waitLSN` only once it has left, which needs the lock.
+        // SAFETY: a queued backend changes its `waitLSN` only once it has left, which needs the
+        // lock.
         let oldest = self.backends(level).next().map(|it| Lsn::new(unsafe { (*it).waitLSN }));
         Waiters { count: self.backends(level).count(), oldest }
     }

@@ -53,7 +53,8 @@ pub(super) fn install_hook() {
 
 #[pg_guard]
 unsafe extern "C-unwind" fn authenticated(port: *mut pg_sys::Port, status: c_int) {
-    // SAFETY: `port` is this connection's. The methods are leaked, so they last as long as the process.
+    // SAFETY: `port` is this connection's. The methods are leaked, so they last as long as the
+    // process.
     unsafe {
         if let Some(next) = NEXT_HOOK.get() {
             pg_guard_ffi_boundary(|| next(port, status));

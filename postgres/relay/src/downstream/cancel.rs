@@ -1,6 +1,7 @@
 //! The keys with which a client can cancel its command from another connection.
 //!
-//! A key has a "process id" too. A standby names its temporary slot after that, so no two may be alike.
+//! A key has a "process id" too. A standby names its temporary slot after that, so no two may be
+//! alike.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;

@@ -42,7 +42,8 @@ pub async fn serve(mut session: Session<'_>, key: &Key<'_>) -> Result<()> {
         };
         if let Err(error) = executed {
             let refusal: Refusal = error.downcast()?;
-            // Other relays and monitors ask for settings that we may not have, as a matter of course.
+            // Other relays and monitors ask for settings that we may not have, as a matter of
+            // course.
             if !matches!(Command::parse(&query), Ok(Command::Show(_))) {
                 warn!(name = ?session.client.name, why = ?refusal.to_string(), "command refused");
             }

@@ -1,5 +1,5 @@
-//! `START_REPLICATION`: checks what is asked for, and sees the stream through changes of the relay's
-//! timeline.
+//! `START_REPLICATION`: checks what is asked for, and sees the stream through changes of the
+//! relay's timeline.
 
 use std::sync::Arc;
 
@@ -60,7 +60,8 @@ pub async fn start_replication(
                     .await?;
             }
             match stream.run(&mut session.wire).await? {
-                // The client's timeline now has an end, and it goes on to that under the new coordinator.
+                // The client's timeline now has an end, and it goes on to that under the new
+                // coordinator.
                 Ending::Superseded => position = stream.sent,
                 ending => break ending,
             }

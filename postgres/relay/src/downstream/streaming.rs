@@ -221,8 +221,9 @@ impl<'a> Stream<'a> {
                         time,
                         data,
                     }))?;
-                    // An archiver does not report a segment that it has just closed, so we ask. If it had to
-                    // reconnect before it reported, it would start beyond its slot, and lose its vote.
+                    // An archiver does not report a segment that it has just closed, so we ask. If
+                    // it had to reconnect before it reported, it would start beyond its slot, and
+                    // lose its vote.
                     let ends_segment =
                         self.timeline.wal.origin.segment_start(self.sent) == self.sent;
                     if !(ends_segment && self.vote.is_archiver()) {

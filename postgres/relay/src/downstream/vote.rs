@@ -70,8 +70,8 @@ pub enum Verdict {
 }
 
 impl Vote {
-    /// `slot` is the restart position of its slot, if it has one. `has_up_to` is how far its earlier
-    /// streams on this connection have taken it, with no gap.
+    /// `slot` is the restart position of its slot, if it has one. `has_up_to` is how far its
+    /// earlier streams on this connection have taken it, with no gap.
     pub fn new(is_excluded: bool, from: Lsn, slot: Option<Lsn>, has_up_to: Lsn) -> Self {
         let has_earlier_wal = from <= has_up_to.max(slot.unwrap_or_default());
 
@@ -130,8 +130,8 @@ impl Vote {
         self.has_earlier_wal |= self.from <= log.confirmed;
         let claimed = self.claimed();
         if let Replay::OnTrial { at, was_level, ends } = &mut self.replay {
-            // Any two servers that have switched segments end alike. That is harmless where the WAL is
-            // confirmed already, or the standby's slot shows that it has had ours.
+            // Any two servers that have switched segments end alike. That is harmless where the WAL
+            // is confirmed already, or the standby's slot shows that it has had ours.
             let could_be_chance = at.get().is_multiple_of(log.segment_bytes)
                 && *at > log.confirmed.max(self.slot.unwrap_or_default());
             *was_level |= *at == log.end && !could_be_chance;

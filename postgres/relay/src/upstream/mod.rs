@@ -196,7 +196,8 @@ impl Upstream {
             server.wal_end
         );
         if server.is_primary {
-            // It was restored from a backup. Waiting until it had caught up would splice two histories.
+            // It was restored from a backup. Waiting until it had caught up would splice two
+            // histories.
             bail!(NeedsOperator(format!("{problem}: start again with a new --wal-dir")));
         }
         self.prefer_another_host(server);

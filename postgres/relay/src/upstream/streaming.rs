@@ -94,7 +94,8 @@ impl Streaming<'_> {
         Ok(())
     }
 
-    /// Syncs the last WAL of a primary that has gone, so that we can still serve it after a restart.
+    /// Syncs the last WAL of a primary that has gone, so that we can still serve it after a
+    /// restart.
     async fn keep_what_has_come(writer: &mut Writer, timeline: &Timeline) {
         while writer.needs_sync() && writer.sync().await.is_ok() {
             let _ = timeline.wal.progress.advance(writer.synced(), Lsn::ZERO);

@@ -1,4 +1,5 @@
-//! Whether the upstream's history may be followed, and the files that standbys need to follow it too.
+//! Whether the upstream's history may be followed, and the files that standbys need to follow it
+//! too.
 
 use std::collections::BTreeSet;
 use std::path::Path;
@@ -28,7 +29,8 @@ pub fn check(
     history: &History,
     accept_loss: Option<u32>,
 ) -> Result<Lsn> {
-    // Two standbys can each be promoted to the same number, and their files would have the same names.
+    // Two standbys can each be promoted to the same number, and their files would have the same
+    // names.
     let twin = history
         .iter()
         .find(|&(term, start)| wal.history.iter().any(|ours| ours.0 == term && ours.1 != start));
@@ -64,7 +66,8 @@ pub fn check(
 }
 
 /// Fetching the last segment again shows whether the upstream has written other WAL than we have.
-/// But just after a switch that segment is all but empty, so this compares the end of the one before.
+/// But just after a switch that segment is all but empty, so this compares the end of the one
+/// before.
 pub async fn check_previous_segment(wal: &Arc<Wal>, server: &Server) -> Result<()> {
     let stored = Arc::clone(wal);
     let Some((start, ours)) = spawn_blocking(move || stored.end_of_previous_segment()).await??

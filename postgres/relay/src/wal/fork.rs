@@ -1,4 +1,5 @@
-//! Moves the directory to a later timeline, which forks off somewhere in the stored WAL or beyond it.
+//! Moves the directory to a later timeline, which forks off somewhere in the stored WAL or beyond
+//! it.
 
 use std::fs::{self, File};
 use std::io::{self, Read};
@@ -29,7 +30,8 @@ impl Wal {
             _ if offset.is_multiple_of(page_bytes) => SHORT_PAGE_HEADER,
             _ => 0,
         };
-        // A record starts with its length, which leaves out the headers of the pages that it crosses.
+        // A record starts with its length, which leaves out the headers of the pages that it
+        // crosses.
         let (mut end, mut length) = (fork.get() + header_at(fork.get()), [0; 4]);
         let path = self.segment_path(fork);
         let read = File::open(&path)
@@ -51,8 +53,8 @@ impl Wal {
         let (directory, last) = (self.directory(), origin.segment_start(fork.min(self.end())));
         let (old_name, new_name) = (self.segment_name(last), segment_name(origin, history, last));
 
-        // An attempt that was cut short, or a timeline that we left earlier, may have files that the
-        // new history would take for its own.
+        // An attempt that was cut short, or a timeline that we left earlier, may have files that
+        // the new history would take for its own.
         for name in files::names(directory)? {
             let Some(start) = origin.start_of_segment(&name) else { continue };
             let is_adopted = name == segment_name(origin, history, start);

@@ -309,8 +309,8 @@ fn check_segments(
     Ok((oldest, last))
 }
 
-/// Where the last byte that is not zero ends, in the segment that begins at `start`. A record starts
-/// with its length, so none starts at or beyond that.
+/// Where the last byte that is not zero ends, in the segment that begins at `start`. A record
+/// starts with its length, so none starts at or beyond that.
 fn end_of_data(file: &File, start: Lsn) -> io::Result<Lsn> {
     let mut chunk = vec![0; CHUNK_BYTES as usize];
     for offset in (0..file.metadata()?.len() / CHUNK_BYTES).rev().map(|n| n * CHUNK_BYTES) {

@@ -51,7 +51,8 @@ fn answer(peer: &mut Peer, command: &str) -> Vec<String> {
         let (tag, body) = peer.read().unwrap();
         let text = match tag {
             b'E' => {
-                // PostgreSQL may describe a row before it finds that it has none. Clients drop that.
+                // PostgreSQL may describe a row before it finds that it has none. Clients drop
+                // that.
                 messages.retain(|message: &String| !message.starts_with('T'));
                 let fields = strings(&body).filter(|field| field.starts_with(['S', 'C', 'M']));
                 // We name the holder of a slot, where PostgreSQL gives its process.
@@ -82,7 +83,8 @@ fn answer(peer: &mut Peer, command: &str) -> Vec<String> {
             b'T' => {
                 let (mut columns, mut rest) = (Vec::new(), &body[2..]);
                 while let Some(name) = strings(rest).next().filter(|_| !rest.is_empty()) {
-                    // The type's modifier means nothing for these types, and PostgreSQL's own varies.
+                    // The type's modifier means nothing for these types, and PostgreSQL's own
+                    // varies.
                     let fields;
                     (fields, rest) = rest[name.len() + 1..].split_at(18);
                     columns.push((name, &fields[..12], &fields[16..]));

@@ -206,7 +206,8 @@ fn a_directory_of_version_1_is_migrated_with_its_slots() {
     assert!(fs::read_to_string(rig.lab.path("wal/relay.json")).unwrap().contains(r#""format": 2"#));
     let slot = &status(&rig.lab, &rig.relay)["slots"][0];
     assert_eq!([&slot["name"], &slot["restart"]], ["sample", "1/10"]);
-    // The upstream's slot is the only record of what that release confirmed, and new slots start there.
+    // The upstream's slot is the only record of what that release confirmed, and new slots start
+    // there.
     Peer::client(&rig.relay, "test").query("CREATE_REPLICATION_SLOT a PHYSICAL");
     assert_eq!(status(&rig.lab, &rig.relay)["slots"][0]["restart"], "0/500032");
 }
