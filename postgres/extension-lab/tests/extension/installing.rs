@@ -10,8 +10,11 @@ fn install_with_plan(plan: &str) -> (String, bool) {
     let directory = tempfile::tempdir().unwrap();
     let path = |name| directory.path().join(name);
     let installed = path("installed");
+    // Like the real one, it fails unless the script keeps other callers away.
+    let lock = concat!(env!("CARGO_MANIFEST_DIR"), "/../extension/pg_syncrep.control");
     let apt_get = format!(
-        "case $* in *--simulate*) echo '{plan}';; install*) touch '{}';; esac",
+        "flock --nonblock '{lock}' true && exit 100\n\
+         case $* in *--simulate*) echo '{plan}';; install*) touch '{}';; esac",
         installed.display()
     );
     let pg_config = "case $1 in --version) echo 'PostgreSQL 15.18';; *) echo /nowhere;; esac";
