@@ -148,6 +148,11 @@ impl<'a> Cluster<'a> {
         let chosen = chosen.unwrap_or_else(|| panic!("{outcome:#?}"));
         self.lab.sql(&self.nodes[chosen + 1], "SELECT pg_promote(); CHECKPOINT").unwrap();
         if relay_is_down {
+            // As the runbook says. Until the relay knows of the fork, it would serve WAL beyond it.
+            let mut alone = Self::start_relay(self.lab, &self.upstream, free_port().unwrap());
+            let has_switched = || alone.process.log().contains("following timeline").then_some(());
+            syncrep_lab::until("the relay follows the new timeline", has_switched).unwrap();
+            alone.process.stop(Signal::KILL).unwrap();
             self.relay = Self::start_relay(self.lab, &self.upstream, self.relay.port);
         }
 
@@ -163,9 +168,10 @@ impl<'a> Cluster<'a> {
         // Positions can be compared only on one timeline.
         let end = self.lab.sql(self.primary(), "SELECT pg_current_wal_flush_lsn()").unwrap();
         for standby in &self.nodes[1..] {
-            self.lab
-                .until_true(standby, &format!("SELECT pg_last_wal_replay_lsn() >= '{end}'"))
-                .unwrap();
+            let has_caught_up = format!("SELECT pg_last_wal_replay_lsn() >= '{end}'");
+            if let Err(error) = self.lab.until_true(standby, &has_caught_up) {
+                panic!("{error}\n{}\n{}", standby.process.log(), self.relay.process.log());
+            }
         }
     }
 }
