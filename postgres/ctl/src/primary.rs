@@ -122,8 +122,12 @@ pub struct Primary {
     setup_warnings: Vec<String>,
 }
 
-async fn ask<T: DeserializeOwned>(connection: &mut Connection, query: &str) -> Result<T> {
-    // Or whoever can create a function in this database could have us run it.
+/// Runs a query whose one value is JSON.
+pub async fn query_json<T: DeserializeOwned>(
+    connection: &mut Connection,
+    query: &str,
+) -> Result<T> {
+    // Fix the search path, or whoever can create a function in this database could have us run it.
     let row =
         connection.query(&format!("SET LOCAL search_path = pg_catalog, pg_temp; {query}")).await?;
     serde_json::from_str(&row.parse::<String>(0, "status")?)
@@ -133,7 +137,7 @@ async fn ask<T: DeserializeOwned>(connection: &mut Connection, query: &str) -> R
 impl Primary {
     pub async fn ask(connection: &mut Connection) -> Result<Self> {
         ensure!(connection.major_version() >= 15, "this needs PostgreSQL 15 or later");
-        let stock: Stock = ask(connection, STOCK).await?;
+        let stock: Stock = query_json(connection, STOCK).await?;
         let server = connection.server();
         ensure!(!stock.is_standby, "{server} is a standby, and only a primary decides on commits");
         ensure!(stock.may_see_details, "this role cannot see the standbys: grant it pg_monitor");
@@ -162,7 +166,7 @@ impl Primary {
         }
         match (stock.module_policy, is_left_to_module) {
             (Some(_), true) if stock.has_views => {
-                primary.take_views(ask(connection, EXTENSION).await?)
+                primary.take_views(query_json(connection, EXTENSION).await?)
             }
             (Some(policy), true) => {
                 primary.take_settings(&policy, &stock.non_voting.unwrap_or_default())?

@@ -6,6 +6,8 @@ use syncrep::Lsn;
 use syncrep::failover::{History, Term};
 use syncrep_postgres::{ConnInfo, Connection};
 
+use crate::primary::query_json;
+
 /// The startup process waits for a retry only once it has replayed all the WAL that it can find. A
 /// receiver that is `waiting` has reached the end of a timeline, and gets nothing until replay has
 /// too.
@@ -44,13 +46,6 @@ pub struct State {
     pub reads_an_archive: bool,
 }
 
-impl State {
-    async fn of(server: &mut Connection) -> Result<Self> {
-        let json: String = server.query(STATE).await?.parse(0, "state")?;
-        serde_json::from_str(&json).context("cannot read the server's answer")
-    }
-}
-
 pub enum Answer {
     Unreachable(String),
     Primary,
@@ -86,14 +81,13 @@ pub async fn ask(conninfo: ConnInfo) -> Result<Answer> {
     let conninfo = conninfo.with("replication", "database");
     let mut server = Connection::connect(&conninfo).await?;
     ensure!(server.major_version() >= 15, "this needs PostgreSQL 15 or later");
-    server.query("SET search_path = pg_catalog, pg_temp").await?;
 
     // The state is read first, since what it shows to be true stays true of the later position. It
     // is read again afterwards, in case the standby has been promoted or has found a server
     // meanwhile.
-    let before = State::of(&mut server).await?;
+    let before: State = query_json(&mut server, STATE).await?;
     let identity = server.query("IDENTIFY_SYSTEM").await?;
-    let after = State::of(&mut server).await?;
+    let after: State = query_json(&mut server, STATE).await?;
     if !after.is_in_recovery {
         return Ok(Answer::Primary);
     }
