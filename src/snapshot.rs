@@ -182,6 +182,18 @@ impl Snapshots {
         }
     }
 
+    /// Pretends that each logical consumer with a stream has caught up and flushed all the WAL. It
+    /// must never feed a release.
+    pub(crate) fn assume_consumers_have_everything(&mut self) {
+        for (_, data) in &mut self.0 {
+            let has_stream = data.state == State::Catchup || data.state.has_caught_up();
+            if data.kind == Kind::Logical && has_stream {
+                (data.state, data.last_reply) = (State::Streaming, LastReply::Counts);
+                data.positions = Positions::all(Lsn::MAX);
+            }
+        }
+    }
+
     pub(crate) fn at(&self, index: u32) -> (&str, SyncRepStandbyData) {
         let (label, data) = &self.0[index as usize];
         (&label.name, *data)

@@ -60,7 +60,7 @@ impl Standby {
     }
 }
 
-/// What a connection streams. Both kinds vote alike.
+/// What a connection streams.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 #[cfg_attr(feature = "serde", serde(rename_all = "lowercase"))]
@@ -68,7 +68,8 @@ impl Standby {
 pub enum Kind {
     /// The WAL's own bytes.
     Physical,
-    /// Changes decoded from the WAL.
+    /// Changes decoded from the WAL. Such a consumer votes only where a policy names it, never
+    /// under `*`, and its [`Sender`](crate::sender::Sender) holds back what a failover could lose.
     Logical,
 }
 

@@ -135,7 +135,12 @@ fn each_slip_draws_its_warning() {
         ("*, a", &[], "\"a\" comes after *"),
         ("\u{feff}a", &[], "\"\\u{feff}a\" has an invisible"),
         ("\"a \"", &[], "has an invisible"),
-        ("“a”", &[], "is not ASCII: PostgreSQL would never"),
+        ("é", &[], "is not ASCII: PostgreSQL would never"),
+        ("\"\"", &[], "a name is empty"),
+        ("ANY 1 (“a”)", &[], "\"“a”\" has typographic quotes"),
+        ("ANY 1 (\"pg-1”, “pg-2\")", &[], "has typographic quotes"),
+        ("‚a‛", &[], "has typographic quotes"),
+        ("＂a＂", &[], "has typographic quotes"),
         (&"n".repeat(64), &[], "is over 63 bytes"),
         ("node1", &["Node-1"], "\"node1\" is not connected, but \"Node-1\" is"),
         ("node1", &["nod1"], "a typo"),
@@ -155,6 +160,30 @@ fn each_slip_draws_its_warning() {
     ] {
         let lints = lints(text, connected);
         assert!(matches!(&lints[..], [only] if only.contains(expected)), "{text}: {lints:?}");
+    }
+}
+
+#[test]
+fn a_typo_is_exactly_one_edit() {
+    let words = |length| {
+        (0..3_u32.pow(length)).map(move |n| {
+            (0..length).map(|place| ['a', 'b', 'é'][(n / 3_u32.pow(place) % 3) as usize]).collect()
+        })
+    };
+    let words: Vec<Vec<char>> = (1..=4).flat_map(words).collect();
+    let without = |word: &[char], at: usize| [&word[..at], &word[at + 1..]].concat();
+    let drops_one =
+        |long: &[char], short: &[char]| (0..long.len()).any(|at| without(long, at) == short);
+    for (a, b) in words.iter().flat_map(|a| words.iter().map(move |b| (a, b))) {
+        let differ: Vec<_> = (0..a.len().min(b.len())).filter(|&at| a[at] != b[at]).collect();
+        let expected = match differ[..] {
+            _ if a.len() != b.len() => drops_one(a, b) || drops_one(b, a),
+            [x, y] => y == x + 1 && (a[x], a[y]) == (b[y], b[x]),
+            _ => differ.len() == 1,
+        };
+        let [a, b] = [a, b].map(String::from_iter);
+        let found = lints(&a, &[&b]).iter().any(|lint| lint.ends_with("a typo?"));
+        assert_eq!(found, expected, "{a} and {b}");
     }
 }
 

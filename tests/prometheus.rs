@@ -119,3 +119,14 @@ fn passing_strangers_are_forgotten_oldest_first_and_members_never() {
     assert_eq!(standbys, limits::DEPARTED_STANDBYS + 1);
     assert_eq!(["member", "s1_0", "s2_0"].map(|name| of_standby(&series, name).len()), [9, 0, 9]);
 }
+
+#[test]
+fn no_name_can_act_on_a_terminal_or_be_taken_for_another() {
+    let rep = SyncRep::named("\x1b[2J", policy("\"\x07\""), Lsn::MAX, 4).unwrap();
+    let names = ["\x1b[2j\r\u{202e}", r"\u{1b}[2j\u{d}\u{202e}"];
+    let _senders = names.map(|name| rep.register(Standby::new(name).identity("\u{9b}")).unwrap());
+    let series = scrape(&mut Exporter::new(), [rep.status()]);
+    assert!(series.keys().all(|key| key.bytes().all(|byte| (b' '..=b'~').contains(&byte))));
+    assert_eq!(of_standby(&series, r"\\u{1b}[2j\\u{d}\\u{202e}").len(), 9);
+    assert_eq!(series.keys().filter(|key| key.starts_with("standby_connections")).count(), 3);
+}

@@ -19,6 +19,8 @@
 //! A scan that fails step 4 is made again, until it or a later one has succeeded. So when a call
 //! returns, the watermarks have counted its event.
 
+use std::sync::Arc;
+
 use super::Shared;
 use super::config_cache::ConfigCache;
 use super::scan::Scan;
@@ -26,7 +28,9 @@ use crate::changes::Overtaken;
 use crate::level::{Level, Positions};
 use crate::lsn::Lsn;
 use crate::snapshot::{LastReply, SyncRepStandbyData};
+use crate::standby::Kind;
 use crate::wait::Raised;
+use crate::walsnd::VotingConfig;
 
 impl Shared {
     /// Stores a reply and decides. `me` is the sender's copy of its own slot.
@@ -73,8 +77,8 @@ impl Shared {
             || before.has_replied() != me.has_replied()
             || before.reports_empty_log() != me.reports_empty_log();
         let progress = &self.queues.progress;
-        let counted = if alters_candidacy { progress.count_quorum_event() } else { Raised::NONE };
         let is_change = before.is_candidate() || alters_candidacy;
+        let counted = if is_change { progress.count_quorum_event() } else { Raised::NONE };
         // An unlisted standby has nothing to decide. A later policy that lists it makes its own
         // scan.
         if is_change && cache.with_current(&self.config, me.connection, |_| ()).is_some() {
@@ -88,12 +92,15 @@ impl Shared {
     #[inline(never)]
     fn decide_after_reply(&self, me: &SyncRepStandbyData, cache: &mut ConfigCache) -> Raised {
         let changes = self.changes.count();
-        let scan = |config: &_| self.scan_in_full(Scan::new(self, changes, config, Some(me)));
-        match cache.with_current(&self.config, me.connection, scan) {
-            Some(Ok(raised)) => raised,
-            Some(Err(Overtaken)) => self.decide_until_valid(changes),
-            None => Raised::NONE,
-        }
+        let decide = |config: &Arc<VotingConfig>| {
+            let raised = (self.scan_in_full(Scan::new(self, changes, config, Some(me))))
+                .unwrap_or_else(|Overtaken| self.decide_until_valid(changes));
+            if config.lists_consumer && me.kind == Kind::Physical {
+                return raised | self.queues.progress.count_watched_reply();
+            }
+            raised
+        };
+        cache.with_current(&self.config, me.connection, decide).unwrap_or(Raised::NONE)
     }
 
     /// Counts a change that has been stored, and decides. The caller must release what is returned.

@@ -14,6 +14,7 @@ use crate::level::{Level, Positions};
 use crate::lsn::Lsn;
 use crate::snapshot::{Label, LastReply, SyncRepStandbyData};
 use crate::standby::State;
+use crate::walsnd::Evidence;
 
 /// Owns one WalSnd slot, and frees it when dropped, by a panic too.
 ///
@@ -60,7 +61,8 @@ impl SenderHandle {
     /// # Errors
     ///
     /// If any position is beyond the [end of the WAL](SyncRep::advance_wal_end). Nothing has
-    /// changed. That standby has another history: end its connection.
+    /// changed. That standby has another history: end its connection, and keep it out until it is
+    /// rebuilt. A [`Sender`](crate::sender::Sender) does both.
     #[inline]
     pub fn reply(&mut self, positions: Positions) -> Result<(), BeyondWalEnd> {
         let checked = BeyondWalEnd::check(positions, self.rep.wal_end());
@@ -110,6 +112,23 @@ impl SenderHandle {
 
     pub(crate) fn set_activity(&self, activity: Activity) {
         self.rep.shared.slots.set_activity(self.data.slot, activity);
+    }
+
+    /// Has later connections of this identity refused, until the standby has gone back.
+    pub(crate) fn remember_divergence(&self, evidence: Evidence) {
+        let Label { name, identity } = &*self.label;
+        let mut registry = self.rep.shared.registry.lock();
+        let is_named = registry.installed().policy.names().any(|it| it.eq_ignore_ascii_case(name));
+        registry.diverged.insert(identity, evidence, is_named);
+    }
+
+    /// The position to which this identity must go back, if it was found to have diverged.
+    pub(crate) fn divergence(&self) -> Option<(Lsn, Evidence)> {
+        self.rep.shared.registry.lock().diverged.get(&self.label.identity)
+    }
+
+    pub(crate) fn forget_divergence(&self) {
+        self.rep.shared.registry.lock().diverged.remove(&self.label.identity);
     }
 
     pub(crate) fn rep(&self) -> &SyncRep {

@@ -51,6 +51,10 @@ impl Shared {
             me.connection,
             #[inline(always)]
             |config| {
+                // A consumer's sender waits for replies that are too few to confirm anything.
+                if config.lists_consumer {
+                    return None;
+                }
                 let (mut ahead, mut count) = (VoterSet::NONE, 0);
                 for voter in config.voters.all() {
                     if self.slots.seems_beyond(voter.slot, threshold) {

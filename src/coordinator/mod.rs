@@ -42,6 +42,7 @@ mod scan;
 mod shared;
 mod spare_tally;
 mod standby_status;
+mod standing;
 mod status;
 #[cfg(feature = "failover")]
 mod term;
@@ -58,6 +59,7 @@ pub use self::handle::{BeyondWalEnd, SenderHandle};
 pub use self::quorum::{Quorum, QuorumFeed};
 use self::shared::Shared;
 pub use self::standby_status::StandbyStatus;
+pub(crate) use self::standing::{Standing, StandingWatch};
 pub use self::status::Status;
 #[cfg(feature = "failover")]
 pub(crate) use self::term::PolicyChanges;
@@ -162,6 +164,13 @@ impl SyncRep {
             shared.config.replace(registry.config());
         }
         Ok(SenderHandle::new(self.clone(), label, data))
+    }
+
+    /// Says that `standby` has been rebuilt, so that a [`Sender`](crate::sender::Sender) no longer
+    /// refuses it as [diverged](crate::sender::Disconnect::Diverged). Returns whether one would
+    /// have. Only its identity matters.
+    pub fn readmit(&self, standby: &Standby) -> bool {
+        self.shared.registry.lock().diverged.remove(&standby.identity)
     }
 
     /// Publishes the end of the WAL. A lower value than before is ignored.

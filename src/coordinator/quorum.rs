@@ -79,6 +79,12 @@ pub struct QuorumFeed {
 }
 
 impl SyncRep {
+    /// Whether the policy in force has its quorum at the flush level. It takes locks.
+    pub(crate) fn quorum(&self) -> Quorum {
+        let view = self.shared.view();
+        view.quorum_of(&view.policy).get(Level::Flush)
+    }
+
     /// Follows whether the policy in force has its quorum.
     pub fn subscribe_quorum(&self) -> QuorumFeed {
         QuorumFeed { shared: Arc::clone(&self.shared), policy: None, last: None, next_event: None }

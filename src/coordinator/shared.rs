@@ -70,7 +70,7 @@ impl Shared {
         let flags = Flags { is_closed: false, is_policy_empty: policy.is_empty() };
         let progress = Progress::new(flags, wal_end.get());
         let version = PolicyVersion(1);
-        let registry = Registry::new(InstalledPolicy::new(policy, version, wal_end.get()));
+        let registry = Registry::new(InstalledPolicy::new(policy, version, wal_end.get()), wal_end);
         Arc::new_cyclic(|this: &Weak<Self>| Self {
             name: (!name.is_empty()).then(|| name.into()),
             queues: WaitQueues::new(progress, this.clone()),

@@ -162,7 +162,7 @@ impl Cache {
         let policy = self.voters.policy().clone();
         let listed = (0..host.slots()).filter_map(|slot| {
             let (connection, standby) = host.standby(slot).filter(|(_, it)| it.voting)?;
-            let name_id = policy.tree().name_id(&standby.name)?;
+            let name_id = policy.tree().voter_name_id(&standby.name, standby.kind)?;
             Some((connection, slot as u32, name_id, standby.identity))
         });
         (self.voters, self.changes) = (Voters::new(policy.clone(), listed), Some(changes));

@@ -3,7 +3,7 @@
 use std::error::Error;
 use std::fmt;
 
-use super::lex::{self, Token, TokenKind};
+use super::lex::{self, TYPOGRAPHIC_QUOTES, Token, TokenKind};
 use crate::limits;
 use crate::text::{excerpt, is_invisible};
 
@@ -101,8 +101,7 @@ fn hint(source: &str, found: Token<'_>) -> Option<&'static str> {
     let mut token = lex::token(source, 0);
     loop {
         // All that is not ASCII reads as part of a word, so the error comes some tokens later.
-        if token.kind == Word && token.text.contains(['“', '”', '„', '‘', '’', '«', '»'])
-        {
+        if token.kind == Word && token.text.contains(TYPOGRAPHIC_QUOTES) {
             return Some("replace the typographic quotes with plain double quotes");
         }
         if token.kind == Word && token.text.contains(is_invisible) {

@@ -1,5 +1,9 @@
 //! Splits a policy into the tokens of PostgreSQL's `synchronous_standby_names`.
 
+/// What word processors and chat programs put in place of `"` and `'`. To the lexer they are letters.
+pub(super) const TYPOGRAPHIC_QUOTES: &[char] =
+    &['“', '”', '„', '‟', '‘', '’', '‚', '‛', '«', '»', '‹', '›', '″', '＂', '「', '」'];
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum TokenKind {
     Any,

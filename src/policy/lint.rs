@@ -3,8 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
+use super::lex::TYPOGRAPHIC_QUOTES;
 use super::tree::{Member, MemberId, NameId, Tree, WILDCARD};
-use super::{Policy, print};
+use super::{Policy, print, typos};
 use crate::snapshot::Snapshots;
 use crate::text::{Inert, is_invisible};
 
@@ -34,8 +35,12 @@ pub enum Lint {
     },
     /// This name is listed twice in a group, where it counts once.
     RepeatedName(String),
-    /// This name comes after `*`, which has already matched it.
+    /// This name comes after `*`, which has already matched any physical standby.
     AfterWildcard(String),
+    /// A name is `""`, as when a variable that should have given it was not set.
+    EmptyName,
+    /// This name has quotes such as `“` and `”`. They do not quote it, but are part of it.
+    TypographicQuotes(String),
     /// This name has an invisible character, or a space at either end.
     InvisibleCharacter(String),
     /// This name is not ASCII, so PostgreSQL would never match it.
@@ -87,7 +92,11 @@ impl Policy {
             }
         }
         for name in tree.names().collect::<BTreeSet<_>>() {
-            if name.contains(is_invisible) || name.trim() != name {
+            if name.is_empty() {
+                lints.push(Lint::EmptyName);
+            } else if name.contains(TYPOGRAPHIC_QUOTES) {
+                lints.push(Lint::TypographicQuotes(name.to_owned()));
+            } else if name.contains(is_invisible) || name.trim() != name {
                 lints.push(Lint::InvisibleCharacter(name.to_owned()));
             } else if !name.is_ascii() {
                 lints.push(Lint::NotAscii(name.to_owned()));
@@ -107,40 +116,22 @@ impl Policy {
             self.tree().names().map(|name| (name.to_ascii_lowercase(), name)).collect();
         let connected: BTreeMap<_, _> =
             snapshots.iter().map(|(name, _)| (name.to_ascii_lowercase(), name)).collect();
-        let strangers: Vec<_> =
-            connected.iter().filter(|(n, _)| !listed.contains_key(*n)).collect();
-        for (absent, &name) in listed.iter().filter(|(n, _)| !connected.contains_key(*n)) {
-            let similar = strangers.iter().find(|(other, _)| is_one_edit_apart(absent, other));
-            lints.extend(similar.filter(|_| name != WILDCARD).map(|&(_, &connected)| Lint::Typo {
-                listed: name.to_owned(),
-                connected: connected.to_owned(),
-            }));
+        let absent = listed.keys().filter(|&it| it != WILDCARD && !connected.contains_key(it));
+        let strangers = connected.keys().filter(|&it| !listed.contains_key(it));
+        for (absent, stranger) in typos::one_edit_apart(absent, strangers) {
+            let (listed, connected) = (listed[absent].into(), connected[stranger].into());
+            lints.push(Lint::Typo { listed, connected });
         }
 
         let mut names = BTreeMap::new();
         for (label, standby) in &snapshots.0 {
             let name = label.name.as_str();
-            if standby.voting && self.tree().name_id(name).is_some() {
+            if standby.voting && self.tree().voter_name_id(name, standby.kind).is_some() {
                 let other = names.insert(&label.identity, name);
                 lints.extend(other.map(|other| Lint::SharedIdentity(other.into(), name.into())));
             }
         }
         lints
-    }
-}
-
-/// Whether they differ by one character added, dropped or changed, or by two neighbours swapped.
-fn is_one_edit_apart(a: &str, b: &str) -> bool {
-    let (mut a, mut b) = (a.chars(), b.chars());
-    while a.clone().next().is_some_and(|next| b.clone().next() == Some(next)) {
-        (_, _) = (a.next(), b.next());
-    }
-    while a.clone().next_back().is_some_and(|last| b.clone().next_back() == Some(last)) {
-        (_, _) = (a.next_back(), b.next_back());
-    }
-    match (a.clone().count(), b.clone().count()) {
-        (2, 2) => a.rev().eq(b),
-        (left, right) => left.max(right) == 1,
     }
 }
 
@@ -194,7 +185,14 @@ impl fmt::Display for Lint {
                 Inert(group)
             ),
             Self::RepeatedName(name) => write!(f, "{name:?} is listed twice, but counts once"),
-            Self::AfterWildcard(name) => write!(f, "{name:?} comes after *, and so has no effect"),
+            Self::AfterWildcard(name) => write!(
+                f,
+                "{name:?} comes after *, and so has no effect unless it is a logical consumer"
+            ),
+            Self::EmptyName => write!(f, "a name is empty, so only a standby with none matches it"),
+            Self::TypographicQuotes(name) => {
+                write!(f, "{name:?} has typographic quotes: replace them with plain double quotes")
+            }
             Self::InvisibleCharacter(name) => write!(f, "{name:?} has an invisible character"),
             Self::NotAscii(name) => write!(f, "{name:?} is not ASCII: {NEVER}"),
             Self::LongName(name) => {

@@ -11,6 +11,7 @@ mod promotion;
 mod role;
 mod tally;
 mod tree;
+mod typos;
 mod voters;
 
 use std::fmt;

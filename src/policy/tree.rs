@@ -2,6 +2,8 @@
 
 use std::collections::HashMap;
 
+use crate::standby::Kind;
+
 pub(super) const WILDCARD: &str = "*";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -158,6 +160,13 @@ impl Tree {
     pub(crate) fn name_id(&self, name: &str) -> Option<NameId> {
         let named = self.name_ids.get(&name.to_ascii_lowercase());
         named.or_else(|| self.name_ids.get(WILDCARD)).copied()
+    }
+
+    /// The listed name under which a connection votes. The wildcard does not match a logical
+    /// consumer, since a failover cannot promote one: it votes only if the policy names it.
+    pub(crate) fn voter_name_id(&self, name: &str, kind: Kind) -> Option<NameId> {
+        let is_named = || self.names().any(|it| it != WILDCARD && it.eq_ignore_ascii_case(name));
+        self.name_id(name).filter(|_| kind == Kind::Physical || is_named())
     }
 
     #[inline]

@@ -131,7 +131,8 @@ impl Voters {
     /// The voters among `snapshots`. The `slot` of each is its index there.
     pub(super) fn among(policy: &Policy, snapshots: &Snapshots) -> Self {
         let listed = (0..).zip(&snapshots.0).filter_map(|(index, (label, data))| {
-            Some((data.connection, index, policy.tree().name_id(&label.name)?, &label.identity))
+            let name_id = policy.tree().voter_name_id(&label.name, data.kind)?;
+            Some((data.connection, index, name_id, &label.identity))
         });
         Self::new(policy.clone(), listed)
     }

@@ -1,5 +1,6 @@
 //! The series of one scrape.
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::fmt;
 use std::time::Duration;
@@ -11,6 +12,7 @@ use prometheus_client::metrics::MetricType;
 use crate::coordinator::{Quorum, StandbyStatus, Status};
 use crate::level::Level;
 use crate::policy::SyncState;
+use crate::text::is_invisible;
 
 const LEVELS: [(Level, &str); 3] =
     [(Level::Write, "write"), (Level::Flush, "flush"), (Level::Apply, "apply")];
@@ -63,7 +65,7 @@ impl Log {
 #[derive(Debug)]
 pub(super) struct Scrape(pub(super) Vec<Log>);
 
-type Labels<'a> = Vec<(&'static str, &'a str)>;
+type Labels<'a> = Vec<(&'static str, Cow<'a, str>)>;
 
 impl Collector for Scrape {
     fn encode(&self, mut out: DescriptorEncoder<'_>) -> fmt::Result {
@@ -82,8 +84,8 @@ impl Scrape {
         self.0.iter().flat_map(|log| {
             log.standbys.iter().map(|(StandbyKey { name, identity }, connections)| {
                 let mut labels = labels_of(&log.status);
-                labels.push(("standby", name));
-                labels.extend((!identity.is_empty()).then_some(("identity", identity.as_str())));
+                labels.push(("standby", label(name)));
+                labels.extend((!identity.is_empty()).then(|| ("identity", label(identity))));
                 (labels, connections.as_slice())
             })
         })
@@ -159,14 +161,31 @@ impl Scrape {
 }
 
 fn labels_of(status: &Status) -> Labels<'_> {
-    Vec::from_iter(status.name().map(|name| ("log", name)))
+    Vec::from_iter(status.name().map(|name| ("log", label(name))))
+}
+
+/// The format escapes only quotes, backslashes and newlines, so a terminal would act on any other
+/// control character. Those are written as `\u{1b}`. So is the backslash of text that looks like
+/// that already, or two names could get one series.
+fn label(text: &str) -> Cow<'_, str> {
+    let needs_escape =
+        |(at, c): (usize, char)| (is_invisible(c) && c != '\n') || text[at..].starts_with("\\u{");
+    if !text.char_indices().any(needs_escape) {
+        return text.into();
+    }
+    let escape = |(at, c): (usize, char)| {
+        if needs_escape((at, c)) { c.escape_unicode().to_string() } else { c.to_string() }
+    };
+    text.char_indices().map(escape).collect()
 }
 
 fn by_level<'a, T: Copy>(
     series: impl Iterator<Item = (Labels<'a>, T)>,
 ) -> impl Iterator<Item = (Labels<'a>, (T, Level))> {
     series.flat_map(|(labels, subject)| {
-        LEVELS.map(|(level, name)| ([&labels[..], &[("level", name)]].concat(), (subject, level)))
+        LEVELS.map(|(level, name)| {
+            ([&labels[..], &[("level", name.into())]].concat(), (subject, level))
+        })
     })
 }
 

@@ -1,18 +1,16 @@
-//! What a stream adds when it began from the standby's history: it waits for the truncation, and
-//! tells the standby what is confirmed.
+//! What a stream adds when it began from the standby's history: it tells the standby what is
+//! confirmed.
 
 use std::task::Waker;
 use std::time::Instant;
 
-use super::{Config, Disconnect, Output, Step};
+use super::{Config, Step};
 use crate::coordinator::{SyncRep, Wait};
-use crate::level::{Level, Positions};
+use crate::level::Level;
 use crate::lsn::Lsn;
 
 #[derive(Debug)]
 pub(super) struct Follower {
-    /// Where the standby must truncate, until its first reply shows that it has.
-    truncating_to: Option<Lsn>,
     /// The flush watermark as of the last output.
     told: Lsn,
     told_at: Instant,
@@ -22,25 +20,12 @@ pub(super) struct Follower {
 }
 
 impl Follower {
-    pub(super) fn new(start: Lsn, now: Instant) -> Self {
-        Self { truncating_to: Some(start), told: Lsn::ZERO, told_at: now, rise: None }
+    pub(super) fn new(now: Instant) -> Self {
+        Self { told: Lsn::ZERO, told_at: now, rise: None }
     }
 
     pub(super) fn told(&self) -> Lsn {
         self.told
-    }
-
-    pub(super) fn hold_until_first_reply(&self, output: Output) -> Output {
-        if self.truncating_to.is_some() { Output::Blocked } else { output }
-    }
-
-    pub(super) fn replied(&mut self, positions: Positions) -> Result<(), Disconnect> {
-        match self.truncating_to.take() {
-            Some(start) if positions.level_beyond(&Positions::all(start)).is_some() => {
-                Err(Disconnect::NotTruncated(start))
-            }
-            _ => Ok(()),
-        }
     }
 
     /// Takes the current watermark, for the host to send with the output of `step`.

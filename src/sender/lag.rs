@@ -7,18 +7,38 @@ use crate::lsn::Lsn;
 
 const MOST_SAMPLES: usize = 512;
 
+/// Thinning leaves no gap in time that is longer than this fraction of its age, so a lag is never
+/// too low by more than that. The gaps grow geometrically: ten years take under 480 samples.
+const GAPS_PER_AGE: u32 = 8;
+const SHORTEST_GAP: Duration = Duration::from_micros(100);
+
 /// Ends of the WAL, each with the time at which the sender first saw it, oldest first.
 #[derive(Debug, Default)]
 pub(super) struct Samples(VecDeque<(Lsn, Instant)>);
 
 impl Samples {
     pub(super) fn record(&mut self, wal_end: Lsn, now: Instant) {
-        if self.0.len() == MOST_SAMPLES {
-            // Thinning, unlike dropping the oldest, lets a stuck standby's lag keep growing.
-            let mut keep = [true, false].into_iter().cycle();
-            self.0.retain(|_| keep.next() == Some(true));
+        if self.0.len() >= MOST_SAMPLES {
+            self.thin(now);
         }
         self.0.push_back((wal_end, now));
+    }
+
+    /// Keeps the first sample and the last, and between them as few as the gaps allow.
+    fn thin(&mut self, now: Instant) {
+        let (samples, mut kept) = (&mut self.0, 1);
+        for index in 1..samples.len() {
+            let is_needed = samples.get(index + 1).is_none_or(|&(_, next)| {
+                let longest =
+                    (now.saturating_duration_since(next) / GAPS_PER_AGE).max(SHORTEST_GAP);
+                next.saturating_duration_since(samples[kept - 1].1) > longest
+            });
+            if is_needed {
+                samples[kept] = samples[index];
+                kept += 1;
+            }
+        }
+        samples.truncate(kept);
     }
 
     /// The lag of a standby that has moved from `before` to `at`, if that says anything new.
@@ -60,5 +80,19 @@ mod tests {
         assert!(samples.0.len() <= MOST_SAMPLES);
         let stuck = Lsn::new(1);
         assert_eq!(samples.lag(stuck, stuck, at(100_001)), Some(Duration::from_secs(100_000)));
+    }
+
+    /// Gaps just over half of the longest are the worst case: no two of them can be joined.
+    #[test]
+    fn ten_years_of_the_worst_spacing_can_be_thinned() {
+        let mut age = Duration::from_secs(10 * 366 * 86_400);
+        let (mut samples, now) = (Samples::default(), Instant::now() + age);
+        while let Some(younger) = age.checked_sub((age / GAPS_PER_AGE).max(SHORTEST_GAP) * 51 / 100)
+        {
+            samples.0.push_back((Lsn::ZERO, now - age));
+            age = younger;
+        }
+        samples.thin(now);
+        assert!(samples.0.len() < 480, "{}", samples.0.len());
     }
 }

@@ -10,27 +10,29 @@
 //!
 //! # Invariants
 //!
-//! - A sender never sleeps with skipped WAL that is neither announced nor acknowledged. A commit
-//!   would otherwise wait for a reply that never comes.
-//! - Every poll leaves its waker with the feed that it follows, so it is woken whenever more WAL
-//!   may be sent.
+//! - A sender never sleeps with skipped WAL that is neither announced nor acknowledged. Nor does it
+//!   sleep past the time to ask for a reply that a commit may be waiting for (`prompt.rs`).
+//! - Every poll leaves its waker with the coordinator, so it is woken whenever more WAL may be sent
+//!   (`sendable.rs`), and when a standby that owes a reply gets a vote.
+//! - The positions in its keepalives never go back, nor below where the standby resumed.
 //! - Once the connection must end, the standby has no vote.
 
-use std::task::{Poll, Waker};
+use std::task::Waker;
 use std::time::Instant;
 
 #[cfg(feature = "failover")]
 use super::follower::Follower;
-use super::stream::{Due, Stream};
+use super::sendable::Sendable;
+use super::stream::{Due, Resumed, Situation, Stream, Truncation};
 use super::{Config, Disconnect, Output, StandbyMessage, Step};
 use crate::activity::{Activity, Feedback};
-use crate::coordinator::{Feed, SenderHandle, SyncRep};
+use crate::coordinator::{Quorum, SenderHandle, StandingWatch, SyncRep};
 #[cfg(feature = "failover")]
 use crate::failover::{History, Term};
 use crate::level::Positions;
 use crate::lsn::Lsn;
-use crate::standby::{Standby, State};
-use crate::walsnd::RegisterError;
+use crate::standby::{Kind, Standby, State};
+use crate::walsnd::{Evidence, RegisterError};
 
 /// Runs one standby's connection, and owns its WalSnd slot. See the [module](super).
 ///
@@ -55,10 +57,8 @@ use crate::walsnd::RegisterError;
 pub struct Sender {
     handle: SenderHandle,
     config: Config,
-    wal: Feed,
-    /// How far WAL may be sent: the last value that `wal` yielded.
-    sendable: Lsn,
-    wal_has_ended: bool,
+    sendable: Sendable,
+    standing: StandingWatch,
     stream: Option<Stream>,
     feedback: Feedback,
     stopping: bool,
@@ -68,18 +68,25 @@ pub struct Sender {
 impl Sender {
     /// Registers `standby`, in the startup state whatever it says.
     ///
+    /// A [logical](Kind::Logical) consumer is sent only what is confirmed at the flush level. If
+    /// the policy names it, it is sent what lacks only the votes of consumers, so that it never
+    /// waits for itself.
+    ///
     /// # Errors
     ///
     /// As for [`SyncRep::register`].
     pub fn new(rep: &SyncRep, standby: Standby, config: Config) -> Result<Self, RegisterError> {
         let voting = standby.voting && config.held_back_to.is_none();
+        let sendable = match (config.held_back_to, standby.kind) {
+            (Some(level), _) => Sendable::confirmed(rep, level),
+            (None, Kind::Logical) => Sendable::confirmed_but_for_consumers(rep),
+            (None, Kind::Physical) => Sendable::all(rep),
+        };
         Ok(Self {
             handle: rep.register(standby.state(State::Startup).voting(voting))?,
-            wal: (config.held_back_to)
-                .map_or_else(|| rep.subscribe_wal_end(), |to| rep.subscribe(to)),
             config,
-            sendable: Lsn::ZERO,
-            wal_has_ended: false,
+            sendable,
+            standing: StandingWatch::default(),
             stream: None,
             feedback: Feedback::default(),
             stopping: false,
@@ -92,8 +99,8 @@ impl Sender {
         &self.handle
     }
 
-    /// Gives the standby a vote or takes it away. One that is held back never gets one, and nor
-    /// does one that streams from a coordinator in a term without having given its history.
+    /// Gives the standby a vote or takes it away. One that is [held back](Config::held_back_to)
+    /// never gets one, and nor does one that streams from a coordinator in a term without having given its history.
     pub fn set_voting(&mut self, voting: bool) {
         let may_vote = self.config.held_back_to.is_none() && self.disconnect.is_none();
         #[cfg(feature = "failover")]
@@ -111,14 +118,15 @@ impl Sender {
 
     /// Starts to stream from `from`, in the catch-up state. The timeout runs from `now`.
     ///
-    /// It is streaming, and may vote, once the host has sent a whole [range](Step::Send) and its
-    /// output has drained, if the WAL written meanwhile is within 128 KiB or no less than that
-    /// range.
+    /// It is streaming, and may vote, once the host has sent a whole [range](Step::Send), its
+    /// output has drained, and the WAL written meanwhile is within 128 KiB. If it has stopped
+    /// gaining before that, it votes only if there is no quorum without it.
     ///
     /// # Errors
     ///
-    /// If `from` is beyond the end of the WAL, or the connection must end already. If the
-    /// coordinator is in a term, a standby that votes must use `start_from_history` instead.
+    /// If `from` is beyond the end of the WAL, the standby [has diverged](Disconnect::Diverged), or
+    /// the connection must end already. If the coordinator is in a term, a standby that votes must
+    /// use `start_from_history` instead.
     pub fn start(&mut self, from: Lsn, now: Instant) -> Result<(), Disconnect> {
         self.start_until(from, Lsn::MAX, now)
     }
@@ -129,13 +137,27 @@ impl Sender {
     ///
     /// As for [`start`](Self::start).
     pub fn start_until(&mut self, from: Lsn, until: Lsn, now: Instant) -> Result<(), Disconnect> {
-        #[cfg(feature = "failover")]
-        if self.handle.rep().term().is_some() && self.handle.snapshot().is_voting() {
-            self.fail(Disconnect::NoHistory);
-        }
+        let resumed = match self.handle.snapshot().kind() {
+            Kind::Physical => Resumed::At(from),
+            Kind::Logical => Resumed::AtMost(self.handle.rep().wal_end().min(until)),
+        };
+        let mut stream = self.new_stream(from, resumed, now);
         // No log ever gets that far, so it stands for no end.
-        let until = Some(until).filter(|&until| until != Lsn::MAX);
-        self.start_stream(Stream::new(from, until, &self.config, now), now)
+        stream.until = Some(until).filter(|&until| until != Lsn::MAX);
+        self.start_stream(stream, now)
+    }
+
+    /// Like [`start`](Self::start), for a logical stream that is decoded from `from`, to a consumer
+    /// that has every commit up to `resumed`. No keepalive has a position below that.
+    ///
+    /// After plain `start`, a sender does not know that position. It then sends a consumer no
+    /// keepalive until it has had a reply, delivered a commit, or decoded all the WAL there was.
+    ///
+    /// # Errors
+    ///
+    /// As for [`start`](Self::start), if either position is such.
+    pub fn resume(&mut self, from: Lsn, resumed: Lsn, now: Instant) -> Result<(), Disconnect> {
+        self.start_stream(self.new_stream(from, Resumed::At(resumed), now), now)
     }
 
     /// Like [`start`](Self::start), for a standby that has `promised` a term, and whose durable log
@@ -168,8 +190,10 @@ impl Sender {
         // have, then we have lost WAL that we sent. That must be refused, and not hidden by a
         // truncation.
         let start = history.common_prefix(flushed, &ours, Lsn::MAX);
-        let mut stream = Stream::new(start, None, &self.config, now);
-        stream.follower = Some(Follower::new(start, now));
+        let mut stream = self.new_stream(start, Resumed::At(start), now);
+        stream.truncation =
+            Some(Truncation { to: start, otherwise: Disconnect::NotTruncated(start) });
+        stream.follower = Some(Follower::new(now));
         self.start_stream(stream, now)?;
         Ok(start)
     }
@@ -186,21 +210,49 @@ impl Sender {
         follower.map_or(Lsn::ZERO, Follower::told)
     }
 
+    fn new_stream(&self, from: Lsn, resumed: Resumed, now: Instant) -> Stream {
+        Stream::new(self.handle.snapshot().kind(), from, resumed, &self.config, now)
+    }
+
     fn start_stream(&mut self, mut stream: Stream, now: Instant) -> Result<(), Disconnect> {
-        let from = stream.sent;
         self.reset();
-        // Once the WAL had grown that far, its replies would confirm what it was never sent.
-        let wal_end = self.handle.rep().wal_end();
-        if from > wal_end && !self.config.allow_ahead {
-            self.fail(Disconnect::StartBeyondWalEnd { start: from, wal_end });
+        if let Err(why) = self.check().and_then(|()| self.admit(&mut stream)) {
+            self.fail(why);
         }
         self.check()?;
-        if self.sendable > from {
-            stream.wal_grew(self.sendable, now);
+        if self.sendable.end() > stream.sent {
+            stream.wal_grew(self.sendable.end(), now);
         }
         self.stream = Some(stream);
         self.handle.set_state(State::Catchup);
         self.publish_activity();
+        Ok(())
+    }
+
+    /// Refuses a standby that has WAL from another history. Once our own WAL had grown as far, its
+    /// replies would confirm what it was never sent.
+    fn admit(&self, stream: &mut Stream) -> Result<(), Disconnect> {
+        let (start, wal_end) = (stream.claimed(), self.handle.rep().wal_end());
+        #[cfg(feature = "failover")]
+        if self.handle.rep().term().is_some()
+            && self.handle.snapshot().is_voting()
+            && stream.follower.is_none()
+        {
+            return Err(Disconnect::NoHistory);
+        }
+        if start > wal_end && !self.config.allow_ahead {
+            self.handle.remember_divergence(Evidence::Start);
+            return Err(Disconnect::StartBeyondWalEnd { start, wal_end });
+        }
+        match self.handle.divergence() {
+            Some((fork, _)) if start > fork => return Err(Disconnect::Diverged { fork }),
+            Some((fork, Evidence::Reply)) => {
+                let otherwise = Disconnect::Diverged { fork };
+                stream.truncation.get_or_insert(Truncation { to: fork, otherwise });
+            }
+            Some((_, Evidence::Start)) => self.handle.forget_divergence(),
+            None => {}
+        }
         Ok(())
     }
 
@@ -254,10 +306,12 @@ impl Sender {
         stream.silence.restart(now);
         match message {
             StandbyMessage::Reply { positions, reply_requested, .. } => {
-                #[cfg(feature = "failover")]
-                if let Some(Err(why)) = stream.follower.as_mut().map(|f| f.replied(positions)) {
-                    self.fail(why);
-                    return self.check();
+                if let Some(Truncation { to, otherwise }) = stream.truncation.take() {
+                    if positions.level_beyond(&Positions::all(to)).is_some() {
+                        self.fail(otherwise);
+                        return self.check();
+                    }
+                    self.handle.forget_divergence();
                 }
                 stream.replied(positions, reply_requested, now);
                 self.count_reply();
@@ -278,6 +332,7 @@ impl Sender {
         let last = self.handle.snapshot();
         if positions != last.positions() || !last.has_replied() {
             if let Err(error) = self.handle.reply(positions) {
+                self.handle.remember_divergence(Evidence::Reply);
                 self.fail(Disconnect::BeyondWalEnd(error));
             }
         }
@@ -294,33 +349,23 @@ impl Sender {
     /// off the timeout. `waker` is woken when the WAL grows. Poll again, too, when blocked output
     /// has drained.
     pub fn poll(&mut self, now: Instant, output: Output, waker: &Waker) -> Step {
+        let step = self.next_step(now, output, waker);
         #[cfg(feature = "failover")]
-        if let Some(follower) = self.stream.as_ref().and_then(|stream| stream.follower.as_ref()) {
-            let output = follower.hold_until_first_reply(output);
-            let step = self.next_step(now, output, waker);
-            let Some(Stream { follower: Some(follower), sent, .. }) = &mut self.stream else {
-                return step;
-            };
+        if let Some(Stream { follower: Some(follower), sent, truncation, .. }) = &mut self.stream {
+            let (rep, config) = (self.handle.rep(), &self.config);
             return match step {
-                Step::Sleep(deadline) if output == Output::Ready => follower.sleep_or_announce(
-                    self.handle.rep(),
-                    &self.config,
-                    *sent,
-                    deadline,
-                    now,
-                    waker,
-                ),
-                Step::Send(_) | Step::Keepalive { .. } => {
-                    follower.announce_with(step, self.handle.rep(), now)
+                Step::Sleep(deadline) if output == Output::Ready && truncation.is_none() => {
+                    follower.sleep_or_announce(rep, config, *sent, deadline, now, waker)
                 }
+                Step::Send(_) | Step::Keepalive { .. } => follower.announce_with(step, rep, now),
                 step => step,
             };
         }
-        self.next_step(now, output, waker)
+        step
     }
 
     fn next_step(&mut self, now: Instant, output: Output, waker: &Waker) -> Step {
-        if self.stream.as_ref().is_some_and(|stream| stream.has_timed_out(now)) {
+        if self.stream.as_mut().is_some_and(|stream| stream.has_timed_out(now)) {
             self.fail(Disconnect::TimedOut);
         }
         self.follow_wal(now, waker);
@@ -335,28 +380,36 @@ impl Sender {
             };
         };
 
-        let unsent = stream.sent..stream.cap(self.sendable);
-        let is_drained = unsent.is_empty() && output == Output::Ready;
-        let has_caught_up = output == Output::Ready && stream.has_caught_up(unsent.end);
-        if has_caught_up || self.handle.snapshot().state().has_caught_up() {
+        let (unsent, is_ready) = (stream.unsent(self.sendable.end()), output == Output::Ready);
+        let is_needed = || self.handle.rep().quorum() == Quorum::Unmet;
+        let has_caught_up = self.handle.snapshot().state().has_caught_up()
+            || (is_ready && stream.has_caught_up(unsent.end, is_needed));
+        if has_caught_up {
             self.handle.set_state(if self.stopping { State::Stopping } else { State::Streaming });
         }
         // A sender that is held back may have more to send, as soon as that is confirmed.
-        let has_all = self.wal_has_ended || stream.sent >= stream.cap(self.handle.rep().wal_end());
-        let is_shutting_down = self.stopping && is_drained && has_all;
+        let has_all =
+            self.sendable.is_final() || stream.sent >= stream.cap(self.handle.rep().wal_end());
+        let is_drained = unsent.is_empty() && is_ready;
+        let is_shutting_down = self.stopping && is_drained && has_all && has_caught_up;
         if is_shutting_down && stream.is_acknowledged() {
             self.fail(Disconnect::Stopped);
             return Step::Disconnect(Disconnect::Stopped);
         }
-        match stream.take_due(&self.config, now, output, is_shutting_down) {
-            Due::Keepalive { reply_requested } => {
-                Step::Keepalive { position: stream.sent, reply_requested }
+
+        let is_over = stream.until.is_some_and(|until| stream.sent >= until);
+        let has_vote = || self.standing.poll(&self.handle, waker).has_vote;
+        let wants_reply = is_ready && !is_over && stream.wants_reply(has_caught_up, has_vote);
+        let situation = Situation { output, is_drained, is_shutting_down, wants_reply };
+        match stream.take_due(&self.config, now, situation) {
+            Due::Keepalive { position, reply_requested } => {
+                Step::Keepalive { position, reply_requested }
             }
-            Due::Nothing { .. } if !unsent.is_empty() && output == Output::Ready => {
+            Due::Nothing { .. } if !unsent.is_empty() && is_ready => {
                 stream.offered = Some(unsent.clone());
                 Step::Send(unsent)
             }
-            Due::Nothing { .. } if stream.until.is_some_and(|until| stream.sent >= until) => {
+            Due::Nothing { .. } if is_over => {
                 self.reset();
                 Step::EndOfStream
             }
@@ -365,17 +418,12 @@ impl Sender {
     }
 
     fn follow_wal(&mut self, now: Instant, waker: &Waker) {
-        let before = self.sendable;
-        while let Poll::Ready(horizon) = self.wal.poll_with(waker) {
-            let Some(horizon) = horizon else {
-                (self.stopping, self.wal_has_ended) = (true, true);
-                break;
-            };
-            self.sendable = horizon.lsn();
-        }
-        if let Some(stream) = self.stream.as_mut().filter(|_| self.sendable > before) {
+        let before = self.sendable.end();
+        self.sendable.poll(waker, || self.standing.poll(&self.handle, waker));
+        self.stopping |= self.sendable.is_final();
+        if let Some(stream) = self.stream.as_mut().filter(|_| self.sendable.end() > before) {
             let was_waiting = stream.waiting;
-            stream.wal_grew(self.sendable, now);
+            stream.wal_grew(self.sendable.end(), now);
             if stream.waiting != was_waiting {
                 self.publish_activity();
             }

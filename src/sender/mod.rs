@@ -23,6 +23,8 @@
 mod follower;
 mod lag;
 mod machine;
+mod prompt;
+mod sendable;
 mod stream;
 mod wire;
 
@@ -71,15 +73,16 @@ impl Config {
         self
     }
 
-    /// Has the keepalives that announce [skipped](Sender::skipped) WAL ask for a reply. Some
-    /// clients, `pg_recvlogical` among them, otherwise ignore them and hold commits up.
+    /// Has every keepalive that announces [skipped](Sender::skipped) WAL ask for a reply, so that a
+    /// replication slot moves sooner. By default, one request is unanswered at a time.
     pub fn announcements_request_reply(mut self, request: bool) -> Self {
         self.announcements_request_reply = request;
         self
     }
 
     /// Sends only what is confirmed at `level`, as [`subscribe`](crate::SyncRep::subscribe) yields
-    /// it. Such a sender never votes, since it would be waiting for itself.
+    /// it. Such a sender never votes, since it would be waiting for itself. A logical sender is
+    /// [held back](Sender::new) without this.
     pub fn held_back_to(mut self, level: Level) -> Self {
         self.held_back_to = Some(level);
         self
@@ -126,7 +129,7 @@ pub enum Step {
     Send(Range<Lsn>),
     /// Queue a [keepalive](SenderMessage::Keepalive), behind all earlier output.
     Keepalive {
-        /// How far the sender has got.
+        /// How far the sender has got. It is never below where the standby resumed.
         position: Lsn,
         /// Whether the standby should reply at once.
         reply_requested: bool,
@@ -157,6 +160,14 @@ pub enum Disconnect {
         /// The end of the WAL then.
         wal_end: Lsn,
     },
+    /// An earlier connection of this standby was beyond the end of the WAL, so its positions no
+    /// longer say whose WAL it has. It is refused until it has gone back to `fork`, or is
+    /// [readmitted](crate::SyncRep::readmit).
+    #[non_exhaustive]
+    Diverged {
+        /// The end of the WAL when the coordinator was made.
+        fork: Lsn,
+    },
     /// The standby has promised this later term, so this primary is deposed. Its coordinator has
     /// been closed, and the host must stop writing.
     #[cfg(feature = "failover")]
@@ -179,6 +190,11 @@ impl fmt::Display for Disconnect {
             Self::StartBeyondWalEnd { start, wal_end } => {
                 write!(f, "the standby starts at {start}, beyond the end of WAL at {wal_end}")
             }
+            Self::Diverged { fork } => write!(
+                f,
+                "the standby had WAL that this server never wrote: cut its log back to {fork}, \
+                 or rebuild and readmit it"
+            ),
             #[cfg(feature = "failover")]
             Self::Deposed(term) => write!(f, "deposed: the standby has promised term {term}"),
             #[cfg(feature = "failover")]

@@ -4,11 +4,13 @@ use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use super::lag::Samples;
-use super::{Config, Output};
+use super::prompt::{GRACE, Prompt};
+use super::{Config, Disconnect, Output};
 use crate::activity::{Acknowledgement, Lag, Waiting};
 use crate::level::{ByLevel, Level, Positions};
 use crate::lsn::Lsn;
 use crate::silence::SilenceTimer;
+use crate::standby::Kind;
 
 /// The time between pings during a shutdown. PostgreSQL sends one after every reply, which is
 /// thousands a second.
@@ -20,6 +22,7 @@ const CLOSE_BEHIND: u64 = 128 * 1024;
 /// What the timers ask of a sender.
 pub(super) enum Due {
     Keepalive {
+        position: Lsn,
         reply_requested: bool,
     },
     /// It may sleep until this deadline, or for good if there is none.
@@ -28,12 +31,58 @@ pub(super) enum Due {
     },
 }
 
+/// What [`Stream::take_due`] needs to know of the sender.
+#[derive(Clone, Copy)]
+pub(super) struct Situation {
+    pub(super) output: Output,
+    /// All that may be sent has been, and the output is ready.
+    pub(super) is_drained: bool,
+    pub(super) is_shutting_down: bool,
+    /// See [`Stream::wants_reply`].
+    pub(super) wants_reply: bool,
+}
+
+/// How much the standby had when the stream began.
+///
+/// A logical stream begins where decoding does, which may be well before that. The consumer stores
+/// the position in each keepalive, so a lower one would bring it the same commits again.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Resumed {
+    At(Lsn),
+    /// The host did not say, so this is the end of WAL then. No keepalive goes out until the stream
+    /// has got there, has delivered something, or has a reply.
+    AtMost(Lsn),
+}
+
+impl Resumed {
+    fn known(self) -> Option<Lsn> {
+        match self {
+            Self::At(lsn) => Some(lsn),
+            Self::AtMost(_) => None,
+        }
+    }
+}
+
+/// A standby that has to cut its log back, and to show that in its first reply.
+#[derive(Debug)]
+pub(super) struct Truncation {
+    pub(super) to: Lsn,
+    pub(super) otherwise: Disconnect,
+}
+
 #[derive(Debug)]
 pub(super) struct Stream {
+    kind: Kind,
+    resumed: Resumed,
+    /// No WAL is offered while there is one.
+    pub(super) truncation: Option<Truncation>,
     /// How far the host has dealt with the WAL, with or without output.
     pub(super) sent: Lsn,
     /// The furthest that the standby has been told of, by data or by a keepalive.
     told: Lsn,
+    has_sent_wal: bool,
+    /// Whether the host has dealt with any WAL since the last poll.
+    has_moved: bool,
     /// Where a bounded stream ends.
     pub(super) until: Option<Lsn>,
     /// The last range that the host was asked to send.
@@ -46,16 +95,28 @@ pub(super) struct Stream {
     #[cfg(feature = "failover")]
     pub(super) follower: Option<super::follower::Follower>,
     pub(super) silence: SilenceTimer,
+    prompt: Prompt,
     owes_answer: bool,
     next_shutdown_ping: Option<Instant>,
 }
 
 impl Stream {
-    pub(super) fn new(from: Lsn, until: Option<Lsn>, config: &Config, now: Instant) -> Self {
+    pub(super) fn new(
+        kind: Kind,
+        from: Lsn,
+        resumed: Resumed,
+        config: &Config,
+        now: Instant,
+    ) -> Self {
         Self {
+            kind,
+            resumed,
+            truncation: None,
             sent: from,
-            told: from,
-            until,
+            told: resumed.known().unwrap_or(from),
+            has_sent_wal: false,
+            has_moved: false,
+            until: None,
             offered: None,
             reported: None,
             samples: Samples::default(),
@@ -67,6 +128,7 @@ impl Stream {
             #[cfg(feature = "failover")]
             follower: None,
             silence: SilenceTimer::new(config.timeout, now),
+            prompt: Prompt::default(),
             owes_answer: false,
             next_shutdown_ping: None,
         }
@@ -74,11 +136,39 @@ impl Stream {
 
     pub(super) fn sent_up_to(&mut self, lsn: Lsn) {
         self.skipped_up_to(lsn);
-        self.told = self.told.max(lsn);
+        (self.told, self.has_sent_wal) = (self.told.max(lsn), true);
+        // A decoder delivers only what the consumer lacks.
+        self.learn_resumed(lsn);
     }
 
     pub(super) fn skipped_up_to(&mut self, lsn: Lsn) {
         self.sent = self.sent.max(lsn);
+        self.prompt.reset_backoff();
+        self.has_moved = true;
+    }
+
+    fn learn_resumed(&mut self, lsn: Lsn) {
+        if matches!(self.resumed, Resumed::AtMost(_)) && lsn != Lsn::ZERO {
+            self.resumed = Resumed::At(lsn);
+        }
+    }
+
+    /// The position for a keepalive, or `None` if the standby might be beyond it.
+    fn position_to_tell(&self) -> Option<Lsn> {
+        match self.resumed {
+            Resumed::At(resumed) => Some(self.sent.max(resumed)),
+            Resumed::AtMost(bound) => (self.sent >= bound).then_some(self.sent),
+        }
+    }
+
+    /// The least that the standby says it has, by starting where it did.
+    pub(super) fn claimed(&self) -> Lsn {
+        self.position_to_tell().unwrap_or(self.sent)
+    }
+
+    /// The WAL that is still to be offered, if it may be sent up to `sendable`.
+    pub(super) fn unsent(&self, sendable: Lsn) -> Range<Lsn> {
+        self.sent..if self.truncation.is_some() { self.sent } else { self.cap(sendable) }
     }
 
     /// `lsn`, or the end of a bounded stream if that comes first.
@@ -87,15 +177,18 @@ impl Stream {
     }
 
     /// Whether catch-up is over. Under load the WAL grows before every poll, so `end` is never
-    /// quite reached. It is then enough to have sent all that was offered, and to be close behind
-    /// or no longer gaining.
-    pub(super) fn has_caught_up(&self, end: Lsn) -> bool {
+    /// quite reached. It is then enough to have sent all that was offered, and to be close behind.
+    ///
+    /// A stream that is no longer gaining may never get close. It leaves catch-up only if it
+    /// `is_needed` for a quorum: otherwise it could take the seat of a standby that is in step.
+    pub(super) fn has_caught_up(&self, end: Lsn, is_needed: impl FnOnce() -> bool) -> bool {
         let behind = end.get().saturating_sub(self.sent.get());
         let keeps_up = |offered: &Range<Lsn>| {
             let was_behind = offered.end.get() - offered.start.get();
-            self.sent >= offered.end && (behind <= CLOSE_BEHIND || behind >= was_behind)
+            self.sent >= offered.end
+                && (behind <= CLOSE_BEHIND || (behind >= was_behind && is_needed()))
         };
-        behind == 0 || self.offered.as_ref().is_some_and(keeps_up)
+        self.truncation.is_none() && (behind == 0 || self.offered.as_ref().is_some_and(keeps_up))
     }
 
     /// There is now WAL to send up to `end`.
@@ -113,6 +206,11 @@ impl Stream {
     pub(super) fn replied(&mut self, positions: Positions, reply_requested: bool, now: Instant) {
         self.owes_answer |= reply_requested;
         let before = self.reported.replace(positions).unwrap_or_default();
+        self.learn_resumed(positions.get(Level::Flush));
+        self.prompt.replied();
+        if positions.level_beyond(&before).is_some() {
+            self.prompt.reset_backoff();
+        }
         // A level that stays at 0 is one that this kind of client does not report.
         let reported = Level::ALL.map(|level| positions.get(level)).into_iter();
         let slowest = reported.filter(|&lsn| lsn != Lsn::ZERO).min().unwrap_or_default();
@@ -146,26 +244,53 @@ impl Stream {
     pub(super) fn is_acknowledged(&self) -> bool {
         let reported = self.reported.unwrap_or_default();
         match reported.get(Level::Flush) {
+            // This consumer has been sent nothing.
+            _ if self.position_to_tell().is_none() => true,
             Lsn::ZERO => reported.get(Level::Write) >= self.sent,
             flush => flush >= self.sent,
         }
     }
 
-    pub(super) fn has_timed_out(&self, now: Instant) -> bool {
+    /// Whether to ask for a reply: one could tell us more, and a commit, a replication slot or the
+    /// stream itself may be waiting for it.
+    pub(super) fn wants_reply(&self, has_caught_up: bool, has_vote: impl FnOnce() -> bool) -> bool {
+        // Our own receiver reports all that it does.
+        #[cfg(feature = "failover")]
+        if self.follower.is_some() {
+            return false;
+        }
+        self.truncation.is_some()
+            || (has_caught_up && self.owes_reply() && (self.kind == Kind::Logical || has_vote()))
+    }
+
+    /// Whether a reply could tell us more. A write or apply position that stays at 0 is one that
+    /// this kind of client does not report.
+    fn owes_reply(&self) -> bool {
+        let trails = |reported: Positions, level| match reported.get(level) {
+            Lsn::ZERO if level != Level::Flush => false,
+            at => at < self.sent,
+        };
+        self.reported.is_none_or(|reported| Level::ALL.iter().any(|&level| trails(reported, level)))
+    }
+
+    pub(super) fn has_timed_out(&mut self, now: Instant) -> bool {
+        // A consumer that cannot be pinged yet is not to blame for its silence, as long as decoding
+        // goes on.
+        if std::mem::take(&mut self.has_moved) && self.position_to_tell().is_none() {
+            self.silence.restart(now);
+        }
         self.silence.expires_at().is_some_and(|deadline| now >= deadline)
     }
 
     /// Says whether a keepalive is due, and if so takes it as sent.
     ///
-    /// A sender gets its deadline only from here, so it cannot sleep past an announcement or a
-    /// ping.
-    pub(super) fn take_due(
-        &mut self,
-        config: &Config,
-        now: Instant,
-        output: Output,
-        is_shutting_down: bool,
-    ) -> Due {
+    /// A sender gets its deadline only from here, so it cannot sleep past an announcement, a
+    /// request for a reply, or a ping.
+    pub(super) fn take_due(&mut self, config: &Config, now: Instant, situation: Situation) -> Due {
+        let Situation { output, is_drained, is_shutting_down, wants_reply } = situation;
+        let Some(position) = self.position_to_tell() else {
+            return Due::Nothing { until: self.silence.expires_at() };
+        };
         let ping = self.silence.take_ping(now);
         let shutdown_ping = is_shutting_down && self.next_shutdown_ping.is_none_or(|at| now >= at);
         let announce = self.sent > self.told && !self.is_acknowledged();
@@ -173,17 +298,27 @@ impl Stream {
         // drained.
         let answer = self.owes_answer && output == Output::Ready;
 
-        if ping || shutdown_ping || announce || answer {
+        // Only a physical standby that has been sent WAL can be expected to reply by itself.
+        let may_reply_unasked = self.kind == Kind::Physical && self.has_sent_wal && !announce;
+        let grace = if is_drained && !may_reply_unasked { Duration::ZERO } else { GRACE };
+        let ask_at = wants_reply.then(|| self.prompt.due(grace, now)).flatten();
+        let ask = ask_at.is_some_and(|at| now >= at);
+
+        if ping || shutdown_ping || announce || answer || ask {
             if shutdown_ping {
                 self.next_shutdown_ping = Some(now + SHUTDOWN_PING_INTERVAL);
             }
-            (self.told, self.owes_answer) = (self.sent, false);
+            (self.told, self.owes_answer) = (position, false);
             let reply_requested =
-                ping || shutdown_ping || (announce && config.announcements_request_reply);
-            return Due::Keepalive { reply_requested };
+                ping || shutdown_ping || ask || (announce && config.announcements_request_reply);
+            if reply_requested {
+                self.prompt.asked();
+            }
+            return Due::Keepalive { position, reply_requested };
         }
         let shutdown_ping_at = self.next_shutdown_ping.filter(|_| is_shutting_down);
-        let deadlines = [self.silence.ping_at(), self.silence.expires_at(), shutdown_ping_at];
+        let deadlines =
+            [self.silence.ping_at(), self.silence.expires_at(), shutdown_ping_at, ask_at];
         Due::Nothing { until: deadlines.into_iter().flatten().min() }
     }
 }

@@ -32,16 +32,19 @@ pub(crate) enum Counter {
     WalEnd,
     /// How many events there have been that could make or break the quorum of some policy.
     QuorumEvents,
+    /// Those events, and the replies that came while the policy listed a logical consumer.
+    VoteEvents,
 }
 
 impl Counter {
-    const ALL: [Self; 6] = [
+    const ALL: [Self; 7] = [
         Self::Watermark(Level::Write),
         Self::Watermark(Level::Flush),
         Self::Watermark(Level::Apply),
         Self::Established,
         Self::WalEnd,
         Self::QuorumEvents,
+        Self::VoteEvents,
     ];
 
     /// Its index in [`Self::ALL`].
@@ -52,6 +55,7 @@ impl Counter {
             Self::Established => 3,
             Self::WalEnd => 4,
             Self::QuorumEvents => 5,
+            Self::VoteEvents => 6,
         }
     }
 }
@@ -154,7 +158,7 @@ impl Flags {
 /// the commit's task is polled. The commit ended as not required, and that is what its canceller
 /// may have been told. Its generation keeps the current watermark from giving another answer.
 #[derive(Debug, Default)]
-pub(crate) struct Generation(OnceLock<Ending>);
+pub(crate) struct Generation(OnceLock<Box<Ending>>);
 
 impl Generation {
     /// How a wait of this generation ended. The generation must no longer be current.
@@ -184,6 +188,7 @@ pub(crate) struct Progress {
     wal_end: CachePadded<AtomicU64>,
     established: AtomicU64,
     quorum_events: AtomicU64,
+    watched_replies: AtomicU64,
     flags: AtomicU8,
     generation: Published<Generation>,
 }
@@ -204,6 +209,7 @@ impl Progress {
             wal_end: CachePadded::new(AtomicU64::new(wal_end)),
             established: AtomicU64::new(0),
             quorum_events: AtomicU64::new(0),
+            watched_replies: AtomicU64::new(0),
             flags: AtomicU8::new(flags.to_bits()),
             generation: Published::new(Arc::default()),
         }
@@ -217,6 +223,7 @@ impl Progress {
             Counter::Established => load(&self.established),
             Counter::WalEnd => load(&self.wal_end),
             Counter::QuorumEvents => load(&self.quorum_events),
+            Counter::VoteEvents => load(&self.quorum_events) + load(&self.watched_replies),
         }
     }
 
@@ -251,7 +258,14 @@ impl Progress {
         // Relaxed: the event is stored under a mutex that a feed takes after reading the count. If
         // the feed takes it first, it cannot have read this count.
         self.quorum_events.fetch_add(1, Ordering::Relaxed);
-        Counter::QuorumEvents.into()
+        Raised::from(Counter::QuorumEvents) | Counter::VoteEvents.into()
+    }
+
+    /// Counts a reply that a logical consumer's sender waits for. It must have been stored first.
+    pub(crate) fn count_watched_reply(&self) -> Raised {
+        // Relaxed: as in `count_quorum_event`.
+        self.watched_replies.fetch_add(1, Ordering::Relaxed);
+        Counter::VoteEvents.into()
     }
 
     #[inline]
@@ -279,9 +293,8 @@ impl Progress {
         // Release pairs with `flags`.
         self.flags.store(flags.to_bits(), Ordering::Release);
         let outcome = if flags.is_closed { Outcome::Closed } else { Outcome::NotRequired };
-        self.generation().0.get_or_init(|| Ending {
-            counters: Counter::ALL.map(|counter| self.get(counter)),
-            outcome,
+        self.generation().0.get_or_init(|| {
+            Box::new(Ending { counters: Counter::ALL.map(|counter| self.get(counter)), outcome })
         });
         self.generation.replace(Arc::default());
     }

@@ -18,10 +18,12 @@
 //!   so its new owner is never counted under the old one's name.
 //! - Locks are taken in one order: the registry, and then one slot at a time.
 
+mod diverged;
 mod registry;
 mod slot;
 mod voting_config;
 
+pub(crate) use self::diverged::Evidence;
 pub use self::registry::RegisterError;
 pub(crate) use self::registry::Registry;
 pub(crate) use self::slot::WalSndArray;

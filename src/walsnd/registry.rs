@@ -8,13 +8,15 @@ use std::error::Error;
 use std::fmt;
 use std::sync::Arc;
 
+use super::diverged::Diverged;
 use super::slot::WalSndArray;
 use super::voting_config::{InstalledPolicy, VotingConfig};
 use crate::activity::Activity;
 use crate::limits;
+use crate::lsn::Lsn;
 use crate::policy::{NameId, Voters};
 use crate::snapshot::{Label, Snapshots, SyncRepStandbyData};
-use crate::standby::{ConnectionId, Standby};
+use crate::standby::{ConnectionId, Kind, Standby};
 
 /// A standby could not be registered. Nothing has changed.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -63,12 +65,14 @@ pub(crate) struct Registry {
     identities: BTreeMap<String, (ConnectionId, usize)>,
     /// By slot, up to the highest that was ever taken.
     owners: Vec<Option<Owner>>,
+    pub(crate) diverged: Diverged,
 }
 
 #[derive(Debug)]
 struct Owner {
     label: Arc<Label>,
     connection: ConnectionId,
+    kind: Kind,
     /// The first connection that had this identity. Comparing these is cheaper than comparing
     /// strings.
     identity: ConnectionId,
@@ -77,8 +81,9 @@ struct Owner {
 }
 
 impl Registry {
-    pub(crate) fn new(installed: Arc<InstalledPolicy>) -> Self {
-        Self { installed, connections: 0, identities: BTreeMap::new(), owners: Vec::new() }
+    pub(crate) fn new(installed: Arc<InstalledPolicy>, wal_end: Lsn) -> Self {
+        let (identities, owners, diverged) = (BTreeMap::new(), Vec::new(), Diverged::new(wal_end));
+        Self { installed, connections: 0, identities, owners, diverged }
     }
 
     pub(crate) fn installed(&self) -> &Arc<InstalledPolicy> {
@@ -87,7 +92,7 @@ impl Registry {
 
     pub(crate) fn install(&mut self, installed: Arc<InstalledPolicy>) {
         for owner in self.owners.iter_mut().flatten() {
-            owner.name_id = installed.policy.tree().name_id(&owner.label.name);
+            owner.name_id = installed.policy.tree().voter_name_id(&owner.label.name, owner.kind);
         }
         self.installed = installed;
     }
@@ -120,7 +125,8 @@ impl Registry {
             self.identities.entry(label.identity.clone()).or_insert((connection, 0));
         *users += 1;
         self.owners[slot] = Some(Owner {
-            name_id: self.installed.policy.tree().name_id(&label.name),
+            name_id: self.installed.policy.tree().voter_name_id(&label.name, data.kind),
+            kind: data.kind,
             label: Arc::clone(&label),
             connection,
             identity: *identity,
@@ -163,6 +169,8 @@ impl Registry {
             installed: Arc::clone(&self.installed),
             fewest_connections: self.installed.fewest_connections,
             is_monotone: self.installed.is_monotone,
+            lists_consumer: (self.owners())
+                .any(|(_, owner)| owner.kind == Kind::Logical && owner.name_id.is_some()),
             voters: Voters::new(self.installed.policy.clone(), listed),
             #[cfg(feature = "tracing")]
             labels: (self.owners().filter(|(_, owner)| owner.name_id.is_some()))

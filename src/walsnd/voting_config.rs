@@ -66,6 +66,8 @@ pub(crate) struct VotingConfig {
     pub(crate) fewest_connections: usize,
     /// Whether leaving out a vote can only lower a decision. Under `FIRST` it can promote another.
     pub(crate) is_monotone: bool,
+    /// Whether a logical consumer is among the voters. Its sender then has to hear of each reply.
+    pub(crate) lists_consumer: bool,
     /// The names of the voters, in the order of their slots.
     #[cfg(feature = "tracing")]
     pub(crate) labels: Box<[(crate::ConnectionId, u32, Arc<crate::snapshot::Label>)]>,

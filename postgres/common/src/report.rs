@@ -57,7 +57,7 @@ impl fmt::Display for Warnings {
 /// The names and values that tell one series of a metric from another.
 pub type Labels = Vec<(&'static str, String)>;
 
-/// Writes one metric, with all its series.
+/// Writes one metric, with all its series. Control characters in the labels are escaped.
 pub fn gauge(
     out: &mut DescriptorEncoder<'_>,
     name: &str,
@@ -65,7 +65,10 @@ pub fn gauge(
     series: impl IntoIterator<Item = (Labels, impl EncodeGaugeValue)>,
 ) -> fmt::Result {
     let mut family = out.encode_descriptor(name, help, None, MetricType::Gauge)?;
-    series
-        .into_iter()
-        .try_for_each(|(labels, value)| family.encode_family(&labels)?.encode_gauge(&value))
+    series.into_iter().try_for_each(|(mut labels, value)| {
+        let escape =
+            |c: char| if c.is_control() { c.escape_unicode().to_string() } else { c.into() };
+        labels.iter_mut().for_each(|(_, text)| *text = text.chars().map(escape).collect());
+        family.encode_family(&labels)?.encode_gauge(&value)
+    })
 }

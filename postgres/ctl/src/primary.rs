@@ -225,12 +225,12 @@ impl Primary {
         let believed = |sender: &Sender| {
             if self.is_beyond_wal(sender) { Positions::default() } else { sender.positions }
         };
-        self.standbys.iter().map(|sender| (sender.standby(), believed(sender))).collect()
+        self.standbys.iter().map(|sender| (self.standby(sender), believed(sender))).collect()
     }
 
     /// The standbys as this server counts them. PostgreSQL gives each connection a vote.
     pub fn voters(&self) -> Snapshots {
-        let by_itself = |it: &Sender| (it.standby().identity(it.pid.to_string()), it.positions);
+        let by_itself = |it: &Sender| (self.standby(it).identity(it.pid.to_string()), it.positions);
         match self.decided_by {
             DecidedBy::Postgres => self.standbys.iter().map(by_itself).collect(),
             DecidedBy::Extension => self.copies(),
@@ -252,7 +252,7 @@ impl Primary {
     /// What PostgreSQL lets pass, in the server's set-up and among the standbys that `policy`
     /// lists.
     pub fn warnings(&self, policy: &Policy) -> Warnings {
-        let one_each = |it: &Sender| (it.standby().identity(it.pid.to_string()), it.positions);
+        let one_each = |it: &Sender| (self.standby(it).identity(it.pid.to_string()), it.positions);
         let connections: Snapshots = self.standbys.iter().map(one_each).collect();
         let Warnings(mut warnings) = policy.lint_against(&connections).into_iter().collect();
 
@@ -299,10 +299,13 @@ impl Primary {
         }
         Warnings(warnings)
     }
-}
 
-impl Sender {
-    fn standby(&self) -> Standby {
-        Standby::new(&self.name).kind(self.kind).state(self.state).voting(self.voting)
+    /// PostgreSQL's own `*` matches a logical client, as the library's does only a physical one.
+    fn standby(&self, sender: &Sender) -> Standby {
+        let kind = match self.decided_by {
+            DecidedBy::Postgres => Kind::Physical,
+            DecidedBy::Extension => sender.kind,
+        };
+        Standby::new(&sender.name).kind(kind).state(sender.state).voting(sender.voting)
     }
 }

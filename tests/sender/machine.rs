@@ -1,76 +1,6 @@
-//! The sender's state machine, on a virtual clock.
+//! States, timers, lag and shutdown.
 
-mod support;
-
-use std::collections::VecDeque;
-use std::time::{Duration, Instant};
-
-use fastrand::Rng;
-use support::*;
-use syncrep::sender::{Config, Disconnect, Output, Sender, StandbyMessage, Step, Timestamp};
-use syncrep::{Feedback, Level, Lsn, Positions, Standby, State, SyncRep};
-
-/// A sender with a timeout of 1,000 ms. Times are in milliseconds from its start.
-struct Rig {
-    rep: SyncRep,
-    sender: Sender,
-    epoch: Instant,
-    wakes: Wakes,
-}
-
-fn config() -> Config {
-    Config::default().timeout(Duration::from_secs(1))
-}
-
-fn keepalive(position: u64, reply_requested: bool) -> Step {
-    Step::Keepalive { position: position.into(), reply_requested }
-}
-
-fn send(from: u64, to: u64) -> Step {
-    Step::Send(from.into()..to.into())
-}
-
-impl Rig {
-    /// The WAL ends at 100, and the stream starts at `from`.
-    fn new(from: u64, config: Config) -> Self {
-        Self::on(&SyncRep::new(policy("a"), Lsn::new(100), 4).unwrap(), "a", from, config)
-    }
-
-    fn on(rep: &SyncRep, name: &str, from: u64, config: Config) -> Self {
-        let (mut sender, epoch) =
-            (Sender::new(rep, Standby::new(name), config).unwrap(), Instant::now());
-        sender.start(from.into(), epoch).unwrap();
-        Self { rep: rep.clone(), sender, epoch, wakes: Wakes::default() }
-    }
-
-    fn time(&self, millis: u64) -> Instant {
-        self.epoch + Duration::from_millis(millis)
-    }
-
-    fn poll(&mut self, millis: u64) -> Step {
-        self.poll_when(millis, Output::Ready)
-    }
-
-    fn poll_when(&mut self, millis: u64, output: Output) -> Step {
-        self.sender.poll(self.time(millis), output, &self.wakes.waker())
-    }
-
-    #[track_caller]
-    fn sleeps(&mut self, millis: u64, until: u64) {
-        assert_eq!(self.poll(millis), Step::Sleep(Some(self.time(until))));
-    }
-
-    /// Returns whether the reply was accepted.
-    fn reply(&mut self, millis: u64, positions: Positions, reply_requested: bool) -> bool {
-        let reply =
-            StandbyMessage::Reply { positions, time: Timestamp::default(), reply_requested };
-        self.sender.receive(reply, self.time(millis)).is_ok()
-    }
-
-    fn state(&self) -> State {
-        self.sender.handle().snapshot().state()
-    }
-}
+use super::*;
 
 #[test]
 fn streaming_begins_when_all_is_sent_and_does_not_end_with_new_wal() {
@@ -135,13 +65,13 @@ fn a_sender_stays_in_catch_up_while_it_is_far_behind_and_gaining() {
 fn on_an_empty_log_the_first_reply_establishes_the_policy() {
     let rep = SyncRep::new(policy("a"), Lsn::ZERO, 4).unwrap();
     let mut rig = Rig::on(&rep, "a", 0, config());
-    rig.sleeps(0, 500);
+    assert_eq!(rig.drain(0), [keepalive(0, true)]);
     assert_eq!((rig.state(), rep.is_established()), (State::Streaming, false));
     rig.reply(0, at(0), false);
     assert!(rep.is_established());
 
     rig.sender.start(Lsn::ZERO, rig.time(0)).unwrap();
-    rig.sleeps(0, 500);
+    rig.drain(0);
     rep.set_policy(policy("a"));
     assert!(!rep.is_established(), "a new stream forgets the replies of the last");
 }
@@ -149,6 +79,7 @@ fn on_an_empty_log_the_first_reply_establishes_the_policy() {
 #[test]
 fn silence_draws_one_ping_and_then_the_timeout() {
     let mut rig = Rig::new(100, config());
+    rig.reply(0, at(100), false);
     rig.sleeps(499, 500);
     assert_eq!(rig.poll(500), keepalive(100, true));
     rig.sleeps(500, 1000);
@@ -159,7 +90,9 @@ fn silence_draws_one_ping_and_then_the_timeout() {
     assert!(!rig.sender.handle().snapshot().is_voting());
 
     for never in [Duration::ZERO, Duration::MAX] {
-        let step = Rig::new(100, config().timeout(never)).poll(1 << 40);
+        let mut rig = Rig::new(100, config().timeout(never));
+        rig.reply(0, at(100), false);
+        let step = rig.poll(1 << 40);
         assert!(matches!(step, Step::Sleep(_)), "{step:?}");
     }
 }
@@ -176,7 +109,8 @@ fn requests_for_a_reply_get_one_answer_when_there_is_room() {
 #[test]
 fn an_announcement_is_made_once_and_is_no_ping() {
     for asks in [false, true] {
-        let mut rig = Rig::new(40, config().announcements_request_reply(asks));
+        let config = config().announcements_request_reply(asks);
+        let mut rig = Rig::on(&with_wal("a", 100), "unlisted", 40, config);
         rig.sender.skipped(Lsn::new(60));
         assert_eq!([rig.poll(0), rig.poll(0)], [keepalive(60, asks), send(60, 100)]);
         rig.sender.skipped(Lsn::new(100));
@@ -189,7 +123,7 @@ fn an_announcement_is_made_once_and_is_no_ping() {
 #[test]
 fn a_reply_beyond_the_wal_ends_the_connection() {
     let mut rig = Rig::new(100, config());
-    rig.sleeps(0, 500);
+    rig.drain(0);
     assert!(!rig.reply(0, at(101), false));
     rig.sender.set_voting(true);
     rig.reply(0, at(100), false);
@@ -331,122 +265,6 @@ fn the_oldest_feedback_is_that_of_the_senders_that_are_left() {
     assert_eq!(rep.oldest_feedback(), Feedback::new(Some(1 << 32 | 5), Some(7)));
 }
 
-/// A logical standby behind a slow link. It replies only to what it receives, and its sender is
-/// polled only when the host would poll it.
-struct Link {
-    rig: Rig,
-    /// Arrival times and positions, in order.
-    outbound: VecDeque<(u64, u64)>,
-    inbound: VecDeque<(u64, u64)>,
-    deadline: Option<Instant>,
-    seen_wakes: usize,
-    announced: u64,
-    /// Since when nothing gets through.
-    cut_at: Option<u64>,
-}
-
-impl Link {
-    fn new(rep: &SyncRep, name: &str, held: u64, epoch: Instant, now: u64) -> Self {
-        let mut rig = Rig { epoch, ..Rig::on(rep, name, held, config()) };
-        rig.sender.start(held.into(), rig.time(now)).unwrap();
-        let (outbound, inbound) = (VecDeque::new(), VecDeque::from([(now, held)]));
-        Self {
-            rig,
-            outbound,
-            inbound,
-            deadline: Some(epoch),
-            seen_wakes: 0,
-            announced: 0,
-            cut_at: None,
-        }
-    }
-
-    /// Returns whether the connection goes on.
-    fn tick(&mut self, now: u64, held: &mut u64, rng: &mut Rng) -> bool {
-        let is_up = self.cut_at.is_none();
-        let arrived = |queue: &mut VecDeque<(u64, u64)>| {
-            queue.front().filter(|message| is_up && message.0 <= now)?;
-            queue.pop_front().map(|message| message.1)
-        };
-        while let Some(position) = arrived(&mut self.outbound) {
-            *held = position.max(*held);
-            self.inbound.push_back((now + rng.u64(..50), *held));
-        }
-        let mut awake = self.deadline.is_some_and(|deadline| deadline <= self.rig.time(now))
-            || self.rig.wakes.count() > self.seen_wakes;
-        while let Some(position) = arrived(&mut self.inbound) {
-            self.rig.reply(now, at(position), false);
-            awake = true;
-        }
-        self.seen_wakes = self.rig.wakes.count();
-        for _ in (0..100).filter(|_| awake) {
-            let position = match self.rig.poll(now) {
-                Step::Send(wal) if rng.bool() => {
-                    self.rig.sender.skipped(wal.end);
-                    continue;
-                }
-                Step::Send(wal) => {
-                    self.rig.sender.sent(wal.end);
-                    wal.end.get()
-                }
-                Step::Keepalive { position, reply_requested } => {
-                    assert!(reply_requested || position.get() > self.announced, "announced twice");
-                    self.announced = position.get();
-                    position.get()
-                }
-                Step::Sleep(deadline) => {
-                    assert!(deadline > Some(self.rig.time(now)));
-                    self.deadline = deadline;
-                    return true;
-                }
-                step => {
-                    assert_eq!(step, Step::Disconnect(Disconnect::TimedOut));
-                    assert!(self.cut_at.is_some(), "a healthy standby timed out");
-                    return false;
-                }
-            };
-            self.outbound.push_back((now + rng.u64(..50), position));
-        }
-        assert!(!awake, "the sender never sleeps");
-        assert!(self.cut_at.is_none_or(|cut| now <= cut + 1010), "the timeout was missed");
-        true
-    }
-}
-
-#[test]
-fn simulated_delays_silence_and_disconnects_stall_nothing() {
-    let (mut prompt, mut timeouts) = (0, 0);
-    for seed in 0..30 {
-        let (mut rng, epoch) = (Rng::with_seed(seed), Instant::now());
-        let rep = SyncRep::new(policy("ANY 2 (a, b, c)"), Lsn::new(1), 4).unwrap();
-        let (mut links, mut held) = ([None, None, None], [1; 3]);
-        let (mut written_at, mut troubled_at) = (0, 0);
-        for now in (0..20_000).step_by(5) {
-            if rng.u8(..60) == 0 {
-                rep.advance_wal_end(Lsn::new(rep.wal_end().get() + rng.u64(1..100)));
-                written_at = now;
-            }
-            for ((slot, held), name) in links.iter_mut().zip(&mut held).zip(["a", "b", "c"]) {
-                let link = slot.get_or_insert_with(|| Link::new(&rep, name, *held, epoch, now));
-                link.cut_at = link.cut_at.or((rng.u16(..2000) == 0).then_some(now));
-                let (is_cut, timed_out) = (link.cut_at.is_some(), !link.tick(now, held, &mut rng));
-                timeouts += usize::from(timed_out);
-                if timed_out || rng.u16(..2000) == 0 {
-                    *slot = None;
-                }
-                troubled_at = if is_cut || slot.is_none() { now } else { troubled_at };
-            }
-            assert!(held.iter().filter(|&&held| held >= flushed(&rep)).count() >= 2, "seed {seed}");
-            // A round trip, and far less than the ping that would cover for a stall.
-            if now > written_at.max(troubled_at) + 120 {
-                assert_eq!(rep.watermark(Level::Flush), rep.wal_end(), "seed {seed} at {now}");
-                prompt += 1;
-            }
-        }
-    }
-    assert!(prompt > 10_000 && timeouts > 50);
-}
-
 #[test]
 fn a_start_beyond_the_wal_confirms_nothing_when_the_wal_gets_there() {
     let mut rig = Rig::new(100, config());
@@ -476,5 +294,41 @@ fn a_held_back_sender_stops_only_after_the_last_wal_or_the_close() {
             rig.reply(0, at(200), false);
         }
         assert_eq!(rig.poll(0), Step::Disconnect(Disconnect::Stopped));
+    }
+}
+
+#[test]
+fn a_standby_that_is_losing_ground_takes_no_seat_from_one_that_is_in_step() {
+    const MIB: u64 = 1 << 20;
+    let rep = with_wal("FIRST 1 (a, b)", 100 * MIB + 1);
+    let (mut a, mut b) = (Rig::on(&rep, "a", 1, config()), connect(&rep, "b"));
+    a.reply(0, at(1), false);
+    for written_meanwhile in [120 * MIB, 120 * MIB, MIB / 8] {
+        b.reply(Positions::all(rep.wal_end())).unwrap();
+        let Step::Send(range) = a.poll(0) else { panic!("there is WAL to send") };
+        assert_eq!((a.state(), rep.watermark(Level::Flush)), (State::Catchup, range.end));
+        a.sender.sent(range.end);
+        rep.advance_wal_end(Lsn::new(range.end.get() + written_meanwhile));
+    }
+    let _ = a.poll(0);
+    assert_eq!(a.state(), State::Streaming);
+}
+
+#[test]
+fn the_lag_of_a_slow_standby_is_within_a_fifth_of_the_truth() {
+    for percent in [1, 40, 90] {
+        let mut rig = Rig::new(100, config().timeout(Duration::ZERO));
+        for millis in 1..=100_000 {
+            rig.rep.advance_wal_end(Lsn::new(100 + millis));
+            rig.drain(millis);
+            let flushed = millis * percent / 100;
+            rig.reply(millis, at(100 + flushed), false);
+            if millis % 5000 == 0 {
+                let status = rig.rep.status_at(rig.time(millis));
+                let lag = status.standbys()[0].current_lag(Level::Flush).unwrap().as_millis();
+                let truth = millis - flushed;
+                assert!(truth.abs_diff(lag as u64) <= truth / 5, "{lag} for {truth}");
+            }
+        }
     }
 }
