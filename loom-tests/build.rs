@@ -1,6 +1,11 @@
 fn main() {
+    // The switch that a host's models use, for this package alone.
+    println!("cargo::rustc-cfg=loom");
+    println!("cargo::rustc-cfg=feature=\"loom\"");
+    // This exports the few hooks that only our own models need.
     println!("cargo::rustc-cfg=syncrep_loom");
-    // Features of the library that have no races for loom to model.
-    println!("cargo::rustc-check-cfg=cfg(feature, values(\"prometheus\", \"serde\", \"tokio\"))");
+    // The last three have no races for loom to model.
+    let features = r#""loom", "prometheus", "serde", "tokio""#;
+    println!("cargo::rustc-check-cfg=cfg(feature, values({features}))");
     println!("cargo::rerun-if-changed=build.rs");
 }

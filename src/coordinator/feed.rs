@@ -15,6 +15,7 @@ use std::time::Instant;
 use super::{Shared, SyncRep};
 use crate::level::Level;
 use crate::lsn::Lsn;
+use crate::sync::OrderedArc;
 use crate::wait::{Confirmed, Counter, Generation, QueuedWait, WaitKind, WaitState, block_on};
 
 /// How far a [`Feed`] lets its consumer go. It is exhaustive, since a consumer must know which it
@@ -55,7 +56,7 @@ impl Horizon {
 /// ```
 #[must_use]
 pub struct Feed {
-    shared: Arc<Shared>,
+    shared: OrderedArc<Shared>,
     source: Counter,
     last: Lsn,
     ended: bool,
@@ -80,7 +81,7 @@ impl SyncRep {
 
 impl Feed {
     fn new(rep: &SyncRep, source: Counter) -> Self {
-        let shared = Arc::clone(&rep.shared);
+        let shared = rep.for_feed();
         let generation = shared.queues.progress.generation();
         Self { shared, source, last: Lsn::ZERO, ended: false, generation, queued: None }
     }

@@ -71,6 +71,7 @@ use crate::lsn::Lsn;
 use crate::policy::{Explanation, Policy};
 use crate::snapshot::Snapshots;
 use crate::standby::Standby;
+use crate::sync::{OrderedArc, assert_visible_to_loom, ordered};
 use crate::wait::{Confirmed, Counter, WaitKind};
 use crate::walsnd::{PolicyVersion, RegisterError};
 
@@ -100,12 +101,13 @@ use crate::walsnd::{PolicyVersion, RegisterError};
 #[derive(Clone)]
 pub struct SyncRep {
     shared: Arc<Shared>,
-    _close_on_drop: Arc<CloseOnDrop>,
+    /// It is dropped after `shared`, so the last reference to that is always an ordered one.
+    owner: OrderedArc<CloseOnDrop>,
 }
 
 /// Closes the coordinator when the last [`SyncRep`] is dropped. Feeds hold only [`Shared`], since a
 /// feed that kept the coordinator open would wait for ever.
-struct CloseOnDrop(Arc<Shared>);
+struct CloseOnDrop(OrderedArc<Shared>);
 
 impl Drop for CloseOnDrop {
     fn drop(&mut self) {
@@ -137,11 +139,18 @@ impl SyncRep {
         wal_end: Lsn,
         slots: usize,
     ) -> Result<Self, TooManySlots> {
+        assert_visible_to_loom();
         if slots > limits::WALSND_SLOTS {
             return Err(TooManySlots(slots));
         }
         let shared = Shared::new(name, policy, wal_end, slots);
-        Ok(Self { _close_on_drop: Arc::new(CloseOnDrop(Arc::clone(&shared))), shared })
+        let owner = Arc::new(CloseOnDrop(ordered(Arc::clone(&shared))));
+        Ok(Self { shared, owner: ordered(owner) })
+    }
+
+    /// A reference that does not keep the coordinator open.
+    fn for_feed(&self) -> OrderedArc<Shared> {
+        self.owner.0.clone()
     }
 
     /// The coordinator's [name](Self::named), for log events.

@@ -6,7 +6,6 @@
 
 use std::fmt;
 use std::future::poll_fn;
-use std::sync::Arc;
 use std::task::{Poll, Waker, ready};
 use std::time::Instant;
 
@@ -16,6 +15,7 @@ use crate::level::{ByLevel, Level};
 use crate::lsn::Lsn;
 use crate::policy::Policy;
 use crate::snapshot::SyncRepStandbyData;
+use crate::sync::OrderedArc;
 use crate::wait::{Counter, WaitKind, block_on};
 
 /// Whether enough standbys are voting to satisfy a policy. How far behind they are does not matter.
@@ -70,7 +70,7 @@ impl View {
 /// ```
 #[must_use]
 pub struct QuorumFeed {
-    shared: Arc<Shared>,
+    shared: OrderedArc<Shared>,
     /// The policy to follow, or `None` for whichever is in force.
     policy: Option<Policy>,
     last: Option<Quorum>,
@@ -87,7 +87,7 @@ impl SyncRep {
 
     /// Follows whether the policy in force has its quorum.
     pub fn subscribe_quorum(&self) -> QuorumFeed {
-        QuorumFeed { shared: Arc::clone(&self.shared), policy: None, last: None, next_event: None }
+        QuorumFeed { shared: self.for_feed(), policy: None, last: None, next_event: None }
     }
 
     /// Follows whether `policy` would have its quorum, in force or not. A host that has relaxed its

@@ -5,7 +5,7 @@
 
 use crate::changes::Changes;
 use crate::standby::ConnectionId;
-use crate::sync::{AtomicU64, Ordering};
+use crate::sync::{AtomicU64, Ordering, assert_visible_to_loom};
 use crate::walsnd::PolicyVersion;
 
 /// A few atomic counters, through which the [`Decider`](super::Decider)s of one log agree.
@@ -27,6 +27,7 @@ pub struct Counters {
 impl Counters {
     /// The policy that the host starts with is version 1.
     pub fn new() -> Self {
+        assert_visible_to_loom();
         Self {
             changes: Changes::new(),
             policy_version: AtomicU64::new(1),

@@ -80,8 +80,10 @@ fn retire<T: Send + Sync + 'static>(old: Arc<T>) {
 
 impl<T> Drop for Published<T> {
     fn drop(&mut self) {
+        // Relaxed: whatever gave us `&mut self` is ordered after every replacement. That may be an
+        // `Arc` that loom cannot see, and a load could then give it an old value. A swap cannot.
+        let current = self.current.swap(std::ptr::null_mut(), Ordering::Relaxed);
         // SAFETY: `&mut self` rules out readers, and the reference is the cell's own.
-        // Relaxed: whatever gave us `&mut self` is ordered after every replacement.
-        drop(unsafe { Arc::from_raw(self.current.load(Ordering::Relaxed)) });
+        drop(unsafe { Arc::from_raw(current) });
     }
 }

@@ -6,10 +6,22 @@ use std::task::{Wake, Waker};
 use std::thread::{self, Thread};
 pub(crate) use std::thread::{park, park_timeout};
 pub(crate) use std::thread_local;
+use std::time::{Duration, Instant};
 
 pub(crate) use parking_lot::Mutex;
 
 pub(crate) use super::futex::Futex;
+
+/// An `Arc` whose last owner relies on seeing all that the others did before they let go.
+pub(crate) type OrderedArc<T> = Arc<T>;
+
+pub(crate) fn ordered<T>(value: Arc<T>) -> OrderedArc<T> {
+    value
+}
+
+pub(crate) fn time_until(deadline: Instant) -> Duration {
+    deadline.saturating_duration_since(Instant::now())
+}
 
 /// A `SeqCst` fence, for a thread that has made an atomic read-modify-write, and no store that
 /// matters to the fence since.

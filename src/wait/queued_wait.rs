@@ -114,8 +114,8 @@ impl QueuedWait {
 
     /// Polls without yielding the processor, until the wait ends or `limit` is up.
     pub(crate) fn spin(&self, limit: Duration) {
-        let start = Instant::now();
-        while start.elapsed() < limit {
+        let deadline = Instant::now().checked_add(limit);
+        while time_left(deadline) != Some(Duration::ZERO) {
             // Reading the clock costs more than many loads of the counter.
             for _ in 0..16 {
                 if self.peek().is_some() {
@@ -262,5 +262,5 @@ pub(crate) fn block_on<T>(
 }
 
 fn time_left(deadline: Option<Instant>) -> Option<Duration> {
-    deadline.map(|at| at.saturating_duration_since(Instant::now()))
+    deadline.map(sync::time_until)
 }

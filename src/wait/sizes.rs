@@ -2,7 +2,7 @@
 //! waits reaches what would otherwise take hundreds.
 
 const fn size(real: usize, modelled: usize) -> usize {
-    if cfg!(syncrep_loom) { modelled } else { real }
+    if crate::sync::IS_MODELLED { modelled } else { real }
 }
 
 /// Waits in one allocation. More would allocate less often, but one long wait would keep more
