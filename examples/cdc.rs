@@ -99,10 +99,10 @@ impl Worker {
     fn start(database: &Database, slots: &SlotStore, consumer: &Consumer) -> Result<Self> {
         let (lease, from) = (slots.take_over("cdc", "worker")?, consumer.applied);
         let subscriber = Subscriber::open(lease, &database.publication, from, MEMORY_BUDGET)?;
-        let config = Config::default().held_back_to(Level::Flush).timeout(Duration::ZERO);
+        let config = Config::default().timeout(Duration::ZERO);
         let mut sender =
             Sender::new(&database.rep, Standby::new("cdc").kind(Kind::Logical), config)?;
-        sender.start(subscriber.position(), Instant::now())?;
+        sender.resume(subscriber.position(), from, Instant::now())?;
         Ok(Self { subscriber, sender })
     }
 
@@ -119,7 +119,7 @@ impl Worker {
                     self.decode(offset, database.wal[offset as usize], consumer)?;
                 }
             }
-            Step::Keepalive { position, .. } => consumer.applied = consumer.applied.max(position),
+            Step::Keepalive { position, .. } => consumer.applied = position,
             _ => return Ok(false),
         }
         self.subscriber.acknowledge(consumer.applied)?;

@@ -1,6 +1,7 @@
-//! What the stored formats have in common: their envelope, and how a file is replaced.
+//! What the stored formats have in common: their envelope, and how a file is made, locked and
+//! replaced. On Unix, only the owner may read what is made here.
 
-use std::fs::{self, File};
+use std::fs::{self, File, OpenOptions};
 use std::io::{self, Write};
 use std::path::Path;
 
@@ -29,7 +30,7 @@ pub(crate) fn unseal<'a>(magic: &[u8; 8], bytes: &'a [u8]) -> Option<Unsealed<'a
 /// caller must then [sync the directory](sync_directory).
 pub(crate) fn replace(path: &Path, temporary: &Path, bytes: &[u8]) -> io::Result<()> {
     let replace = || {
-        let mut file = File::create(temporary)?;
+        let mut file = private_file().create(true).truncate(true).open(temporary)?;
         file.write_all(bytes)?;
         file.sync_all()?;
         fs::rename(temporary, path)
@@ -40,11 +41,71 @@ pub(crate) fn replace(path: &Path, temporary: &Path, bytes: &[u8]) -> io::Result
 /// Creates whatever is missing of an absolute `path`, durably.
 pub(crate) fn create_directory(path: &Path) -> io::Result<()> {
     let created: Vec<_> = path.ancestors().take_while(|path| !path.exists()).collect();
-    fs::create_dir_all(path)?;
+    create_scratch_directory(path)?;
     created.iter().filter_map(|path| path.parent()).try_for_each(sync_directory)
 }
 
 pub(crate) fn sync_directory(path: &Path) -> io::Result<()> {
     // Windows cannot open a directory as a file.
     if cfg!(unix) { File::open(path)?.sync_all() } else { Ok(()) }
+}
+
+/// Creates whatever is missing of `path`. A crash may take it away again.
+pub(crate) fn create_scratch_directory(path: &Path) -> io::Result<()> {
+    let mut builder = fs::DirBuilder::new();
+    #[cfg(unix)]
+    std::os::unix::fs::DirBuilderExt::mode(&mut builder, 0o700);
+    builder.recursive(true).create(path)
+}
+
+/// The options to write a file that may have to be created.
+pub(crate) fn private_file() -> OpenOptions {
+    let mut options = File::options();
+    #[cfg(unix)]
+    std::os::unix::fs::OpenOptionsExt::mode(&mut options, 0o600);
+    options.write(true);
+    options
+}
+
+/// An exclusive lock on a file. The operating system releases it however the process ends.
+#[derive(Debug)]
+pub(crate) struct Lock(File);
+
+impl Lock {
+    /// Creates the file if need be. Returns `None` if somebody else has the lock.
+    pub(crate) fn try_at(path: &Path) -> io::Result<Option<Self>> {
+        Self::try_on(private_file().create(true).truncate(false).open(path)?)
+    }
+
+    pub(crate) fn try_on(file: File) -> io::Result<Option<Self>> {
+        match fs4::FileExt::try_lock(&file) {
+            Ok(()) => Ok(Some(Self(file))),
+            Err(fs4::TryLockError::WouldBlock) => Ok(None),
+            Err(fs4::TryLockError::Error(error)) => Err(error),
+        }
+    }
+
+    /// Whether `path` still names the locked file. Otherwise the lock keeps nobody out.
+    #[cfg(feature = "replslot")]
+    pub(crate) fn is_at(&self, path: &Path) -> io::Result<bool> {
+        match fs::metadata(path) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(false),
+            #[cfg(unix)]
+            named => {
+                use std::os::unix::fs::MetadataExt;
+                let (named, held) = (named?, self.0.metadata()?);
+                Ok((named.dev(), named.ino()) == (held.dev(), held.ino()))
+            }
+            #[cfg(not(unix))]
+            named => named.map(|_| true),
+        }
+    }
+}
+
+impl Drop for Lock {
+    /// Closing the file is not enough. A child that another thread has just forked shares it, and
+    /// would keep the lock until it executes.
+    fn drop(&mut self) {
+        let _ = fs4::FileExt::unlock(&self.0);
+    }
 }

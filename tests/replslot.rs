@@ -28,7 +28,7 @@ fn positions(store: &SlotStore) -> Vec<(u64, u64)> {
 
 #[test]
 fn positions_only_advance_and_only_synced_ones_survive_or_free_wal() {
-    let (directory, _guard) = scratch();
+    let directory = scratch();
     let store = open(&directory);
     let lease = store.create(NewSlot::logical("a", 10.into(), 20.into()), "me").unwrap();
     lease.advance(99.into(), 30.into()).unwrap();
@@ -48,7 +48,7 @@ fn positions_only_advance_and_only_synced_ones_survive_or_free_wal() {
 
 #[test]
 fn a_temporary_slot_holds_wal_until_its_lease_goes() {
-    let (directory, _guard) = scratch();
+    let directory = scratch();
     let store = open(&directory);
     let lease = store.create(NewSlot::physical("t", 10.into()).temporary(true), "me").unwrap();
     advance(&lease, 20);
@@ -60,7 +60,7 @@ fn a_temporary_slot_holds_wal_until_its_lease_goes() {
 
 #[test]
 fn a_lease_is_exclusive() {
-    let (directory, _guard) = scratch();
+    let directory = scratch();
     let store = open(&directory);
     let old = create(&store, "a", 10);
     let refusal = store.acquire("a", "second").unwrap_err().to_string();
@@ -80,7 +80,7 @@ fn a_lease_is_exclusive() {
 
 #[test]
 fn starting_before_what_is_kept_is_a_gap() {
-    let (directory, _guard) = scratch();
+    let directory = scratch();
     let store = SlotStore::open(&directory, 10.into()).unwrap();
     let oldest = |result: Result<(), SlotError>| match result {
         Err(SlotError::Gap { oldest, .. }) => Some(oldest.get()),
@@ -96,7 +96,7 @@ fn starting_before_what_is_kept_is_a_gap() {
 
 #[test]
 fn a_slot_past_the_cap_is_lost_for_good() {
-    let (directory, _guard) = scratch();
+    let directory = scratch();
     let store = open(&directory);
     store.set_cap(Some(50));
     let leases =
@@ -114,7 +114,7 @@ fn a_slot_past_the_cap_is_lost_for_good() {
 
 #[test]
 fn names_follow_the_rule_of_postgres() {
-    let (directory, _guard) = scratch();
+    let directory = scratch();
     let store = open(&directory);
     for name in ["", "A", "../a", "a/b", "a.b", "a b", "é", "a\0", &"n".repeat(64)] {
         let created = store.create(NewSlot::physical(name, Lsn::ZERO), "me");
@@ -126,7 +126,7 @@ fn names_follow_the_rule_of_postgres() {
 
 #[test]
 fn a_damaged_or_later_file_is_named_and_left_alone() {
-    let (directory, _guard) = scratch();
+    let directory = scratch();
     drop(create(&open(&directory), "a", 10));
     let path = directory.path().join("slot-a.state");
     let good = fs::read(&path).unwrap();
@@ -146,14 +146,14 @@ fn a_damaged_or_later_file_is_named_and_left_alone() {
         refusal(include_bytes!("data/formats/slot-v1/slot-sample.state")),
         SlotError::Damaged(_)
     ));
-    let later = b"SYNCSLOT\0\0\0\x03";
+    let later = b"SYNCSLOT\0\0\0\x04";
     let later = [&later[..], &crc32fast::hash(later).to_be_bytes()].concat();
-    assert!(matches!(refusal(&later), SlotError::UnknownVersion { version: 3, .. }));
+    assert!(matches!(refusal(&later), SlotError::UnknownVersion { version: 4, .. }));
 }
 
 #[test]
 fn the_stored_sample_opens() {
-    let (directory, _guard) = scratch();
+    let directory = scratch();
     let sample = include_bytes!("data/formats/slot-v1/slot-sample.state");
     fs::write(directory.path().join("slot-sample.state"), sample).unwrap();
     assert_eq!(positions(&open(&directory)), [(0x1_0000_0010, 0x1_0000_0020)]);
@@ -161,7 +161,7 @@ fn the_stored_sample_opens() {
 
 #[test]
 fn the_sample_of_version_2_opens_with_its_feedback() {
-    let (directory, _guard) = scratch();
+    let directory = scratch();
     let sample = include_bytes!("data/formats/slot-v2/slot-sample.state");
     fs::write(directory.path().join("slot-sample.state"), sample).unwrap();
     let store = open(&directory);
@@ -170,8 +170,20 @@ fn the_sample_of_version_2_opens_with_its_feedback() {
 }
 
 #[test]
+fn the_sample_of_version_3_opens_with_its_fork() {
+    let directory = scratch();
+    let sample = include_bytes!("data/formats/slot-v3/slot-sample.state");
+    fs::write(directory.path().join("slot-sample.state"), sample).unwrap();
+    let store = open(&directory);
+    assert_eq!(positions(&store), [(0x1_0000_0010, 0x1_0000_0010)]);
+    assert_eq!(store.list()[0].feedback(), Feedback::new(Some(1 << 32 | 700), Some(650)));
+    let refusal = store.acquire("sample", "me").unwrap().check_resume(Lsn::MAX);
+    assert!(matches!(refusal, Err(SlotError::Rewound { fork, .. }) if fork.get() == 0x1_0000_0010));
+}
+
+#[test]
 fn feedback_outlives_its_lease_and_a_restart_but_not_its_slot() {
-    let (directory, _guard) = scratch();
+    let directory = scratch();
     let store = open(&directory);
     create(&store, "a", 10).set_feedback(Feedback::new(Some(700), None)).unwrap();
     create(&store, "b", 500).set_feedback(Feedback::new(Some(900), Some(800))).unwrap();
@@ -185,20 +197,89 @@ fn feedback_outlives_its_lease_and_a_restart_but_not_its_slot() {
 }
 
 #[test]
-fn a_rewind_moves_only_the_physical_slots_beyond_the_fork() {
-    let (directory, _guard) = scratch();
+fn a_rewind_moves_physical_slots_back_and_loses_logical_ones_beyond_the_fork() {
+    let directory = scratch();
     let store = open(&directory);
     drop((create(&store, "a", 10), create(&store, "b", 90)));
-    drop(store.create(NewSlot::logical("c", Lsn::new(90), Lsn::new(95)), "me").unwrap());
+    for (name, confirmed) in [("c", 51), ("d", 50)] {
+        drop(store.create(NewSlot::logical(name, 40.into(), confirmed.into()), "me").unwrap());
+    }
     store.rewind(Lsn::new(50)).unwrap();
     drop(store);
-    assert_eq!(positions(&open(&directory)), [(10, 10), (50, 50), (90, 95)]);
+    let store = open(&directory);
+    assert_eq!(positions(&store), [(10, 10), (50, 50), (40, 51), (40, 50)]);
+    let lost = Vec::from_iter(store.list().iter().map(|slot| slot.is_lost()));
+    assert_eq!(lost, [false, false, true, false]);
+}
+
+/// The slot cannot know how much its standby has, only how much it has acknowledged.
+#[test]
+fn after_a_rewind_a_standby_must_resume_at_the_fork_or_before() {
+    let directory = scratch();
+    let store = open(&directory);
+    let lease = create(&store, "a", 10);
+    [50, 70].into_iter().try_for_each(|fork| store.rewind(Lsn::new(fork))).unwrap();
+    assert!(lease.advance(90.into(), 90.into()).is_err(), "a late reply about the old WAL");
+    drop((lease, store));
+
+    let resume = |from: u64| open(&directory).acquire("a", "me").unwrap().check_resume(from.into());
+    let refusal = resume(51).unwrap_err().to_string();
+    assert!(refusal.contains("cut back to 0/32"), "{refusal}");
+    assert!(resume(50).is_ok() && resume(120).is_ok());
+}
+
+#[cfg(unix)]
+#[test]
+fn a_store_whose_lock_or_directory_is_deleted_writes_nothing_and_frees_no_wal() {
+    for is_whole in [false, true] {
+        let parent = scratch();
+        let directory = parent.path().join("slots");
+        let store = open(&directory);
+        let lease = create(&store, "a", 10);
+        if is_whole {
+            fs::remove_dir_all(&directory).unwrap();
+        } else {
+            fs::remove_file(directory.join("lock")).unwrap();
+        }
+        let second = SlotStore::open(&directory, Lsn::ZERO);
+        assert_eq!(second.is_ok(), is_whole);
+
+        let created = store.create(NewSlot::physical("b", 10.into()), "me").map(drop);
+        for attempt in [store.sync(), lease.sync(), created, lease.remove()] {
+            assert!(attempt.unwrap_err().to_string().contains("deleted"));
+        }
+        assert_eq!(store.trim(99.into()), Lsn::ZERO);
+    }
+}
+
+#[test]
+fn a_slot_whose_file_is_deleted_is_written_again() {
+    let directory = scratch();
+    let store = open(&directory);
+    drop(create(&store, "a", 10));
+    fs::remove_file(directory.path().join("slot-a.state")).unwrap();
+    store.sync().unwrap();
+    drop(store);
+    assert_eq!(positions(&open(&directory)), [(10, 10)]);
+}
+
+/// Until it executes, a child shares every file that is open, and with it the file's lock.
+#[cfg(unix)]
+#[test]
+fn a_store_opens_again_while_another_thread_starts_children() {
+    let directory = scratch();
+    let run = || std::process::Command::new("true").status().unwrap();
+    let children = std::thread::spawn(move || (0..300).for_each(|_| assert!(run().success())));
+    while !children.is_finished() {
+        open(&directory);
+    }
+    children.join().unwrap();
 }
 
 #[cfg(target_os = "linux")]
 #[test]
 fn a_full_disk_is_an_error_that_keeps_the_old_state() {
-    let (directory, _guard) = scratch();
+    let directory = scratch();
     let fill = |name| std::os::unix::fs::symlink("/dev/full", directory.path().join(name)).unwrap();
     let store = open(&directory);
     let lease = create(&store, "a", 10);
@@ -217,7 +298,7 @@ fn a_full_disk_is_an_error_that_keeps_the_old_state() {
 #[cfg(target_os = "linux")]
 #[test]
 fn a_rewind_keeps_its_wal_even_if_it_cannot_be_stored() {
-    let (directory, _guard) = scratch();
+    let directory = scratch();
     let store = open(&directory);
     drop(create(&store, "a", 90));
     std::os::unix::fs::symlink("/dev/full", directory.path().join("slot-a.tmp")).unwrap();
@@ -239,7 +320,6 @@ fn after_kill_9_a_slot_is_where_it_really_was() {
             fleeting.remove().unwrap();
         }
     }
-    let _alone = child::alone();
     let (directory, mut rng) = (tempfile::tempdir().unwrap(), fastrand::Rng::with_seed(5));
     drop(open(&directory).create(NewSlot::logical("a", 3.into(), 10.into()), "parent").unwrap());
     for _ in 0..200 {

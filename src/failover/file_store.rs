@@ -17,8 +17,9 @@ use crate::{limits, stored};
 
 /// A [`Store`] in a file, with `PATH.lock` and `PATH.tmp` beside it. Its directory is created.
 ///
-/// It suits a node's own state, and the cluster record of processes on one machine. Across machines
-/// it is only as good as the file system's locks, and is a single point of failure.
+/// It suits a node's own state, and the cluster record of one user's processes on one machine: on
+/// Unix, nobody else may read it. Across machines it is only as good as the file system's locks,
+/// and is a single point of failure.
 ///
 /// Each call runs on a thread of its own, so it works with any executor and blocks none. A process
 /// that is suspended in mid-call holds up the others.
@@ -91,8 +92,7 @@ struct FileError {
 struct Locked {
     path: PathBuf,
     directory: PathBuf,
-    /// The operating system releases this lock however the process ends.
-    _lock: File,
+    _lock: stored::Lock,
 }
 
 impl Locked {
@@ -102,14 +102,12 @@ impl Locked {
         let directory = path.parent().ok_or(ErrorKind::IsADirectory)?.to_owned();
         stored::create_directory(&directory)?;
         let lock = beside(&path, ".lock");
-        let lock = File::options().create(true).truncate(false).write(true).open(lock)?;
         // A blocking lock could not be given up, and each caller that timed out would leave a
         // thread.
         while !is_given_up() {
-            match fs4::FileExt::try_lock(&lock) {
-                Ok(()) => return Ok(Self { path, directory, _lock: lock }),
-                Err(fs4::TryLockError::WouldBlock) => thread::sleep(Duration::from_millis(1)),
-                Err(fs4::TryLockError::Error(error)) => return Err(error),
+            match stored::Lock::try_at(&lock)? {
+                Some(_lock) => return Ok(Self { path, directory, _lock }),
+                None => thread::sleep(Duration::from_millis(1)),
             }
         }
         Err(ErrorKind::Interrupted.into())

@@ -1,9 +1,13 @@
 //! The ids of one transaction's aborted subtransactions, of which there may be millions.
 //!
 //! The newest are in memory. The others are in sorted files, called runs. Each run is more than
-//! twice as long as the next, so there are only a few, and a lookup searches each in turn.
+//! twice as long as the next, so there are only a few.
+//!
+//! A transaction's changes do not come in the order of their ids: an outer savepoint's alternate
+//! with an inner one's. Looking each up by itself would read a block of a run for every change. So
+//! the ids of a whole window of changes are sorted and looked up together, which reads each block
+//! at most once for the window.
 
-use std::cmp::Ordering;
 use std::path::Path;
 
 use super::Xid;
@@ -13,10 +17,14 @@ use crate::replslot::SlotError;
 /// Every block of a run but the last has this many ids, so any block can be found by its number.
 const BLOCK_IDS: u64 = 512;
 
+const SMALLEST_WINDOW_BYTES: usize = 1 << 20;
+
 #[derive(Debug, Default)]
 pub(super) struct Aborted {
     recent: Vec<Xid>,
     runs: Vec<Run>,
+    /// Those in the runs that the current window of changes has, in ascending order.
+    loaded: Vec<Xid>,
 }
 
 impl Aborted {
@@ -54,14 +62,28 @@ impl Aborted {
         self.recent.sort_unstable();
     }
 
-    #[inline]
-    pub(super) fn contains(&mut self, id: Xid) -> Result<bool, SlotError> {
-        for run in &mut self.runs {
-            if run.contains(id)? {
-                return Ok(true);
-            }
+    /// How many bytes of changes to [load](Self::load) for at once.
+    pub(super) fn window_bytes(&self, memory_budget: usize) -> usize {
+        if self.runs.is_empty() { 0 } else { (memory_budget / 2).max(SMALLEST_WINDOW_BYTES) }
+    }
+
+    /// Reads what [`contains`](Self::contains) needs to answer for `ids`, and for no others.
+    pub(super) fn load(&mut self, ids: impl Iterator<Item = Xid>) -> Result<(), SlotError> {
+        if self.runs.is_empty() {
+            return Ok(());
         }
-        Ok(self.recent.binary_search(&id).is_ok())
+        let mut ids = Vec::from_iter(ids);
+        ids.sort_unstable();
+        ids.dedup();
+        self.loaded.clear();
+        self.runs.iter_mut().try_for_each(|run| run.find(&ids, &mut self.loaded))?;
+        self.loaded.sort_unstable();
+        Ok(())
+    }
+
+    #[inline]
+    pub(super) fn contains(&self, id: Xid) -> bool {
+        self.recent.binary_search(&id).is_ok() || self.loaded.binary_search(&id).is_ok()
     }
 }
 
@@ -84,11 +106,8 @@ fn merge(sources: Vec<Source>) -> impl Iterator<Item = Result<Xid, SlotError>> {
 struct Run {
     file: SpillFile,
     ids: u64,
-    lowest: Xid,
-    highest: Xid,
-    /// The block that was read last. Ids are mostly looked up in order, so it mostly has the
-    /// answer.
-    cached: Vec<Xid>,
+    /// The lowest and the highest id of each block.
+    spans: Vec<(Xid, Xid)>,
 }
 
 impl Run {
@@ -96,11 +115,11 @@ impl Run {
         file: SpillFile,
         mut ids: impl Iterator<Item = Result<Xid, SlotError>>,
     ) -> Result<Self, SlotError> {
-        let mut run = Self { file, ids: 0, lowest: Xid(u64::MAX), highest: Xid(0), cached: vec![] };
+        let mut run = Self { file, ids: 0, spans: Vec::new() };
         loop {
             let block = ids.by_ref().take(BLOCK_IDS as usize).collect::<Result<Vec<_>, _>>()?;
             let (Some(&first), Some(&last)) = (block.first(), block.last()) else { return Ok(run) };
-            (run.lowest, run.highest) = (run.lowest.min(first), last);
+            run.spans.push((first, last));
             run.ids += block.len() as u64;
             run.file.append(&Vec::from_iter(block.iter().flat_map(|id| id.0.to_ne_bytes())))?;
         }
@@ -108,7 +127,7 @@ impl Run {
 
     fn read_block(&mut self, number: u64) -> Result<Vec<Xid>, SlotError> {
         let mut bytes = Vec::new();
-        self.file.read(number * (BLOCK_HEADER as u64 + 8 * BLOCK_IDS), &mut bytes)?;
+        self.file.read(number * (BLOCK_HEADER as u64 + 8 * BLOCK_IDS), &mut bytes, 0)?;
         Ok(bytes.chunks_exact(8).map(|id| Xid(words::<1>(id)[0])).collect())
     }
 
@@ -120,27 +139,18 @@ impl Run {
         }))
     }
 
-    fn contains(&mut self, id: Xid) -> Result<bool, SlotError> {
-        if !(self.lowest..=self.highest).contains(&id) {
-            return Ok(false);
-        }
-        let mut blocks = 0..self.ids.div_ceil(BLOCK_IDS);
-        while !blocks.is_empty() && self.beside_cached(id) != Ordering::Equal {
-            let middle = blocks.start.midpoint(blocks.end);
-            self.cached = self.read_block(middle)?;
-            match self.beside_cached(id) {
-                Ordering::Less => blocks.end = middle,
-                _ => blocks.start = middle + 1,
+    /// Adds to `found` those of the sorted `ids` that are in this run.
+    fn find(&mut self, mut ids: &[Xid], found: &mut Vec<Xid>) -> Result<(), SlotError> {
+        while let Some(&next) = ids.first() {
+            let number = self.spans.partition_point(|&(_, highest)| highest < next);
+            let Some(&(lowest, highest)) = self.spans.get(number) else { break };
+            let up_to_highest;
+            (up_to_highest, ids) = ids.split_at(ids.partition_point(|&id| id <= highest));
+            if up_to_highest.last() >= Some(&lowest) {
+                let block = self.read_block(number as u64)?;
+                found.extend(up_to_highest.iter().filter(|id| block.binary_search(id).is_ok()));
             }
         }
-        Ok(self.cached.binary_search(&id).is_ok())
-    }
-
-    /// Whether `id` is before, within or after the span of the cached block.
-    fn beside_cached(&self, id: Xid) -> Ordering {
-        match (self.cached.first(), self.cached.last()) {
-            (Some(&first), Some(&last)) => id.cmp(&id.clamp(first, last)),
-            _ => Ordering::Greater,
-        }
+        Ok(())
     }
 }

@@ -1,7 +1,11 @@
 //! What a subscription stores: the tables that its consumer has a copy of.
 //!
-//! They are in a journal beside the slot's own file, so that recording one more copy is one small
-//! write however many there are. docs/formats.md gives the layout.
+//! They are in a journal beside the slot's own file, so that recording one more copy takes two
+//! small writes however many there are. docs/formats.md gives the layout.
+//!
+//! Each write to the journal raises its *revision*, and the slot's own file then stores that number.
+//! Only after that is the write relied on. So a bad last entry is a torn write if the slot does not
+//! know of it, and is damage if it does.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -13,9 +17,7 @@ use crate::stored;
 
 const MAGIC: &[u8; 8] = b"SYNCTABL";
 /// The slot's own file has this as one byte, which says that there is a subscription.
-const VERSION: u8 = 2;
-/// The magic, the version, the count of entries and a flag.
-const HEADER_BYTES: usize = 21;
+const VERSION: u8 = 3;
 const ENTRY_BYTES: usize = 33;
 const CHECKSUM_BYTES: usize = 4;
 /// A journal is rewritten once this many more entries were appended than it began with.
@@ -32,6 +34,12 @@ pub(super) struct Copied {
 }
 
 impl Copied {
+    /// Whether it rests on any WAL beyond `fork`. One whose removal is beyond may have been
+    /// replaced by a later copy that was never recorded.
+    fn reaches_beyond(&self, fork: Lsn) -> bool {
+        self.since.max(self.at).max(self.until.unwrap_or_default()) > fork
+    }
+
     /// Whether the table was removed before `restart`, so that the slot has no more use for this.
     pub(super) fn is_obsolete(&self, restart: Lsn) -> bool {
         self.until.is_some_and(|until| until < restart)
@@ -57,6 +65,7 @@ pub(super) enum Removals {
 struct Journal {
     by_table: ByTable,
     removals: Removals,
+    revision: u64,
     /// The end of its last whole entry.
     end: usize,
     /// How many more entries may be appended before it is rewritten.
@@ -66,26 +75,50 @@ struct Journal {
 impl Copies {
     /// Gives the slot a subscription, and raises its confirmed position. The journal comes first,
     /// and counts for nothing until the slot's own file says that it exists.
-    pub(super) fn create(lease: &Lease, copies: &ByTable, confirmed: Lsn) -> Result<(), SlotError> {
-        lease.replace_journal(&encode_journal(copies, Removals::Incomplete))?;
-        lease.attach(vec![VERSION], confirmed)
+    pub(super) fn create(
+        lease: &Lease,
+        copies: &ByTable,
+        removals: Removals,
+        confirmed: Lsn,
+    ) -> Result<(), SlotError> {
+        lease.replace_journal(&encode_journal(copies, removals, 0))?;
+        lease.attach(&encode_attachment(0), confirmed)
     }
 
-    /// Reads the slot's subscription, and migrates it if it is of version 1.
+    /// Reads the slot's subscription, and migrates it if it is of an earlier version. Copies that
+    /// rest on WAL that has been cut away are dropped.
     pub(super) fn open(lease: Arc<Lease>) -> Result<Self, LogicalError> {
-        match lease.attachment()?.split_first().ok_or(LogicalError::NotSubscribed)? {
-            (1, entries) => Self::create(&lease, &decode_version_1(entries), Lsn::ZERO)?,
-            (&VERSION, _) => {}
+        let damaged = || SlotError::Damaged(lease.journal_path());
+        let attachment = lease.attachment()?;
+        let journal = match attachment.split_first().ok_or(LogicalError::NotSubscribed)? {
+            (1, entries) => Journal::new(decode_version_1(entries), Removals::Incomplete),
+            (2, _) => {
+                let bytes = lease.read_journal()?;
+                let mut journal = decode_journal(&bytes).ok_or_else(damaged)?;
+                // This version cannot tell whether a bad last entry was relied on.
+                if journal.end < bytes.len() {
+                    journal.by_table.clear();
+                }
+                journal
+            }
+            (&VERSION, relied_on) => {
+                let relied_on = u64::from_be_bytes(relied_on.try_into().map_err(|_| damaged())?);
+                let journal = decode_journal(&lease.read_journal()?);
+                journal.filter(|journal| journal.revision >= relied_on).ok_or_else(damaged)?
+            }
             (&version, _) => {
                 let (path, version) = (lease.path(), version.into());
                 return Err(SlotError::UnknownVersion { path, version }.into());
             }
+        };
+
+        let (fork, mut copies) = (lease.attachment_fork()?, Self { lease, journal });
+        copies.journal.by_table.retain(|_, copy| fork.is_none_or(|it| !copy.reaches_beyond(it)));
+        if fork.is_some() || *attachment != encode_attachment(copies.journal.revision) {
+            copies.rewrite(copies.journal.removals)?;
         }
-        let journal = decode_journal(&lease.read_journal()?);
-        Ok(Self {
-            journal: journal.ok_or_else(|| SlotError::Damaged(lease.journal_path()))?,
-            lease,
-        })
+        fork.map(|fork| copies.lease.clear_attachment_fork(fork)).transpose()?;
+        Ok(copies)
     }
 
     pub(super) fn by_table(&self) -> &ByTable {
@@ -109,9 +142,8 @@ impl Copies {
         let (journal, mut entry) = (&mut self.journal, encode_entry(table, copy));
         entry.extend(crc32fast::hash(&entry).to_be_bytes());
         self.lease.append_journal(journal.end, &entry)?;
-        (journal.end, journal.room) = (journal.end + entry.len(), journal.room - 1);
-        apply(&mut journal.by_table, (table, copy));
-        Ok(())
+        journal.appended((table, copy));
+        self.rely_on_journal()
     }
 
     /// Drops an [obsolete](Copied::is_obsolete) copy. The journal loses it when it is next
@@ -125,19 +157,36 @@ impl Copies {
         self.lease.sync()?;
         let (journal, restart) = (&mut self.journal, self.lease.info()?.restart());
         journal.by_table.retain(|_, copy| !copy.is_obsolete(restart));
-        let bytes = encode_journal(&journal.by_table, removals);
+        (journal.removals, journal.revision) = (removals, journal.revision + 1);
+        let bytes = encode_journal(&journal.by_table, removals, journal.revision);
         self.lease.replace_journal(&bytes)?;
-        journal.removals = removals;
         (journal.end, journal.room) = (bytes.len(), journal.by_table.len() + SLACK);
-        Ok(())
+        self.rely_on_journal()
+    }
+
+    fn rely_on_journal(&self) -> Result<(), SlotError> {
+        self.lease.attach(&encode_attachment(self.journal.revision), Lsn::ZERO)
     }
 }
 
-fn apply(copies: &mut ByTable, (table, copy): (TableId, Option<Copied>)) {
-    match copy {
-        Some(copy) => copies.insert(table, copy),
-        None => copies.remove(&table),
-    };
+impl Journal {
+    fn new(by_table: ByTable, removals: Removals) -> Self {
+        Self { room: by_table.len() + SLACK, by_table, removals, revision: 0, end: 0 }
+    }
+
+    fn appended(&mut self, (table, copy): (TableId, Option<Copied>)) {
+        match copy {
+            Some(copy) => self.by_table.insert(table, copy),
+            None => self.by_table.remove(&table),
+        };
+        self.revision += 1;
+        self.end += ENTRY_BYTES + CHECKSUM_BYTES;
+        self.room = self.room.saturating_sub(1);
+    }
+}
+
+fn encode_attachment(revision: u64) -> Vec<u8> {
+    [VERSION].into_iter().chain(revision.to_be_bytes()).collect()
 }
 
 fn encode_entry(table: TableId, copy: Option<Copied>) -> Vec<u8> {
@@ -161,34 +210,44 @@ fn decode_entry(entry: &[u8]) -> Option<(TableId, Option<Copied>)> {
     }
 }
 
-fn encode_journal(copies: &ByTable, removals: Removals) -> Vec<u8> {
-    let header = (copies.len() as u64).to_be_bytes().into_iter().chain([removals as u8]);
-    let entries = copies.iter().flat_map(|(&table, &copy)| encode_entry(table, Some(copy)));
-    stored::seal(MAGIC, VERSION.into(), &Vec::from_iter(header.chain(entries)))
+fn encode_journal(copies: &ByTable, removals: Removals, revision: u64) -> Vec<u8> {
+    let mut body = Vec::from((copies.len() as u64).to_be_bytes());
+    body.push(removals as u8);
+    body.extend(revision.to_be_bytes());
+    body.extend(copies.iter().flat_map(|(&table, &copy)| encode_entry(table, Some(copy))));
+    stored::seal(MAGIC, VERSION.into(), &body)
 }
 
-/// Returns `None` if it is damaged.
+/// Reads version 2 or 3, without a bad last entry. Returns `None` if there is any other damage.
 fn decode_journal(bytes: &[u8]) -> Option<Journal> {
-    let (&flag, count) = bytes.get(HEADER_BYTES - 9..HEADER_BYTES)?.split_last()?;
-    let count = usize::try_from(big_endian_words::<1>(count)[0]).ok()?;
-    let end = count.checked_mul(ENTRY_BYTES)?.checked_add(HEADER_BYTES + CHECKSUM_BYTES)?;
-    stored::unseal(MAGIC, bytes.get(..end)?)
-        .filter(|sealed| sealed.version == u32::from(VERSION))?;
+    let (&version, rest) = bytes.strip_prefix(MAGIC)?.split_first_chunk()?;
+    let (&count, rest) = rest.split_first_chunk()?;
+    let (&flag, rest) = rest.split_first()?;
+    let (&revision, rest) = match u32::from_be_bytes(version) {
+        2 => (&[0; 8], rest),
+        3 => rest.split_first_chunk()?,
+        _ => return None,
+    };
+    let count = usize::try_from(u64::from_be_bytes(count)).ok()?;
+    let (entries, rest) = rest.split_at_checked(count.checked_mul(ENTRY_BYTES)?)?;
+    let appended = rest.get(CHECKSUM_BYTES..)?;
+    let end = bytes.len() - appended.len();
+    stored::unseal(MAGIC, &bytes[..end])?;
 
+    let copies = entries.chunks_exact(ENTRY_BYTES).map(|entry| {
+        let (table, copy) = decode_entry(entry)?;
+        Some((table, copy?))
+    });
     let removals = if flag == 0 { Removals::Incomplete } else { Removals::Complete };
-    let mut journal = Journal { by_table: ByTable::new(), removals, end, room: count + SLACK };
-    for entry in bytes[HEADER_BYTES..end - CHECKSUM_BYTES].chunks_exact(ENTRY_BYTES) {
-        apply(&mut journal.by_table, decode_entry(entry)?);
-    }
-    for appended in bytes[end..].chunks_exact(ENTRY_BYTES + CHECKSUM_BYTES) {
-        let (entry, checksum) = appended.split_at(ENTRY_BYTES);
+    let revision = u64::from_be_bytes(revision);
+    let mut journal =
+        Journal { revision, end, ..Journal::new(copies.collect::<Option<_>>()?, removals) };
+    for sealed in appended.chunks_exact(ENTRY_BYTES + CHECKSUM_BYTES) {
+        let (entry, checksum) = sealed.split_at(ENTRY_BYTES);
         if crc32fast::hash(entry).to_be_bytes() != checksum {
-            // A crash may have torn the last entry, which nobody has then relied on.
-            return (journal.end + appended.len() == bytes.len()).then_some(journal);
+            return (journal.end + sealed.len() == bytes.len()).then_some(journal);
         }
-        apply(&mut journal.by_table, decode_entry(entry)?);
-        (journal.end, journal.room) =
-            (journal.end + appended.len(), journal.room.saturating_sub(1));
+        journal.appended(decode_entry(entry)?);
     }
     Some(journal)
 }

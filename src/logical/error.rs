@@ -21,7 +21,7 @@ pub enum LogicalError {
     /// The slot has a subscription already.
     #[error("the replication slot has a subscription already")]
     AlreadySubscribed,
-    /// A position is behind one that came earlier.
+    /// A position is behind one that came earlier, or a commit is not beyond it.
     #[error("{lsn} is out of order: expected {earliest} or later")]
     #[non_exhaustive]
     OutOfOrder {

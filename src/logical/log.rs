@@ -1,5 +1,6 @@
 //! One transaction's changes: the older in a spill file, the newer in memory.
 
+use std::ops::Range;
 use std::path::Path;
 
 use super::spill::{SpillFile, words};
@@ -48,48 +49,64 @@ impl Log {
     }
 }
 
-/// Reads a log once, one block in memory at a time.
+/// Reads a log once, one *window* of whole blocks in memory at a time.
 #[derive(Debug)]
 pub(super) struct Reader {
     log: Log,
     /// The offset of the next block in the file.
     offset: u64,
-    block: Vec<u8>,
+    /// A window takes more blocks until it has this many bytes.
+    window_bytes: usize,
+    window: Vec<u8>,
     /// The entry that [`Self::current`] gives.
-    entry: std::ops::Range<usize>,
+    entry: Range<usize>,
 }
 
 impl Reader {
-    pub(super) fn new(log: Log) -> Self {
-        Self { log, offset: 0, block: Vec::new(), entry: 0..0 }
+    pub(super) fn new(log: Log, window_bytes: usize) -> Self {
+        Self { log, offset: 0, window_bytes, window: Vec::new(), entry: 0..0 }
     }
 
-    /// Moves to the next change, and says whether there is one.
+    /// Moves to the next change in the window, and returns its size if there is one.
     #[inline]
-    pub(super) fn advance(&mut self) -> Result<bool, SlotError> {
-        if self.entry.end == self.block.len() {
-            self.next_block()?;
-            self.entry = 0..0;
-        }
-        let start = self.entry.end;
-        let Some(header) = self.block.get(start..start + ENTRY_HEADER) else { return Ok(false) };
-        let [_, _, _, bytes] = words(header);
-        self.entry = start..start + ENTRY_HEADER + bytes as usize;
-        Ok(true)
+    pub(super) fn advance(&mut self) -> Option<usize> {
+        self.entry = self.entry_at(self.entry.end)?;
+        Some(self.entry.len())
+    }
+
+    #[inline]
+    fn entry_at(&self, start: usize) -> Option<Range<usize>> {
+        let [_, _, _, bytes] = words(self.window.get(start..start + ENTRY_HEADER)?);
+        Some(start..start + ENTRY_HEADER + bytes as usize)
     }
 
     #[inline]
     pub(super) fn current(&self) -> Change<'_> {
-        let (header, data) = self.block[self.entry.clone()].split_at(ENTRY_HEADER);
+        let (header, data) = self.window[self.entry.clone()].split_at(ENTRY_HEADER);
         let [xid, lsn, table] = words(header);
         Change { xid: Xid(xid), lsn: lsn.into(), table: TableId(table), data }
     }
 
-    fn next_block(&mut self) -> Result<(), SlotError> {
-        match self.log.file.as_mut().filter(|file| self.offset < file.bytes()) {
-            Some(file) => self.offset = file.read(self.offset, &mut self.block)?,
-            None => self.block = std::mem::take(&mut self.log.recent),
+    /// Who made each change in the window.
+    pub(super) fn xids(&self) -> impl Iterator<Item = Xid> {
+        let entries = std::iter::successors(self.entry_at(0), |entry| self.entry_at(entry.end));
+        entries.map(|entry| Xid(words::<1>(&self.window[entry])[0]))
+    }
+
+    /// Loads the next window, and says whether there is one.
+    pub(super) fn next_window(&mut self) -> Result<bool, SlotError> {
+        let mut filled = 0;
+        while let Some(file) = self.log.file.as_mut().filter(|file| self.offset < file.bytes()) {
+            self.offset = file.read(self.offset, &mut self.window, filled)?;
+            filled = self.window.len();
+            if filled >= self.window_bytes {
+                break;
+            }
         }
-        Ok(())
+        if filled == 0 {
+            self.window = std::mem::take(&mut self.log.recent);
+        }
+        self.entry = 0..0;
+        Ok(!self.window.is_empty())
     }
 }

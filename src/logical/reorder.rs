@@ -1,5 +1,6 @@
 //! Holds each transaction's changes until it ends, and knows how far the slot may move.
 
+use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -7,7 +8,7 @@ use std::sync::Arc;
 use super::aborted::Aborted;
 use super::delivered::Delivered;
 use super::log::{Log, Reader};
-use super::{Change, LogicalError, Record, Transaction, Xid};
+use super::{Change, FencingToken, LogicalError, Record, Transaction, Xid};
 use crate::lsn::Lsn;
 use crate::replslot::Lease;
 use crate::standby::Kind;
@@ -45,14 +46,21 @@ pub struct ReorderBuffer {
     position: Lsn,
     /// Where the slot knows that a change starts, until that has been fed.
     expected_change: Option<Lsn>,
-    last_commit: Option<Lsn>,
     /// When this was opened, the consumer had every commit up to here.
     resumed: Lsn,
+    token: FencingToken,
     memory: usize,
     budget: usize,
     failed: bool,
     directory: PathBuf,
     pub(super) lease: Arc<Lease>,
+}
+
+/// What to keep of a change. Its transaction counts as open either way.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Keep {
+    Data,
+    Nothing,
 }
 
 #[derive(Debug, Default)]
@@ -76,7 +84,8 @@ impl ReorderBuffer {
     ///
     /// # Errors
     ///
-    /// If the slot is past `from`, physical, lost or taken over, or its spill cannot be cleared.
+    /// If the slot is past `from`, physical, lost or taken over, or cannot be written. If the log
+    /// was [cut back](crate::replslot::SlotStore::rewind) to before `from`.
     pub fn open(lease: Lease, from: Lsn, memory_budget: usize) -> Result<Self, LogicalError> {
         let slot = lease.info()?;
         if slot.kind() != Kind::Logical {
@@ -90,7 +99,7 @@ impl ReorderBuffer {
             delivered: Delivered::default(),
             position: slot.restart(),
             expected_change: lease.needed_change()?,
-            last_commit: None,
+            token: FencingToken(lease.next_token()?),
             resumed: from,
             memory: 0,
             budget: memory_budget,
@@ -103,6 +112,12 @@ impl ReorderBuffer {
     /// The position of the last record, or before the first, where to start reading the WAL.
     pub fn position(&self) -> Lsn {
         self.position
+    }
+
+    /// This decoder's token, which is higher than that of any earlier one. Send it to the consumer
+    /// with every write.
+    pub fn token(&self) -> FencingToken {
+        self.token
     }
 
     /// The furthest that the consumer may have got.
@@ -130,25 +145,36 @@ impl ReorderBuffer {
     ///
     /// # Errors
     ///
-    /// If the record is out of order or [one was left out](LogicalError::MissedChange),
-    /// spilling fails, or an earlier call failed.
+    /// If the record is out of order or [one was left out](LogicalError::MissedChange), the slot
+    /// is lost, rewound or taken over, a write fails, or an earlier call failed.
     #[inline]
     pub fn push(
         &mut self,
         lsn: Lsn,
         record: Record<'_>,
     ) -> Result<Option<Transaction<'_>>, LogicalError> {
-        self.attempt(|buffer| buffer.take(lsn, record))?;
-        match record {
+        self.attempt(|buffer| buffer.take(lsn, record, Keep::Data))?;
+        Ok(match record {
             Record::Commit { xid } => self.commit(xid),
-            _ => Ok(None),
-        }
+            _ => None,
+        })
     }
 
     #[inline]
-    fn take(&mut self, lsn: Lsn, record: Record<'_>) -> Result<(), LogicalError> {
-        if lsn < self.position {
-            return Err(LogicalError::OutOfOrder { lsn, earliest: self.position });
+    pub(super) fn take(
+        &mut self,
+        lsn: Lsn,
+        record: Record<'_>,
+        keep: Keep,
+    ) -> Result<(), LogicalError> {
+        // The consumer may have stored the last position, and on resuming would skip a commit there.
+        let has_rows = matches!(record, Record::Commit { xid } if self.open.contains_key(&xid));
+        if lsn < self.position || (has_rows && lsn == self.position) {
+            let earliest = Lsn::new(self.position.get().saturating_add(has_rows.into()));
+            return Err(LogicalError::OutOfOrder { lsn, earliest });
+        }
+        if !matches!(record, Record::Change { .. }) {
+            self.lease.check_decoding()?;
         }
         match (self.expected_change, record) {
             (Some(expected), _) if lsn > expected => {
@@ -162,10 +188,17 @@ impl ReorderBuffer {
         self.position = lsn;
         let (xid, before, after) = match record {
             Record::Change { xid, subtransaction, table, data } => {
-                let open = self.open.entry(xid).or_insert_with(|| {
-                    self.by_age.insert((lsn, xid));
-                    Open { began: lsn, ..Open::default() }
-                });
+                let open = match self.open.entry(xid) {
+                    Entry::Occupied(open) => open.into_mut(),
+                    Entry::Vacant(new) => {
+                        self.lease.require_change(lsn)?;
+                        self.by_age.insert((lsn, xid));
+                        new.insert(Open { began: lsn, ..Open::default() })
+                    }
+                };
+                if keep == Keep::Nothing {
+                    return Ok(());
+                }
                 let before = open.memory();
                 open.log.append(&Change {
                     xid: subtransaction.unwrap_or(xid),
@@ -218,22 +251,16 @@ impl ReorderBuffer {
         Some(open)
     }
 
-    fn commit(&mut self, xid: Xid) -> Result<Option<Transaction<'_>>, LogicalError> {
-        let Some(Open { began, log, mut aborted }) = self.end(xid) else { return Ok(None) };
-        let commit = self.position;
-        // Two commits at one position could not be told apart on resuming.
-        if self.last_commit.replace(commit) == Some(commit) {
-            self.failed = true;
-            let earliest = commit.checked_add(1).unwrap_or(commit);
-            return Err(LogicalError::OutOfOrder { lsn: commit, earliest });
-        }
+    fn commit(&mut self, xid: Xid) -> Option<Transaction<'_>> {
+        let (Open { began, log, mut aborted }, commit) = (self.end(xid)?, self.position);
         // Record it even if the consumer has it already. Until it is acknowledged, the consumer may
         // lose it again.
         self.delivered.push(began, commit);
         aborted.sort();
-        let (reader, failed) = (Reader::new(log), &mut self.failed);
-        let transaction = Transaction { xid, commit, reader, aborted, filter: None, failed };
-        Ok((commit > self.resumed).then_some(transaction))
+        let reader = Reader::new(log, aborted.window_bytes(self.budget));
+        let (lease, failed) = (&*self.lease, &mut self.failed);
+        let transaction = Transaction { xid, commit, reader, aborted, filter: None, lease, failed };
+        (commit > self.resumed).then_some(transaction)
     }
 
     /// The consumer has durably applied every commit up to `lsn`: moves the slot, in memory. Its

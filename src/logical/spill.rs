@@ -9,6 +9,7 @@ use std::path::PathBuf;
 
 use super::Xid;
 use crate::replslot::SlotError;
+use crate::stored;
 
 pub(super) const BLOCK_HEADER: usize = 16;
 
@@ -31,7 +32,7 @@ pub(super) struct SpillFile {
 impl SpillFile {
     pub(super) fn create(path: PathBuf, xid: Xid) -> Result<Self, SlotError> {
         // Fail if the file exists. Appending to one that was left behind would repeat its changes.
-        File::create_new(&path).map_err(SlotError::io(&path))?;
+        stored::private_file().create_new(true).open(&path).map_err(SlotError::io(&path))?;
         Ok(Self { path, xid, bytes: 0, largest_block: 0, reader: None })
     }
 
@@ -52,9 +53,15 @@ impl SpillFile {
         Ok(())
     }
 
-    /// Reads the block that starts at `offset`, and returns where the next one starts.
-    pub(super) fn read(&mut self, offset: u64, block: &mut Vec<u8>) -> Result<u64, SlotError> {
-        self.try_read(offset, block).map_err(|error| match error.kind() {
+    /// Reads the block that starts at `offset`, to follow the first `kept` bytes of `buffer`.
+    /// Returns where the next one starts.
+    pub(super) fn read(
+        &mut self,
+        offset: u64,
+        buffer: &mut Vec<u8>,
+        kept: usize,
+    ) -> Result<u64, SlotError> {
+        self.try_read(offset, buffer, kept).map_err(|error| match error.kind() {
             ErrorKind::UnexpectedEof | ErrorKind::InvalidData => {
                 SlotError::Damaged(self.path.clone())
             }
@@ -62,7 +69,7 @@ impl SpillFile {
         })
     }
 
-    fn try_read(&mut self, offset: u64, block: &mut Vec<u8>) -> io::Result<u64> {
+    fn try_read(&mut self, offset: u64, buffer: &mut Vec<u8>, kept: usize) -> io::Result<u64> {
         let file = match &mut self.reader {
             Some(file) => file,
             closed => closed.insert(File::open(&self.path)?),
@@ -74,7 +81,8 @@ impl SpillFile {
         if !(1..=self.largest_block as u64).contains(&bytes) {
             return Err(ErrorKind::InvalidData.into());
         }
-        block.resize(bytes as usize, 0);
+        buffer.resize(kept + bytes as usize, 0);
+        let block = &mut buffer[kept..];
         file.read_exact(block)?;
         if self.checksum(offset, block) != expected {
             return Err(ErrorKind::InvalidData.into());

@@ -2,9 +2,11 @@
 
 use std::sync::Arc;
 
-use super::copies::{Copied, Copies};
+use super::copies::{Copied, Copies, Removals};
+use super::publication::Period;
+use super::reorder::Keep;
 use super::tables::Tables;
-use super::{LogicalError, Publication, Record, ReorderBuffer, TableId, Transaction};
+use super::{FencingToken, LogicalError, Publication, Record, ReorderBuffer, TableId, Transaction};
 use crate::lsn::Lsn;
 use crate::replslot::{Lease, SlotError};
 
@@ -65,11 +67,17 @@ impl Subscriber {
         lease.check_resume(start)?;
         // For a table added later, some transaction may have rows in neither copy nor stream.
         let reader = publication.reader(slot.restart())?;
+        let removals =
+            if reader.known() >= start { Removals::Complete } else { Removals::Incomplete };
         let copies = reader.tables().into_iter().filter_map(|table| {
             let since = reader.added_at(table, slot.restart())?;
-            Some((table, Copied { since, at: copied_at?, until: None }))
+            let until = match reader.period(table, since).0 {
+                Period::EndedAt(removed) if removed < start => Some(removed),
+                _ => None,
+            };
+            Some((table, Copied { since, at: copied_at?, until }))
         });
-        Ok(Copies::create(lease, &copies.collect(), start)?)
+        Ok(Copies::create(lease, &copies.collect(), removals, start)?)
     }
 
     /// Resumes the slot's subscription, as [`ReorderBuffer::open`] does.
@@ -99,6 +107,11 @@ impl Subscriber {
         self.buffer.position()
     }
 
+    /// As [`ReorderBuffer::token`].
+    pub fn token(&self) -> FencingToken {
+        self.buffer.token()
+    }
+
     /// As [`ReorderBuffer::push`]. The transaction may turn out to have no changes.
     ///
     /// # Errors
@@ -109,9 +122,14 @@ impl Subscriber {
         lsn: Lsn,
         record: Record<'_>,
     ) -> Result<Option<Transaction<'_>>, LogicalError> {
-        if !matches!(record, Record::Change { .. }) {
-            self.buffer.attempt(|buffer| self.tables.catch_up(lsn.max(buffer.position())))?;
+        if let Record::Change { table, .. } = record {
+            return self.buffer.attempt(|buffer| {
+                let keep =
+                    if self.tables.may_stream(table, lsn)? { Keep::Data } else { Keep::Nothing };
+                buffer.take(lsn, record, keep).map(|()| None)
+            });
         }
+        self.buffer.attempt(|buffer| self.tables.catch_up(lsn.max(buffer.position())))?;
         let Some(mut transaction) = self.buffer.push(lsn, record)? else { return Ok(None) };
         let tables = &mut self.tables;
         transaction.filter = Some(Box::new(move |change| tables.streams(change, lsn)));
@@ -153,7 +171,10 @@ impl Subscriber {
 
     fn set_copy(&mut self, table: TableId, copy: Option<Copied>) -> Result<(), LogicalError> {
         // A write that failed may still have landed, so nothing may go on from what is in memory.
-        self.buffer.attempt(|buffer| self.tables.set_copy(table, copy, buffer.position()))
+        self.buffer.attempt(|buffer| {
+            buffer.lease.check_decoding()?;
+            self.tables.set_copy(table, copy, buffer.position())
+        })
     }
 
     /// Begins a table's copy, from a snapshot with exactly the commits up to `snapshot`. The
@@ -162,14 +183,17 @@ impl Subscriber {
     ///
     /// # Errors
     ///
-    /// If the table is not one [to copy](Self::tables_to_copy), or with [`SlotError::Gap`] if the
-    /// stream is already past the snapshot.
+    /// If the table is not one [to copy](Self::tables_to_copy), or the slot has been taken over.
+    /// [`SlotError::Gap`] if the stream is already past the snapshot.
     pub fn begin_copy(
         &mut self,
         table: TableId,
         snapshot: Lsn,
     ) -> Result<TableCopy<'_>, LogicalError> {
-        self.buffer.attempt(|buffer| self.tables.catch_up(buffer.position()))?;
+        self.buffer.attempt(|buffer| {
+            buffer.lease.check_decoding()?;
+            self.tables.catch_up(buffer.position())
+        })?;
         let since = self.tables.lacks(table, self.position());
         let since = since.filter(|&since| since <= self.buffer.oldest_open());
         let since = since.ok_or(LogicalError::NotReadyToCopy(table))?;

@@ -70,6 +70,18 @@ impl Tables {
         self.publication.forget_before(slot.restart());
     }
 
+    /// Whether a change to `table` at `lsn` has to be kept until its commit. One that is known not
+    /// to be published does not.
+    pub(super) fn may_stream(&mut self, table: TableId, lsn: Lsn) -> Result<bool, LogicalError> {
+        if !self.publication.lookup(table, lsn).is_ok_and(|it| !it.is_published()) {
+            return Ok(true);
+        }
+        if self.copies.by_table().contains_key(&table) {
+            self.review(table, lsn)?;
+        }
+        Ok(false)
+    }
+
     /// Whether to stream a change of the transaction that commits at `commit`.
     pub(super) fn streams(
         &mut self,

@@ -1,11 +1,16 @@
 //! A committed transaction on its way out.
 
 use std::fmt;
+use std::task::Poll;
 
 use super::aborted::Aborted;
 use super::log::Reader;
 use super::{LogicalError, TableId, Xid};
 use crate::lsn::Lsn;
+use crate::replslot::Lease;
+
+/// [`Transaction::poll_change`] returns once it has passed over this many bytes of changes.
+const MOST_SKIPPED_BYTES: usize = 1 << 20;
 
 /// One change of a committed transaction.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -44,6 +49,7 @@ pub struct Transaction<'a> {
     pub(super) reader: Reader,
     pub(super) aborted: Aborted,
     pub(super) filter: Option<Filter<'a>>,
+    pub(super) lease: &'a Lease,
     /// The reorder buffer's own flag. A failed read sets it, so that the buffer refuses to go on
     /// past lost changes.
     pub(super) failed: &'a mut bool,
@@ -62,27 +68,64 @@ impl Transaction<'_> {
 
     /// The next change, in the order of the WAL. Only `Ok(None)` means that there are no more.
     ///
+    /// It reads for as long as it takes to find one. A host that has keepalives to send meanwhile
+    /// calls [`poll_change`](Self::poll_change).
+    ///
     /// # Errors
     ///
-    /// If a spill file is damaged or cannot be read, or the publication is not known at a change or
-    /// [differs](LogicalError::PublicationDiffers). The consumer must then roll back what it has of
-    /// this transaction.
+    /// If a spill file is damaged or cannot be read, the slot has been taken over, or the
+    /// publication is not known at a change or [differs](LogicalError::PublicationDiffers). The
+    /// consumer must then roll back what it has of this transaction.
     #[inline]
     pub fn next_change(&mut self) -> Result<Option<Change<'_>>, LogicalError> {
+        loop {
+            if let Poll::Ready(is_found) = self.seek()? {
+                return Ok(is_found.then(|| self.reader.current()));
+            }
+        }
+    }
+
+    /// Like [`next_change`](Self::next_change), but `Pending` after each megabyte of changes that
+    /// were rolled back or are not for this consumer. Nothing is being waited for: call it again.
+    ///
+    /// # Errors
+    ///
+    /// As for [`next_change`](Self::next_change).
+    #[inline]
+    pub fn poll_change(&mut self) -> Result<Poll<Option<Change<'_>>>, LogicalError> {
+        Ok(self.seek()?.map(|is_found| is_found.then(|| self.reader.current())))
+    }
+
+    /// Moves the reader to the next change for the consumer, and says whether there is one.
+    #[inline]
+    fn seek(&mut self) -> Result<Poll<bool>, LogicalError> {
         if std::mem::replace(self.failed, true) {
             return Err(LogicalError::Failed);
         }
-        while self.reader.advance()? {
+        let mut skipped = 0;
+        let outcome = loop {
+            let Some(bytes) = self.reader.advance() else {
+                // This comes before the end too, so that a displaced decoder completes nothing.
+                self.lease.check_decoding()?;
+                if !self.reader.next_window()? {
+                    break Poll::Ready(false);
+                }
+                self.aborted.load(self.reader.xids())?;
+                continue;
+            };
             let change = self.reader.current();
-            if !self.aborted.contains(change.xid)?
+            if !self.aborted.contains(change.xid)
                 && self.filter.as_mut().map_or(Ok(true), |wants| wants(&change))?
             {
-                *self.failed = false;
-                return Ok(Some(self.reader.current()));
+                break Poll::Ready(true);
             }
-        }
+            skipped += bytes;
+            if skipped >= MOST_SKIPPED_BYTES {
+                break Poll::Pending;
+            }
+        };
         *self.failed = false;
-        Ok(None)
+        Ok(outcome)
     }
 }
 

@@ -4,10 +4,12 @@ use std::fs::File;
 use std::io::{ErrorKind, Read, Seek, SeekFrom, Write};
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::SystemTime;
 
 use super::disk::{Directory, JOURNAL, MOST_JOURNAL_BYTES};
-use super::{Lease, Record, SlotError};
+use super::{Lease, SlotError};
 use crate::lsn::Lsn;
+use crate::stored;
 
 impl Lease {
     /// Clears all that earlier holders spilled. Returns a directory that is named after this
@@ -17,7 +19,7 @@ impl Lease {
         self.slot(&mut self.store.0.table.lock())?;
         disk.clear_spill(&self.name)?;
         let path = disk.file(&self.name, "spill").join(self.generation.to_string());
-        std::fs::create_dir_all(&path).map_err(SlotError::io(&path))?;
+        stored::create_scratch_directory(&path).map_err(SlotError::io(&path))?;
         Ok(path)
     }
 
@@ -36,23 +38,48 @@ impl Lease {
     }
 
     /// Replaces the attachment and raises the confirmed position: both or neither, durably.
-    pub(crate) fn attach(&self, attachment: Vec<u8>, confirmed: Lsn) -> Result<(), SlotError> {
-        let attachment = Arc::<[u8]>::from(attachment);
-        let change = |record: &mut Record| {
+    pub(crate) fn attach(&self, attachment: &[u8], confirmed: Lsn) -> Result<(), SlotError> {
+        self.update(|record| {
             (record.attachment, record.confirmed) =
-                (attachment.clone(), record.confirmed.max(confirmed));
-        };
-        let disk = self.store.0.disk.lock();
+                (attachment.into(), record.confirmed.max(confirmed));
+        })
+    }
+
+    /// Where the log was cut back to, if the subscription may still have something from beyond.
+    pub(crate) fn attachment_fork(&self) -> Result<Option<Lsn>, SlotError> {
+        Ok(self.slot(&mut self.store.0.table.lock())?.record.attachment_fork)
+    }
+
+    /// The subscription has nothing from beyond `fork` any more.
+    pub(crate) fn clear_attachment_fork(&self, fork: Lsn) -> Result<(), SlotError> {
+        self.update(|record| _ = record.attachment_fork.take_if(|latest| fork <= *latest))
+    }
+
+    /// Stores and returns a number that is higher than any that the slot has given out.
+    pub(crate) fn next_token(&self) -> Result<u64, SlotError> {
+        // Counting from the time keeps tokens rising even if the slot is made again, here or on
+        // another machine. The slot's own tokens rise whatever the clock does.
+        let now = SystemTime::UNIX_EPOCH.elapsed().map_or(0, |time| time.as_micros() as u64);
+        self.update(|record| record.token = now.max(record.token.saturating_add(1)))?;
+        Ok(self.slot(&mut self.store.0.table.lock())?.record.token)
+    }
+
+    /// Fails if what is decoded under this lease must no longer reach the consumer.
+    pub(crate) fn check_decoding(&self) -> Result<(), SlotError> {
+        self.resumed_slot(&mut self.store.0.table.lock()).map(drop)
+    }
+
+    /// A transaction begins at `change`. Makes sure that the slot's file names that change or an
+    /// earlier one, so that after a crash it can tell if the host starts to decode too late.
+    ///
+    /// This writes only if the slot was last synced while it needed no change.
+    pub(crate) fn require_change(&self, change: Lsn) -> Result<(), SlotError> {
         let mut table = self.store.0.table.lock();
-        let slot = self.live_slot(&mut table)?;
-        if !slot.temporary {
-            let mut record = slot.record.clone();
-            drop(table);
-            change(&mut record);
-            self.store.0.write(&disk, &self.name, record)?;
-            table = self.store.0.table.lock();
-        }
-        self.slot(&mut table).map(|slot| change(&mut slot.record))
+        let slot = self.resumed_slot(&mut table)?;
+        slot.record.needed_change.get_or_insert(change);
+        let is_stored = slot.temporary || slot.synced.needed_change.is_some();
+        drop(table);
+        if is_stored { Ok(()) } else { self.sync() }
     }
 
     /// Moves the slot up to `confirmed`, but not past the `oldest_change` that is still needed.
@@ -62,7 +89,7 @@ impl Lease {
         confirmed: Lsn,
     ) -> Result<(), SlotError> {
         let mut table = self.store.0.table.lock();
-        let record = &mut self.live_slot(&mut table)?.record;
+        let record = &mut self.resumed_slot(&mut table)?.record;
         record.advance(oldest_change.unwrap_or(confirmed), confirmed);
         record.needed_change = oldest_change.filter(|&change| change >= record.restart);
         Ok(())
@@ -108,6 +135,7 @@ impl Lease {
             return Ok(in_memory(&mut slot.journal));
         }
         drop(table);
+        disk.check_lock()?;
         on_disk(&disk)
     }
 }

@@ -8,10 +8,10 @@ use super::{Record, SlotError};
 use crate::activity::Feedback;
 use crate::lsn::Lsn;
 use crate::standby::Kind;
-use crate::stored::{self, Unsealed};
+use crate::stored::{self, Lock, Unsealed};
 
 const MAGIC: &[u8; 8] = b"SYNCSLOT";
-const VERSION: u32 = 2;
+const VERSION: u32 = 3;
 /// The most that is read of a slot's file. It is this large because version 1 of a subscription was
 /// stored there.
 const MOST_BYTES: u64 = 64 << 20;
@@ -23,12 +23,15 @@ pub(super) const MOST_JOURNAL_BYTES: u64 = 256 << 20;
 
 const LOST: u8 = 1;
 const NEEDS_CHANGE: u8 = 2;
+const HAS_FORK: u8 = 4;
+const HAS_ATTACHMENT_FORK: u8 = 8;
 
 #[derive(Debug)]
 pub(super) struct Directory {
     path: PathBuf,
-    /// The operating system releases this lock however the process ends.
-    _lock: File,
+    lock: Lock,
+    /// This keeps others out even if somebody deletes the lock's file. Windows has no such lock.
+    _directory_lock: Option<Lock>,
 }
 
 impl Directory {
@@ -36,14 +39,21 @@ impl Directory {
         let path = std::path::absolute(path).map_err(SlotError::io(path))?;
         stored::create_directory(&path).map_err(SlotError::io(&path))?;
 
+        let held = |lock: io::Result<Option<Lock>>, at: &Path| {
+            lock.map_err(SlotError::io(at))?.ok_or_else(|| SlotError::Locked(path.clone()))
+        };
+        let lock_directory = || held(File::open(&path).and_then(Lock::try_on), &path);
+        let _directory_lock = cfg!(unix).then(lock_directory).transpose()?;
         let lock_path = path.join("lock");
-        let lock = File::options().create(true).truncate(false).write(true).open(&lock_path);
-        let lock = lock.map_err(SlotError::io(&lock_path))?;
-        match fs4::FileExt::try_lock(&lock) {
-            Ok(()) => Ok(Self { path, _lock: lock }),
-            Err(fs4::TryLockError::WouldBlock) => Err(SlotError::Locked(path)),
-            Err(fs4::TryLockError::Error(error)) => Err(SlotError::io(&lock_path)(error)),
-        }
+        let lock = held(Lock::try_at(&lock_path), &lock_path)?;
+        Ok(Self { path, lock, _directory_lock })
+    }
+
+    /// Fails if the lock's file is gone. The directory may then be gone too, or be another store's.
+    pub(super) fn check_lock(&self) -> Result<(), SlotError> {
+        let path = self.path.join("lock");
+        let is_held = self.lock.is_at(&path).map_err(SlotError::io(&path))?;
+        if is_held { Ok(()) } else { Err(SlotError::LockDeleted(path)) }
     }
 
     /// The prefix keeps a slot called `con` or `nul` from naming a device on Windows.
@@ -91,6 +101,7 @@ impl Directory {
         extension: &str,
         bytes: &[u8],
     ) -> Result<(), SlotError> {
+        self.check_lock()?;
         let (temporary, path) = (self.file(name, "tmp"), self.file(name, extension));
         let replaced = if bytes.len() as u64 >= MOST_JOURNAL_BYTES {
             Err(ErrorKind::FileTooLarge.into())
@@ -112,6 +123,7 @@ impl Directory {
     }
 
     pub(super) fn clear_spill(&self, name: &str) -> Result<(), SlotError> {
+        self.check_lock()?;
         let path = self.file(name, "spill");
         or_absent(fs::remove_dir_all(&path)).map_err(SlotError::io(&path))
     }
@@ -126,14 +138,29 @@ fn sync_directory(path: &Path) -> Result<(), SlotError> {
 }
 
 fn encode(name: &str, record: &Record) -> Vec<u8> {
-    let Record { kind, lost, restart, needed_change, confirmed, feedback, attachment } = record;
-    let flags = (u8::from(*lost) * LOST) | (u8::from(needed_change.is_some()) * NEEDS_CHANGE);
-    let positions = [*restart, *confirmed, needed_change.unwrap_or_default()].map(Lsn::get);
-    let xmins = [feedback.xmin(), feedback.catalog_xmin()].map(Option::unwrap_or_default);
+    let Record { kind, lost, restart, needed_change, confirmed, feedback, .. } = *record;
+    let Record { fork, attachment_fork, token, ref attachment, .. } = *record;
+    let flags = [
+        (LOST, lost),
+        (NEEDS_CHANGE, needed_change.is_some()),
+        (HAS_FORK, fork.is_some()),
+        (HAS_ATTACHMENT_FORK, attachment_fork.is_some()),
+    ];
+    let flags = flags.into_iter().map(|(flag, is_set)| flag * u8::from(is_set)).sum();
+    let or_zero = |lsn: Option<Lsn>| lsn.unwrap_or_default().get();
+    let numbers = [
+        restart.get(),
+        confirmed.get(),
+        or_zero(needed_change),
+        feedback.xmin().unwrap_or_default(),
+        feedback.catalog_xmin().unwrap_or_default(),
+        or_zero(fork),
+        or_zero(attachment_fork),
+        token,
+    ];
     let body = [
-        &[u8::from(*kind == Kind::Logical), flags, name.len() as u8][..],
-        positions.map(u64::to_be_bytes).as_flattened(),
-        xmins.map(u64::to_be_bytes).as_flattened(),
+        &[u8::from(kind == Kind::Logical), flags, name.len() as u8][..],
+        numbers.map(u64::to_be_bytes).as_flattened(),
         name.as_bytes(),
         attachment,
     ]
@@ -144,9 +171,10 @@ fn encode(name: &str, record: &Record) -> Vec<u8> {
 fn decode(path: &Path, name: &str, bytes: &[u8]) -> Result<Record, SlotError> {
     let damaged = || SlotError::Damaged(path.to_owned());
     match stored::unseal(MAGIC, bytes).ok_or_else(damaged)? {
-        // Version 1 had only the first two numbers.
+        // Each version added numbers after those of the one before.
         Unsealed { version: 1, body } => decode_body(name, body, 2).ok_or_else(damaged),
-        Unsealed { version: VERSION, body } => decode_body(name, body, 5).ok_or_else(damaged),
+        Unsealed { version: 2, body } => decode_body(name, body, 5).ok_or_else(damaged),
+        Unsealed { version: VERSION, body } => decode_body(name, body, 8).ok_or_else(damaged),
         Unsealed { version, .. } => {
             Err(SlotError::UnknownVersion { path: path.to_owned(), version })
         }
@@ -155,20 +183,25 @@ fn decode(path: &Path, name: &str, bytes: &[u8]) -> Result<Record, SlotError> {
 
 fn decode_body(name: &str, body: &[u8], stored_numbers: usize) -> Option<Record> {
     let (&[kind, flags, name_bytes], mut rest) = body.split_first_chunk()?;
-    let mut numbers = [0; 5];
+    let mut numbers = [0; 8];
     for number in &mut numbers[..stored_numbers] {
         let (bytes, after) = rest.split_first_chunk()?;
         (*number, rest) = (u64::from_be_bytes(*bytes), after);
     }
-    let [restart, confirmed, needed_change, xmin, catalog_xmin] = numbers;
+    let [restart, confirmed, needed_change, xmin, catalog_xmin, fork, attachment_fork, token] =
+        numbers;
+    let position_if = |flag, position| (flags & flag != 0).then_some(Lsn::new(position));
     let (stored_name, attachment) = rest.split_at_checked(name_bytes.into())?;
     (stored_name == name.as_bytes()).then_some(Record {
         kind: *[Kind::Physical, Kind::Logical].get(usize::from(kind))?,
         lost: flags & LOST != 0,
         restart: restart.into(),
-        needed_change: (flags & NEEDS_CHANGE != 0).then_some(needed_change.into()),
+        needed_change: position_if(NEEDS_CHANGE, needed_change),
         confirmed: confirmed.into(),
         feedback: Feedback::new(Some(xmin), Some(catalog_xmin)),
+        fork: position_if(HAS_FORK, fork),
+        token,
         attachment: attachment.into(),
+        attachment_fork: position_if(HAS_ATTACHMENT_FORK, attachment_fork),
     })
 }

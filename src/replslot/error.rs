@@ -32,10 +32,23 @@ pub enum SlotError {
     /// The slot of this name was taken over, and this lease can change nothing.
     #[error("replication slot {0:?} has been taken over")]
     Displaced(String),
-    /// The slot of this name fell too far behind, and its WAL is gone. Its consumer needs a new
-    /// copy of the data; creating the slot again would hide the loss.
+    /// The slot of this name fell too far behind, or has delivered commits that a failover took
+    /// back. Its consumer needs a new copy of the data, and a new slot.
     #[error("replication slot {0:?} is lost: its WAL has been removed")]
     Lost(String),
+    /// The log was [cut back](super::SlotStore::rewind), and the slot's consumer may have WAL from
+    /// beyond the cut.
+    #[error(
+        "the log was cut back to {fork}: the consumer of replication slot {slot:?} must resume \
+         there or before, or else needs a new copy and a new slot"
+    )]
+    #[non_exhaustive]
+    Rewound {
+        /// The slot's name.
+        slot: String,
+        /// Where the log was cut.
+        fork: Lsn,
+    },
     /// What was asked for is no longer kept. Starting later instead would skip changes.
     #[error("cannot start at {wanted}: nothing before {oldest} is kept")]
     #[non_exhaustive]
@@ -48,6 +61,9 @@ pub enum SlotError {
     /// This directory is already open, here or in another process.
     #[error("{0:?} is already in use")]
     Locked(PathBuf),
+    /// This lock, or its whole directory, is gone. The store writes nothing more, and frees no WAL.
+    #[error("{0:?} was deleted while the replication slots were open")]
+    LockDeleted(PathBuf),
     /// This file is damaged. It has been left as it is.
     #[error("{0:?} is damaged")]
     Damaged(PathBuf),

@@ -4,7 +4,7 @@
 //! under the table's mutex. After a takeover they differ, so the old lease can change nothing.
 
 use super::store::{Slot, Table};
-use super::{SlotError, SlotInfo, SlotStore};
+use super::{Record, SlotError, SlotInfo, SlotStore};
 use crate::activity::Feedback;
 use crate::lsn::Lsn;
 use crate::standby::Kind;
@@ -47,6 +47,23 @@ impl Lease {
         slot.ok_or_else(|| SlotError::Lost(self.name.clone()))
     }
 
+    /// The slot, if it may move: its consumer has resumed since the log was last cut back.
+    pub(super) fn resumed_slot<'a>(&self, table: &'a mut Table) -> Result<&'a mut Slot, SlotError> {
+        let slot = self.live_slot(table)?;
+        slot.record.fork.map_or(Ok(slot), |fork| Err(self.rewound(fork)))
+    }
+
+    fn rewound(&self, fork: Lsn) -> SlotError {
+        SlotError::Rewound { slot: self.name.clone(), fork }
+    }
+
+    /// Changes the slot durably, or not at all.
+    pub(super) fn update(&self, change: impl Fn(&mut Record)) -> Result<(), SlotError> {
+        let disk = self.store.0.disk.lock();
+        self.live_slot(&mut self.store.0.table.lock())?;
+        self.store.0.update(&disk, &self.name, |_| true, change)
+    }
+
     /// The slot as it is now.
     ///
     /// # Errors
@@ -61,15 +78,26 @@ impl Lease {
     /// PostgreSQL's clients go back to the start of a segment. A host that removes only whole
     /// segments should give the slot's restart position for one that starts in the same segment.
     ///
+    /// The first success after a [rewind](SlotStore::rewind) syncs the slot.
+    ///
     /// # Errors
     ///
     /// [`SlotError::Gap`] if that is before a physical slot's restart position, or a logical one's
-    /// confirmed position. Also if the slot is lost or has been taken over.
+    /// confirmed position. [`SlotError::Rewound`] if it is beyond where the log was cut back to.
+    /// Also if the slot is lost or has been taken over.
     pub fn check_resume(&self, from: Lsn) -> Result<(), SlotError> {
         let mut table = self.store.0.table.lock();
         let record = &self.live_slot(&mut table)?.record;
         let oldest = if record.kind == Kind::Logical { record.confirmed } else { record.restart };
-        if from < oldest { Err(SlotError::Gap { wanted: from, oldest }) } else { Ok(()) }
+        let fork = record.fork;
+        drop(table);
+        match fork {
+            _ if from < oldest => Err(SlotError::Gap { wanted: from, oldest }),
+            Some(fork) if from > fork => Err(self.rewound(fork)),
+            // The log may have been cut back again since we looked.
+            Some(_) => self.update(|record| _ = record.fork.take_if(|fork| from <= *fork)),
+            None => Ok(()),
+        }
     }
 
     /// Moves the positions forward, in memory. Lower ones are ignored, and `restart` goes no
@@ -77,10 +105,10 @@ impl Lease {
     ///
     /// # Errors
     ///
-    /// If the slot is lost or has been taken over.
+    /// If the slot is lost, [rewound](SlotError::Rewound), or has been taken over.
     pub fn advance(&self, restart: Lsn, confirmed: Lsn) -> Result<(), SlotError> {
         let mut table = self.store.0.table.lock();
-        self.live_slot(&mut table)?.record.advance(restart, confirmed);
+        self.resumed_slot(&mut table)?.record.advance(restart, confirmed);
         Ok(())
     }
 
@@ -104,6 +132,7 @@ impl Lease {
     pub fn sync(&self) -> Result<(), SlotError> {
         let disk = self.store.0.disk.lock();
         self.slot(&mut self.store.0.table.lock())?;
+        disk.check_lock()?;
         self.store.0.sync(&disk, &self.name)
     }
 

@@ -44,9 +44,15 @@ struct Record {
     needed_change: Option<Lsn>,
     confirmed: Lsn,
     feedback: Feedback,
+    /// Where the log was cut back to, until the consumer has shown that it has nothing beyond.
+    fork: Option<Lsn>,
+    /// The last fencing token that a decoder was given.
+    token: u64,
     /// Empty unless the slot has a subscription. It is here so that it is stored in one step with
     /// the positions.
     attachment: Arc<[u8]>,
+    /// Where the log was cut back to, until the subscription has dropped what it has from beyond.
+    attachment_fork: Option<Lsn>,
 }
 
 impl Record {
@@ -54,6 +60,20 @@ impl Record {
         self.confirmed = self.confirmed.max(confirmed);
         self.restart = self.restart.max(restart.min(self.confirmed));
         self.needed_change = self.needed_change.filter(|&change| change >= self.restart);
+    }
+
+    /// The WAL beyond `fork` is gone, and other WAL will take its positions.
+    fn rewind(&mut self, fork: Lsn) {
+        if self.kind == Kind::Physical {
+            (self.restart, self.confirmed) = (self.restart.min(fork), self.confirmed.min(fork));
+        }
+        // A standby can cut its log back, but a consumer cannot take back the rows that it has.
+        self.lost |= self.confirmed > fork;
+        self.needed_change = self.needed_change.filter(|&change| change < fork);
+        let earliest = |earlier: Option<Lsn>| Some(earlier.map_or(fork, |it| it.min(fork)));
+        self.fork = earliest(self.fork);
+        self.attachment_fork =
+            earliest(self.attachment_fork).filter(|_| !self.attachment.is_empty());
     }
 }
 
@@ -88,7 +108,10 @@ impl NewSlot {
             needed_change: None,
             feedback: Feedback::default(),
             confirmed,
+            fork: None,
+            token: 0,
             attachment,
+            attachment_fork: None,
         };
         Self { name, temporary: false, record }
     }
@@ -142,7 +165,8 @@ impl SlotInfo {
         self.temporary
     }
 
-    /// Whether its WAL has been given up. It can then only be removed.
+    /// Whether its WAL has been given up, or [cut away](SlotStore::rewind). It can then only be
+    /// removed.
     pub fn is_lost(&self) -> bool {
         self.lost
     }

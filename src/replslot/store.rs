@@ -25,8 +25,7 @@ use super::disk::Directory;
 use super::{Lease, NewSlot, Record, SlotError, SlotInfo};
 use crate::activity::Feedback;
 use crate::lsn::Lsn;
-use crate::standby::Kind;
-use crate::sync::Mutex;
+use crate::sync::{Mutex, assert_visible_to_loom};
 use crate::text::excerpt;
 
 /// The replication slots of one log, in a directory that it has to itself. Cheap to clone.
@@ -66,7 +65,7 @@ pub(super) struct Table {
 pub(super) struct Slot {
     pub(super) record: Record,
     /// The record in the slot's file, which a crash would go back to.
-    synced: Record,
+    pub(super) synced: Record,
     pub(super) temporary: bool,
     pub(super) holder: Option<Holder>,
     /// The journal of its subscription, if it is temporary.
@@ -133,6 +132,7 @@ impl SlotStore {
     ///
     /// If the directory is in use, or a slot's file cannot be read. No slot is changed.
     pub fn open(directory: impl AsRef<Path>, oldest_wal: Lsn) -> Result<Self, SlotError> {
+        assert_visible_to_loom();
         let directory = Directory::open(directory.as_ref())?;
         let slots = directory.read_all()?.into_iter().map(|(name, record)| {
             let lost = record.lost || record.restart < oldest_wal;
@@ -212,16 +212,20 @@ impl SlotStore {
     ///
     /// # Errors
     ///
-    /// If a write fails. The other slots are still synced.
+    /// If the directory or its lock has been deleted, or a write fails. After a failed write, the
+    /// other slots are still synced.
     pub fn sync(&self) -> Result<(), SlotError> {
         let disk = self.0.disk.lock();
+        disk.check_lock()?;
         let names: Vec<_> = self.0.table.lock().slots.keys().cloned().collect();
         names.iter().map(|name| self.0.sync(&disk, name)).fold(Ok(()), Result::and)
     }
 
-    /// Moves every physical slot back to `fork` if it is beyond that, durably. Call it when the
-    /// log is cut back to `fork` and goes on with other WAL, as after a failover, while no lease is
-    /// being advanced.
+    /// Says that the log is about to be cut back to `fork` and go on with other WAL, as after a
+    /// failover. Call it before the cut, so that a crash cannot come between the two.
+    ///
+    /// A physical slot beyond the fork moves back to it, and a logical one is lost. No slot then
+    /// moves until its consumer has [resumed](Lease::check_resume) at the fork or before.
     ///
     /// # Errors
     ///
@@ -230,12 +234,7 @@ impl SlotStore {
         let disk = self.0.disk.lock();
         let mut table = self.0.table.lock();
         table.oldest_wal = table.oldest_wal.min(fork);
-        for Slot { record, .. } in table.slots.values_mut() {
-            if record.kind == Kind::Physical {
-                (record.restart, record.confirmed) =
-                    (record.restart.min(fork), record.confirmed.min(fork));
-            }
-        }
+        table.slots.values_mut().for_each(|slot| slot.record.rewind(fork));
         drop((table, disk));
         self.sync()
     }
@@ -257,11 +256,16 @@ impl SlotStore {
     /// Given that the host itself needs nothing below `wanted`, returns the position below which
     /// it may remove WAL. From then on, no slot can be created below that.
     ///
-    /// It goes by each slot's last *synced* position, since that is where a crash would put it.
+    /// It goes by each slot's last *synced* position, since that is where a crash would put it. If
+    /// the store has [lost its lock](SlotError::LockDeleted), it lets no more WAL go.
     #[must_use]
     pub fn trim(&self, wanted: Lsn) -> Lsn {
         let disk = self.0.disk.lock();
+        let is_locked = disk.check_lock().is_ok();
         let table = self.0.table.lock();
+        if !is_locked {
+            return table.oldest_wal.min(wanted);
+        }
         let oldest_allowed = Lsn::new(table.cap.map_or(0, |cap| wanted.get().saturating_sub(cap)));
         let is_over = |slot: &Slot| slot.needs().is_some_and(|needs| needs < oldest_allowed);
         let over = table.slots.iter().filter(|(_, slot)| is_over(slot));
@@ -295,22 +299,35 @@ impl SlotStore {
 
 impl Inner {
     pub(super) fn sync(&self, disk: &Directory, name: &str) -> Result<(), SlotError> {
-        let table = self.table.lock();
-        let slot =
-            table.slots.get(name).filter(|slot| !slot.temporary && slot.record != slot.synced);
-        let Some(record) = slot.map(|slot| slot.record.clone()) else { return Ok(()) };
-        drop(table);
-        self.write(disk, name, record)
+        let is_on_disk = disk.file(name, "state").exists();
+        self.update(disk, name, |slot| !is_on_disk || slot.record != slot.synced, |_| ())
     }
 
-    pub(super) fn write(
+    /// Makes a `change` to a slot that `needs_it`: first to its file, and then in memory.
+    pub(super) fn update(
         &self,
         disk: &Directory,
         name: &str,
-        record: Record,
+        needs_it: impl FnOnce(&Slot) -> bool,
+        change: impl Fn(&mut Record),
     ) -> Result<(), SlotError> {
-        disk.write(name, &record)?;
-        if let Some(slot) = self.table.lock().slots.get_mut(name) {
+        let mut table = self.table.lock();
+        let Some(slot) = table.slots.get_mut(name).filter(|slot| needs_it(slot)) else {
+            return Ok(());
+        };
+        let mut record = slot.record.clone();
+        change(&mut record);
+        if !slot.temporary {
+            // The file is about to stop naming a change, so a decoder must not rely on that.
+            if record.needed_change.is_none() {
+                slot.synced.needed_change = None;
+            }
+            drop(table);
+            disk.write(name, &record)?;
+            table = self.table.lock();
+        }
+        if let Some(slot) = table.slots.get_mut(name) {
+            change(&mut slot.record);
             slot.synced = record;
         }
         Ok(())

@@ -22,7 +22,7 @@ fn transactions_come_out_whole_in_commit_order_less_what_was_rolled_back() {
         commit(9),
     ];
     for budget in [0, 300, usize::MAX] {
-        let (directory, _guard) = child::scratch();
+        let directory = scratch();
         let mut buffer = ReorderBuffer::open(slot(&directory).1, Lsn::ZERO, budget).unwrap();
         assert_eq!(feed(&mut buffer, &wal).unwrap(), [2, 1, 8, 10]);
         assert_eq!(spill_bytes(directory.path()), 0);
@@ -31,7 +31,7 @@ fn transactions_come_out_whole_in_commit_order_less_what_was_rolled_back() {
 
 #[test]
 fn the_slot_keeps_the_start_of_every_transaction_that_is_still_needed() {
-    let (directory, _guard) = child::scratch();
+    let directory = scratch();
     let (store, lease) = slot(&directory);
     let wal = [
         change(1),
@@ -58,7 +58,7 @@ fn the_slot_keeps_the_start_of_every_transaction_that_is_still_needed() {
 
 #[test]
 fn records_out_of_order_are_errors_and_the_buffer_then_refuses_everything() {
-    let (directory, _guard) = child::scratch();
+    let directory = scratch();
     let (store, _) = slot(&directory);
     for (lsn, bad) in [(4, change(1)), (5, commit(1))] {
         let mut buffer =
@@ -91,7 +91,7 @@ fn whatever_a_predecessor_left_each_change_arrives_once() {
             }
         }
     }
-    let (_alone, mut rng) = (child::alone(), fastrand::Rng::with_seed(6));
+    let mut rng = fastrand::Rng::with_seed(6);
     let run = |directory: &Path| {
         let mut buffer = open(directory);
         feed(&mut buffer, &wal[..6000]).unwrap();
@@ -135,7 +135,7 @@ fn a_damaged_spill_or_a_full_disk_is_an_error_and_a_restart_loses_nothing() {
                 .unwrap()
         },
     ];
-    let ((directory, _guard), wal) = (child::scratch(), long_wal());
+    let (directory, wal) = (scratch(), long_wal());
     let open = || ReorderBuffer::open(slot(&directory).1, Lsn::ZERO, BUDGET).unwrap();
     for accident in accidents {
         let mut buffer = open();
@@ -152,16 +152,85 @@ fn a_damaged_spill_or_a_full_disk_is_an_error_and_a_restart_loses_nothing() {
 
 #[test]
 fn a_second_commit_at_an_acknowledged_position_is_refused() {
-    let (directory, _guard) = child::scratch();
+    let directory = scratch();
     let mut buffer = ReorderBuffer::open(slot(&directory).1, Lsn::ZERO, 0).unwrap();
     feed(&mut buffer, &[change(1), change(2), commit(1)]).unwrap();
     buffer.acknowledge(Lsn::new(3)).unwrap();
     assert!(matches!(buffer.push(Lsn::new(3), commit(2)), Err(LogicalError::OutOfOrder { .. })));
 }
 
+/// The consumer may have stored that position, and would then skip the commit after a restart.
+#[test]
+fn a_commit_at_the_position_of_the_record_before_it_is_refused() {
+    for before in [Record::Silence, abort(9), abort_in(1, 9), change(1), commit(9)] {
+        let directory = scratch();
+        let mut buffer = ReorderBuffer::open(slot(&directory).1, Lsn::ZERO, 0).unwrap();
+        feed(&mut buffer, &[change(1), before]).unwrap();
+        let refused = buffer.push(Lsn::new(2), commit(1)).map(drop);
+        assert!(matches!(refused, Err(LogicalError::OutOfOrder { .. })), "{before:?}");
+    }
+}
+
+#[test]
+fn a_displaced_subscriber_hands_nothing_over() {
+    let attempts: [fn(&mut Subscriber, &dyn Fn()) -> Result<(), LogicalError>; 4] = [
+        |it, displace| (displace(), it.begin_copy(T, Lsn::new(9)).map(drop)).1,
+        |it, displace| (displace(), it.push(Lsn::new(9), commit(1)).map(drop)).1,
+        |it, displace| (displace(), it.push(Lsn::new(9), Record::Silence).map(drop)).1,
+        |it, displace| read((it.push(Lsn::new(9), commit(1))?, displace()).0).map(drop),
+    ];
+    for attempt in attempts {
+        let (directory, publication) = (scratch(), Publication::new());
+        let (store, lease) = slot(&directory);
+        publication.add_table(T, Lsn::ZERO).unwrap();
+        publication.advance(Lsn::MAX);
+        Subscriber::create(&lease, &publication, None).unwrap();
+        let mut old = Subscriber::open(lease, &publication, Lsn::ZERO, BUDGET).unwrap();
+        push(&mut old, &[(1, change(1))]);
+        let refused = attempt(&mut old, &|| drop(store.take_over("s", "new").unwrap()));
+        assert!(matches!(refused, Err(LogicalError::Slot(SlotError::Displaced(_)))), "{refused:?}");
+    }
+}
+
+#[test]
+fn tokens_rise_across_takeovers_restarts_and_a_slot_that_is_made_again() {
+    let directory = scratch();
+    let token = |lease| ReorderBuffer::open(lease, Lsn::ZERO, 0).unwrap().token();
+    let (store, lease) = slot(&directory);
+    let mut tokens = vec![token(lease), token(store.take_over("s", "test").unwrap())];
+    drop(store);
+    tokens.push(token(slot(&directory).1));
+    slot(&directory).1.remove().unwrap();
+    tokens.push(token(slot(&directory).1));
+    assert!(tokens.is_sorted_by(|a, b| a < b), "{tokens:?}");
+}
+
+#[cfg(unix)]
+#[test]
+fn nobody_else_may_read_what_is_stored() {
+    use std::os::unix::fs::PermissionsExt;
+
+    let (parent, publication) = (scratch(), Publication::new());
+    let directory = parent.path().join("new/slots");
+    let lease = slot(&directory).1;
+    Subscriber::create(&lease, &publication, None).unwrap();
+    let mut subscriber = Subscriber::open(lease, &publication, Lsn::ZERO, 0).unwrap();
+    push(&mut subscriber, &[(1, change(1)), (2, abort_in(1, 2))]);
+
+    let (mut paths, mut files) = (vec![parent.path().join("new")], 0);
+    while let Some(path) = paths.pop() {
+        assert_eq!(fs::metadata(&path).unwrap().permissions().mode() & 0o077, 0, "{path:?}");
+        match fs::read_dir(&path) {
+            Ok(entries) => paths.extend(entries.map(|entry| entry.unwrap().path())),
+            Err(_) => files += 1,
+        }
+    }
+    assert_eq!(files, 5, "the lock, the slot, its tables, and two spill files");
+}
+
 #[test]
 fn a_displaced_buffer_stops_once_it_learns_of_it() {
-    let (directory, _guard) = child::scratch();
+    let directory = scratch();
     let (store, lease) = slot(&directory);
     let mut buffer = ReorderBuffer::open(lease, Lsn::ZERO, BUDGET).unwrap();
     let _successor = store.take_over("s", "test").unwrap();
@@ -171,7 +240,7 @@ fn a_displaced_buffer_stops_once_it_learns_of_it() {
 
 #[test]
 fn a_temporary_slot_leaves_no_spill_however_it_ends() {
-    let (directory, _guard) = child::scratch();
+    let directory = scratch();
     let spill = directory.path().join("slot-t.spill");
     fs::create_dir_all(spill.join("left by a crash")).unwrap();
     let store = SlotStore::open(&directory, Lsn::ZERO).unwrap();
@@ -183,7 +252,7 @@ fn a_temporary_slot_leaves_no_spill_however_it_ends() {
 
 #[test]
 fn thousands_of_subtransactions_abort_in_any_order_under_any_budget() {
-    let ((directory, _guard), mut rng) = (child::scratch(), fastrand::Rng::with_seed(15));
+    let (directory, mut rng) = (scratch(), fastrand::Rng::with_seed(15));
     for (budget, count, is_shuffled) in
         [(0, 200, true), (BUDGET, 20_000, true), (4000, 20_000, false)]
     {

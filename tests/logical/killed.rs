@@ -141,7 +141,7 @@ fn after_many_deaths_in_mid_copy_every_table_matches() {
     if let Some(directory) = child::directory() {
         subscribe_until_killed(&directory).unwrap();
     }
-    let (_alone, mut rng, database) = (child::alone(), Rng::with_seed(15), Database::new());
+    let (mut rng, database) = (Rng::with_seed(15), Database::new());
     assert!(database.published.len() > 15);
     // Where a death lands is up to the scheduler, so this goes on until enough were in mid-copy.
     let mut deaths_in_mid_copy = 0;

@@ -8,13 +8,16 @@ mod child;
 
 mod buffer;
 mod killed;
+mod reading;
 mod restart;
+mod rewinding;
 mod stored;
 mod subscription;
 
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use child::scratch;
 use syncrep::Lsn;
 use syncrep::logical::{
     LogicalError, Publication, Record, ReorderBuffer, Subscriber, TableId, Transaction, Xid,

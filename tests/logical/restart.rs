@@ -38,6 +38,16 @@ fn settle(store: SlotStore, mut subscriber: Subscriber, lsn: u64) {
 
 /// What becomes of a row at 100 after a restart. The host replays `turns` before or after opening.
 fn second_run(directory: &Path, from: u64, turns: &[(bool, u64)]) -> [String; 2] {
+    second_run_after(&[], directory, from, turns)
+}
+
+/// `wal` is what the first run decoded beyond the slot.
+fn second_run_after(
+    wal: &[(u64, Record<'_>)],
+    directory: &Path,
+    from: u64,
+    turns: &[(bool, u64)],
+) -> [String; 2] {
     [true, false].map(|replays_first| {
         let run = || {
             let publication = if replays_first { replayed(turns) } else { Publication::new() };
@@ -45,7 +55,9 @@ fn second_run(directory: &Path, from: u64, turns: &[(bool, u64)]) -> [String; 2]
             if !replays_first {
                 replay(&publication, turns);
             }
-            read(subscriber.push(Lsn::new(100), change(9))?)?;
+            for &(lsn, record) in wal.iter().chain(&[(100, change(9))]) {
+                read(subscriber.push(Lsn::new(lsn), record)?)?;
+            }
             let rows = read(subscriber.push(Lsn::new(101), commit(9))?)?;
             Ok(format!("rows {rows:?}, {} to copy", subscriber.tables_to_copy().len()))
         };
@@ -64,7 +76,7 @@ fn assert_differs_at(outcomes: [String; 2], lsn: u64) {
 
 #[test]
 fn an_addition_that_is_replayed_elsewhere_or_not_at_all_is_an_error() {
-    let (directory, _guard) = child::scratch();
+    let directory = scratch();
     let (store, subscriber) = first_run(directory.path(), &replayed(&[(ADD, 10)]));
     settle(store, subscriber, 50);
     for turns in [&[(ADD, 0)][..], &[(ADD, 50)], &[(ADD, 200)], &[], &[(ADD, 0), (ADD, 10)]] {
@@ -75,7 +87,7 @@ fn an_addition_that_is_replayed_elsewhere_or_not_at_all_is_an_error() {
 
 #[test]
 fn a_removal_that_the_subscription_never_saw_is_an_error() {
-    let (directory, _guard) = child::scratch();
+    let directory = scratch();
     let (store, subscriber) = first_run(directory.path(), &replayed(&[(ADD, 10), (REMOVE, 150)]));
     settle(store, subscriber, 50);
     for removed in [10, 20, 49] {
@@ -91,20 +103,21 @@ fn a_removal_that_the_subscription_never_saw_is_an_error() {
 /// The consumer has gone past a row that was not published, and the slot was not synced since.
 #[test]
 fn a_forgotten_removal_is_an_error() {
-    let (directory, _guard) = child::scratch();
+    let directory = scratch();
     let truth = [(ADD, 10), (REMOVE, 20), (ADD, 30)];
     let (store, mut subscriber) = first_run(directory.path(), &replayed(&truth));
-    assert_eq!(push(&mut subscriber, &[(22, change(1)), (25, commit(1))]), [0; 0]);
+    let wal = [(22, change(1)), (25, commit(1))];
+    assert_eq!(push(&mut subscriber, &wal), [0; 0]);
     drop((subscriber, store));
     for turns in [&[(ADD, 10)][..], &[(ADD, 10), (REMOVE, 28), (ADD, 30)]] {
-        assert_differs_at(second_run(directory.path(), 25, turns), 20);
+        assert_differs_at(second_run_after(&wal, directory.path(), 25, turns), 20);
     }
-    assert_eq!(second_run(directory.path(), 25, &truth), ["rows [], 1 to copy"; 2]);
+    assert_eq!(second_run_after(&wal, directory.path(), 25, &truth), ["rows [], 1 to copy"; 2]);
 }
 
 #[test]
 fn a_table_that_was_removed_before_the_slots_position_may_be_left_out_or_is_copied_again() {
-    let (directory, _guard) = child::scratch();
+    let directory = scratch();
     let (store, subscriber) = first_run(directory.path(), &replayed(&[(ADD, 10), (REMOVE, 20)]));
     settle(store, subscriber, 50);
     assert_eq!(second_run(directory.path(), 50, &[]), ["rows [], 0 to copy"; 2]);
@@ -115,7 +128,7 @@ fn a_table_that_was_removed_before_the_slots_position_may_be_left_out_or_is_copi
 
 #[test]
 fn the_slot_waits_for_the_publication_so_that_a_late_removal_is_no_error() {
-    let (directory, _guard) = child::scratch();
+    let directory = scratch();
     let publication = Publication::new();
     publication.add_table(T, Lsn::new(10)).unwrap();
     let (store, subscriber) = first_run(directory.path(), &publication);
@@ -129,7 +142,7 @@ fn the_slot_waits_for_the_publication_so_that_a_late_removal_is_no_error() {
 
 #[test]
 fn feeding_the_wal_from_the_consumers_position_is_an_error() {
-    let (directory, _guard) = child::scratch();
+    let directory = scratch();
     let wal = [Record::Silence, change(1), change(2), commit(2), change(1), commit(1)];
     let (store, lease) = slot(&directory);
     let mut buffer = ReorderBuffer::open(lease, Lsn::ZERO, 0).unwrap();
@@ -149,7 +162,7 @@ fn feeding_the_wal_from_the_consumers_position_is_an_error() {
 
 #[test]
 fn that_holds_too_if_the_consumer_had_not_acknowledged_up_to_the_transaction() {
-    let (directory, _guard) = child::scratch();
+    let directory = scratch();
     let wal = [change(1), commit(1), Record::Silence, change(2), Record::Silence, commit(2)];
     let (store, lease) = slot(&directory);
     let mut buffer = ReorderBuffer::open(lease, Lsn::ZERO, 0).unwrap();
@@ -163,11 +176,40 @@ fn that_holds_too_if_the_consumer_had_not_acknowledged_up_to_the_transaction() {
     assert_eq!(feed(&mut reopen(), &wal).unwrap(), [4]);
 }
 
+#[test]
+fn that_holds_too_if_the_host_has_not_synced_the_slot_since_the_transaction_began() {
+    let directory = scratch();
+    let wal = [change(1), commit(1), change(2), change(3), commit(3), commit(2)];
+    let (store, lease) = slot(&directory);
+    let mut buffer = ReorderBuffer::open(lease, Lsn::ZERO, 0).unwrap();
+    feed(&mut buffer, &wal[..2]).unwrap();
+    buffer.acknowledge(Lsn::new(2)).unwrap();
+    store.sync().unwrap();
+    (3..=5).for_each(|lsn| drop(buffer.push(Lsn::new(lsn), wal[lsn as usize - 1]).unwrap()));
+    drop((buffer, store));
+
+    let reopen = || ReorderBuffer::open(slot(&directory).1, Lsn::new(5), 0).unwrap();
+    assert!(matches!(reopen().push(Lsn::new(6), commit(2)), Err(LogicalError::MissedChange(_))));
+    assert_eq!(feed(&mut reopen(), &wal).unwrap(), [3]);
+}
+
+#[test]
+fn a_table_of_the_first_copy_cannot_be_left_out_by_trimming() {
+    let (directory, start) = (scratch(), Lsn::new(50));
+    let store = SlotStore::open(&directory, Lsn::ZERO).unwrap();
+    let lease = store.create(NewSlot::logical("s", start, start), "test").unwrap();
+    Subscriber::create(&lease, &replayed(&[(ADD, 10)]), Some(start)).unwrap();
+    let without = replayed(&[]);
+    without.trim(start);
+    let opened = Subscriber::open(lease, &without, start, 0);
+    assert!(matches!(opened, Err(LogicalError::PublicationDiffers { .. })));
+}
+
 /// The table is copied although it has been removed, since the host has not said so yet.
 #[test]
 fn a_removal_that_is_made_known_late_and_trimmed_at_once_is_no_error() {
     for is_copied_first in [false, true] {
-        let ((directory, _guard), publication) = (child::scratch(), Publication::new());
+        let (directory, publication) = (scratch(), Publication::new());
         let (store, start) = (SlotStore::open(&directory, Lsn::ZERO).unwrap(), Lsn::new(50));
         let lease = store.create(NewSlot::logical("s", start, start), "test").unwrap();
         publication.add_table(T, Lsn::new(10)).unwrap();
@@ -178,15 +220,16 @@ fn a_removal_that_is_made_known_late_and_trimmed_at_once_is_no_error() {
         }
         replay(&publication, &[(REMOVE, 20)]);
         publication.trim(store.trim(Lsn::MAX));
-        assert_eq!(push(&mut subscriber, &[(60, change(1)), (61, commit(1))]), [0; 0]);
+        let wal = [(60, change(1)), (61, commit(1))];
+        assert_eq!(push(&mut subscriber, &wal), [0; 0]);
         drop((subscriber, store));
-        assert_eq!(second_run(directory.path(), 61, &[]), ["rows [], 0 to copy"; 2]);
+        assert_eq!(second_run_after(&wal, directory.path(), 61, &[]), ["rows [], 0 to copy"; 2]);
     }
 }
 
 #[test]
 fn a_removal_before_the_copy_cannot_be_invented_and_a_copy_can_be_given_up_unchecked() {
-    let ((directory, _guard), publication) = (child::scratch(), replayed(&[(ADD, 10)]));
+    let (directory, publication) = (scratch(), replayed(&[(ADD, 10)]));
     let (store, mut subscriber) = first_run(directory.path(), &publication);
     subscriber.copy_again(T).unwrap();
     subscriber.begin_copy(T, Lsn::new(50)).unwrap().finish().unwrap();

@@ -22,29 +22,34 @@ fn copy(subscriber: &mut Subscriber, table: u64) -> Result<(), LogicalError> {
 }
 
 #[test]
-fn only_the_last_entry_of_a_journal_may_be_torn() {
-    let ((directory, _guard), publication) = (child::scratch(), published(3));
-    let (directory, path) = (directory.path(), directory.path().join("slot-s.tables"));
+fn only_an_entry_that_nothing_has_relied_on_may_be_torn() {
+    let (directory, publication) = (scratch(), published(3));
+    let directory = directory.path();
+    let [path, slot_path] = ["tables", "state"].map(|it| directory.join(format!("slot-s.{it}")));
     Subscriber::create(&slot(directory).1, &publication, None).unwrap();
     let mut subscriber = reopen(directory, &publication).unwrap();
-    copy(&mut subscriber, 0).unwrap();
-    let before_the_last = fs::read(&path).unwrap().len();
-    copy(&mut subscriber, 1).unwrap();
+    copy(&mut subscriber, 0).and_then(|()| copy(&mut subscriber, 1)).unwrap();
+    let (earlier, earlier_slot) = (fs::read(&path).unwrap(), fs::read(&slot_path).unwrap());
+    subscriber.copy_again(TableId::new(1)).unwrap();
     drop(subscriber);
 
     let good = fs::read(&path).unwrap();
-    for index in 0..good.len() {
+    let damaged = |index| {
         let mut flipped = good.clone();
         flipped[index] ^= 0x80;
-        fs::write(&path, &flipped).unwrap();
-        match reopen(directory, &publication) {
-            Ok(subscriber) => assert!(index >= before_the_last && lacking(&subscriber) == [1, 2]),
-            Err(error) => assert!(index < before_the_last && error.to_string().contains("damaged")),
-        }
+        [flipped, good[..index].to_vec()]
+    };
+    for bytes in (0..good.len()).flat_map(damaged) {
+        fs::write(&path, &bytes).unwrap();
+        let error = reopen(directory, &publication).unwrap_err().to_string();
+        assert!(error.ends_with("slot-s.tables\" is damaged"), "{error}");
     }
-    fs::write(&path, &good[..good.len() - 1]).unwrap();
-    copy(&mut reopen(directory, &publication).unwrap(), 2).unwrap();
-    assert_eq!(lacking(&reopen(directory, &publication).unwrap()), [1]);
+    // A crash in the middle of that last entry leaves the slot's own file as it was before.
+    for bytes in (earlier.len()..good.len()).flat_map(damaged) {
+        fs::write(&path, &bytes).and_then(|()| fs::write(&slot_path, &earlier_slot)).unwrap();
+        copy(&mut reopen(directory, &publication).unwrap(), 2).unwrap();
+        assert_eq!(lacking(&reopen(directory, &publication).unwrap()), [0; 0]);
+    }
 
     fs::remove_file(&path).unwrap();
     assert!(reopen(directory, &publication).unwrap_err().to_string().contains("slot-s.tables"));
@@ -52,7 +57,7 @@ fn only_the_last_entry_of_a_journal_may_be_torn() {
 
 #[test]
 fn a_journal_stays_small_and_goes_with_its_slot() {
-    let ((directory, _guard), publication) = (child::scratch(), published(2));
+    let (directory, publication) = (scratch(), published(2));
     let (directory, path) = (directory.path(), directory.path().join("slot-s.tables"));
     Subscriber::create(&slot(directory).1, &publication, Some(Lsn::ZERO)).unwrap();
     let mut subscriber = reopen(directory, &publication).unwrap();
@@ -70,7 +75,7 @@ fn a_journal_stays_small_and_goes_with_its_slot() {
 /// It could have been recorded all the same. Rows that were then skipped would be lost.
 #[test]
 fn a_subscriber_stops_if_it_cannot_record_a_copy() {
-    let ((directory, _guard), publication) = (child::scratch(), published(2));
+    let (directory, publication) = (scratch(), published(2));
     Subscriber::create(&slot(&directory).1, &publication, None).unwrap();
     let mut subscriber = reopen(directory.path(), &publication).unwrap();
     fs::remove_file(directory.path().join("slot-s.tables")).unwrap();
@@ -79,7 +84,7 @@ fn a_subscriber_stops_if_it_cannot_record_a_copy() {
 }
 
 fn with_version_1(publication: &Publication, check: impl Fn(Result<Subscriber, LogicalError>)) {
-    let (directory, _guard) = child::scratch();
+    let directory = scratch();
     let sample = include_bytes!("../data/formats/subscription-v1/slot-s.state");
     fs::write(directory.path().join("slot-s.state"), sample).unwrap();
     // The second time, it has been migrated.
@@ -119,22 +124,42 @@ fn version_1_is_migrated() {
 }
 
 /// Tables 0 to 2 were copied, 0 has been removed, 2 must be copied again, and a transaction is open.
-#[test]
-fn version_2_opens() {
-    let ((directory, _guard), publication) = (child::scratch(), Publication::new());
+fn sample(version: u32) -> (tempfile::TempDir, Publication) {
+    let (directory, publication) = (scratch(), Publication::new());
     (0..3).for_each(|table| publication.add_table(TableId::new(table), Lsn::ZERO).unwrap());
     publication.remove_table(TableId::new(0), Lsn::new(3)).unwrap();
     publication.advance(Lsn::MAX);
-    let samples = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/data/formats/subscription-v2");
+    let samples =
+        format!("{}/tests/data/formats/subscription-v{version}", env!("CARGO_MANIFEST_DIR"));
     for name in ["slot-s.state", "slot-s.tables"] {
-        fs::copy(samples.join(name), directory.path().join(name)).unwrap();
+        fs::copy(Path::new(&samples).join(name), directory.path().join(name)).unwrap();
     }
-    let open = |publication| reopen(directory.path(), publication);
-    let late = open(&publication).unwrap().push(Lsn::new(4), Record::Silence).map(drop);
-    assert!(matches!(late, Err(LogicalError::MissedChange(_))));
-    let without_the_removal = published(3);
-    assert!(matches!(open(&without_the_removal), Err(LogicalError::PublicationDiffers { .. })));
-    let mut subscriber = open(&publication).unwrap();
-    assert_eq!(push(&mut subscriber, &[(2, change(1)), (5, commit(1))]), [2]);
-    assert_eq!(lacking(&subscriber), [2]);
+    (directory, publication)
+}
+
+#[test]
+fn versions_2_and_3_open() {
+    for (directory, publication) in [2, 3].map(sample) {
+        let open = |publication| reopen(directory.path(), publication);
+        let late = open(&publication).unwrap().push(Lsn::new(4), Record::Silence).map(drop);
+        assert!(matches!(late, Err(LogicalError::MissedChange(_))));
+        let without_the_removal = published(3);
+        assert!(matches!(open(&without_the_removal), Err(LogicalError::PublicationDiffers { .. })));
+        let mut subscriber = open(&publication).unwrap();
+        assert_eq!(push(&mut subscriber, &[(2, change(1)), (5, commit(1))]), [2]);
+        assert_eq!(lacking(&subscriber), [2]);
+    }
+}
+
+/// That version cannot tell a torn entry from a damaged one, nor say which table it was about.
+#[test]
+fn version_2_with_a_bad_last_entry_has_every_table_copied_again() {
+    let (directory, publication) = sample(2);
+    let path = directory.path().join("slot-s.tables");
+    let mut bytes = fs::read(&path).unwrap();
+    *bytes.last_mut().unwrap() ^= 1;
+    fs::write(&path, bytes).unwrap();
+    let mut subscriber = reopen(directory.path(), &publication).unwrap();
+    push(&mut subscriber, &[(2, change(1)), (5, commit(1))]);
+    assert_eq!(lacking(&subscriber), [1, 2]);
 }

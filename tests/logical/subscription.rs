@@ -4,7 +4,7 @@ use super::*;
 
 #[test]
 fn a_table_added_in_mid_transaction_streams_exactly_the_later_rows() {
-    let (directory, _guard) = child::scratch();
+    let directory = scratch();
     let mut buffer = ReorderBuffer::open(slot(&directory).1, Lsn::ZERO, BUDGET).unwrap();
     let publication = Publication::new();
     publication.add_table(T, Lsn::new(2)).unwrap();
@@ -47,7 +47,7 @@ fn an_answer_carries_its_interval_and_the_unknown_is_refused() {
 
 #[test]
 fn a_subscription_starts_exactly_where_its_copy_ends() {
-    let (directory, _guard) = child::scratch();
+    let directory = scratch();
     let (store, lease) = slot(&directory);
     let publication = Publication::new();
     publication.add_table(T, Lsn::ZERO).unwrap();
@@ -75,7 +75,7 @@ fn a_subscription_starts_exactly_where_its_copy_ends() {
 
 #[test]
 fn a_new_tables_copy_waits_for_the_transactions_that_were_open() {
-    let (directory, _guard) = child::scratch();
+    let directory = scratch();
     let (publication, lease) = (Publication::new(), slot(&directory).1);
     Subscriber::create(&lease, &publication, None).unwrap();
     let mut subscriber = Subscriber::open(lease, &publication, Lsn::ZERO, 0).unwrap();
@@ -106,7 +106,7 @@ fn a_new_tables_copy_waits_for_the_transactions_that_were_open() {
 
 #[test]
 fn one_of_two_subscribers_copies_a_table_again_alone() {
-    let ((directory, _guard), publication) = (child::scratch(), Publication::new());
+    let (directory, publication) = (scratch(), Publication::new());
     publication.add_table(T, Lsn::ZERO).unwrap();
     publication.advance(Lsn::MAX);
     let store = SlotStore::open(&directory, Lsn::ZERO).unwrap();
@@ -127,7 +127,7 @@ fn one_of_two_subscribers_copies_a_table_again_alone() {
 
 #[test]
 fn a_table_that_is_removed_and_added_where_it_was_first_added_is_still_delivered() {
-    let ((directory, _guard), publication) = (child::scratch(), Publication::new());
+    let (directory, publication) = (scratch(), Publication::new());
     let (lease, lsn) = (slot(&directory).1, Lsn::new(5));
     Subscriber::create(&lease, &publication, None).unwrap();
     let mut subscriber = Subscriber::open(lease, &publication, Lsn::ZERO, 0).unwrap();
@@ -145,7 +145,6 @@ fn a_table_that_is_removed_and_added_where_it_was_first_added_is_still_delivered
 
 #[test]
 fn twenty_tables_added_under_load_and_restarts_all_match() {
-    let _guard = child::scratch();
     let totals = (0..200).map(|seed| cdc::run(seed).unwrap());
     let (rows, kills) = totals.fold((0, 0), |sum, run| (sum.0 + run.0, sum.1 + run.1));
     assert!(rows > 100_000 && kills > 2000, "{rows} rows, {kills} kills");

@@ -3,19 +3,9 @@
 use std::io::{BufRead, BufReader};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
-use std::sync::{PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
 
-/// Until it executes, a child shares the file locks of every test in this process.
-static SPAWNING: RwLock<()> = RwLock::new(());
-
-/// A directory for a test that spawns nothing, and keeps those that do away meanwhile.
-pub fn scratch() -> (tempfile::TempDir, RwLockReadGuard<'static, ()>) {
-    (tempfile::tempdir().unwrap(), SPAWNING.read().unwrap_or_else(PoisonError::into_inner))
-}
-
-/// To be held by a test that spawns.
-pub fn alone() -> RwLockWriteGuard<'static, ()> {
-    SPAWNING.write().unwrap_or_else(PoisonError::into_inner)
+pub fn scratch() -> tempfile::TempDir {
+    tempfile::tempdir().unwrap()
 }
 
 const DIRECTORY: &str = "SYNCREP_TEST_CHILD_DIRECTORY";

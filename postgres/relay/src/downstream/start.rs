@@ -114,8 +114,9 @@ fn admit(
 ) -> Result<Vote, Refusal> {
     let slot = lease.map(Lease::info).transpose()?.map(|slot| slot.restart());
     if let Some((lease, restart)) = lease.zip(slot) {
-        // Clients start at the beginning of the segment, which is kept whole.
-        lease.check_resume(from.max(restart))?;
+        // Where the client itself starts is checked apart from the slot: below against the WAL that
+        // is kept, and after a failover against its timeline.
+        lease.check_resume(restart)?;
     }
     if from < timeline.wal.oldest() {
         let refusal = Refusal::new("58P01", timeline.wal.removed(from));
