@@ -1,96 +1,54 @@
-//! A small WAL server: committer threads, a log file, and three standbys over loopback TCP.
+//! The server of `wal_server.rs` loses its standbys one by one, and gets one back.
 //!
 //! ```text
 //! cargo run --release --example quorum
 //! cargo run --release --example quorum -- --policy 'FIRST 2 (a, b, c)'
 //! ```
 
-use std::error::Error;
-use std::fs::{self, File, OpenOptions};
-use std::io::{self, Read, Seek, SeekFrom, Write};
-use std::net::{Shutdown, TcpListener, TcpStream};
+#[allow(dead_code)]
+#[path = "wal_server.rs"]
+mod wal_server;
+
+use std::fs;
+use std::net::{Shutdown, SocketAddr, TcpStream};
 use std::path::Path;
 use std::process::ExitCode;
 use std::sync::Mutex;
 use std::thread::{self, Scope};
 use std::time::{Duration, Instant};
 
-use syncrep::{Level, Lsn, Policy, Positions, Standby, SyncRep, Unconfirmed};
-
-type Result<T> = std::result::Result<T, Box<dyn Error + Send + Sync>>;
+use syncrep::blocking::{Config, WalReceiver, WalServer};
+use syncrep::{Level, Lsn, Policy, Positions, Standby};
+use wal_server::{FileWal, Result};
 
 const STANDBYS: [&str; 3] = ["a", "b", "c"];
 const RECORD_BYTES: usize = 64;
 
-struct Server<'a> {
-    rep: SyncRep,
+struct Demo<'a> {
+    server: WalServer<FileWal>,
+    address: SocketAddr,
     dir: &'a Path,
-    log: Mutex<File>,
-    /// The end of each acknowledged commit, and how long it waited for the standbys.
+    /// The end of each acknowledged commit, and how long it took.
     acknowledged: Mutex<Vec<(Lsn, Duration)>>,
 }
 
-impl Server<'_> {
-    /// Commits until the coordinator is closed.
-    fn commit_loop(&self, client: usize) -> Result<()> {
+impl Demo<'_> {
+    /// Commits until the server is shut down.
+    fn commit_loop(&self, client: usize) {
         for number in 0.. {
             let record = format!("{:RECORD_BYTES$}", format!("client {client}, commit {number}"));
-            let mut log = self.log.lock().unwrap();
-            log.write_all(record.as_bytes())?;
-            log.sync_data()?;
-            let lsn = Lsn::new(log.stream_position()?);
-            drop(log);
-
-            // Publish the end of WAL first: it wakes the senders, and lets their replies in.
-            self.rep.advance_wal_end(lsn);
             let start = Instant::now();
-            match self.rep.wait(lsn, Level::Flush).block() {
-                Ok(_) => self.acknowledged.lock().unwrap().push((lsn, start.elapsed())),
-                Err(Unconfirmed::Closed) => break,
-                Err(why) => return Err(why.into()),
-            }
+            let Ok(lsn) = wal_server::commit(&self.server, record.as_bytes()) else { return };
+            self.acknowledged.lock().unwrap().push((lsn, start.elapsed()));
         }
-        Ok(())
     }
 
-    /// Streams the log to one standby, and passes on its replies.
-    fn send_loop(&self, name: &str, mut socket: TcpStream) -> Result<()> {
-        let mut sender = self.rep.register(Standby::new(name))?;
-        let mut wal_end = self.rep.subscribe_wal_end();
-        let mut log = File::open(self.dir.join("primary"))?;
-        let mut sent = log.seek(SeekFrom::Start(read_u64(&mut socket)?))?;
-        let mut replies = socket.try_clone()?;
-        thread::scope(|scope| {
-            scope.spawn(move || {
-                // Either failure ends the connection, and dropping `sender` frees its slot.
-                while let Ok(flushed) = read_u64(&mut replies) {
-                    let flushed = Lsn::new(flushed);
-                    if sender.reply(Positions::new(flushed, flushed, Lsn::ZERO)).is_err() {
-                        break;
-                    }
-                }
-                let _ = replies.shutdown(Shutdown::Both);
-            });
-            while let Some(end) = wal_end.block() {
-                match io::copy(&mut (&mut log).take(end.lsn().get() - sent), &mut socket) {
-                    Ok(bytes) => sent += bytes,
-                    Err(_) => break,
-                }
-            }
-            let _ = socket.shutdown(Shutdown::Both);
-        });
-        Ok(())
-    }
-
-    /// Starts a standby and its sender. Shutting the returned socket down stops both.
-    fn connect<'s>(&'s self, scope: &'s Scope<'s, '_>, name: &'s str) -> Result<TcpStream> {
-        let listener = TcpListener::bind("127.0.0.1:0")?;
-        let (far, (near, _)) = (TcpStream::connect(listener.local_addr()?)?, listener.accept()?);
-        far.set_nodelay(true)?;
-        near.set_nodelay(true)?;
-        let plug = far.try_clone()?;
-        scope.spawn(move || self.send_loop(name, near));
-        scope.spawn(move || standby_loop(&self.dir.join(name), far));
+    /// Starts a standby. Shutting the returned socket down stops it.
+    fn connect<'s>(&self, scope: &'s Scope<'s, '_>, name: &str) -> Result<TcpStream> {
+        let mut standby = WalReceiver::new(name, FileWal::open(self.dir, name)?, Config::default());
+        let socket = TcpStream::connect(self.address)?;
+        let plug = socket.try_clone()?;
+        scope.spawn(move || standby.follow(socket));
         Ok(plug)
     }
 
@@ -100,15 +58,16 @@ impl Server<'_> {
         let before = count();
         thread::sleep(Duration::from_secs(1));
         println!("== {title}: {} commits in a second", count() - before);
-        let status = self.rep.status();
+        let status = self.server.rep().status();
         println!("{status}");
         if let Some(oldest) = status.waits(Level::Flush).oldest() {
-            println!("the commit at {oldest}: {}", self.rep.explain(oldest, Level::Flush));
+            let why = self.server.rep().explain(oldest, Level::Flush);
+            println!("the commit at {oldest}: {why}");
         }
         println!();
     }
 
-    fn run<'s>(&'s self, scope: &'s Scope<'s, '_>) -> Result<()> {
+    fn run<'s>(&self, scope: &'s Scope<'s, '_>) -> Result<()> {
         let [_a, b, c] = STANDBYS.map(|name| self.connect(scope, name));
         self.stage("three standbys");
         c?.shutdown(Shutdown::Both)?;
@@ -121,27 +80,8 @@ impl Server<'_> {
     }
 }
 
-/// Appends what arrives to its own file, and reports it only once it is synced.
-fn standby_loop(path: &Path, mut socket: TcpStream) -> Result<()> {
-    let mut file = OpenOptions::new().create(true).append(true).open(path)?;
-    let mut buffer = vec![0; 64 * 1024];
-    // The first message says where to start.
-    socket.write_all(&file.metadata()?.len().to_be_bytes())?;
-    while let bytes @ 1.. = socket.read(&mut buffer)? {
-        file.write_all(&buffer[..bytes])?;
-        file.sync_data()?;
-        socket.write_all(&file.metadata()?.len().to_be_bytes())?;
-    }
-    Ok(())
-}
-
-fn read_u64(socket: &mut TcpStream) -> io::Result<u64> {
-    let mut bytes = [0; 8];
-    socket.read_exact(&mut bytes).map(|()| u64::from_be_bytes(bytes))
-}
-
 fn print_histogram(commits: &[(Lsn, Duration)]) {
-    println!("== time spent waiting for the standbys");
+    println!("== the time that a commit took");
     let mut buckets = std::collections::BTreeMap::new();
     for (_, waited) in commits {
         *buckets.entry(waited.as_micros().next_power_of_two()).or_insert(0) += 1;
@@ -189,20 +129,19 @@ fn demo() -> Result<()> {
     }
 
     let dir = tempfile::tempdir()?;
-    let server = &Server {
-        rep: SyncRep::new(policy.clone(), Lsn::ZERO, 10)?,
-        dir: dir.path(),
-        log: Mutex::new(File::create(dir.path().join("primary"))?),
-        acknowledged: Mutex::default(),
-    };
+    let wal = FileWal::open(dir.path(), "primary")?;
+    let (server, address) = wal_server::primary(wal, policy.clone(), Config::default())?;
+    let demo = &Demo { server, address, dir: dir.path(), acknowledged: Mutex::default() };
     thread::scope(|scope| {
-        let clients = [1, 2, 3, 4].map(|client| scope.spawn(move || server.commit_loop(client)));
-        let ran = server.run(scope);
-        server.rep.close();
-        clients.into_iter().try_for_each(|client| client.join().unwrap()).and(ran)
+        for client in 1..=4 {
+            scope.spawn(move || demo.commit_loop(client));
+        }
+        let ran = demo.run(scope);
+        demo.server.shut_down(Duration::from_secs(5));
+        ran
     })?;
 
-    let commits = server.acknowledged.lock().unwrap();
+    let commits = demo.acknowledged.lock().unwrap();
     print_histogram(&commits);
     verify(dir.path(), &policy, &commits)
 }

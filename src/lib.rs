@@ -49,11 +49,13 @@
 //!
 //! | Feature | Adds |
 //! | --- | --- |
+//! | `blocking`, by default | `blocking`: group commit and both ends of the stream, on std threads and TCP |
 //! | `tokio` | `driver`: a whole node, which keeps every confirmed commit across a change of primary |
 //! | `failover` | `failover`, `receiver`, `primary` and `protocol`: the parts of that, with no runtime |
 //! | `replslot` | `replslot`: named, durable replication slots |
 //! | `logical` | `logical`: a reorder buffer, publications and subscriptions |
 //! | `prometheus` | `prometheus`: the status as metrics |
+//! | `loom` | Under `--cfg loom`, your own models explore our atomics and mutexes |
 //! | `serde` | Serialised positions, policies and status |
 //! | `tracing` | Log events for the quorum and the synchronous standbys |
 //!
@@ -76,6 +78,8 @@
 #![warn(missing_docs, clippy::missing_errors_doc, clippy::missing_panics_doc)]
 
 mod activity;
+#[cfg(feature = "blocking")]
+pub mod blocking;
 mod changes;
 mod coordinator;
 #[cfg(feature = "tokio")]
@@ -139,7 +143,7 @@ struct Readme;
 #[doc = include_str!("../docs/policies.md")]
 struct Policies;
 
-#[cfg(all(doctest, feature = "replslot"))]
+#[cfg(all(doctest, feature = "blocking"))]
 #[doc = include_str!("../docs/integration.md")]
 struct Integration;
 

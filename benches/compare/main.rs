@@ -8,7 +8,6 @@ mod cases;
 mod contenders;
 mod executor;
 mod measure;
-mod plot;
 mod work;
 
 use std::error::Error;
@@ -17,11 +16,11 @@ use std::path::Path;
 use cases::{CASES, SIZES};
 use contenders::{BareUnpark, Contender, Heap, MutexCondvar, Parking, Pg, Spinning, Watch};
 use measure::{Entry, Figure, race};
-use plot::Plot;
+use syncrep_latency::plot::Plot;
 use work::Arrival::{InOrder, Shuffled};
 use work::{waiters, wake};
 
-fn main() -> Result<(), Box<dyn Error>> {
+fn main() -> Result<(), Box<dyn Error + Send + Sync>> {
     let arguments: Vec<String> = std::env::args().skip(1).filter(|a| a != "--bench").collect();
     let has = |word: &str| arguments.iter().any(|argument| argument == word);
     let is_known = |a: &str| ["--json", "--plots"].contains(&a) || CASES.iter().any(|c| c.key == a);
@@ -60,25 +59,13 @@ fn main() -> Result<(), Box<dyn Error>> {
     Ok(())
 }
 
-fn plots(directory: &Path) -> Result<(), Box<dyn Error>> {
+fn plots(directory: &Path) -> Result<(), Box<dyn Error + Send + Sync>> {
     let entries =
         [wake::<Parking>, wake::<Spinning>, wake::<Pg>, wake::<MutexCondvar>, wake::<BareUnpark>];
-    let percentiles = |Figure { name, latencies, .. }| {
-        // On a logarithmic axis, "one in n is slower" spreads the tail out.
-        let one_in = (0..=30).map(|step| 10_f64.powf(f64::from(step) / 10.0));
-        (name, one_in.map(|n| (n, latencies.value_at_quantile(1.0 - 1.0 / n) as f64)).collect())
-    };
-    let latency = Plot {
-        title: "From a reply to the committer running",
-        x_axis: "percentile",
-        x_label: |one_in| format!("{:.1}", 100.0 - 100.0 / one_in),
-        y_axis: "ns",
-        lines: race(61, entries.map(|entry| entry(0)).into())
-            .into_iter()
-            .map(percentiles)
-            .collect(),
-    };
-    latency.save(&directory.join("latency.svg"))?;
+    let figures = race(61, entries.map(|entry| entry(0)).into());
+    let latencies = figures.iter().map(|figure| (figure.name.as_str(), &figure.latencies));
+    Plot::of_percentiles("From a reply to the committer running", 3, latencies)
+        .save(&directory.join("latency.svg"))?;
 
     let line = |name: &str, sizes: &[usize], entry: &dyn Fn(usize) -> Entry| {
         let medians = race(5, sizes.iter().map(|&size| entry(size)).collect());

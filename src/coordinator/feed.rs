@@ -77,6 +77,13 @@ impl SyncRep {
     pub fn subscribe_wal_end(&self) -> Feed {
         Feed::new(self, Counter::WalEnd)
     }
+
+    /// Waits for the end of WAL to reach `lsn`. It also ends when the coordinator closes, or its
+    /// policy becomes or ceases to be empty.
+    #[cfg(feature = "blocking")]
+    pub(crate) fn watch_wal_end(&self, lsn: Lsn) -> super::Wait<()> {
+        super::Wait::new(&self.shared.queues, WaitKind::Watch(Counter::WalEnd), lsn.get(), ())
+    }
 }
 
 impl Feed {

@@ -7,6 +7,7 @@ mod world;
 mod establishment;
 mod events;
 mod feed;
+mod group_commit;
 mod hosted;
 mod liveness;
 mod logical;

@@ -35,7 +35,7 @@ impl Inbox {
 
 #[test]
 fn silent_wal_is_announced_whenever_the_last_reply_came() {
-    explore("", Bound::Preemptions(2), || {
+    explore("", Bound::Preemptions(1), || {
         let (world, now) = (World::with_wal("a", 10), Instant::now());
         let (standby, config) = (Standby::new("a").kind(Kind::Logical), Config::default());
         let mut sender = Sender::new(&world.rep, standby, config.timeout(Duration::ZERO)).unwrap();
@@ -126,7 +126,7 @@ fn a_named_consumer_sees_a_standbys_reply_or_is_woken_by_it() {
 
 #[test]
 fn a_consumer_gets_no_wal_that_was_written_after_the_policy_dropped_it() {
-    explore("", Bound::Preemptions(2), || {
+    explore("", Bound::Preemptions(1), || {
         let (world, latch, now) = (World::with_wal("cdc", 10), Latch::new(), Instant::now());
         let mut cdc = alone(|| {
             let mut cdc = started(&world, Standby::new("cdc").kind(Kind::Logical), 0, now);

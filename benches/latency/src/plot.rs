@@ -3,8 +3,10 @@
 use std::error::Error;
 use std::path::Path;
 
+use hdrhistogram::Histogram;
 use plotters::prelude::*;
 
+#[derive(Debug)]
 pub struct Plot<'a> {
     pub title: &'a str,
     pub x_axis: &'a str,
@@ -21,8 +23,30 @@ const COLOURS: [RGBColor; 5] = [
     RGBColor(90, 90, 90),
 ];
 
-impl Plot<'_> {
-    pub fn save(&self, path: &Path) -> Result<(), Box<dyn Error>> {
+impl<'a> Plot<'a> {
+    /// Each histogram of nanoseconds by percentile, up to the one that is slower than all but one in
+    /// ten to the power of `nines`.
+    pub fn of_percentiles<'h>(
+        title: &'a str,
+        nines: u32,
+        histograms: impl IntoIterator<Item = (&'h str, &'h Histogram<u64>)>,
+    ) -> Self {
+        let line = |(name, histogram): (&str, &Histogram<u64>)| {
+            // On a logarithmic axis, "one in n is slower" spreads the tail out.
+            let one_in = (0..=10 * nines).map(|step| 10_f64.powf(f64::from(step) / 10.0));
+            let at = |n: f64| histogram.value_at_quantile(1.0 - 1.0 / n).max(1) as f64;
+            (name.to_owned(), one_in.map(|n| (n, at(n))).collect())
+        };
+        Self {
+            title,
+            x_axis: "percentile",
+            x_label: |one_in| ((1e6 - 1e6 / one_in).round() / 1e4).to_string(),
+            y_axis: "ns",
+            lines: histograms.into_iter().map(line).collect(),
+        }
+    }
+
+    pub fn save(&self, path: &Path) -> Result<(), Box<dyn Error + Send + Sync>> {
         let range = |axis: fn(&(f64, f64)) -> f64| {
             let values = self.lines.iter().flat_map(|(_, points)| points).map(axis);
             values.fold((f64::MAX, f64::MIN), |(low, high), v| (low.min(v), high.max(v)))
@@ -34,7 +58,7 @@ impl Plot<'_> {
             .caption(self.title, ("sans-serif", 20))
             .margin(28)
             .x_label_area_size(44)
-            .y_label_area_size(64)
+            .y_label_area_size(96)
             .build_cartesian_2d(
                 (left..right).log_scale(),
                 (bottom / 2.0..top * 40.0).log_scale(),

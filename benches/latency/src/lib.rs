@@ -1,0 +1,3 @@
+//! Plots, for this program and for the other benchmarks.
+
+pub mod plot;

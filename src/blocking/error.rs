@@ -1,0 +1,75 @@
+//! Why an append failed, or a connection ended.
+
+use std::net::SocketAddr;
+use std::{fmt, io};
+
+use crate::lsn::Lsn;
+use crate::sender::Disconnect;
+use crate::text::Inert;
+use crate::walsnd::RegisterError;
+
+/// An append failed, or a connection has ended.
+#[derive(Debug)]
+#[non_exhaustive]
+pub enum Error {
+    /// A call to the [`Wal`](super::Wal) failed.
+    Wal(io::Error),
+    /// The server has been shut down, or this end's WAL failed earlier.
+    Closed,
+    /// The coordinator and the WAL do not end at the same position.
+    #[non_exhaustive]
+    WrongEnd {
+        /// Where the WAL ends.
+        wal: Lsn,
+        /// What the coordinator was told.
+        published: Lsn,
+    },
+    /// The socket failed, closed or timed out, or the peer does not speak this protocol.
+    Connection(io::Error),
+    /// This peer is beyond loopback, and the network is not [trusted](super::Config::trust_network).
+    Untrusted(SocketAddr),
+    /// The standby could not be given a WalSnd slot.
+    Register(RegisterError),
+    /// The standby's sender ended the connection.
+    Sender(Disconnect),
+    /// The standby's log ends at this position, in other bytes than the server has there.
+    OtherHistory(Lsn),
+    /// A standby of the same name has connected since.
+    Replaced,
+    /// The server ended the connection, for this reason.
+    Refused(String),
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Wal(error) => write!(f, "the WAL failed: {error}"),
+            Self::Closed => write!(f, "it has been shut down, or its WAL failed earlier"),
+            Self::WrongEnd { wal, published } => {
+                write!(f, "the WAL ends at {wal}, but the coordinator was told {published}")
+            }
+            Self::Connection(error) => write!(f, "the connection failed: {error}"),
+            Self::Untrusted(peer) => {
+                write!(f, "{peer} is beyond loopback, and Config::trust_network is not set")
+            }
+            Self::Register(error) => error.fmt(f),
+            Self::Sender(why) => why.fmt(f),
+            Self::OtherHistory(end) => {
+                write!(f, "the standby's WAL before {end} is not the server's: rebuild it")
+            }
+            Self::Replaced => write!(f, "another standby of the same name has connected"),
+            Self::Refused(why) => write!(f, "the server ended the connection: {}", Inert(why)),
+        }
+    }
+}
+
+impl std::error::Error for Error {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        match self {
+            Self::Wal(error) | Self::Connection(error) => Some(error),
+            Self::Register(error) => Some(error),
+            Self::Sender(why) => Some(why),
+            _ => None,
+        }
+    }
+}

@@ -1,0 +1,98 @@
+//! A WAL server and its standbys, on std threads and TCP.
+//!
+//! The host brings a [`Wal`] and the sockets. A [`WalServer`] appends with group commit and streams
+//! to each standby, and a [`WalReceiver`] is the standby's end. `docs/integration.md` has a whole
+//! server.
+//!
+//! There is one primary here, and no failover: the `driver` module has that.
+
+mod connection;
+mod error;
+mod frames;
+mod group_commit;
+mod receiver;
+mod server;
+
+use std::io;
+use std::ops::Range;
+use std::time::Duration;
+
+pub use self::error::Error;
+pub use self::receiver::WalReceiver;
+pub use self::server::WalServer;
+use crate::lsn::Lsn;
+
+/// The host's write-ahead log: bytes that are only ever appended.
+///
+/// One append and one sync may be under way at once, beside any number of reads. After either has
+/// failed or panicked, neither is called again.
+pub trait Wal: Send + Sync + 'static {
+    /// The positions that it holds now. The host has already cut off any record that a crash tore.
+    ///
+    /// # Errors
+    ///
+    /// If that cannot be found out.
+    fn span(&self) -> io::Result<Range<Lsn>>;
+
+    /// Fills `buffer` with the bytes from `start`, which have been synced.
+    ///
+    /// # Errors
+    ///
+    /// If they are no longer kept, or cannot be read. That ends one connection.
+    fn read(&self, start: Lsn, buffer: &mut [u8]) -> io::Result<()>;
+
+    /// Writes `bytes` at the end. On a standby they may begin or end inside a record.
+    ///
+    /// # Errors
+    ///
+    /// If they could not all be written.
+    fn append(&self, bytes: &[u8]) -> io::Result<()>;
+
+    /// Makes durable all that was appended before this call.
+    ///
+    /// # Errors
+    ///
+    /// If some of it may not be.
+    fn sync(&self) -> io::Result<()>;
+
+    /// On a standby, applies the whole records up to `synced`, and returns where the last one ends.
+    /// By default nothing is applied, so the standby confirms nothing at that [level](crate::Level).
+    ///
+    /// # Errors
+    ///
+    /// If a record cannot be applied. That ends the connection.
+    fn apply(&self, synced: Lsn) -> io::Result<Lsn> {
+        let _ = synced;
+        Ok(Lsn::ZERO)
+    }
+}
+
+/// How either end treats its connections.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[must_use]
+pub struct Config {
+    timeout: Option<Duration>,
+    trusts_network: bool,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self { timeout: Some(Duration::from_secs(10)), trusts_network: false }
+    }
+}
+
+impl Config {
+    /// A connection ends once its peer has been silent, or has read nothing, for this long. By
+    /// default ten seconds, and zero turns it off.
+    pub fn timeout(mut self, timeout: Duration) -> Self {
+        self.timeout = Some(timeout).filter(|timeout| !timeout.is_zero());
+        self
+    }
+
+    /// Allows peers beyond loopback. The stream is plain text and nobody logs in, so whoever the
+    /// host lets connect can read the WAL, and vote under any name.
+    pub fn trust_network(mut self, trust: bool) -> Self {
+        self.trusts_network = trust;
+        self
+    }
+}
