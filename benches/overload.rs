@@ -42,9 +42,9 @@ fn measure(name: &str, load: Load, threads: usize) {
         started.fetch_max(busy_waits, Relaxed);
         start.elapsed() > RUN
     });
-    wake_ups.sort();
+    wake_ups.sort_by_key(|wake_up| wake_up.time);
     let commits = wake_ups.len();
-    let [median, worst] = [commits / 2, commits - 1].map(|n| wake_ups[n].as_secs_f64() * 1e3);
+    let [median, worst] = [commits / 2, commits - 1].map(|n| wake_ups[n].time.as_secs_f64() * 1e3);
     drop(wake_ups);
     let [peak, left] =
         [peak.into_inner(), live_bytes() - before].map(|bytes| bytes.max(0) as f64 / 1e6);

@@ -72,15 +72,16 @@ pub(crate) fn private_file() -> OpenOptions {
 pub(crate) struct Lock(File);
 
 impl Lock {
-    /// Creates the file if need be. Returns `None` if somebody else has the lock.
-    pub(crate) fn try_at(path: &Path) -> io::Result<Option<Self>> {
-        Self::try_on(private_file().create(true).truncate(false).open(path)?)
+    /// Opens a file that is there only to be locked, and creates it if need be.
+    pub(crate) fn file(path: &Path) -> io::Result<File> {
+        private_file().create(true).truncate(false).open(path)
     }
 
-    pub(crate) fn try_on(file: File) -> io::Result<Option<Self>> {
+    /// Gives the file back if somebody else has the lock.
+    pub(crate) fn try_on(file: File) -> io::Result<Result<Self, File>> {
         match fs4::FileExt::try_lock(&file) {
-            Ok(()) => Ok(Some(Self(file))),
-            Err(fs4::TryLockError::WouldBlock) => Ok(None),
+            Ok(()) => Ok(Ok(Self(file))),
+            Err(fs4::TryLockError::WouldBlock) => Ok(Err(file)),
             Err(fs4::TryLockError::Error(error)) => Err(error),
         }
     }

@@ -22,6 +22,11 @@ fn public_types_move_between_threads() {
     pin_traits!(shareable: sender::Sender, sender::Config, sender::Step, sender::SenderMessage<'_>);
     pin_traits!(error: Unconfirmed, BeyondWalEnd, RegisterError, TooManySlots, PromotionRefused);
     pin_traits!(error: ParsePolicyError, ParseLsnError, ParseSynchronousCommitError, sender::DecodeError);
+    #[cfg(feature = "blocking")]
+    {
+        pin_traits!(shareable: blocking::Config);
+        pin_traits!(error: blocking::Error);
+    }
     #[cfg(feature = "prometheus")]
     {
         pin_traits!(shareable: prometheus::Exporter);
@@ -51,7 +56,7 @@ fn public_types_move_between_threads() {
     {
         use logical::*;
         pin_traits!(shareable: ReorderBuffer, Subscriber, Publication, PublicationReader);
-        pin_traits!(shareable: Transaction<'_>, TableCopy<'_>);
+        pin_traits!(shareable: Transaction<'_>, TableCopy<'_>, FencingToken);
         pin_traits!(error: LogicalError);
     }
 }

@@ -16,6 +16,9 @@ use overload::{Load, Overload};
 static ALLOCATOR: Counting = Counting;
 
 const COMMITS: u64 = 50;
+/// A commit is late if the busy threads start this many waits between its reply and its wake-up.
+/// That is far more than they fit into their time slices, and a busy machine slows them too.
+const LATE: u64 = if cfg!(debug_assertions) { 1_000_000 } else { 20_000_000 };
 const MIB: isize = 1 << 20;
 
 /// One test, since live bytes are the whole process's.
@@ -31,11 +34,16 @@ fn commits_are_woken_while_the_load_lasts_and_memory_follows_what_is_pending() {
         let allowed = 8 * MIB + 256 * (depth * threads) as isize;
         let (before, peak, overload) = (live_bytes(), AtomicIsize::new(0), Overload::new());
         // The load does not end until the commits are through, unless it runs out of memory.
-        overload.run(load, threads, |busy_waits, commits| {
+        let wake_ups = overload.run(load, threads, |busy_waits, commits| {
             let used = live_bytes() - before;
             peak.fetch_max(used, Relaxed).max(used) > allowed
                 || (commits >= COMMITS && busy_waits >= 2_000_000)
         });
+        let overtaken_by = wake_ups.into_iter().map(|wake_up| wake_up.busy_waits).max().unwrap();
+        assert!(
+            overtaken_by < LATE,
+            "{load:?} on {threads} threads: woken {overtaken_by} waits late"
+        );
         let (peak, left) = (peak.into_inner(), live_bytes() - before);
         assert!(peak <= allowed, "{load:?} on {threads} threads took {peak} bytes");
         assert!(left < 4 * MIB, "{load:?} on {threads} threads left {left} bytes");

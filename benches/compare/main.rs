@@ -15,7 +15,7 @@ use std::path::Path;
 
 use cases::{CASES, SIZES};
 use contenders::{BareUnpark, Contender, Heap, MutexCondvar, Parking, Pg, Spinning, Watch};
-use measure::{Entry, Figure, race};
+use measure::{Entry, race};
 use syncrep_latency::plot::Plot;
 use work::Arrival::{InOrder, Shuffled};
 use work::{waiters, wake};

@@ -101,14 +101,15 @@ impl Locked {
         let path = path.canonicalize().or_else(|_| std::path::absolute(path))?;
         let directory = path.parent().ok_or(ErrorKind::IsADirectory)?.to_owned();
         stored::create_directory(&directory)?;
-        let lock = beside(&path, ".lock");
+        let mut file = stored::Lock::file(&beside(&path, ".lock"))?;
         // A blocking lock could not be given up, and each caller that timed out would leave a
         // thread.
         while !is_given_up() {
-            match stored::Lock::try_at(&lock)? {
-                Some(_lock) => return Ok(Self { path, directory, _lock }),
-                None => thread::sleep(Duration::from_millis(1)),
-            }
+            file = match stored::Lock::try_on(file)? {
+                Ok(_lock) => return Ok(Self { path, directory, _lock }),
+                Err(file) => file,
+            };
+            thread::sleep(Duration::from_millis(1));
         }
         Err(ErrorKind::Interrupted.into())
     }

@@ -39,13 +39,13 @@ impl Directory {
         let path = std::path::absolute(path).map_err(SlotError::io(path))?;
         stored::create_directory(&path).map_err(SlotError::io(&path))?;
 
-        let held = |lock: io::Result<Option<Lock>>, at: &Path| {
-            lock.map_err(SlotError::io(at))?.ok_or_else(|| SlotError::Locked(path.clone()))
+        let held = |file: io::Result<File>, at: &Path| {
+            let lock = file.and_then(Lock::try_on).map_err(SlotError::io(at))?;
+            lock.map_err(|_| SlotError::Locked(path.clone()))
         };
-        let lock_directory = || held(File::open(&path).and_then(Lock::try_on), &path);
-        let _directory_lock = cfg!(unix).then(lock_directory).transpose()?;
+        let _directory_lock = cfg!(unix).then(|| held(File::open(&path), &path)).transpose()?;
         let lock_path = path.join("lock");
-        let lock = held(Lock::try_at(&lock_path), &lock_path)?;
+        let lock = held(Lock::file(&lock_path), &lock_path)?;
         Ok(Self { path, lock, _directory_lock })
     }
 

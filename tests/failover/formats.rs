@@ -128,6 +128,9 @@ fn nonsense_with_the_right_checksum_causes_no_panic() {
     for bytes in frames().into_iter().flat_map(damaged).map(with_right_checksum) {
         let Ok(Some((message, _))) = Message::decode(&bytes) else { continue };
         let (_, primary, [_, mut b]) = cluster("b", AfterSync);
+        // Only a welcome may take WAL away, and only what it says.
+        let kept =
+            if let Message::Welcome(welcome) = &message { welcome.start().get().min(4) } else { 4 };
         match message {
             Message::Hello(hello) => {
                 drop(primary.office().welcome(&hello, Default::default(), b.now))
@@ -138,7 +141,7 @@ fn nonsense_with_the_right_checksum_causes_no_panic() {
             message => drop(b.receive(message)),
         }
         b.work();
-        assert!(b.log.starts_with(b"one ") || b.tasks.len() > 1);
+        assert!(b.log.starts_with(&b"one "[..kept as usize]), "{bytes:?}");
     }
     assert!(accepted > 0);
 }

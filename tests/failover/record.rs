@@ -193,6 +193,11 @@ async fn failovers_that_race_on_a_file_each_get_a_term_of_their_own() {
     let directory = tempfile::tempdir().unwrap();
     let path = directory.path().join("not yet/there/record");
     ClusterRecord::create(&FileStore::new(&path), "test", policy("a")).await.unwrap();
+    #[cfg(unix)]
+    for file in [&path, &path.with_extension("lock")] {
+        use std::os::unix::fs::PermissionsExt;
+        assert_eq!(file.metadata().unwrap().permissions().mode() & 0o077, 0, "{file:?}");
+    }
     let link = directory.path().join("link");
     #[cfg(unix)]
     std::os::unix::fs::symlink(&path, &link).unwrap();

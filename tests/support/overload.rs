@@ -25,6 +25,16 @@ pub struct Overload {
     busy_waits: AtomicU64,
 }
 
+/// From just before the reply that confirmed an ordinary commit, until its thread ran.
+pub struct WakeUp {
+    pub time: Duration,
+    /// How many waits the busy threads started meanwhile.
+    pub busy_waits: u64,
+}
+
+/// A moment, by the clock and by the busy threads' count of waits.
+type Moment = (Instant, u64);
+
 impl Overload {
     pub fn new() -> Self {
         let rep = SyncRep::new("a".parse().unwrap(), Lsn::ZERO, 10).unwrap();
@@ -33,14 +43,12 @@ impl Overload {
 
     /// Runs until `is_done`, which each busy thread asks after every thousand waits, with the number
     /// that they have all started and the number of ordinary commits.
-    ///
-    /// Returns for each ordinary commit the time from just before its reply until its thread ran.
     pub fn run(
         &self,
         load: Load,
         threads: usize,
         is_done: impl Fn(u64, u64) -> bool + Sync,
-    ) -> Vec<Duration> {
+    ) -> Vec<WakeUp> {
         let (commits, load_ended) = (AtomicU64::new(0), AtomicBool::new(false));
         let all_ended = AtomicBool::new(false);
         let is_done = |busy_waits| is_done(busy_waits, commits.load(Relaxed));
@@ -49,8 +57,8 @@ impl Overload {
             let committer = scope.spawn(|| {
                 let mut waits = Vec::new();
                 while !load_ended.load(Relaxed) {
-                    let (mut wait, started) = (self.commit(), Instant::now());
-                    waits.push((wait.block().unwrap().lsn(), started..Instant::now()));
+                    let (mut wait, started) = (self.commit(), self.now());
+                    waits.push((wait.block().unwrap().lsn(), started..self.now()));
                     commits.fetch_add(1, Relaxed);
                 }
                 waits
@@ -65,9 +73,14 @@ impl Overload {
         });
         let wake_ups = waits.into_iter().map(|(lsn, waited)| {
             let (_, replied) = replies[replies.partition_point(|&(at, _)| at < lsn)];
-            waited.end - replied.max(waited.start)
+            let (from, to) = (replied.max(waited.start), waited.end);
+            WakeUp { time: to.0 - from.0, busy_waits: to.1.saturating_sub(from.1) }
         });
         wake_ups.collect()
+    }
+
+    fn now(&self) -> Moment {
+        (Instant::now(), self.busy_waits.load(Relaxed))
     }
 
     fn commit(&self) -> Wait {
@@ -76,14 +89,14 @@ impl Overload {
         self.rep.wait(lsn, Level::Flush)
     }
 
-    fn reply_until(&self, all_ended: &AtomicBool) -> Vec<(Lsn, Instant)> {
+    fn reply_until(&self, all_ended: &AtomicBool) -> Vec<(Lsn, Moment)> {
         let (mut standby, mut replies) =
             (self.rep.register(Standby::new("a")).unwrap(), Vec::new());
         while !all_ended.load(Relaxed) {
             let sent = self.rep.wal_end();
             // The round trip.
             thread::sleep(Duration::from_millis(1));
-            let before = Instant::now();
+            let before = self.now();
             standby.reply(Positions::all(sent)).unwrap();
             // Afterwards, so that waiting for the allocator is not taken for the library's time.
             replies.push((sent, before));

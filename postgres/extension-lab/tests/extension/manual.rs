@@ -26,7 +26,7 @@ fn it_is_set_up_and_turned_off_as_the_manual_says() {
     rig.set("synchronous_standby_names", &own_rule);
     rig.until_sql("SELECT count(*) FROM pg_stat_replication WHERE sync_state = 'quorum'", "2");
     // Before 18, the lab can only run the extension's script, so there is no extension to drop.
-    if rig.sql("SELECT count(*) FROM pg_extension WHERE extname = 'pg_syncrep'") == "1" {
+    if rig.sql("SELECT current_setting('server_version_num')::int >= 180000") == "t" {
         commit(excerpt("2. Run `", "`"));
         assert_eq!(rig.sql("SELECT to_regnamespace('syncrep') IS NULL"), "t");
     }

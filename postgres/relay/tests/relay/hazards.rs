@@ -52,7 +52,8 @@ fn the_slot_upstream_is_never_moved_back() {
     rig.write(START, START + 100);
     let mut a = rig.standby("a");
     a.reply([START + 100, START + 79, START + 79]);
-    rig.primary.settles_at([0; 3]);
+    rig.until_heard(1, START + 100);
+    rig.primary.reports_nothing();
     a.reply([START + 80; 3]);
     rig.primary.settles_at([START + 100, START + 80, START + 80]);
 }
@@ -63,7 +64,8 @@ fn a_write_without_a_flush_is_reported_as_three_zeros() {
     rig.write(START, START + 100);
     let mut a = rig.standby("a");
     a.reply([START + 100, 0, 0]);
-    rig.primary.settles_at([0; 3]);
+    rig.until_heard(1, START + 100);
+    rig.primary.reports_nothing();
 }
 
 #[test]
@@ -105,7 +107,8 @@ fn an_archiver_votes_only_if_it_skipped_nothing() {
     let mut voteless = [("bare", "", late), ("slotted", "SLOT s", late), ("excluded", "", START)]
         .map(|(name, slot, from)| Peer::standby(&rig.relay, name, slot, from));
     voteless.iter_mut().for_each(|archiver| archiver.reply([end, end, 0]));
-    rig.primary.settles_at([0; 3]);
+    rig.until_heard(3, end);
+    rig.primary.reports_nothing();
 
     let text = rig.lab.status(&rig.relay, &[]).unwrap();
     for why in [

@@ -4,9 +4,10 @@ use std::io::Write;
 use std::net::{TcpListener, TcpStream};
 use std::ops::{Deref, DerefMut};
 use std::sync::{Arc, Mutex, mpsc};
+use std::time::SystemTime;
 
 use syncrep::sender::{SenderMessage, StandbyMessage, Timestamp};
-use syncrep::{Level, Lsn};
+use syncrep::{Level, Lsn, Positions};
 
 use syncrep_lab::{Lab, Server, Signal, Wire, conninfo, free_port};
 
@@ -132,6 +133,7 @@ impl Peer {
     /// Reads reports until one is `expected` twice running. None may be beyond it.
     #[track_caller]
     pub fn settles_at(&mut self, expected: [u64; 3]) {
+        assert_ne!(expected, [0; 3], "every stream starts there: use `reports_nothing`");
         let mut repeats = 0;
         for _ in 0..300 {
             let report = self.next_report().unwrap();
@@ -146,6 +148,19 @@ impl Peer {
             self.ping(0);
         }
         panic!("{expected:?} was never reported");
+    }
+
+    /// Every report is three zeros, up to the second one that the relay made after this call.
+    #[track_caller]
+    pub fn reports_nothing(&mut self) {
+        let (called, mut later) = (Timestamp::from(SystemTime::now()), 0);
+        while later < 2 {
+            if let StandbyMessage::Reply { positions, time, .. } = self.next_message().unwrap() {
+                assert_eq!(positions, Positions::default());
+                later += usize::from(time > called);
+                self.ping(0);
+            }
+        }
     }
 }
 
@@ -281,6 +296,16 @@ impl Rig {
         let mut client = Peer::client(&self.relay, "test");
         crate::until("the relay has the WAL", || {
             client.query("IDENTIFY_SYSTEM").contains(&Lsn::new(end).to_string())
+        });
+    }
+
+    /// Waits until this many standbys have been heard to say that they have written `write`.
+    pub fn until_heard(&self, standbys: usize, write: u64) {
+        crate::until("the relay has the replies", || {
+            let (report, write) =
+                (crate::status(&self.lab, &self.relay), Lsn::new(write).to_string());
+            let rows = report["standbys"].as_array().unwrap();
+            rows.iter().filter(|row| row["write"] == write).count() == standbys
         });
     }
 

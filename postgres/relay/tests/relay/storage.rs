@@ -75,7 +75,7 @@ fn after_a_kill_the_last_segment_is_fetched_again_and_nothing_is_claimed() {
     std::os::unix::fs::FileExt::write_all_at(&last.unwrap(), &[0; 8192], 8192).unwrap();
 
     assert_eq!(rig.restart(LOG, &["--policy", "a"]), Some(6 * SEGMENT));
-    rig.primary.settles_at([0; 3]);
+    rig.primary.reports_nothing();
     rig.write(6 * SEGMENT, end);
     rig.standby("b").receive_wal(START, end);
     assert!(

@@ -57,7 +57,7 @@ fn half_a_record_beyond_the_fork_is_dropped_and_confirms_nothing_afterwards() {
     let (old, new) = (segment("000000010000000000000005"), segment("000000020000000000000005"));
     assert!(new == [&old[..SEGMENT as usize - 96], &[0; 96]].concat());
     rig.write(START, end + 100);
-    rig.primary.settles_at([0; 3]);
+    rig.primary.reports_nothing();
 }
 
 #[test]

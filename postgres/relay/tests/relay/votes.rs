@@ -23,7 +23,7 @@ fn a_standby_ahead_of_the_primary_stays_refused_until_it_is_readmitted() {
     rig.write(START, START + 300);
     let answer = Peer::client(&rig.relay, "a").query("START_REPLICATION 0/500000");
     assert!(answer.contains("another history") && answer.contains("readmit"), "{answer}");
-    rig.primary.settles_at([0; 3]);
+    rig.primary.reports_nothing();
 
     let relay = conninfo(rig.relay.port, "operator");
     let readmit = || output(rig.lab.relay_command().args(["readmit", "--relay", &relay, "a"]));
