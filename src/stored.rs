@@ -67,6 +67,12 @@ pub(crate) fn private_file() -> OpenOptions {
     options
 }
 
+/// The start for a count that should be beyond that of any earlier file of the same name.
+#[cfg(feature = "replslot")]
+pub(crate) fn micros_since_1970() -> u64 {
+    std::time::UNIX_EPOCH.elapsed().map_or(0, |time| time.as_micros() as u64)
+}
+
 /// An exclusive lock on a file. The operating system releases it however the process ends.
 #[derive(Debug)]
 pub(crate) struct Lock(File);

@@ -35,7 +35,7 @@ fn public_types_move_between_threads() {
     #[cfg(feature = "replslot")]
     {
         use replslot::*;
-        pin_traits!(shareable: SlotStore, Lease, NewSlot, SlotInfo);
+        pin_traits!(shareable: SlotStore, Lease, NewSlot, SlotInfo, FencingToken);
         pin_traits!(error: SlotError);
     }
     #[cfg(feature = "failover")]
@@ -56,7 +56,7 @@ fn public_types_move_between_threads() {
     {
         use logical::*;
         pin_traits!(shareable: ReorderBuffer, Subscriber, Publication, PublicationReader);
-        pin_traits!(shareable: Transaction<'_>, TableCopy<'_>, FencingToken);
+        pin_traits!(shareable: Transaction<'_>, TableCopy<'_>);
         pin_traits!(error: LogicalError);
     }
 }

@@ -157,7 +157,10 @@ impl Connection {
                     left.map_or_else(thread::park, thread::park_timeout);
                     continue;
                 }
-                Step::EndOfStream | Step::Disconnect(Disconnect::Stopped) => return Ok(()),
+                // A sender also stops when a failure has closed the coordinator.
+                Step::EndOfStream | Step::Disconnect(Disconnect::Stopped) => {
+                    return self.latch.must_stop.get().copied().ok_or(Error::Closed);
+                }
                 Step::Disconnect(why) => return Err(Error::Sender(why)),
             };
             Message::Sender(message).send(&self.socket, &mut scratch)?;

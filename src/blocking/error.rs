@@ -19,7 +19,7 @@ pub enum Error {
     /// The coordinator and the WAL do not end at the same position.
     #[non_exhaustive]
     WrongEnd {
-        /// Where the WAL ends.
+        /// Where the WAL ends, as far as the server knows.
         wal: Lsn,
         /// What the coordinator was told.
         published: Lsn,
@@ -44,9 +44,12 @@ impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Wal(error) => write!(f, "the WAL failed: {error}"),
-            Self::Closed => write!(f, "it has been shut down, or its WAL failed earlier"),
+            Self::Closed => write!(f, "this end has been shut down, or its WAL failed earlier"),
             Self::WrongEnd { wal, published } => {
-                write!(f, "the WAL ends at {wal}, but the coordinator was told {published}")
+                write!(
+                    f,
+                    "the server has the WAL up to {wal}, but its coordinator was told {published}"
+                )
             }
             Self::Connection(error) => write!(f, "the connection failed: {error}"),
             Self::Untrusted(peer) => {
@@ -55,7 +58,10 @@ impl fmt::Display for Error {
             Self::Register(error) => error.fmt(f),
             Self::Sender(why) => why.fmt(f),
             Self::OtherHistory(end) => {
-                write!(f, "the standby's WAL before {end} is not the server's: rebuild it")
+                write!(
+                    f,
+                    "the standby's WAL before {end} is not the server's: rebuild and readmit it"
+                )
             }
             Self::Replaced => write!(f, "another standby of the same name has connected"),
             Self::Refused(why) => write!(f, "the server ended the connection: {}", Inert(why)),

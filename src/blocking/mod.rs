@@ -56,6 +56,7 @@ pub trait Wal: Send + Sync + 'static {
     fn sync(&self) -> io::Result<()>;
 
     /// On a standby, applies the whole records up to `synced`, and returns where the last one ends.
+    /// If that is short of `synced`, it is called again, at least once a second while a commit waits.
     /// By default nothing is applied, so the standby confirms nothing at that [level](crate::Level).
     ///
     /// # Errors

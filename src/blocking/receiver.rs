@@ -84,10 +84,14 @@ impl<W: Wal> WalReceiver<W> {
                 }
             }
             if at.flushed < at.written {
+                // No commit should wait for a step beyond its own level.
+                reply(&at, false)?;
                 self.change(W::sync)?;
                 at.flushed = at.written;
-                // A commit that waits for the flush should not wait for the applying too.
                 (replied, owes_reply) = (reply(&at, false)?, false);
+            }
+            // The server keeps asking for as long as this trails.
+            if at.applied < at.flushed {
                 owes_reply |= self.apply(&mut at)?;
             }
             if owes_reply {

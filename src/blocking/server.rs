@@ -38,6 +38,16 @@ struct Connections {
     /// The keys are in ASCII lower case, as a policy matches names.
     by_name: BTreeMap<String, Arc<Connection>>,
     is_shutting_down: bool,
+    appends_under_way: usize,
+}
+
+impl Connections {
+    /// A standby must not be told that it has all the WAL while more may be published.
+    fn stop_if_wal_is_complete(&self) {
+        if self.is_shutting_down && self.appends_under_way == 0 {
+            self.by_name.values().for_each(|connection| connection.stop());
+        }
+    }
 }
 
 impl<W: Wal> WalServer<W> {
@@ -75,14 +85,20 @@ impl<W: Wal> WalServer<W> {
     ///
     /// # Errors
     ///
-    /// If the server is shutting down, or the WAL fails, which also closes the coordinator. The
-    /// record may be in the WAL all the same.
+    /// If the server is shutting down, the WAL fails, or something else has published WAL. The
+    /// last two close the coordinator. The record may be in the WAL all the same.
     pub fn append(&self, record: &[u8]) -> Result<Lsn, Error> {
         let Shared { rep, wal, group_commit, connections, .. } = &*self.0;
-        if connections.lock().is_shutting_down {
-            return Err(Error::Closed);
+        match &mut *connections.lock() {
+            Connections { is_shutting_down: true, .. } => return Err(Error::Closed),
+            Connections { appends_under_way, .. } => *appends_under_way += 1,
         }
-        group_commit.append(rep, &**wal, record)
+        // After a failure the WAL is never complete, so the count stays up.
+        let end = group_commit.append(rep, &**wal, record)?;
+        let mut connections = connections.lock();
+        connections.appends_under_way -= 1;
+        connections.stop_if_wal_is_complete();
+        Ok(end)
     }
 
     /// Streams to the [standby](super::WalReceiver) that has connected on `socket`, until the
@@ -102,10 +118,8 @@ impl<W: Wal> WalServer<W> {
         let connection = Arc::new(Connection::new(socket, sender));
 
         let mut connections = self.0.connections.lock();
-        if connections.is_shutting_down {
-            connection.stop();
-        }
         let rival = connections.by_name.insert(name.clone(), Arc::clone(&connection));
+        connections.stop_if_wal_is_complete();
         drop(connections);
         rival.inspect(|rival| rival.end(Err(Error::Replaced)));
 
@@ -135,7 +149,7 @@ impl<W: Wal> WalServer<W> {
 
         // This comes first, since the earlier connection may have the last WalSnd slot.
         let key = name.to_ascii_lowercase();
-        let earlier = connections.lock().by_name.get(&key).cloned();
+        let earlier = connections.lock().by_name.get(&key).filter(|_| end <= wal_end).cloned();
         earlier.inspect(|earlier| earlier.end(Err(Error::Replaced)));
         let config = sender::Config::default().timeout(config.timeout.unwrap_or_default());
         let mut sender = Sender::new(rep, Standby::new(name), config).map_err(Error::Register)?;
@@ -162,7 +176,7 @@ impl<W: Wal> WalServer<W> {
     pub fn shut_down(&self, timeout: Duration) {
         let mut connections = self.0.connections.lock();
         connections.is_shutting_down = true;
-        connections.by_name.values().for_each(|connection| connection.stop());
+        connections.stop_if_wal_is_complete();
         let is_busy = |connections: &mut Connections| !connections.by_name.is_empty();
         self.0.removed.wait_while_for(&mut connections, is_busy, timeout);
         let left = Vec::from_iter(connections.by_name.values().cloned());

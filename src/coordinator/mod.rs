@@ -72,7 +72,7 @@ use crate::policy::{Explanation, Policy};
 use crate::snapshot::Snapshots;
 use crate::standby::Standby;
 use crate::sync::{OrderedArc, assert_visible_to_loom, ordered};
-use crate::wait::{Confirmed, Counter, WaitKind};
+use crate::wait::{Confirmed, Counter, WaitCounts, WaitKind};
 use crate::walsnd::{PolicyVersion, RegisterError};
 
 /// Decides when the commits of one log may be acknowledged.
@@ -221,6 +221,10 @@ impl SyncRep {
     #[must_use]
     pub fn is_confirmed(&self, lsn: Lsn, level: Level) -> bool {
         lsn <= self.watermark(level)
+    }
+
+    pub(crate) fn waits(&self, level: Level) -> WaitCounts {
+        self.shared.queues.counts(level)
     }
 
     /// The policy in force. Lock-free.

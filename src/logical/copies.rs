@@ -81,8 +81,10 @@ impl Copies {
         removals: Removals,
         confirmed: Lsn,
     ) -> Result<(), SlotError> {
-        lease.replace_journal(&encode_journal(copies, removals, 0))?;
-        lease.attach(&encode_attachment(0), confirmed)
+        // The journal of an earlier slot of this name then counts as too old.
+        let revision = stored::micros_since_1970();
+        lease.replace_journal(&encode_journal(copies, removals, revision))?;
+        lease.attach(&encode_attachment(revision), confirmed)
     }
 
     /// Reads the slot's subscription, and migrates it if it is of an earlier version. Copies that

@@ -74,26 +74,6 @@ impl TableId {
     }
 }
 
-/// Tells a slot's decoders apart: each one that is opened has a higher token than those before it.
-///
-/// A decoder whose slot is taken over refuses to go on, but what it has already handed over may
-/// still be on its way. So the consumer stores the highest token that it has seen, along with its
-/// position, and refuses a write that comes with a lower one.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct FencingToken(u64);
-
-impl FencingToken {
-    /// The token with this number.
-    pub const fn new(number: u64) -> Self {
-        Self(number)
-    }
-
-    /// Its number.
-    pub const fn get(self) -> u64 {
-        self.0
-    }
-}
-
 /// What the host has decoded from the WAL.
 ///
 /// The position of a change is where its WAL record *starts*. That of the others is where theirs

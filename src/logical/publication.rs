@@ -9,7 +9,7 @@
 //! # Invariants
 //!
 //! - No toggle is added before `known.end`, and no interval reaches past that. So a cached answer
-//!   never becomes wrong.
+//!   never becomes wrong, except by a rewind, which also stops every subscriber that has one.
 //! - Toggles are trimmed in pairs, and only before every reader's position.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
@@ -18,6 +18,7 @@ use std::sync::Arc;
 
 use super::{LogicalError, TableId};
 use crate::lsn::Lsn;
+use crate::replslot::{Lease, Rewind};
 use crate::sync::Mutex;
 
 /// A set of tables, versioned by position. Cheap to clone.
@@ -167,6 +168,25 @@ impl Publication {
             cache: BTreeMap::new(),
             pruned_to: 0,
         })
+    }
+}
+
+impl Publication {
+    /// Has it cut back whenever the store of `lease` is.
+    pub(super) fn rewind_with(&self, lease: &Lease) {
+        lease.rewind_with_store(Arc::<Mutex<Versions>>::downgrade(&self.0));
+    }
+}
+
+impl Rewind for Mutex<Versions> {
+    fn rewind(&self, fork: Lsn) {
+        let mut versions = self.lock();
+        versions.known.end = versions.known.end.min(fork);
+        versions.log.retain(|&(toggle, _)| toggle <= fork);
+        versions.tables.retain(|_, toggles| {
+            toggles.retain(|&toggle| toggle <= fork);
+            !toggles.is_empty()
+        });
     }
 }
 

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use super::aborted::Aborted;
 use super::delivered::Delivered;
 use super::log::{Log, Reader};
-use super::{Change, FencingToken, LogicalError, Record, Transaction, Xid};
+use super::{Change, LogicalError, Record, Transaction, Xid};
 use crate::lsn::Lsn;
 use crate::replslot::Lease;
 use crate::standby::Kind;
@@ -48,7 +48,6 @@ pub struct ReorderBuffer {
     expected_change: Option<Lsn>,
     /// When this was opened, the consumer had every commit up to here.
     resumed: Lsn,
-    token: FencingToken,
     memory: usize,
     budget: usize,
     failed: bool,
@@ -99,7 +98,6 @@ impl ReorderBuffer {
             delivered: Delivered::default(),
             position: slot.restart(),
             expected_change: lease.needed_change()?,
-            token: FencingToken(lease.next_token()?),
             resumed: from,
             memory: 0,
             budget: memory_budget,
@@ -112,12 +110,6 @@ impl ReorderBuffer {
     /// The position of the last record, or before the first, where to start reading the WAL.
     pub fn position(&self) -> Lsn {
         self.position
-    }
-
-    /// This decoder's token, which is higher than that of any earlier one. Send it to the consumer
-    /// with every write.
-    pub fn token(&self) -> FencingToken {
-        self.token
     }
 
     /// The furthest that the consumer may have got.

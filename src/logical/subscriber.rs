@@ -6,7 +6,7 @@ use super::copies::{Copied, Copies, Removals};
 use super::publication::Period;
 use super::reorder::Keep;
 use super::tables::Tables;
-use super::{FencingToken, LogicalError, Publication, Record, ReorderBuffer, TableId, Transaction};
+use super::{LogicalError, Publication, Record, ReorderBuffer, TableId, Transaction};
 use crate::lsn::Lsn;
 use crate::replslot::{Lease, SlotError};
 
@@ -65,6 +65,7 @@ impl Subscriber {
         }
         let start = copied_at.unwrap_or(slot.confirmed());
         lease.check_resume(start)?;
+        publication.rewind_with(lease);
         // For a table added later, some transaction may have rows in neither copy nor stream.
         let reader = publication.reader(slot.restart())?;
         let removals =
@@ -98,6 +99,7 @@ impl Subscriber {
         if lease.attachment()?.is_empty() {
             return Err(LogicalError::NotSubscribed);
         }
+        publication.rewind_with(&lease);
         let buffer = ReorderBuffer::open(lease, from, memory_budget)?;
         Ok(Self { tables: Tables::open(Arc::clone(&buffer.lease), publication)?, buffer })
     }
@@ -105,11 +107,6 @@ impl Subscriber {
     /// As [`ReorderBuffer::position`].
     pub fn position(&self) -> Lsn {
         self.buffer.position()
-    }
-
-    /// As [`ReorderBuffer::token`].
-    pub fn token(&self) -> FencingToken {
-        self.buffer.token()
     }
 
     /// As [`ReorderBuffer::push`]. The transaction may turn out to have no changes.

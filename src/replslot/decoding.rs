@@ -3,11 +3,10 @@
 use std::fs::File;
 use std::io::{ErrorKind, Read, Seek, SeekFrom, Write};
 use std::path::PathBuf;
-use std::sync::Arc;
-use std::time::SystemTime;
+use std::sync::{Arc, Weak};
 
 use super::disk::{Directory, JOURNAL, MOST_JOURNAL_BYTES};
-use super::{Lease, SlotError};
+use super::{Lease, Rewind, SlotError};
 use crate::lsn::Lsn;
 use crate::stored;
 
@@ -55,13 +54,11 @@ impl Lease {
         self.update(|record| _ = record.attachment_fork.take_if(|latest| fork <= *latest))
     }
 
-    /// Stores and returns a number that is higher than any that the slot has given out.
-    pub(crate) fn next_token(&self) -> Result<u64, SlotError> {
-        // Counting from the time keeps tokens rising even if the slot is made again, here or on
-        // another machine. The slot's own tokens rise whatever the clock does.
-        let now = SystemTime::UNIX_EPOCH.elapsed().map_or(0, |time| time.as_micros() as u64);
-        self.update(|record| record.token = now.max(record.token.saturating_add(1)))?;
-        Ok(self.slot(&mut self.store.0.table.lock())?.record.token)
+    /// Has `dependent` rewound whenever the store is, for as long as it lives.
+    pub(crate) fn rewind_with_store(&self, dependent: Weak<dyn Rewind>) {
+        let dependents = &mut self.store.0.table.lock().dependents;
+        dependents.retain(|other| other.strong_count() > 0 && !other.ptr_eq(&dependent));
+        dependents.push(dependent);
     }
 
     /// Fails if what is decoded under this lease must no longer reach the consumer.

@@ -23,16 +23,23 @@ mod disk;
 mod error;
 mod lease;
 mod store;
+mod token;
 
 use std::sync::Arc;
 
 pub use self::error::SlotError;
 pub use self::lease::Lease;
 pub use self::store::SlotStore;
+pub use self::token::FencingToken;
 use crate::activity::Feedback;
 use crate::lsn::Lsn;
 use crate::standby::Kind;
 use crate::text::excerpt;
+
+/// Something in memory that follows the log, and so must be cut back with it.
+pub(crate) trait Rewind: Send + Sync {
+    fn rewind(&self, fork: Lsn);
+}
 
 /// What is stored of a slot.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -46,7 +53,7 @@ struct Record {
     feedback: Feedback,
     /// Where the log was cut back to, until the consumer has shown that it has nothing beyond.
     fork: Option<Lsn>,
-    /// The last fencing token that a decoder was given.
+    /// The last fencing token that was given out.
     token: u64,
     /// Empty unless the slot has a subscription. It is here so that it is stored in one step with
     /// the positions.

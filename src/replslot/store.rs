@@ -19,10 +19,10 @@
 
 use std::collections::BTreeMap;
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use super::disk::Directory;
-use super::{Lease, NewSlot, Record, SlotError, SlotInfo};
+use super::{Lease, NewSlot, Record, Rewind, SlotError, SlotInfo};
 use crate::activity::Feedback;
 use crate::lsn::Lsn;
 use crate::sync::{Mutex, assert_visible_to_loom};
@@ -55,6 +55,7 @@ pub(super) struct Inner {
 #[derive(Debug)]
 pub(super) struct Table {
     pub(super) slots: BTreeMap<String, Slot>,
+    pub(super) dependents: Vec<Weak<dyn Rewind>>,
     /// The host may have removed the WAL below this.
     oldest_wal: Lsn,
     cap: Option<u64>,
@@ -139,7 +140,8 @@ impl SlotStore {
             (name, Slot::new(Record { lost, ..record }, false))
         });
         directory.clear_all_spills()?;
-        let table = Table { slots: slots.collect(), oldest_wal, cap: None, generations: 0 };
+        let (slots, dependents) = (slots.collect(), Vec::new());
+        let table = Table { slots, dependents, oldest_wal, cap: None, generations: 0 };
         Ok(Self(Arc::new(Inner { disk: Mutex::new(directory), table: Mutex::new(table) })))
     }
 
@@ -225,7 +227,9 @@ impl SlotStore {
     /// failover. Call it before the cut, so that a crash cannot come between the two.
     ///
     /// A physical slot beyond the fork moves back to it, and a logical one is lost. No slot then
-    /// moves until its consumer has [resumed](Lease::check_resume) at the fork or before.
+    /// moves until its consumer has [resumed](Lease::check_resume) at the fork or before. Each
+    /// publication that a subscriber of this store has used loses its additions and removals beyond
+    /// the fork.
     ///
     /// # Errors
     ///
@@ -235,7 +239,9 @@ impl SlotStore {
         let mut table = self.0.table.lock();
         table.oldest_wal = table.oldest_wal.min(fork);
         table.slots.values_mut().for_each(|slot| slot.record.rewind(fork));
+        let dependents = table.dependents.clone();
         drop((table, disk));
+        dependents.iter().filter_map(Weak::upgrade).for_each(|dependent| dependent.rewind(fork));
         self.sync()
     }
 

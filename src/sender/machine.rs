@@ -244,14 +244,18 @@ impl Sender {
             self.handle.remember_divergence(Evidence::Start);
             return Err(Disconnect::StartBeyondWalEnd { start, wal_end });
         }
-        match self.handle.divergence() {
-            Some((fork, _)) if start > fork => return Err(Disconnect::Diverged { fork }),
-            Some((fork, Evidence::Reply)) => {
+        let Some((fork, evidence)) = self.handle.divergence() else { return Ok(()) };
+        // A consumer whose position is unknown could not be asked for the reply that clears it.
+        if start > fork || (evidence == Evidence::Reply && !stream.can_be_asked()) {
+            return Err(Disconnect::Diverged { fork });
+        }
+        stream.suspected_beyond = Some(fork);
+        match evidence {
+            Evidence::Start => self.handle.forget_divergence(),
+            Evidence::Reply => {
                 let otherwise = Disconnect::Diverged { fork };
                 stream.truncation.get_or_insert(Truncation { to: fork, otherwise });
             }
-            Some((_, Evidence::Start)) => self.handle.forget_divergence(),
-            None => {}
         }
         Ok(())
     }
@@ -312,6 +316,11 @@ impl Sender {
                         return self.check();
                     }
                     self.handle.forget_divergence();
+                }
+                if let Some(fork) = stream.fork_if_never_sent(positions) {
+                    self.handle.remember_divergence(Evidence::Reply);
+                    self.fail(Disconnect::Diverged { fork });
+                    return self.check();
                 }
                 stream.replied(positions, reply_requested, now);
                 self.count_reply();
@@ -399,14 +408,16 @@ impl Sender {
 
         let is_over = stream.until.is_some_and(|until| stream.sent >= until);
         let has_vote = || self.standing.poll(&self.handle, waker).has_vote;
-        let wants_reply = is_ready && !is_over && stream.wants_reply(has_caught_up, has_vote);
+        let is_awaited = |level| self.handle.rep().waits(level).waiting() > 0;
+        let wants_reply =
+            is_ready && !is_over && stream.wants_reply(has_caught_up, has_vote, is_awaited);
         let situation = Situation { output, is_drained, is_shutting_down, wants_reply };
         match stream.take_due(&self.config, now, situation) {
             Due::Keepalive { position, reply_requested } => {
                 Step::Keepalive { position, reply_requested }
             }
             Due::Nothing { .. } if !unsent.is_empty() && is_ready => {
-                stream.offered = Some(unsent.clone());
+                stream.offer(&unsent);
                 Step::Send(unsent)
             }
             Due::Nothing { .. } if is_over => {

@@ -165,7 +165,7 @@ pub enum Disconnect {
     /// [readmitted](crate::SyncRep::readmit).
     #[non_exhaustive]
     Diverged {
-        /// The end of the WAL when the coordinator was made.
+        /// The end of the WAL when the coordinator was made. The logs part there or earlier.
         fork: Lsn,
     },
     /// The standby has promised this later term, so this primary is deposed. Its coordinator has
@@ -192,8 +192,8 @@ impl fmt::Display for Disconnect {
             }
             Self::Diverged { fork } => write!(
                 f,
-                "the standby had WAL that this server never wrote: cut its log back to {fork}, \
-                 or rebuild and readmit it"
+                "the standby had WAL that this server never wrote: rebuild and readmit it, or cut \
+                 its log back to where the two part, which is {fork} at the latest"
             ),
             #[cfg(feature = "failover")]
             Self::Deposed(term) => write!(f, "deposed: the standby has promised term {term}"),

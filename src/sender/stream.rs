@@ -76,6 +76,8 @@ pub(super) struct Stream {
     resumed: Resumed,
     /// No WAL is offered while there is one.
     pub(super) truncation: Option<Truncation>,
+    /// For a standby that had diverged, the fork to which it seems to have gone back.
+    pub(super) suspected_beyond: Option<Lsn>,
     /// How far the host has dealt with the WAL, with or without output.
     pub(super) sent: Lsn,
     /// The furthest that the standby has been told of, by data or by a keepalive.
@@ -85,8 +87,8 @@ pub(super) struct Stream {
     has_moved: bool,
     /// Where a bounded stream ends.
     pub(super) until: Option<Lsn>,
-    /// The last range that the host was asked to send.
-    pub(super) offered: Option<Range<Lsn>>,
+    /// The range that the host is working through, perhaps a message at a time.
+    offered: Option<Range<Lsn>>,
     /// The last reply as it came, before it is limited to the end of the stream or of the WAL.
     pub(super) reported: Option<Positions>,
     samples: Samples,
@@ -112,6 +114,7 @@ impl Stream {
             kind,
             resumed,
             truncation: None,
+            suspected_beyond: None,
             sent: from,
             told: resumed.known().unwrap_or(from),
             has_sent_wal: false,
@@ -148,8 +151,24 @@ impl Stream {
     }
 
     fn learn_resumed(&mut self, lsn: Lsn) {
-        if matches!(self.resumed, Resumed::AtMost(_)) && lsn != Lsn::ZERO {
+        if self.kind == Kind::Logical && lsn > self.resumed.known().unwrap_or_default() {
             self.resumed = Resumed::At(lsn);
+        }
+    }
+
+    pub(super) fn can_be_asked(&self) -> bool {
+        self.position_to_tell().is_some()
+    }
+
+    /// The fork, if a standby that had diverged reports WAL beyond it that we have not sent.
+    pub(super) fn fork_if_never_sent(&self, reply: Positions) -> Option<Lsn> {
+        let is_beyond = |end| reply.level_beyond(&Positions::all(end)).is_some();
+        self.suspected_beyond.filter(|&fork| is_beyond(fork.max(self.sent)))
+    }
+
+    pub(super) fn offer(&mut self, unsent: &Range<Lsn>) {
+        if self.offered.as_ref().is_none_or(|offered| self.sent >= offered.end) {
+            self.offered = Some(unsent.clone());
         }
     }
 
@@ -253,21 +272,28 @@ impl Stream {
 
     /// Whether to ask for a reply: one could tell us more, and a commit, a replication slot or the
     /// stream itself may be waiting for it.
-    pub(super) fn wants_reply(&self, has_caught_up: bool, has_vote: impl FnOnce() -> bool) -> bool {
+    pub(super) fn wants_reply(
+        &self,
+        has_caught_up: bool,
+        has_vote: impl FnOnce() -> bool,
+        is_awaited: impl Fn(Level) -> bool,
+    ) -> bool {
         // Our own receiver reports all that it does.
         #[cfg(feature = "failover")]
         if self.follower.is_some() {
             return false;
         }
         self.truncation.is_some()
-            || (has_caught_up && self.owes_reply() && (self.kind == Kind::Logical || has_vote()))
+            || (has_caught_up
+                && self.owes_reply(is_awaited)
+                && (self.kind == Kind::Logical || has_vote()))
     }
 
-    /// Whether a reply could tell us more. A write or apply position that stays at 0 is one that
-    /// this kind of client does not report.
-    fn owes_reply(&self) -> bool {
+    /// Whether a reply could tell us more. A write or apply position that stays at 0 is taken for
+    /// one that this kind of client does not report, unless a commit `is_awaited` at that level.
+    fn owes_reply(&self, is_awaited: impl Fn(Level) -> bool) -> bool {
         let trails = |reported: Positions, level| match reported.get(level) {
-            Lsn::ZERO if level != Level::Flush => false,
+            Lsn::ZERO if level != Level::Flush => self.sent > Lsn::ZERO && is_awaited(level),
             at => at < self.sent,
         };
         self.reported.is_none_or(|reported| Level::ALL.iter().any(|&level| trails(reported, level)))

@@ -93,3 +93,43 @@ fn the_coordinator_and_the_wal_must_agree_on_the_end() {
     rep.advance_wal_end(Lsn::new(100));
     assert!(matches!(server.append(b"one"), Err(Error::WrongEnd { .. })));
 }
+
+#[test]
+fn a_shutdown_gives_the_standbys_a_record_whose_sync_was_under_way() {
+    let primary = Primary::new("a", no_timeout());
+    let a = primary.voter("a");
+    primary.wal.set_fault(Some((Call::Sync, Fault::Hangs)));
+    let commit = primary.commit_meanwhile();
+    primary.wal.until_called(Call::Sync, 1);
+    std::thread::scope(|scope| {
+        scope.spawn(|| primary.server.shut_down(Duration::MAX));
+        // The server has time to go wrong. A right one passes however long this takes.
+        std::thread::sleep(Duration::from_millis(100));
+        primary.wal.set_fault(None);
+    });
+    assert_eq!(a.wal.synced(), primary.wal.synced());
+    assert!(commit.join().unwrap().is_ok() && a.outcome().is_ok());
+}
+
+#[test]
+fn a_failed_wal_is_not_taken_for_a_shutdown() {
+    let primary = Primary::new("a", no_timeout());
+    let a = primary.voter("a");
+    primary.wal.set_fault(Some((Call::Sync, Fault::Fails)));
+    primary.server.append(b"lost").unwrap_err();
+    assert!(a.outcome().unwrap_err().contains("its WAL failed"));
+}
+
+#[test]
+fn a_standby_reports_a_write_before_its_sync_and_a_replay_that_comes_late() {
+    let primary = Primary::new("a", no_timeout());
+    let (a, rep) = (primary.voter("a"), primary.server.rep());
+    a.wal.0.change(|disk| disk.replay_paused_at = Some(rep.wal_end()));
+    a.wal.set_fault(Some((Call::Sync, Fault::Hangs)));
+    let end = primary.server.append(b"late").unwrap();
+    rep.wait(end, Level::Write).block().unwrap();
+    a.wal.set_fault(None);
+    rep.wait(end, Level::Flush).block().unwrap();
+    a.wal.0.change(|disk| disk.replay_paused_at = None);
+    rep.wait(end, Level::Apply).block().unwrap();
+}

@@ -52,6 +52,7 @@ pub struct Disk {
     pub bytes: Vec<u8>,
     pub start: u64,
     pub synced: usize,
+    pub replay_paused_at: Option<Lsn>,
     pub calls: Vec<Call>,
     pub fault: Option<(Call, Fault)>,
 }
@@ -110,7 +111,7 @@ impl Wal for MemoryWal {
     }
 
     fn apply(&self, synced: Lsn) -> io::Result<Lsn> {
-        Ok(synced)
+        Ok(self.0.change(|disk| disk.replay_paused_at.map_or(synced, |at| synced.min(at))))
     }
 }
 

@@ -125,7 +125,7 @@ fn a_standby_of_another_history_is_refused_however_late_it_comes() {
     restored.server.append(b"other and longer commits ").unwrap();
     let restarted = Primary::on(MemoryWal::with(&restored.wal.synced()), "b", no_timeout());
     for primary in [restored, restarted] {
-        assert!(refusal(&primary).ends_with("is not the server's: rebuild it"));
+        assert!(refusal(&primary).ends_with("rebuild and readmit it"));
         assert_eq!(primary.server.rep().watermark(Level::Flush).get(), 0);
         primary.voter("b");
     }
@@ -208,4 +208,13 @@ fn every_acknowledged_record_is_in_two_files_however_the_connections_are_cut() {
         server.shut_down(Duration::ZERO);
         assert!(outcomes.iter().all(Result::is_ok));
     });
+}
+
+#[test]
+fn a_namesake_that_is_refused_replaces_nobody() {
+    let primary = Primary::new("a", no_timeout());
+    let _a = primary.voter("a");
+    let ahead = Follower::new("a", MemoryWal::with(&[7; 999]), primary.address, no_timeout());
+    assert!(ahead.outcome().is_err());
+    assert!(has_vote(&primary.server.rep().status(), "a"));
 }

@@ -195,7 +195,7 @@ fn a_displaced_subscriber_hands_nothing_over() {
 #[test]
 fn tokens_rise_across_takeovers_restarts_and_a_slot_that_is_made_again() {
     let directory = scratch();
-    let token = |lease| ReorderBuffer::open(lease, Lsn::ZERO, 0).unwrap().token();
+    let token = |lease: syncrep::replslot::Lease| lease.new_token().unwrap();
     let (store, lease) = slot(&directory);
     let mut tokens = vec![token(lease), token(store.take_over("s", "test").unwrap())];
     drop(store);

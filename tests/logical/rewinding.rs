@@ -67,3 +67,20 @@ fn a_table_whose_copy_or_removal_was_cut_away_is_copied_again() {
         assert_eq!(reopen().tables_to_copy(), []);
     }
 }
+
+#[test]
+fn a_removal_that_was_cut_away_leaves_the_publication() {
+    let (directory, publication) = (scratch(), Publication::new());
+    publication.add_table(T, Lsn::ZERO).unwrap();
+    publication.remove_table(T, Lsn::new(70)).unwrap();
+    let (store, lease) = slot(&directory);
+    Subscriber::create(&lease, &publication, Some(Lsn::ZERO)).unwrap();
+    drop(lease);
+    store.rewind(FORK).unwrap();
+
+    let lease = store.acquire("s", "test").unwrap();
+    let mut subscriber = Subscriber::open(lease, &publication, Lsn::ZERO, 0).unwrap();
+    publication.add_table(U, Lsn::new(60)).unwrap();
+    publication.advance(Lsn::new(200));
+    assert_eq!(push(&mut subscriber, &[(110, change(1)), (120, commit(1))]), [110]);
+}

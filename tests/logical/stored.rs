@@ -163,3 +163,18 @@ fn version_2_with_a_bad_last_entry_has_every_table_copied_again() {
     push(&mut subscriber, &[(2, change(1)), (5, commit(1))]);
     assert_eq!(lacking(&subscriber), [1, 2]);
 }
+
+#[test]
+fn the_journal_of_an_earlier_slot_of_the_same_name_is_refused() {
+    let (directory, publication) = (scratch(), Publication::new());
+    let (path, (store, lease)) = (directory.path().join("slot-s.tables"), slot(&directory));
+    Subscriber::create(&lease, &publication, None).unwrap();
+    let backup = fs::read(&path).unwrap();
+    lease.remove().unwrap();
+
+    let lease = store.create(NewSlot::logical("s", Lsn::ZERO, Lsn::ZERO), "test").unwrap();
+    Subscriber::create(&lease, &publication, None).unwrap();
+    fs::write(&path, backup).unwrap();
+    let error = Subscriber::open(lease, &publication, Lsn::ZERO, 0).unwrap_err();
+    assert!(matches!(error, LogicalError::Slot(SlotError::Damaged(_))), "{error}");
+}

@@ -81,3 +81,13 @@ fn a_standby_without_a_vote_is_left_alone_until_it_gets_one() {
     b.sender.set_voting(true);
     assert_eq!(b.poll(0), keepalive(100, true));
 }
+
+#[test]
+fn a_standby_that_has_applied_nothing_yet_is_asked_while_a_commit_waits_for_that() {
+    let rep = with_wal("a", 100);
+    let mut a = Rig::on(&rep, "a", 0, config().timeout(Duration::ZERO));
+    let _commit = rep.wait(Lsn::new(100), Level::Apply);
+    a.drain(0);
+    a.reply(0, Positions::new(100.into(), 100.into(), 0.into()), false);
+    assert_eq!([a.drain(0), a.drain(2000)].concat(), [keepalive(100, true)]);
+}

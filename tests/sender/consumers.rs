@@ -140,3 +140,12 @@ fn a_consumer_that_has_been_told_nothing_holds_up_no_shutdown() {
     rep.close();
     assert_eq!(cdc.poll(0), Step::Disconnect(Disconnect::Stopped));
 }
+
+#[test]
+fn no_keepalive_is_below_what_the_consumer_has_reported() {
+    let mut cdc = Rig::consumer(&with_wal("", 100), "cdc", 10);
+    cdc.reply(0, at(10), false);
+    cdc.reply(0, at(40), true);
+    cdc.sender.skipped(Lsn::new(30));
+    assert_eq!(cdc.poll(0), keepalive(40, false));
+}

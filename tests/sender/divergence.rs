@@ -76,3 +76,25 @@ fn strangers_past_the_limit_are_forgotten_and_members_never() {
     let remembered = ["0", "16384", "b"].map(|name| rep.readmit(&Standby::new(name)));
     assert_eq!(remembered, [true, false, true]);
 }
+
+#[test]
+fn a_standby_that_only_seems_to_have_gone_back_is_found_out() {
+    for is_refused_at_its_start in [true, false] {
+        let rep = with_wal("b", 64);
+        let first = start(&rep, "b", if is_refused_at_its_start { 128 } else { 0 });
+        assert!(!first.is_ok_and(|mut b| b.reply(0, at(128), false)));
+        rep.advance_wal_end(Lsn::new(200));
+
+        let mut b = start(&rep, "b", 0).unwrap();
+        assert!(b.reply(0, at(0), false) && !b.reply(0, at(128), false));
+        assert!(start(&rep, "b", 128).is_err() && flushed(&rep) == 0);
+    }
+}
+
+#[test]
+fn a_consumer_that_cannot_be_asked_whether_it_has_gone_back_is_refused() {
+    let rep = with_wal("cdc", 64);
+    assert!(!Rig::consumer(&rep, "cdc", 10).reply(0, at(128), false));
+    let again = Rig::try_on(&rep, Standby::new("cdc").kind(Kind::Logical), 10, config());
+    assert!(matches!(again, Err(Disconnect::Diverged { .. })));
+}

@@ -332,3 +332,17 @@ fn the_lag_of_a_slow_standby_is_within_a_fifth_of_the_truth() {
         }
     }
 }
+
+#[test]
+fn a_needed_standby_that_stays_two_messages_behind_gets_its_vote() {
+    const MESSAGE: u64 = 128 * 1024;
+    let rep = with_wal("a", 2 * MESSAGE);
+    let mut a = Rig::on(&rep, "a", 0, config());
+    for sent in 1..=5 {
+        while !matches!(a.poll(sent), Step::Send(_)) {}
+        a.sender.sent(Lsn::new(sent * MESSAGE));
+        a.reply(sent, at(sent * MESSAGE), false);
+        rep.advance_wal_end(Lsn::new((sent + 2) * MESSAGE));
+    }
+    assert_eq!(flushed(&rep), 5 * MESSAGE);
+}

@@ -43,7 +43,7 @@ impl Cluster {
         cluster.rep.set_policy(policy.clone());
         match cluster.rep.explain(start, level) {
             Explanation::Met => Ok(cluster),
-            why => bail!("the policy can never be met: it {why}"),
+            why => bail!("the policy can never be met: with all its standbys connected, it {why}"),
         }
     }
 

@@ -47,6 +47,10 @@ fn run(options: &Options) -> Result<()> {
         eprintln!("warning: this is not a release build, so the figures say little");
     }
 
+    if options.rate() * options.duration.as_secs_f64() / 2.0 < 1000.0 {
+        eprintln!("warning: under 1,000 commits are too few for p99.9");
+    }
+
     let report = measure(options, cluster)?;
     if let Some(path) = &options.json {
         let written = fs::write(path, format!("{:#}\n", report.to_json()));

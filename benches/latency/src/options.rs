@@ -34,7 +34,7 @@ pub struct Options {
     /// What commits wait for: write, flush or apply.
     #[arg(long, default_value = "flush", value_parser = level)]
     pub level: Level,
-    /// From sending a commit until the standbys' replies, such as 250us or 2ms.
+    /// From sending a commit until the standbys' replies, such as 250us or 2ms. At most 1s.
     #[arg(long, default_value = "200us", value_parser = humantime::parse_duration)]
     pub round_trip: Duration,
     /// Commits a second [default: 5000, or what keeps half of the committers waiting].
@@ -91,7 +91,12 @@ impl Options {
         );
         let is_svg =
             |path: &PathBuf| path.extension().is_none_or(|it| it.eq_ignore_ascii_case("svg"));
-        ensure!(self.plot.as_ref().is_none_or(is_svg), "--plot writes SVG: name the file so");
+        ensure!(
+            self.plot.as_ref().is_none_or(is_svg),
+            "--plot writes SVG, so its file must end in .svg"
+        );
+        let is_dash = |path: &PathBuf| path.as_os_str() == "-";
+        ensure!(!self.json.iter().chain(&self.plot).any(is_dash), "give a file, not -");
         ensure!(self.json.is_none() || self.json != self.plot, "--json and --plot name one file");
         Ok(())
     }

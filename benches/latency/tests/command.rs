@@ -46,7 +46,7 @@ fn it_measures_each_kind_of_policy_committer_and_level() {
 #[test]
 fn what_cannot_be_measured_is_refused_with_its_cause() {
     for (arguments, cause) in [
-        (&["--policy", "ANY 3 (a, b)"][..], "can never be met: it needs 3 of (a, b), has 2"),
+        (&["--policy", "ANY 3 (a, b)"][..], "its standbys connected, it needs 3 of (a, b), has 2"),
         (&["--policy", "ANY 2 (a, A)"], "can never be met"),
         (&["--policy", "ALL (a, FIRST 2 (b))"], "can never be met"),
         (&["--policy", "ANY 2147483647 (*)"], "can never be met"),

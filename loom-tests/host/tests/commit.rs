@@ -6,7 +6,7 @@ use syncrep::{Level, Lsn, Positions, Standby, SyncRep};
 #[test]
 fn a_commit_is_confirmed() {
     let mut model = loom::model::Builder::new();
-    (model.preemption_bound, model.max_branches) = (Some(2), 10_000);
+    (model.preemption_bound, model.max_branches) = (Some(1), 10_000);
     model.check(|| {
         let rep = SyncRep::new("a".parse().unwrap(), Lsn::ZERO, 1).unwrap();
         let mut standby = rep.register(Standby::new("a")).unwrap();

@@ -57,7 +57,8 @@ impl fmt::Display for Warnings {
 /// The names and values that tell one series of a metric from another.
 pub type Labels = Vec<(&'static str, String)>;
 
-/// Writes one metric, with all its series. Control characters in the labels are escaped.
+/// Writes one metric, with all its series. The format escapes newlines in the labels, and this the
+/// other control characters.
 pub fn gauge(
     out: &mut DescriptorEncoder<'_>,
     name: &str,
@@ -66,8 +67,9 @@ pub fn gauge(
 ) -> fmt::Result {
     let mut family = out.encode_descriptor(name, help, None, MetricType::Gauge)?;
     series.into_iter().try_for_each(|(mut labels, value)| {
-        let escape =
-            |c: char| if c.is_control() { c.escape_unicode().to_string() } else { c.into() };
+        let escape = |c: char| {
+            if c.is_control() && c != '\n' { c.escape_unicode().to_string() } else { c.into() }
+        };
         labels.iter_mut().for_each(|(_, text)| *text = text.chars().map(escape).collect());
         family.encode_family(&labels)?.encode_gauge(&value)
     })

@@ -56,7 +56,7 @@ fn strangers_get_no_wal_and_are_limited_in_number_and_time() {
     rig.restart(LOG, &["--policy", "a", "--login-timeout", "1", "--standby-timeout", "1"]);
     let mut silent = rig.standby("a");
     assert_eq!(Peer::connect(&rig.relay).read(), None);
-    assert_eq!(std::iter::from_fn(|| silent.read()).count(), 1, "one ping, and then the end");
+    assert_eq!(std::iter::from_fn(|| silent.read()).count(), 2, "a request and a ping");
 }
 
 #[test]
@@ -124,11 +124,14 @@ fn names_stay_text_in_the_log_the_status_and_the_metrics() {
     assert!(page.contains(&format!("\nsyncrep_relay_wal_end_bytes {START}\n")), "{page}");
     assert!(
         page.contains(
-            "\nsyncrep_relay_standby_synchronous{name=\"x\\\"\\n\x1b\",connection=\"1\"} 0\n"
+            "\nsyncrep_relay_standby_synchronous{name=\"x\\\"\\n\\\\u{1b}\",connection=\"1\"} 0\n"
         ),
         "{page}"
     );
-    assert!(page.contains("\nsyncrep_standby_connections{standby=\"x\\\"\\n\x1b\"} 2\n"), "{page}");
+    assert!(
+        page.contains("\nsyncrep_standby_connections{standby=\"x\\\"\\n\\\\u{1b}\"} 2\n"),
+        "{page}"
+    );
 }
 
 #[test]

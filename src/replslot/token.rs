@@ -1,0 +1,40 @@
+//! The number with which a consumer keeps out a worker that has lost its slot.
+
+use super::{Lease, SlotError};
+use crate::stored;
+
+/// Tells a slot's workers apart: each token is higher than those before it.
+///
+/// A worker whose slot is taken over refuses to go on, but what it has already handed over may
+/// still be on its way. So the consumer stores the highest token that it has seen, and refuses a
+/// write that comes with a lower one.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct FencingToken(u64);
+
+impl FencingToken {
+    /// The token with this number.
+    pub const fn new(number: u64) -> Self {
+        Self(number)
+    }
+
+    /// Its number.
+    pub const fn get(self) -> u64 {
+        self.0
+    }
+}
+
+impl Lease {
+    /// Gives out a token, durably. Have the consumer store it *before* it says where to resume: a
+    /// write of the last worker could otherwise land after that answer, and be repeated.
+    ///
+    /// # Errors
+    ///
+    /// If the slot is lost or has been taken over, or the write fails.
+    pub fn new_token(&self) -> Result<FencingToken, SlotError> {
+        // Counting from the time keeps tokens rising even if the slot is made again, here or on
+        // another machine. The slot's own tokens rise whatever the clock does.
+        let now = stored::micros_since_1970();
+        self.update(|record| record.token = now.max(record.token.saturating_add(1)))?;
+        Ok(FencingToken(self.slot(&mut self.store.0.table.lock())?.record.token))
+    }
+}
