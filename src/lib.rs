@@ -80,12 +80,10 @@
 mod activity;
 #[cfg(feature = "blocking")]
 pub mod blocking;
-mod changes;
-mod coordinator;
-#[cfg(feature = "tokio")]
-pub mod driver;
 #[cfg(feature = "failover")]
-pub mod failover;
+mod cluster;
+mod coordinator;
+mod decide;
 pub mod hosted;
 mod level;
 pub mod limits;
@@ -93,14 +91,8 @@ pub mod limits;
 pub mod logical;
 mod lsn;
 mod policy;
-#[cfg(feature = "failover")]
-pub mod primary;
 #[cfg(feature = "prometheus")]
 pub mod prometheus;
-#[cfg(feature = "failover")]
-pub mod protocol;
-#[cfg(feature = "failover")]
-pub mod receiver;
 #[cfg(feature = "replslot")]
 pub mod replslot;
 pub mod sender;
@@ -117,10 +109,15 @@ mod wait;
 mod walsnd;
 
 pub use crate::activity::Feedback;
+#[cfg(feature = "tokio")]
+pub use crate::cluster::driver;
+#[cfg(feature = "failover")]
+pub use crate::cluster::{failover, primary, protocol, receiver};
 pub use crate::coordinator::{
-    BeyondWalEnd, Canceller, Established, Feed, Horizon, Quorum, QuorumFeed, SenderHandle,
-    StandbyStatus, Status, SyncRep, TooManySlots, Wait,
+    BeyondWalEnd, Canceller, Feed, Horizon, QuorumFeed, SenderHandle, StandbyStatus, Status,
+    SyncRep, TooManySlots, Wait,
 };
+pub use crate::decide::{Established, Quorum};
 pub use crate::level::{Level, ParseSynchronousCommitError, Positions, SynchronousCommit};
 pub use crate::lsn::{Lsn, ParseLsnError};
 pub use crate::policy::{

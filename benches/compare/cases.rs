@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use crate::contenders::{BareUnpark, Heap, MutexCondvar, Parking, Pg, Shape, Spinning, Watch};
-use crate::measure::Entry;
+use crate::measure::{Entry, Target};
 use crate::work::Arrival::{self, InOrder, Shuffled, WithNewWal};
 use crate::work::Pace::{self, InStep, Leapfrog};
 use crate::work::{self, commits, confirmed, decide, on_tokio, two_repliers, waiters, wake};
@@ -14,13 +14,6 @@ pub struct Case {
     pub rounds: usize,
     /// Ours comes first.
     pub entries: fn() -> Vec<Entry>,
-}
-
-/// The time of the fastest of `rivals`, over ours, should be at least `ratio`.
-#[derive(Clone, Copy)]
-pub struct Target {
-    pub ratio: f64,
-    pub rivals: &'static [&'static str],
 }
 
 impl Case {

@@ -2,7 +2,12 @@
 
 use hdrhistogram::Histogram;
 
-use crate::cases::Target;
+/// The time of the fastest of `rivals`, over ours, should be at least `ratio`.
+#[derive(Clone, Copy)]
+pub struct Target {
+    pub ratio: f64,
+    pub rivals: &'static [&'static str],
+}
 
 /// Returns nanoseconds, and may record single latencies as well.
 type Sample = Box<dyn FnMut(&mut Histogram<u64>) -> f64>;

@@ -12,7 +12,8 @@ use std::sync::Arc;
 use std::task::{Poll, Waker};
 use std::time::Instant;
 
-use super::{Shared, SyncRep};
+use super::SyncRep;
+use crate::decide::Shared;
 use crate::level::Level;
 use crate::lsn::Lsn;
 use crate::sync::OrderedArc;

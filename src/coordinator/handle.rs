@@ -1,15 +1,15 @@
 //! A sender's handle to its WalSnd slot, where a reply enters the library.
 //!
 //! The handle is the slot's only writer, so it keeps its own copy of the contents and never has to
-//! read them back. Each method changes that copy and passes it to `decide.rs`.
+//! read them back. Each method changes that copy and passes it to `decide/reply.rs`.
 
 use std::error::Error;
 use std::fmt;
 use std::sync::Arc;
 
 use super::SyncRep;
-use super::config_cache::ConfigCache;
 use crate::activity::Activity;
+use crate::decide::ConfigCache;
 use crate::level::{Level, Positions};
 use crate::lsn::Lsn;
 use crate::snapshot::{Label, LastReply, SyncRepStandbyData};

@@ -1,46 +1,9 @@
-//! The coordinator, which ties the slots, the policy and the waiters together.
-//!
-//! Only a *candidate* votes: a standby that the host lets vote, that has caught up, and that has
-//! reported a flush. A policy is *established* once its own standbys have flushed the WAL that
-//! existed when it was set.
-//!
-//! # The path of a reply
-//!
-//! Take `ANY 2 (a, b, c)`, with `a` at 300, `b` at 100, and a commit that waits for 200. Now `b`
-//! replies 200, and `handle.rs` checks that this is not beyond the end of WAL.
-//!
-//! 1. **Store.** `decide.rs` writes it to the slot of `b`, under that slot's mutex. `hints.rs` sees
-//!    that two standbys are now beyond the watermark, so a decision is worth making.
-//! 2. **Copy.** `scan.rs` copies the slot of `a` into a snapshot, under its mutex. For `b` it has
-//!    the handle's own copy.
-//! 3. **Tally.** `policy/tally.rs` takes the lower of the two votes, which is 200.
-//! 4. **Validate.** `scan.rs` checks that nothing has happened meanwhile, except that positions
-//!    rose.
-//! 5. **Raise.** The watermark goes to 200. `wait/queues.rs` finds the commit's shard,
-//!    `wait/shard.rs` ends its wait, and `wait/batch.rs` wakes it with no lock held.
-//!
-//! A disconnect or a new policy (`shared.rs`), or a change of state or vote (`decide.rs`), stores
-//! what it changes and goes on from step 2.
-//!
-//! # Invariants
-//!
-//! - Only a scan raises a watermark, and it looks at nothing but snapshots and one version of the
-//!   policy.
-//! - When a call returns, the watermarks have counted its event.
-//! - No waker or log subscriber runs under one of our locks.
+//! The handles that a host holds: the coordinator, its senders and waits, its status and its feeds.
 
-mod config_cache;
-mod decide;
 mod established;
-#[cfg(feature = "tracing")]
-mod events;
 mod feed;
 mod handle;
-mod hints;
 mod quorum;
-mod scan;
-mod shared;
-mod spare_tally;
 mod standby_status;
 mod standing;
 mod status;
@@ -53,18 +16,17 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Instant;
 
-pub use self::established::Established;
 pub use self::feed::{Feed, Horizon};
 pub use self::handle::{BeyondWalEnd, SenderHandle};
-pub use self::quorum::{Quorum, QuorumFeed};
-use self::shared::Shared;
+pub use self::quorum::QuorumFeed;
 pub use self::standby_status::StandbyStatus;
 pub(crate) use self::standing::{Standing, StandingWatch};
 pub use self::status::Status;
 #[cfg(feature = "failover")]
-pub(crate) use self::term::PolicyChanges;
+pub(crate) use self::term::{InTerm, PolicyChanges};
 pub use self::wait::{Canceller, Wait};
 use crate::activity::Feedback;
+use crate::decide::Shared;
 use crate::level::Level;
 use crate::limits;
 use crate::lsn::Lsn;

@@ -1,4 +1,4 @@
-//! Whether enough standbys are there to confirm commits, and a feed of when that changes.
+//! A feed of when the quorum comes and goes.
 //!
 //! Nobody works the answer out unless it is asked for. Each event that could alter it is stored and
 //! then counted. A feed reads the count, copies the slots, and sleeps until the count is higher.
@@ -9,48 +9,12 @@ use std::future::poll_fn;
 use std::task::{Poll, Waker, ready};
 use std::time::Instant;
 
-use super::shared::View;
-use super::{Shared, SyncRep, Wait};
-use crate::level::{ByLevel, Level};
-use crate::lsn::Lsn;
+use super::{SyncRep, Wait};
+use crate::decide::{Quorum, Shared};
+use crate::level::Level;
 use crate::policy::Policy;
-use crate::snapshot::SyncRepStandbyData;
 use crate::sync::OrderedArc;
 use crate::wait::{Counter, WaitKind, block_on};
-
-/// Whether enough standbys are voting to satisfy a policy. How far behind they are does not matter.
-///
-/// A standby that hangs keeps its vote until its connection ends, as it does at a
-/// [sender's timeout](crate::sender::Config::timeout). On a log that began empty, one that has only
-/// replied with zeros is counted too.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[cfg_attr(feature = "serde", derive(serde::Serialize))]
-#[cfg_attr(feature = "serde", serde(rename_all = "snake_case"))]
-pub enum Quorum {
-    /// Commits will be confirmed as the standbys reply.
-    Met,
-    /// Commits wait, until a standby arrives or the policy changes.
-    Unmet,
-    /// The policy is empty.
-    NotRequired,
-}
-
-impl View {
-    /// The quorum at each level. A level whose decision is 0 has none, as when the voters are
-    /// archivers, which never apply.
-    pub(super) fn quorum_of(&self, policy: &Policy) -> ByLevel<Quorum> {
-        let mut snapshots = self.snapshots.clone();
-        if self.inherited_wal == Lsn::ZERO {
-            snapshots.assume_flush_of(SyncRepStandbyData::reports_empty_log);
-        }
-        let decision = policy.decide(&snapshots).unwrap_or_default();
-        ByLevel::from_fn(|level| match decision.get(level) {
-            _ if policy.is_empty() => Quorum::NotRequired,
-            Lsn::ZERO => Quorum::Unmet,
-            _ => Quorum::Met,
-        })
-    }
-}
 
 /// Yields the [`Quorum`] at the flush level: first as it is, and then each time that it differs.
 ///

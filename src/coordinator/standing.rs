@@ -9,8 +9,8 @@
 
 use std::task::Waker;
 
-use super::shared::View;
 use super::{SenderHandle, Wait};
+use crate::decide::View;
 use crate::level::Level;
 use crate::lsn::Lsn;
 use crate::standby::Kind;

@@ -5,8 +5,8 @@ use std::collections::BTreeSet;
 use std::fmt;
 use std::time::{Duration, Instant};
 
-use super::shared::View;
-use super::{Quorum, Shared, StandbyStatus};
+use super::StandbyStatus;
+use crate::decide::{Quorum, Shared, View};
 use crate::level::{ByLevel, Level, Positions};
 use crate::lsn::Lsn;
 use crate::policy::Policy;

@@ -2,7 +2,8 @@
 
 use std::ops::RangeInclusive;
 
-use super::{Shared, SyncRep, TooManySlots, Wait};
+use super::{SyncRep, TooManySlots, Wait};
+use crate::decide::Shared;
 use crate::failover::{History, Term};
 use crate::level::Level;
 use crate::lsn::Lsn;
@@ -11,7 +12,7 @@ use crate::sync::Ordering;
 use crate::wait::{Confirmed, Counter, WaitKind};
 use crate::walsnd::PolicyVersion;
 
-pub(super) struct InTerm {
+pub(crate) struct InTerm {
     history: History,
     policy_changes: PolicyChanges,
 }
@@ -115,17 +116,17 @@ impl SyncRep {
 }
 
 impl Shared {
-    pub(super) fn floor(&self) -> Lsn {
+    pub(crate) fn floor(&self) -> Lsn {
         self.term.get().map_or(Lsn::ZERO, |term| term.history.start())
     }
 
-    pub(super) fn needs_stored_policies(&self) -> bool {
+    pub(crate) fn needs_stored_policies(&self) -> bool {
         self.primary_name().is_some()
     }
 
     /// The name of this node, if a [`Primary`](crate::primary::Primary) owns the coordinator. A
     /// policy may list it, but it is not a standby that is missing.
-    pub(super) fn primary_name(&self) -> Option<&str> {
+    pub(crate) fn primary_name(&self) -> Option<&str> {
         match &self.term.get()?.policy_changes {
             PolicyChanges::ByPrimary { name } => Some(name),
             PolicyChanges::ByHost => None,

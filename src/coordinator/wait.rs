@@ -6,7 +6,7 @@ use std::pin::Pin;
 use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
 
-use super::{Established, Shared};
+use crate::decide::{Established, Shared};
 use crate::level::Level;
 use crate::lsn::Lsn;
 use crate::policy::Explanation;

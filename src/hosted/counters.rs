@@ -3,7 +3,7 @@
 //! Every counter only grows. A new version of the policy is also counted as a change, so a decision
 //! that began under the old version is thrown away.
 
-use crate::changes::Changes;
+use crate::decide::Changes;
 use crate::standby::ConnectionId;
 use crate::sync::{AtomicU64, Ordering, assert_visible_to_loom};
 use crate::walsnd::PolicyVersion;

@@ -17,8 +17,8 @@
 use std::fmt;
 
 use super::{Host, SlotCopy, View};
-use crate::changes::Overtaken;
 use crate::coordinator::BeyondWalEnd;
+use crate::decide::Overtaken;
 use crate::level::{Level, Positions};
 use crate::lsn::Lsn;
 use crate::policy::{Policy, Tally, Voters};

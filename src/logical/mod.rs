@@ -25,6 +25,7 @@
 //! ```
 
 mod aborted;
+mod change;
 mod copies;
 mod delivered;
 mod error;
@@ -36,11 +37,12 @@ mod subscriber;
 mod tables;
 mod transaction;
 
+pub use self::change::Change;
 pub use self::error::LogicalError;
 pub use self::publication::{Membership, Publication, PublicationReader};
 pub use self::reorder::ReorderBuffer;
 pub use self::subscriber::{Subscriber, TableCopy};
-pub use self::transaction::{Change, Transaction};
+pub use self::transaction::Transaction;
 
 /// A transaction's id, which must not be reused while the slot still needs its WAL.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]

@@ -5,39 +5,12 @@ use std::task::Poll;
 
 use super::aborted::Aborted;
 use super::log::Reader;
-use super::{LogicalError, TableId, Xid};
+use super::{Change, LogicalError, Xid};
 use crate::lsn::Lsn;
 use crate::replslot::Lease;
 
 /// [`Transaction::poll_change`] returns once it has passed over this many bytes of changes.
 const MOST_SKIPPED_BYTES: usize = 1 << 20;
-
-/// One change of a committed transaction.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Change<'a> {
-    /// The subtransaction that made it, or else the transaction.
-    pub(super) xid: Xid,
-    pub(super) lsn: Lsn,
-    pub(super) table: TableId,
-    pub(super) data: &'a [u8],
-}
-
-impl<'a> Change<'a> {
-    /// Its own position in the WAL.
-    pub fn lsn(&self) -> Lsn {
-        self.lsn
-    }
-
-    /// The table that it changes.
-    pub fn table(&self) -> TableId {
-        self.table
-    }
-
-    /// The host's bytes.
-    pub fn data(&self) -> &'a [u8] {
-        self.data
-    }
-}
 
 type Filter<'a> = Box<dyn FnMut(&Change<'_>) -> Result<bool, LogicalError> + Send + Sync + 'a>;
 

@@ -9,7 +9,8 @@ use prometheus_client::collector::Collector;
 use prometheus_client::encoding::{DescriptorEncoder, EncodeGaugeValue, NoLabelSet};
 use prometheus_client::metrics::MetricType;
 
-use crate::coordinator::{Quorum, StandbyStatus, Status};
+use crate::coordinator::{StandbyStatus, Status};
+use crate::decide::Quorum;
 use crate::level::Level;
 use crate::policy::SyncState;
 use crate::text::is_invisible;

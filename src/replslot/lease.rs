@@ -3,11 +3,12 @@
 //! A lease is a fencing token. It has a generation, and each call compares that with the slot's
 //! under the table's mutex. After a takeover they differ, so the old lease can change nothing.
 
-use super::store::{Slot, Table};
-use super::{Record, SlotError, SlotInfo, SlotStore};
+use super::store::{Holder, Slot, Table};
+use super::{NewSlot, Record, SlotError, SlotInfo, SlotStore};
 use crate::activity::Feedback;
 use crate::lsn::Lsn;
 use crate::standby::Kind;
+use crate::text::excerpt;
 
 /// The right to move one replication slot, until it is dropped or [taken over].
 ///
@@ -31,6 +32,73 @@ pub struct Lease {
     pub(super) store: SlotStore,
     pub(super) name: String,
     pub(super) generation: u64,
+}
+
+enum IfInUse {
+    Refuse,
+    TakeOver,
+}
+
+impl SlotStore {
+    /// Creates a slot, complete and durable in one step, and leases it to `holder`.
+    ///
+    /// # Errors
+    ///
+    /// If the name is invalid or taken, its WAL has been [trimmed](Self::trim), or the write fails.
+    pub fn create(&self, slot: NewSlot, holder: &str) -> Result<Lease, SlotError> {
+        let NewSlot { name, temporary, record } = slot;
+        NewSlot::check_name(&name)?;
+        let disk = self.0.disk.lock();
+        let table = self.0.table.lock();
+        if table.slots.contains_key(&name) {
+            return Err(SlotError::AlreadyExists(name));
+        }
+        if record.restart < table.oldest_wal {
+            return Err(SlotError::Gap { wanted: record.restart, oldest: table.oldest_wal });
+        }
+        drop(table);
+        if !temporary {
+            disk.write(&name, &record).inspect_err(|_| drop(disk.remove(&name)))?;
+        }
+        let mut table = self.0.table.lock();
+        table.slots.insert(name.clone(), Slot::new(record, temporary));
+        self.lease(&mut table, &name, holder, IfInUse::Refuse)
+    }
+
+    /// Leases a slot to `holder`, which is a name for people to read.
+    ///
+    /// # Errors
+    ///
+    /// If there is no such slot, or it is in use.
+    pub fn acquire(&self, name: &str, holder: &str) -> Result<Lease, SlotError> {
+        self.lease(&mut self.0.table.lock(), name, holder, IfInUse::Refuse)
+    }
+
+    /// Leases a slot even if it is in use. Once this returns, the old lease can change nothing.
+    ///
+    /// # Errors
+    ///
+    /// If there is no such slot.
+    pub fn take_over(&self, name: &str, holder: &str) -> Result<Lease, SlotError> {
+        let _no_write_in_flight = self.0.disk.lock();
+        self.lease(&mut self.0.table.lock(), name, holder, IfInUse::TakeOver)
+    }
+
+    fn lease(
+        &self,
+        table: &mut Table,
+        name: &str,
+        holder: &str,
+        if_in_use: IfInUse,
+    ) -> Result<Lease, SlotError> {
+        let slot = table.slots.get_mut(name).ok_or_else(|| SlotError::NotFound(excerpt(name)))?;
+        if let (Some(Holder { name: holder, .. }), IfInUse::Refuse) = (&slot.holder, if_in_use) {
+            return Err(SlotError::InUse { slot: name.to_owned(), holder: holder.clone() });
+        }
+        table.generations += 1;
+        slot.holder = Some(Holder { generation: table.generations, name: holder.to_owned() });
+        Ok(Lease { store: self.clone(), name: name.to_owned(), generation: table.generations })
+    }
 }
 
 impl Lease {

@@ -22,11 +22,10 @@ use std::path::Path;
 use std::sync::{Arc, Weak};
 
 use super::disk::Directory;
-use super::{Lease, NewSlot, Record, Rewind, SlotError, SlotInfo};
+use super::{Record, Rewind, SlotError, SlotInfo};
 use crate::activity::Feedback;
 use crate::lsn::Lsn;
 use crate::sync::{Mutex, assert_visible_to_loom};
-use crate::text::excerpt;
 
 /// The replication slots of one log, in a directory that it has to itself. Cheap to clone.
 ///
@@ -57,9 +56,9 @@ pub(super) struct Table {
     pub(super) slots: BTreeMap<String, Slot>,
     pub(super) dependents: Vec<Weak<dyn Rewind>>,
     /// The host may have removed the WAL below this.
-    oldest_wal: Lsn,
+    pub(super) oldest_wal: Lsn,
     cap: Option<u64>,
-    generations: u64,
+    pub(super) generations: u64,
 }
 
 #[derive(Debug)]
@@ -78,16 +77,11 @@ pub(super) struct Slot {
 pub(super) struct Holder {
     /// Each lease has a new one, so a lease that was taken over can tell.
     pub(super) generation: u64,
-    name: String,
-}
-
-enum IfInUse {
-    Refuse,
-    TakeOver,
+    pub(super) name: String,
 }
 
 impl Slot {
-    fn new(record: Record, temporary: bool) -> Self {
+    pub(super) fn new(record: Record, temporary: bool) -> Self {
         Self {
             synced: record.clone(),
             record,
@@ -145,66 +139,6 @@ impl SlotStore {
         Ok(Self(Arc::new(Inner { disk: Mutex::new(directory), table: Mutex::new(table) })))
     }
 
-    /// Creates a slot, complete and durable in one step, and leases it to `holder`.
-    ///
-    /// # Errors
-    ///
-    /// If the name is invalid or taken, its WAL has been [trimmed](Self::trim), or the write fails.
-    pub fn create(&self, slot: NewSlot, holder: &str) -> Result<Lease, SlotError> {
-        let NewSlot { name, temporary, record } = slot;
-        NewSlot::check_name(&name)?;
-        let disk = self.0.disk.lock();
-        let table = self.0.table.lock();
-        if table.slots.contains_key(&name) {
-            return Err(SlotError::AlreadyExists(name));
-        }
-        if record.restart < table.oldest_wal {
-            return Err(SlotError::Gap { wanted: record.restart, oldest: table.oldest_wal });
-        }
-        drop(table);
-        if !temporary {
-            disk.write(&name, &record).inspect_err(|_| drop(disk.remove(&name)))?;
-        }
-        let mut table = self.0.table.lock();
-        table.slots.insert(name.clone(), Slot::new(record, temporary));
-        self.lease(&mut table, &name, holder, IfInUse::Refuse)
-    }
-
-    /// Leases a slot to `holder`, which is a name for people to read.
-    ///
-    /// # Errors
-    ///
-    /// If there is no such slot, or it is in use.
-    pub fn acquire(&self, name: &str, holder: &str) -> Result<Lease, SlotError> {
-        self.lease(&mut self.0.table.lock(), name, holder, IfInUse::Refuse)
-    }
-
-    /// Leases a slot even if it is in use. Once this returns, the old lease can change nothing.
-    ///
-    /// # Errors
-    ///
-    /// If there is no such slot.
-    pub fn take_over(&self, name: &str, holder: &str) -> Result<Lease, SlotError> {
-        let _no_write_in_flight = self.0.disk.lock();
-        self.lease(&mut self.0.table.lock(), name, holder, IfInUse::TakeOver)
-    }
-
-    fn lease(
-        &self,
-        table: &mut Table,
-        name: &str,
-        holder: &str,
-        if_in_use: IfInUse,
-    ) -> Result<Lease, SlotError> {
-        let slot = table.slots.get_mut(name).ok_or_else(|| SlotError::NotFound(excerpt(name)))?;
-        if let (Some(Holder { name: holder, .. }), IfInUse::Refuse) = (&slot.holder, if_in_use) {
-            return Err(SlotError::InUse { slot: name.to_owned(), holder: holder.clone() });
-        }
-        table.generations += 1;
-        slot.holder = Some(Holder { generation: table.generations, name: holder.to_owned() });
-        Ok(Lease { store: self.clone(), name: name.to_owned(), generation: table.generations })
-    }
-
     /// Every slot, by name.
     pub fn list(&self) -> Vec<SlotInfo> {
         self.0.table.lock().slots.iter().map(|(name, slot)| slot.info(name)).collect()
@@ -227,7 +161,7 @@ impl SlotStore {
     /// failover. Call it before the cut, so that a crash cannot come between the two.
     ///
     /// A physical slot beyond the fork moves back to it, and a logical one is lost. No slot then
-    /// moves until its consumer has [resumed](Lease::check_resume) at the fork or before. Each
+    /// moves until its consumer has [resumed](super::Lease::check_resume) at the fork or before. Each
     /// publication that a subscriber of this store has used loses its additions and removals beyond
     /// the fork.
     ///
@@ -245,7 +179,7 @@ impl SlotStore {
         self.sync()
     }
 
-    /// The oldest hot standby feedback that any slot [keeps](Lease::set_feedback), unless it is
+    /// The oldest hot standby feedback that any slot [keeps](super::Lease::set_feedback), unless it is
     /// lost.
     pub fn oldest_feedback(&self) -> Feedback {
         let table = self.0.table.lock();

@@ -26,7 +26,8 @@ use super::sendable::Sendable;
 use super::stream::{Due, Resumed, Situation, Stream, Truncation};
 use super::{Config, Disconnect, Output, StandbyMessage, Step};
 use crate::activity::{Activity, Feedback};
-use crate::coordinator::{Quorum, SenderHandle, StandingWatch, SyncRep};
+use crate::coordinator::{SenderHandle, StandingWatch, SyncRep};
+use crate::decide::Quorum;
 #[cfg(feature = "failover")]
 use crate::failover::{History, Term};
 use crate::level::Positions;

@@ -7,9 +7,8 @@ use std::task::Waker;
 
 use smallvec::SmallVec;
 
-use super::segment::{CellRef, Entry};
+use super::queue::{CellRef, Entry, Sleeper};
 use super::sizes::{PASS_STEPS, SEGMENT_CELLS};
-use super::waiter::Sleeper;
 
 pub(super) struct Batch<'a, H> {
     tasks: &'a mut SmallVec<[Waker; PASS_STEPS]>,

@@ -38,19 +38,16 @@
 //! - A thread that starts waits in bulk gets a shard of its own, and a thread that gives waits up
 //!   also frees them (`sharded_queue.rs`, `queued_wait.rs`).
 
-mod backlog;
 mod batch;
-mod inbox;
 mod outcome;
 mod progress;
+mod queue;
 mod queued_wait;
 mod queues;
-mod segment;
 mod shard;
 mod sharded_queue;
 mod sizes;
 mod stats;
-mod waiter;
 
 pub(crate) use self::outcome::Outcome;
 pub use self::outcome::{Confirmed, Unconfirmed};

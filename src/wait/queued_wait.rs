@@ -17,10 +17,9 @@ use std::time::{Duration, Instant};
 use super::batch;
 use super::outcome::Outcome;
 use super::progress::Progress;
-use super::segment::{CellRef, Owner};
+use super::queue::{CellRef, Owner, Sleeper};
 use super::shard::{Drain, Garbage, Header};
 use super::sizes::ABANDONS_BETWEEN_DRAINS;
-use super::waiter::Sleeper;
 use crate::sync;
 
 /// Where a wait stands. `Q` is the way to its cell, for as long as that is needed.

@@ -16,15 +16,12 @@
 use std::any::Any;
 use std::sync::{Arc, Weak};
 
-use super::backlog::Backlog;
 use super::batch::Batch;
-use super::inbox::{Arrival, Inbox, Reader};
 use super::outcome::Outcome;
 use super::progress::{Generation, Progress, WaitKind};
-use super::segment::{self, Claim};
+use super::queue::{self, Arrival, Backlog, Claim, Inbox, Reader, Waiter};
 use super::sizes::PASS_STEPS;
 use super::stats::ShardStats;
-use super::waiter::Waiter;
 use crate::sync::{AtomicU64, Ordering, Requests, Work};
 
 /// Ends the waits that are due, after a counter has risen or waits were given up.
@@ -32,8 +29,8 @@ const DUE: Requests = Requests::kind(0);
 /// Checks every wait in the backlog, after a generation has ended.
 const ALL: Requests = Requests::kind(1);
 
-type Entry = segment::Entry<Header>;
-pub(super) type Garbage = segment::Garbage<Header>;
+type Entry = queue::Entry<Header>;
+pub(super) type Garbage = queue::Garbage<Header>;
 
 /// What the waits of one segment have in common.
 pub(super) struct Header {

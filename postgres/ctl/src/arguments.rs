@@ -1,45 +1,11 @@
-//! The command line.
+//! Reads the arguments that several commands take, and keeps their passwords out of messages.
 
 use std::ffi::OsString;
 use std::path::Path;
-use std::time::Duration;
 
 use anyhow::Result;
 use syncrep::Policy;
 use syncrep_postgres::{ConnInfo, policy_text};
-
-use crate::{candidate, check, status};
-
-/// Checks a PostgreSQL cluster's synchronous replication, and says which standby is safe to
-/// promote. It only reads.
-#[derive(clap::Parser)]
-#[command(
-    name = "syncrepctl",
-    version,
-    after_help = "Exit codes: 0 good, 2 wrong usage, 3 unsafe or no quorum, 1 anything else."
-)]
-pub struct Arguments {
-    #[command(subcommand)]
-    pub command: Command,
-    /// How long the servers may take, in all.
-    #[arg(long, global = true, value_name = "SECONDS", default_value = "5", value_parser = seconds)]
-    pub timeout: Duration,
-}
-
-#[derive(clap::Subcommand)]
-pub enum Command {
-    /// Lint a policy, and say which failures stop commits and which prevent a safe promotion.
-    Check(check::Options),
-    /// Show a primary's standbys, and why commits wait.
-    Status(status::Options),
-    /// Print the name of the standby to promote. Make sure first that the primary stays down.
-    Candidate(candidate::Options),
-}
-
-fn seconds(text: &str) -> Result<Duration, &'static str> {
-    let seconds = text.parse().ok().filter(|seconds| (0.001..=86_400.0).contains(seconds));
-    seconds.map(Duration::from_secs_f64).ok_or("expected a number of seconds, from 0.001 to 86400")
-}
 
 /// A mistake in the arguments that only shows once they are put to use.
 #[derive(Debug, thiserror::Error)]

@@ -4,6 +4,7 @@
 mod arguments;
 mod candidate;
 mod check;
+mod command_line;
 mod primary;
 mod status;
 mod votes;
@@ -14,7 +15,8 @@ use std::time::Duration;
 use anyhow::{Result, anyhow};
 use clap::Parser;
 
-use crate::arguments::{Arguments, Command, WrongUsage, without_passwords};
+use crate::arguments::{WrongUsage, without_passwords};
+use crate::command_line::{Arguments, Command};
 
 const GOOD: u8 = 0;
 const FAILED: u8 = 1;

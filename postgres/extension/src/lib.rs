@@ -21,3 +21,15 @@ mod sql;
 mod worker;
 
 pgrx::pg_module_magic!();
+
+#[allow(unsafe_code)]
+#[pgrx::pg_guard]
+pub extern "C-unwind" fn _PG_init() {
+    server::load(server::Hooks {
+        run_worker: worker::run,
+        awaits_command: sender::awaits_command,
+        stream_starts: sender::stream_starts,
+        look_for_events: sender::look_for_events,
+        stream_ends: sender::stream_ends,
+    });
+}

@@ -6,7 +6,7 @@ use std::time::Duration;
 use pgrx::bgworkers::{BackgroundWorkerBuilder, BgWorkerStartTime};
 use pgrx::{pg_guard, pg_sys};
 
-use super::{SharedMemory, guc};
+use super::{SharedMemory, guc, hooks};
 
 // pgrx's own handler for SIGHUP reloads inside the signal handler, and its bindings of these two
 // are Rust wrappers, which a signal must not enter.
@@ -53,7 +53,7 @@ pub extern "C-unwind" fn pg_syncrep_worker(_argument: pg_sys::Datum) {
     if guc::has_missed_reload(memory) || guc::has_refused_value() {
         guc::reload();
     }
-    crate::worker::run(memory);
+    (hooks().run_worker)(memory);
     // SAFETY: nothing of ours is left to drop. With 0, the postmaster would never start another.
     unsafe { pg_sys::proc_exit(1) };
 }

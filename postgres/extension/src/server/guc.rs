@@ -7,6 +7,7 @@ use std::sync::atomic::Ordering;
 use pgrx::guc::{GucContext, GucFlags, GucRegistry, GucSetting};
 use pgrx::{PgLogLevel, PgSqlErrorCode, pg_guard, pg_sys};
 
+use super::memory::RELOADS;
 use super::{SharedMemory, in_database_encoding, report};
 use crate::settings::{NonVoting, parse_policy};
 
@@ -124,27 +125,18 @@ pub(super) fn reload() {
     unsafe { pg_sys::ProcessConfigFile(pg_sys::GucContext::PGC_SIGHUP) };
 }
 
-// A background worker ignores SIGHUP until it has a handler, so it can miss a reload just after it
-// is forked. The postmaster therefore counts the times that it reads our settings, both in its own
-// memory and in shared memory. A worker that has inherited a lower count has missed one.
-thread_local!(static RELOADS: Cell<u64> = const { Cell::new(0) });
-
 fn count_reload() {
     // SAFETY: this reads a global variable.
     if unsafe { !pg_sys::IsUnderPostmaster } {
-        RELOADS.set(reloads() + 1);
+        RELOADS.set(RELOADS.get() + 1);
         if let Some(memory) = SharedMemory::attached() {
             // SeqCst pairs with `has_missed_reload`: a worker sees this, or gets the signal after
             // it.
-            memory.postmaster_reloads().store(reloads(), Ordering::SeqCst);
+            memory.postmaster_reloads().store(RELOADS.get(), Ordering::SeqCst);
         }
     }
 }
 
-pub(super) fn reloads() -> u64 {
-    RELOADS.get()
-}
-
 pub(super) fn has_missed_reload(memory: SharedMemory) -> bool {
-    memory.postmaster_reloads().load(Ordering::SeqCst) != reloads()
+    memory.postmaster_reloads().load(Ordering::SeqCst) != RELOADS.get()
 }

@@ -94,6 +94,11 @@ pub(super) fn install_hooks() {
     }
 }
 
+// A background worker ignores SIGHUP until it has a handler, so it can miss a reload just after it
+// is forked. The postmaster therefore counts the times that it reads our settings, both in its own
+// memory and in shared memory. A worker that has inherited a lower count has missed one.
+thread_local!(pub(super) static RELOADS: Cell<u64> = const { Cell::new(0) });
+
 fn slots() -> usize {
     // SAFETY: this reads a global variable, which only a restart changes.
     unsafe { pg_sys::max_wal_senders as usize }
@@ -126,7 +131,7 @@ unsafe extern "C-unwind" fn create() {
         let header = pg_sys::ShmemInitStruct(NAME.as_ptr(), size(), &mut false).cast::<Header>();
         header.write_bytes(0, 1);
         (&raw mut (*header).counters).write(Counters::new());
-        (*header).postmaster_reloads = AtomicU64::new(super::guc::reloads());
+        (*header).postmaster_reloads = AtomicU64::new(RELOADS.get());
         pg_sys::ConditionVariableInit(&raw mut (*header).confirmed_has_risen);
         (*header).settings_lock = &raw mut (*pg_sys::GetNamedLWLockTranche(NAME.as_ptr())).lock;
         (&raw mut (*header).enforcement).write(Enforcement::Starting);

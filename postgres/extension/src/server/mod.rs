@@ -13,7 +13,9 @@ mod process;
 mod queues;
 mod walsender;
 
-use pgrx::{PgLogLevel, PgSqlErrorCode, pg_guard, pg_sys};
+use std::sync::OnceLock;
+
+use pgrx::{PgLogLevel, PgSqlErrorCode, pg_sys};
 
 pub use self::background::{WorkerEvent, wait_for_reload};
 pub use self::guc::{NON_VOTING, POLICY, has_refused_value};
@@ -25,8 +27,24 @@ pub use self::walsender::{OwnWalSnd, Reply};
 /// Before these minor versions, commits waited for no standby just after the server had started.
 const OLDEST_VERSIONS: [u32; 4] = [15_00_13, 16_00_09, 17_00_05, 18_00_00];
 
-#[pg_guard]
-pub extern "C-unwind" fn _PG_init() {
+/// What the module does when PostgreSQL calls it.
+pub struct Hooks {
+    pub run_worker: fn(SharedMemory),
+    pub awaits_command: fn(SharedMemory, OwnWalSnd),
+    pub stream_starts: fn(SharedMemory, OwnWalSnd, &str),
+    pub look_for_events: fn(),
+    pub stream_ends: fn(SharedMemory, OwnWalSnd),
+}
+
+/// The postmaster sets this, and every other process inherits it.
+static HOOKS: OnceLock<Hooks> = OnceLock::new();
+
+fn hooks() -> &'static Hooks {
+    HOOKS.get().expect("no hook is installed before this is set")
+}
+
+/// Call it from `_PG_init`.
+pub fn load(hooks: Hooks) {
     // SAFETY: this reads a global variable.
     if unsafe { !pg_sys::process_shared_preload_libraries_in_progress } {
         // `CREATE EXTENSION` must still work, or a dump could not be restored. The functions say
@@ -50,6 +68,7 @@ pub extern "C-unwind" fn _PG_init() {
         let message = format!("pg_syncrep was built for PostgreSQL {built_for}: install it again");
         report(PgLogLevel::WARNING, PgSqlErrorCode::ERRCODE_WARNING, message);
     }
+    HOOKS.get_or_init(|| hooks);
     guc::define();
     memory::install_hooks();
     walsender::install_hook();

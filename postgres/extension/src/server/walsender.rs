@@ -15,8 +15,7 @@ use pgrx::pg_sys::ffi::pg_guard_ffi_boundary;
 use pgrx::{pg_guard, pg_sys};
 use syncrep::{Kind, Positions, State};
 
-use super::{SharedMemory, owned};
-use crate::sender;
+use super::{SharedMemory, hooks, owned};
 
 const COPY_BOTH_RESPONSE: u8 = b'W';
 const READY_FOR_QUERY: u8 = b'Z';
@@ -71,7 +70,7 @@ unsafe extern "C-unwind" fn authenticated(port: *mut pg_sys::Port, status: c_int
 
 #[pg_guard]
 unsafe extern "C-unwind" fn is_send_pending() -> bool {
-    sender::look_for_events();
+    (hooks().look_for_events)();
     // SAFETY: the wrapped methods were saved before ours were installed.
     unsafe { pg_guard_ffi_boundary(|| ((*WRAPPED.get()).is_send_pending)()) }
 }
@@ -81,9 +80,9 @@ unsafe extern "C-unwind" fn putmessage(tag: c_char, body: *const c_char, length:
     match (tag as u8, SharedMemory::attached().zip(OwnWalSnd::get())) {
         (COPY_BOTH_RESPONSE, Some((memory, own))) => {
             // SAFETY: it is null, or the command that is running.
-            sender::stream_starts(memory, own, &unsafe { owned(pg_sys::debug_query_string) });
+            (hooks().stream_starts)(memory, own, &unsafe { owned(pg_sys::debug_query_string) });
         }
-        (READY_FOR_QUERY, Some((memory, own))) => sender::awaits_command(memory, own),
+        (READY_FOR_QUERY, Some((memory, own))) => (hooks().awaits_command)(memory, own),
         _ => {}
     }
     // SAFETY: as in `is_send_pending`, and the arguments are passed on unchanged.
@@ -93,7 +92,7 @@ unsafe extern "C-unwind" fn putmessage(tag: c_char, body: *const c_char, length:
 #[pg_guard]
 unsafe extern "C-unwind" fn exiting(_code: c_int, _argument: pg_sys::Datum) {
     if let Some((memory, own)) = SharedMemory::attached().zip(OwnWalSnd::get()) {
-        sender::stream_ends(memory, own);
+        (hooks().stream_ends)(memory, own);
     }
 }
 

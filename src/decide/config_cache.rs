@@ -13,7 +13,7 @@ use crate::walsnd::VotingConfig;
 const KEPT_VOTERS: usize = 256;
 
 #[derive(Debug, Default)]
-pub(super) struct ConfigCache(Option<Cached>);
+pub(crate) struct ConfigCache(Option<Cached>);
 
 #[derive(Debug)]
 struct Cached {

@@ -5,8 +5,8 @@
 
 use std::sync::Arc;
 
+use super::Overtaken;
 use super::{Shared, spare_tally};
-use crate::changes::Overtaken;
 use crate::level::{Level, Positions};
 use crate::policy::{NeedsTally, Tally, Voter, VoterSet, decide_all_of, decide_flat};
 use crate::snapshot::{LastReply, SyncRepStandbyData};

@@ -19,14 +19,14 @@ use std::ops::Deref;
 use std::ptr;
 use std::task::Waker;
 
-use super::outcome::Outcome;
-use super::sizes::SEGMENT_CELLS;
 use super::waiter::Waiter;
 use crate::sync::{AtomicUsize, Canary, Futex, Ordering, UnsafeCell};
+use crate::wait::outcome::Outcome;
+use crate::wait::sizes::SEGMENT_CELLS;
 
 /// `H` is a header, with what all its waits have in common.
 #[repr(align(16))]
-pub(super) struct Segment<H> {
+pub(crate) struct Segment<H> {
     references: AtomicUsize,
     /// How many entries share the queue's reference. Only the combiner touches this and `link`,
     /// until the last entry passes to a [`Garbage`].
@@ -58,7 +58,7 @@ const _: () =
 /// to claim a cell may stall while the segment is freed and a new one is allocated at the same
 /// address. Its compare-and-swap then rightly succeeds, but a pointer would still have the old
 /// segment's provenance.
-pub(super) struct CellAddress<H>(NonZeroUsize, PhantomData<*mut Segment<H>>);
+pub(crate) struct CellAddress<H>(NonZeroUsize, PhantomData<*mut Segment<H>>);
 
 impl<H> Clone for CellAddress<H> {
     fn clone(&self) -> Self {
@@ -78,7 +78,7 @@ impl<H> PartialEq for CellAddress<H> {
 impl<H> CellAddress<H> {
     /// The first cell of a new segment. The queue's reference is shared by one entry, for
     /// [`Entry::first`] to take.
-    pub(super) fn of_new_segment(header: H, link: Option<Self>) -> Self {
+    pub(crate) fn of_new_segment(header: H, link: Option<Self>) -> Self {
         let segment = Box::into_raw(Box::new(Segment {
             references: AtomicUsize::new(SEGMENT_CELLS + 1),
             entries: UnsafeCell::new(1),
@@ -92,23 +92,23 @@ impl<H> CellAddress<H> {
     }
 
     #[inline]
-    pub(super) fn from_raw(raw: usize) -> Option<Self> {
+    pub(crate) fn from_raw(raw: usize) -> Option<Self> {
         Some(Self(NonZeroUsize::new(raw)?, PhantomData))
     }
 
     #[inline]
-    pub(super) fn to_raw(self) -> usize {
+    pub(crate) fn to_raw(self) -> usize {
         self.0.get()
     }
 
     /// The next cell of the same segment.
     #[inline]
-    pub(super) fn next(self) -> Option<Self> {
+    pub(crate) fn next(self) -> Option<Self> {
         (self.cells_after() > 0).then(|| Self(self.0.saturating_add(1), PhantomData))
     }
 
     #[inline]
-    pub(super) fn cells_after(self) -> usize {
+    pub(crate) fn cells_after(self) -> usize {
         SEGMENT_CELLS - 1 - self.index()
     }
 
@@ -117,7 +117,7 @@ impl<H> CellAddress<H> {
         self.to_raw() % SEGMENT_CELLS
     }
 
-    pub(super) fn futex_bit(self) -> u32 {
+    pub(crate) fn futex_bit(self) -> u32 {
         1 << self.index()
     }
 
@@ -127,7 +127,7 @@ impl<H> CellAddress<H> {
     }
 
     #[inline]
-    pub(super) fn is_in_segment_of(self, other: Self) -> bool {
+    pub(crate) fn is_in_segment_of(self, other: Self) -> bool {
         self.base() == other.base()
     }
 
@@ -149,7 +149,7 @@ impl<H> CellAddress<H> {
     /// The queue's reference must still stand, and the caller must be the combiner or hold the
     /// segment's only entry.
     #[inline]
-    pub(super) unsafe fn replace_link(self, link: Option<Self>) -> Option<Self> {
+    pub(crate) unsafe fn replace_link(self, link: Option<Self>) -> Option<Self> {
         // SAFETY: by this function's contract.
         unsafe { self.segment().link.with_mut(|cell| cell.replace(link)) }
     }
@@ -158,7 +158,7 @@ impl<H> CellAddress<H> {
     ///
     /// The caller must own `count` references, which it gives up.
     #[inline]
-    pub(super) unsafe fn release(self, count: usize) {
+    pub(crate) unsafe fn release(self, count: usize) {
         // SAFETY: those references keep it alive until the subtraction.
         let references = unsafe { &self.segment().references };
         // Acquire pairs with the Release of the others, so their last accesses precede the free.
@@ -172,14 +172,14 @@ impl<H> CellAddress<H> {
     ///
     /// Nothing may use the segment again.
     #[inline(never)]
-    pub(super) unsafe fn free(self) {
+    pub(crate) unsafe fn free(self) {
         // SAFETY: `of_new_segment` leaked it from a `Box`.
         drop(unsafe { Box::from_raw(self.base()) });
     }
 }
 
 /// A counted reference to one cell.
-pub(super) struct CellRef<H>(CellAddress<H>);
+pub(crate) struct CellRef<H>(CellAddress<H>);
 
 // SAFETY: it gives access only to the header, a `Waiter` and the count, which are all `Sync`. It
 // may drop the header, which is `Send`.
@@ -195,17 +195,17 @@ impl<H> CellRef<H> {
     }
 
     #[inline]
-    pub(super) fn header(&self) -> &H {
+    pub(crate) fn header(&self) -> &H {
         &self.segment().header
     }
 
     #[inline]
-    pub(super) fn waiter(&self) -> &Waiter {
+    pub(crate) fn waiter(&self) -> &Waiter {
         &self.segment().cells[self.0.index()]
     }
 
     /// The segment's futex, and this cell's bit of it.
-    pub(super) fn futex(&self) -> Option<(&Futex, u32)> {
+    pub(crate) fn futex(&self) -> Option<(&Futex, u32)> {
         Some((self.segment().futex.as_ref()?, self.0.futex_bit()))
     }
 }
@@ -226,47 +226,47 @@ impl<H> Drop for CellRef<H> {
 }
 
 /// A cell that is not yet a wait.
-pub(super) struct Claim<H>(CellRef<H>);
+pub(crate) struct Claim<H>(CellRef<H>);
 
 impl<H> Claim<H> {
     /// # Safety
     ///
     /// This takes the reference that the cell started with, which nobody else may have done.
     #[inline]
-    pub(super) unsafe fn new(address: CellAddress<H>) -> Self {
+    pub(crate) unsafe fn new(address: CellAddress<H>) -> Self {
         Self(CellRef(address))
     }
 
     #[inline]
-    pub(super) fn header(&self) -> &H {
+    pub(crate) fn header(&self) -> &H {
         self.0.header()
     }
 
     /// Fails if the queue has come to the cell first.
     #[inline]
-    pub(super) fn publish(self, beyond: u64) -> Option<Owner<H>> {
+    pub(crate) fn publish(self, beyond: u64) -> Option<Owner<H>> {
         self.0.waiter().publish(beyond).then_some(Owner(self.0))
     }
 }
 
 /// The waiter's own reference.
-pub(super) struct Owner<H>(CellRef<H>);
+pub(crate) struct Owner<H>(CellRef<H>);
 
 impl<H> Owner<H> {
     /// Stores `waker`, to be woken when the wait ends. Returns the outcome if it has ended already.
     #[inline]
-    pub(super) fn register(&mut self, waker: &Waker) -> Option<Outcome> {
+    pub(crate) fn register(&mut self, waker: &Waker) -> Option<Outcome> {
         // SAFETY: publishing a cell made its one owner, which we have borrowed mutably.
         unsafe { self.waiter().register(waker) }
     }
 
-    pub(super) fn forget_waker(&mut self) {
+    pub(crate) fn forget_waker(&mut self) {
         // SAFETY: as in `register`.
         drop(unsafe { self.waiter().reclaim_waker() });
     }
 
     /// Asks for the cell's bit of the futex to be woken. Any waker must have been forgotten first.
-    pub(super) fn park(&mut self) {
+    pub(crate) fn park(&mut self) {
         self.waiter().park();
     }
 }
@@ -281,7 +281,7 @@ impl<H> Deref for Owner<H> {
 }
 
 /// The combiner's pointer to one cell. As with `Rc`, its count is not atomic.
-pub(super) struct Entry<H>(CellAddress<H>);
+pub(crate) struct Entry<H>(CellAddress<H>);
 
 impl<H> Entry<H> {
     /// # Safety
@@ -289,7 +289,7 @@ impl<H> Entry<H> {
     /// This takes the share that the segment started with, which nobody else may have done. All the
     /// entries of a segment must stay with the combiner, except for its last.
     #[inline]
-    pub(super) unsafe fn first(segment: CellAddress<H>) -> Self {
+    pub(crate) unsafe fn first(segment: CellAddress<H>) -> Self {
         Self(CellAddress::from_raw(segment.base().addr()).expect("a box is not null"))
     }
 
@@ -300,39 +300,39 @@ impl<H> Entry<H> {
     }
 
     #[inline]
-    pub(super) fn address(&self) -> CellAddress<H> {
+    pub(crate) fn address(&self) -> CellAddress<H> {
         self.0
     }
 
     #[inline]
-    pub(super) fn header(&self) -> &H {
+    pub(crate) fn header(&self) -> &H {
         &self.segment().header
     }
 
     #[inline]
-    pub(super) fn waiter(&self) -> &Waiter {
+    pub(crate) fn waiter(&self) -> &Waiter {
         &self.segment().cells[self.0.index()]
     }
 
-    pub(super) fn is_in_segment_of(&self, cell: &CellRef<H>) -> bool {
+    pub(crate) fn is_in_segment_of(&self, cell: &CellRef<H>) -> bool {
         self.0.is_in_segment_of(cell.0)
     }
 
     /// A counted reference, which unlike an entry may outlive the combiner's pass.
-    pub(super) fn to_cell_ref(&self) -> CellRef<H> {
+    pub(crate) fn to_cell_ref(&self) -> CellRef<H> {
         self.segment().add_reference();
         CellRef(self.0)
     }
 
     /// Moves to the next cell, unless this is the segment's last. Returns whether it did.
     #[inline]
-    pub(super) fn advance(&mut self) -> bool {
+    pub(crate) fn advance(&mut self) -> bool {
         self.0.next().inspect(|&next| self.0 = next).is_some()
     }
 
     /// Whether every cell has been handed out and given back.
     #[inline]
-    pub(super) fn is_segment_dead(&self) -> bool {
+    pub(crate) fn is_segment_dead(&self) -> bool {
         // Relaxed: the cells are then left unread, and `release` orders the free.
         self.segment().references.load(Ordering::Relaxed) == 1
     }
@@ -371,17 +371,17 @@ impl<H> Drop for Entry<H> {
 ///
 /// It has the last entry of each, so it may touch their counts and links without being the
 /// combiner.
-pub(super) struct Garbage<H>(Option<CellAddress<H>>);
+pub(crate) struct Garbage<H>(Option<CellAddress<H>>);
 
 impl<H> Garbage<H> {
     #[inline]
-    pub(super) fn new() -> Self {
+    pub(crate) fn new() -> Self {
         Self(None)
     }
 
     /// Drops `entry`, unless it is its segment's last.
     #[inline]
-    pub(super) fn take(&mut self, entry: Entry<H>) {
+    pub(crate) fn take(&mut self, entry: Entry<H>) {
         if entry.count(0) == 1 {
             let address = ManuallyDrop::new(entry).0;
             // SAFETY: that entry's share keeps the queue's reference standing, and no other is

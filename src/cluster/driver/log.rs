@@ -21,7 +21,7 @@ use crate::lsn::Lsn;
 /// An error from anything but a read stops the node.
 ///
 /// ```
-#[doc = include_str!("../../examples/snippets/memory_log.rs")]
+#[doc = include_str!("../../../examples/snippets/memory_log.rs")]
 /// ```
 pub trait Log: Send + Sync + 'static {
     /// Where the node keeps its promise and its history, such as a

@@ -21,14 +21,14 @@
 
 use super::backlog::Backlog;
 use super::segment::{CellAddress, Claim, Entry, Garbage};
-use super::sizes::SEGMENT_CELLS;
 use crate::sync::{AtomicUsize, Combining, Ordering, Requests, Work, fence_after_rmw};
+use crate::wait::sizes::SEGMENT_CELLS;
 
 const NO_CELL: usize = 0;
 
 /// It must be [emptied](Reader::release_last_segment) before it is dropped, or it leaks its last
 /// segment.
-pub(super) struct Inbox<H> {
+pub(crate) struct Inbox<H> {
     tail: AtomicUsize,
     /// The value of `tail` at the last [`Reader::receive`]. It is only compared, never followed.
     received: AtomicUsize,
@@ -56,7 +56,7 @@ struct Cursor<H> {
 }
 
 impl<H> Inbox<H> {
-    pub(super) fn new() -> Self {
+    pub(crate) fn new() -> Self {
         Self {
             tail: AtomicUsize::new(NO_CELL),
             received: AtomicUsize::new(NO_CELL),
@@ -69,7 +69,7 @@ impl<H> Inbox<H> {
     /// Either a release that overlaps this sees the cell, or the caller sees the counter that it
     /// raised.
     #[inline]
-    pub(super) fn claim(&self, header: impl Fn() -> H) -> Claim<H> {
+    pub(crate) fn claim(&self, header: impl Fn() -> H) -> Claim<H> {
         // Relaxed, here and on failure: they are only guesses at what to compare with.
         let mut tail = self.tail.load(Ordering::Relaxed);
         loop {
@@ -97,7 +97,7 @@ impl<H> Inbox<H> {
 
     /// Whether cells have been claimed that the combiner has not received.
     #[inline]
-    pub(super) fn has_arrivals(&self) -> bool {
+    pub(crate) fn has_arrivals(&self) -> bool {
         // Load the tail first. `received` moves off a segment before that is freed, so in this
         // order it cannot be mistaken for a later segment at the same address. Acquire pairs with
         // `claim` and `receive`.
@@ -107,7 +107,7 @@ impl<H> Inbox<H> {
     /// Runs `work` as the combiner, or leaves `requests` to the thread that is. An entry must not
     /// outlive `work`, except in the backlog or in [`Garbage`].
     #[inline]
-    pub(super) fn work_or_leave(
+    pub(crate) fn work_or_leave(
         &self,
         requests: Requests,
         work: impl FnOnce(Reader<'_, H>, &mut Backlog<Entry<H>>) -> Work,
@@ -118,7 +118,7 @@ impl<H> Inbox<H> {
     }
 
     #[inline]
-    pub(super) fn is_congested(&self) -> bool {
+    pub(crate) fn is_congested(&self) -> bool {
         self.combining.is_congested()
     }
 }
@@ -129,12 +129,12 @@ fn open_segment<H>(header: impl Fn() -> H, previous: Option<CellAddress<H>>) -> 
 }
 
 /// The inbox, as the combiner sees it.
-pub(super) struct Reader<'a, H> {
+pub(crate) struct Reader<'a, H> {
     inbox: &'a Inbox<H>,
     cursor: &'a mut Option<Cursor<H>>,
 }
 
-pub(super) enum Arrival<H> {
+pub(crate) enum Arrival<H> {
     Cell(Entry<H>),
     /// A whole segment, whose waits are all over and dropped.
     DeadSegment,
@@ -142,7 +142,7 @@ pub(super) enum Arrival<H> {
 
 impl<H> Arrival<H> {
     #[inline]
-    pub(super) fn cells(&self) -> usize {
+    pub(crate) fn cells(&self) -> usize {
         if matches!(self, Self::DeadSegment) { SEGMENT_CELLS } else { 1 }
     }
 }
@@ -150,7 +150,7 @@ impl<H> Arrival<H> {
 impl<H> Reader<'_, H> {
     /// Extends the cursor's range to every cell that has been claimed so far.
     #[inline]
-    pub(super) fn receive(&mut self) {
+    pub(crate) fn receive(&mut self) {
         // Acquire pairs with `claim`.
         let Some(end) = CellAddress::from_raw(self.inbox.tail.load(Ordering::Acquire)) else {
             return;
@@ -181,7 +181,7 @@ impl<H> Reader<'_, H> {
     }
 
     #[inline]
-    pub(super) fn next(&mut self, garbage: &mut Garbage<H>) -> Option<Arrival<H>> {
+    pub(crate) fn next(&mut self, garbage: &mut Garbage<H>) -> Option<Arrival<H>> {
         let cursor = self.cursor.as_mut().filter(|cursor| !cursor.is_at_end())?;
         if !std::mem::take(&mut cursor.is_unread) && !cursor.at.advance() {
             // SAFETY: we are the combiner, and `receive` has linked the segment to the next one,
@@ -197,7 +197,7 @@ impl<H> Reader<'_, H> {
     }
 
     /// Gives up the last segment, unless it has cells that are claimed and unread.
-    pub(super) fn release_last_segment(&mut self) {
+    pub(crate) fn release_last_segment(&mut self) {
         let Some(end) = self.cursor.as_ref().filter(|c| c.is_at_end()).map(|c| c.end) else {
             return;
         };

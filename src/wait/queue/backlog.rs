@@ -10,7 +10,7 @@ const BURST_ROOM: usize = 16_384;
 
 /// Commits mostly arrive in the order of their positions, which a deque serves in constant time.
 /// Only the stragglers pay for a heap.
-pub(super) struct Backlog<T> {
+pub(crate) struct Backlog<T> {
     in_order: VecDeque<Item<T>>,
     stragglers: BinaryHeap<Item<T>>,
     /// Waits whose generation may have ended. Each is checked again, whatever its position.
@@ -23,7 +23,7 @@ pub(super) struct Backlog<T> {
     abandoned_freed: u64,
     /// How many drains have begun. A thread that finds a new number knows that another has taken
     /// over.
-    pub(super) drains: u64,
+    pub(crate) drains: u64,
 }
 
 /// The position is repeated here so that sorting touches no wait's cell.
@@ -33,7 +33,7 @@ struct Item<T> {
 }
 
 impl<T> Backlog<T> {
-    pub(super) fn new() -> Self {
+    pub(crate) fn new() -> Self {
         Self {
             in_order: VecDeque::new(),
             stragglers: BinaryHeap::new(),
@@ -51,7 +51,7 @@ impl<T> Backlog<T> {
     }
 
     #[inline(always)]
-    pub(super) fn push(&mut self, beyond: u64, entry: T) {
+    pub(crate) fn push(&mut self, beyond: u64, entry: T) {
         let item = Item { beyond, entry };
         match self.in_order.back() {
             Some(last) if last.beyond > beyond => self.stragglers.push(item),
@@ -74,13 +74,13 @@ impl<T> Backlog<T> {
     }
 
     #[inline]
-    pub(super) fn lowest(&self) -> Option<u64> {
+    pub(crate) fn lowest(&self) -> Option<u64> {
         self.first().map(|item| item.beyond)
     }
 
     /// Takes an unsorted wait, or else the lowest if `should_go` says so.
     #[inline]
-    pub(super) fn pop_if(&mut self, should_go: impl FnOnce(u64, &T) -> bool) -> Option<T> {
+    pub(crate) fn pop_if(&mut self, should_go: impl FnOnce(u64, &T) -> bool) -> Option<T> {
         if !self.unsorted.is_empty() {
             return self.pop_unsorted();
         }
@@ -106,7 +106,7 @@ impl<T> Backlog<T> {
 
     /// Makes [`Self::pop_if`] yield every wait that is here now, whatever its position.
     #[cold]
-    pub(super) fn unsort(&mut self) {
+    pub(crate) fn unsort(&mut self) {
         self.unsorted.extend(std::mem::take(&mut self.stragglers));
         self.unsorted.extend(std::mem::take(&mut self.in_order).into_iter().rev());
     }
@@ -114,7 +114,7 @@ impl<T> Backlog<T> {
     /// Frees spare capacity, and waits that were given up. `abandoned` is how many ever were, and
     /// `keep` returns a wait unless it is over.
     #[inline]
-    pub(super) fn tidy(&mut self, abandoned: u64, keep: impl FnMut(T) -> Option<T>) {
+    pub(crate) fn tidy(&mut self, abandoned: u64, keep: impl FnMut(T) -> Option<T>) {
         // After a burst, shrink once as many waits as the capacity have passed without needing it.
         // Shrinking sooner would make a load that comes in waves allocate on every wave. But shrink
         // at once after waits were given up, since no more may ever come.
@@ -137,7 +137,7 @@ impl<T> Backlog<T> {
     }
 
     #[inline]
-    pub(super) fn note_abandoned_freed(&mut self) {
+    pub(crate) fn note_abandoned_freed(&mut self) {
         self.abandoned_freed += 1;
     }
 

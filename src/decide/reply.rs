@@ -21,10 +21,10 @@
 
 use std::sync::Arc;
 
+use super::Overtaken;
 use super::Shared;
 use super::config_cache::ConfigCache;
 use super::scan::Scan;
-use crate::changes::Overtaken;
 use crate::level::{Level, Positions};
 use crate::lsn::Lsn;
 use crate::snapshot::{LastReply, SyncRepStandbyData};
@@ -38,7 +38,7 @@ impl Shared {
     /// In the usual reply, a candidate's positions have only risen. That is not a change in the
     /// sense of `changes.rs`, so it disturbs no other thread's scan.
     #[inline(always)]
-    pub(super) fn reply(
+    pub(crate) fn reply(
         &self,
         me: &mut SyncRepStandbyData,
         positions: Positions,
@@ -65,7 +65,7 @@ impl Shared {
     }
 
     /// Stores any other change that a sender makes to its slot, and decides if it could matter.
-    pub(super) fn update(
+    pub(crate) fn update(
         &self,
         me: &mut SyncRepStandbyData,
         new: SyncRepStandbyData,

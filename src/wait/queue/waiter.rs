@@ -14,8 +14,8 @@
 
 use std::task::Waker;
 
-use super::outcome::Outcome;
 use crate::sync::{AtomicU8, AtomicU64, Ordering, UnsafeCell};
+use crate::wait::outcome::Outcome;
 
 const CLAIMED: u8 = 0;
 const PENDING: u8 = Outcome::COUNT as u8 + 1;
@@ -24,7 +24,7 @@ const PARKED: u8 = PENDING + 2;
 const SKIPPED: u8 = PENDING + 3;
 
 #[derive(Debug)]
-pub(super) struct Waiter {
+pub(crate) struct Waiter {
     /// Relaxed: it is written once, before `publish` changes the state.
     beyond: AtomicU64,
     state: AtomicU8,
@@ -35,7 +35,7 @@ pub(super) struct Waiter {
 unsafe impl Sync for Waiter {}
 
 /// Who must be told that a wait has ended.
-pub(super) enum Sleeper {
+pub(crate) enum Sleeper {
     Nobody,
     Task(Waker),
     /// The owner's thread, on its segment's futex.
@@ -44,14 +44,14 @@ pub(super) enum Sleeper {
 
 impl Waiter {
     #[inline]
-    pub(super) fn new() -> Self {
+    pub(crate) fn new() -> Self {
         let (beyond, state) = (AtomicU64::new(0), AtomicU8::new(CLAIMED));
         Self { beyond, state, waker: UnsafeCell::new(None) }
     }
 
     /// Makes it a pending wait. Returns `false` if the queue has already skipped it.
     #[inline]
-    pub(super) fn publish(&self, beyond: u64) -> bool {
+    pub(crate) fn publish(&self, beyond: u64) -> bool {
         self.beyond.store(beyond, Ordering::Relaxed);
         self.transition(CLAIMED, PENDING).is_ok()
     }
@@ -59,24 +59,24 @@ impl Waiter {
     /// Whether the wait has been published. If not, this skips the cell for good, since the
     /// combiner cannot wait for a stalled thread. That thread then claims another cell.
     #[inline]
-    pub(super) fn is_published_or_skip(&self) -> bool {
+    pub(crate) fn is_published_or_skip(&self) -> bool {
         self.state() != CLAIMED || self.transition(CLAIMED, SKIPPED).is_err()
     }
 
     /// The value that its counter must get beyond.
     #[inline]
-    pub(super) fn beyond(&self) -> u64 {
+    pub(crate) fn beyond(&self) -> u64 {
         self.beyond.load(Ordering::Relaxed)
     }
 
     #[inline]
-    pub(super) fn outcome(&self) -> Option<Outcome> {
+    pub(crate) fn outcome(&self) -> Option<Outcome> {
         Outcome::from_bits(self.state())
     }
 
     /// Ends the wait and hands over its waker, or says how it had already ended.
     #[inline]
-    pub(super) fn settle(&self, outcome: Outcome) -> Result<Sleeper, Outcome> {
+    pub(crate) fn settle(&self, outcome: Outcome) -> Result<Sleeper, Outcome> {
         let mut state = self.state();
         loop {
             if let Some(earlier) = Outcome::from_bits(state) {
@@ -101,7 +101,7 @@ impl Waiter {
     ///
     /// It must be published, and calls of this must not overlap.
     #[inline]
-    pub(super) unsafe fn register(&self, waker: &Waker) -> Option<Outcome> {
+    pub(crate) unsafe fn register(&self, waker: &Waker) -> Option<Outcome> {
         // SAFETY: by this function's contract.
         let old = match unsafe { self.reclaim_waker() } {
             Ok(old) => old,
@@ -119,7 +119,7 @@ impl Waiter {
     }
 
     /// Asks for the cell's bit of the futex to be woken when the wait ends. There must be no waker.
-    pub(super) fn park(&self) {
+    pub(crate) fn park(&self) {
         // If this fails the wait is over, which the caller checks before it sleeps.
         let _ = self.transition(PENDING, PARKED);
     }
@@ -130,7 +130,7 @@ impl Waiter {
     ///
     /// As for [`Self::register`].
     #[inline]
-    pub(super) unsafe fn reclaim_waker(&self) -> Result<Option<Waker>, Outcome> {
+    pub(crate) unsafe fn reclaim_waker(&self) -> Result<Option<Waker>, Outcome> {
         let mut state = self.state();
         while state != PENDING {
             if let Some(outcome) = Outcome::from_bits(state) {

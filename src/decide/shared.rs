@@ -16,57 +16,36 @@
 
 use std::sync::{Arc, Weak};
 
-use crate::changes::Changes;
+use super::{Changes, View};
 use crate::level::Level;
 use crate::lsn::Lsn;
 use crate::policy::{Explanation, Policy};
-use crate::snapshot::Snapshots;
 use crate::sync::{AtomicU64, Mutex, Ordering, Published};
 use crate::wait::{Counter, Flags, Progress, WaitQueues};
 use crate::walsnd::{InstalledPolicy, PolicyVersion, Registry, VotingConfig, WalSndArray};
 
-pub(super) struct Shared {
+pub(crate) struct Shared {
     /// What the host calls this log, if anything.
-    pub(super) name: Option<Box<str>>,
-    pub(super) queues: WaitQueues,
-    pub(super) slots: WalSndArray,
+    pub(crate) name: Option<Box<str>>,
+    pub(crate) queues: WaitQueues,
+    pub(crate) slots: WalSndArray,
     /// A new policy is in force from the moment that this is replaced.
-    pub(super) config: Published<VotingConfig>,
-    pub(super) changes: Changes,
+    pub(crate) config: Published<VotingConfig>,
+    pub(crate) changes: Changes,
     /// The version in `config`, or the one that is about to replace it. Reading this needs no
     /// pinned epoch.
     policy_version: AtomicU64,
-    pub(super) registry: Mutex<Registry>,
+    pub(crate) registry: Mutex<Registry>,
     /// What the log last said about the quorum and the synchronous standbys.
     #[cfg(feature = "tracing")]
     pub(super) logged: Published<super::events::LoggedState>,
     /// Set before the coordinator is handed out, if it belongs to a term.
     #[cfg(feature = "failover")]
-    pub(super) term: std::sync::OnceLock<Box<super::term::InTerm>>,
-}
-
-/// The policy and every connection, listed or not. Questions from the host are answered from this.
-pub(super) struct View {
-    pub(super) policy: Policy,
-    /// The end of the WAL when the policy was installed.
-    pub(super) inherited_wal: Lsn,
-    pub(super) snapshots: Snapshots,
-}
-
-impl View {
-    pub(super) fn of(registry: &Registry, slots: &WalSndArray) -> Self {
-        let installed = registry.installed();
-        Self {
-            policy: installed.policy.clone(),
-            // Relaxed: it was stored under the registry's mutex, which the caller holds.
-            inherited_wal: Lsn::new(installed.inherited_wal.load(Ordering::Relaxed)),
-            snapshots: registry.snapshots(slots),
-        }
-    }
+    pub(crate) term: std::sync::OnceLock<Box<crate::coordinator::InTerm>>,
 }
 
 impl Shared {
-    pub(super) fn new(name: &str, policy: Policy, wal_end: Lsn, slots: usize) -> Arc<Self> {
+    pub(crate) fn new(name: &str, policy: Policy, wal_end: Lsn, slots: usize) -> Arc<Self> {
         let flags = Flags { is_closed: false, is_policy_empty: policy.is_empty() };
         let progress = Progress::new(flags, wal_end.get());
         let version = PolicyVersion(1);
@@ -87,12 +66,12 @@ impl Shared {
     }
 
     #[inline]
-    pub(super) fn policy_version(&self) -> PolicyVersion {
+    pub(crate) fn policy_version(&self) -> PolicyVersion {
         // Relaxed: it guards no data, and the slots' mutexes order it for replies.
         PolicyVersion(self.policy_version.load(Ordering::Relaxed))
     }
 
-    pub(super) fn set_policy(&self, policy: Policy) -> PolicyVersion {
+    pub(crate) fn set_policy(&self, policy: Policy) -> PolicyVersion {
         let progress = &self.queues.progress;
         let mut registry = self.registry.lock();
         let (before, is_policy_empty) = (progress.flags(), policy.is_empty());
@@ -130,7 +109,7 @@ impl Shared {
         version
     }
 
-    pub(super) fn disconnect(&self, slot: u32) {
+    pub(crate) fn disconnect(&self, slot: u32) {
         let mut registry = self.registry.lock();
         let was_listed = registry.lists(slot);
         registry.remove(&self.slots, slot);
@@ -146,7 +125,7 @@ impl Shared {
         }
     }
 
-    pub(super) fn close(&self) {
+    pub(crate) fn close(&self) {
         let (registry, progress) = (self.registry.lock(), &self.queues.progress);
         let flags = progress.flags();
         if !flags.is_closed {
@@ -157,23 +136,23 @@ impl Shared {
     }
 
     #[cfg(not(feature = "failover"))]
-    pub(super) fn floor(&self) -> Lsn {
+    pub(crate) fn floor(&self) -> Lsn {
         Lsn::ZERO
     }
 
     #[cfg(not(feature = "failover"))]
-    pub(super) fn primary_name(&self) -> Option<&str> {
+    pub(crate) fn primary_name(&self) -> Option<&str> {
         None
     }
 
     #[cfg(not(feature = "tracing"))]
-    pub(super) fn log_transitions(&self) {}
+    pub(crate) fn log_transitions(&self) {}
 
-    pub(super) fn view(&self) -> View {
+    pub(crate) fn view(&self) -> View {
         View::of(&self.registry.lock(), &self.slots)
     }
 
-    pub(super) fn explain(&self, lsn: Lsn, level: Level) -> Explanation {
+    pub(crate) fn explain(&self, lsn: Lsn, level: Level) -> Explanation {
         let View { policy, snapshots, .. } = self.view();
         let progress = &self.queues.progress;
         let wal_end = Lsn::new(progress.get(Counter::WalEnd));
