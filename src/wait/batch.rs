@@ -29,7 +29,7 @@ impl<H> Batch<'_, H> {
 
     /// Only records the wake-up, so it is safe to call as the combiner.
     #[inline]
-    pub(super) fn push(&mut self, entry: &Entry<H>, sleeper: Sleeper) {
+    pub(super) fn push(&mut self, entry: &Entry<'_, H>, sleeper: Sleeper) {
         match sleeper {
             Sleeper::Nobody => {}
             Sleeper::Task(waker) => self.tasks.push(waker),
@@ -38,10 +38,10 @@ impl<H> Batch<'_, H> {
     }
 
     #[inline(never)]
-    fn push_thread(&mut self, entry: &Entry<H>) {
+    fn push_thread(&mut self, entry: &Entry<'_, H>) {
         match self.threads.iter_mut().rfind(|(cell, _)| entry.is_in_segment_of(cell)) {
-            Some((_, bits)) => *bits |= entry.address().futex_bit(),
-            None => self.threads.push((entry.to_cell_ref(), entry.address().futex_bit())),
+            Some((_, bits)) => *bits |= entry.futex_bit(),
+            None => self.threads.push((entry.to_cell_ref(), entry.futex_bit())),
         }
     }
 

@@ -29,7 +29,7 @@ const DUE: Requests = Requests::kind(0);
 /// Checks every wait in the backlog, after a generation has ended.
 const ALL: Requests = Requests::kind(1);
 
-type Entry = queue::Entry<Header>;
+type Entry<'pass> = queue::Entry<'pass, Header>;
 pub(super) type Garbage = queue::Garbage<Header>;
 
 /// What the waits of one segment have in common.
@@ -144,11 +144,11 @@ impl Shard {
     }
 
     #[inline]
-    fn begin(
+    fn begin<'pass>(
         &self,
         requests: Requests,
-        reader: &mut Reader<'_, Header>,
-        backlog: &mut Backlog<Entry>,
+        reader: &mut Reader<'_, 'pass, Header>,
+        backlog: &mut Backlog<Entry<'pass>>,
     ) {
         backlog.drains += 1;
         // A `lowest` of zero makes every release ask for a pass, so it is set only if there is
@@ -165,15 +165,15 @@ impl Shard {
     /// Ends or sorts a bounded number of waits. It is finished once every wait that was received
     /// has either ended, or is in the backlog and not due.
     #[inline]
-    fn pass(
+    fn pass<'pass>(
         &self,
-        reader: &mut Reader<'_, Header>,
-        backlog: &mut Backlog<Entry>,
+        reader: &mut Reader<'_, 'pass, Header>,
+        backlog: &mut Backlog<Entry<'pass>>,
         batch: &mut Batch<'_, Header>,
         garbage: &mut Garbage,
     ) -> Work {
         let counter = self.progress.get(self.kind.counter());
-        let is_over = |entry: &Entry| entry.waiter().outcome().is_some();
+        let is_over = |entry: &Entry<'_>| entry.waiter().outcome().is_some();
         let mut steps = PASS_STEPS;
         while let Some(entry) = backlog.pop_if(|beyond, entry| beyond < counter || is_over(entry)) {
             self.end_or_keep(entry, counter, backlog, batch, garbage);
@@ -216,11 +216,11 @@ impl Shard {
     /// Ends the wait if it is due, and otherwise puts it in the backlog. `counter` is the value
     /// that this pass read when it began.
     #[inline(always)]
-    fn end_or_keep(
+    fn end_or_keep<'pass>(
         &self,
-        entry: Entry,
+        entry: Entry<'pass>,
         counter: u64,
-        backlog: &mut Backlog<Entry>,
+        backlog: &mut Backlog<Entry<'pass>>,
         batch: &mut Batch<'_, Header>,
         garbage: &mut Garbage,
     ) {

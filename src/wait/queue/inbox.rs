@@ -37,18 +37,18 @@ pub(crate) struct Inbox<H> {
 
 /// What only the combiner may touch.
 struct CombinerState<H> {
-    cursor: Option<Cursor<H>>,
-    backlog: Backlog<Entry<H>>,
+    cursor: Option<Cursor<'static, H>>,
+    backlog: Backlog<Entry<'static, H>>,
 }
 
 // SAFETY: a segment that has an entry in here has all its entries in here, so they change threads
 // together. Only a segment's last entry ever leaves, for a `Garbage`.
 unsafe impl<H: Send + Sync> Send for CombinerState<H> {}
 
-struct Cursor<H> {
+struct Cursor<'pass, H> {
     /// This entry keeps its segment alive. Each later segment is kept alive by the share that it
     /// started with.
-    at: Entry<H>,
+    at: Entry<'pass, H>,
     /// Whether `at` is still to be read, rather than the last cell that was.
     is_unread: bool,
     /// The last cell that was received.
@@ -104,13 +104,13 @@ impl<H> Inbox<H> {
         self.tail.load(Ordering::Acquire) != self.received.load(Ordering::Acquire)
     }
 
-    /// Runs `work` as the combiner, or leaves `requests` to the thread that is. An entry must not
+    /// Runs `work` as the combiner, or leaves `requests` to the thread that is. An entry cannot
     /// outlive `work`, except in the backlog or in [`Garbage`].
     #[inline]
     pub(crate) fn work_or_leave(
         &self,
         requests: Requests,
-        work: impl FnOnce(Reader<'_, H>, &mut Backlog<Entry<H>>) -> Work,
+        work: impl for<'pass> FnOnce(Reader<'_, 'pass, H>, &mut Backlog<Entry<'pass, H>>) -> Work,
     ) -> Option<Requests> {
         self.combining.work_or_leave(requests, |CombinerState { cursor, backlog }| {
             work(Reader { inbox: self, cursor }, backlog)
@@ -129,25 +129,25 @@ fn open_segment<H>(header: impl Fn() -> H, previous: Option<CellAddress<H>>) -> 
 }
 
 /// The inbox, as the combiner sees it.
-pub(crate) struct Reader<'a, H> {
+pub(crate) struct Reader<'a, 'pass, H> {
     inbox: &'a Inbox<H>,
-    cursor: &'a mut Option<Cursor<H>>,
+    cursor: &'a mut Option<Cursor<'pass, H>>,
 }
 
-pub(crate) enum Arrival<H> {
-    Cell(Entry<H>),
+pub(crate) enum Arrival<'pass, H> {
+    Cell(Entry<'pass, H>),
     /// A whole segment, whose waits are all over and dropped.
     DeadSegment,
 }
 
-impl<H> Arrival<H> {
+impl<H> Arrival<'_, H> {
     #[inline]
     pub(crate) fn cells(&self) -> usize {
         if matches!(self, Self::DeadSegment) { SEGMENT_CELLS } else { 1 }
     }
 }
 
-impl<H> Reader<'_, H> {
+impl<'pass, H> Reader<'_, 'pass, H> {
     /// Extends the cursor's range to every cell that has been claimed so far.
     #[inline]
     pub(crate) fn receive(&mut self) {
@@ -181,7 +181,7 @@ impl<H> Reader<'_, H> {
     }
 
     #[inline]
-    pub(crate) fn next(&mut self, garbage: &mut Garbage<H>) -> Option<Arrival<H>> {
+    pub(crate) fn next(&mut self, garbage: &mut Garbage<H>) -> Option<Arrival<'pass, H>> {
         let cursor = self.cursor.as_mut().filter(|cursor| !cursor.is_at_end())?;
         if !std::mem::take(&mut cursor.is_unread) && !cursor.at.advance() {
             // SAFETY: we are the combiner, and `receive` has linked the segment to the next one,
@@ -215,7 +215,7 @@ impl<H> Reader<'_, H> {
     }
 }
 
-impl<H> Cursor<H> {
+impl<H> Cursor<'_, H> {
     #[inline]
     fn is_at_end(&self) -> bool {
         !self.is_unread && self.at.address() == self.end

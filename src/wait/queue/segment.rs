@@ -26,7 +26,7 @@ use crate::wait::sizes::SEGMENT_CELLS;
 
 /// `H` is a header, with what all its waits have in common.
 #[repr(align(16))]
-pub(crate) struct Segment<H> {
+pub(super) struct Segment<H> {
     references: AtomicUsize,
     /// How many entries share the queue's reference. Only the combiner touches this and `link`,
     /// until the last entry passes to a [`Garbage`].
@@ -58,7 +58,7 @@ const _: () =
 /// to claim a cell may stall while the segment is freed and a new one is allocated at the same
 /// address. Its compare-and-swap then rightly succeeds, but a pointer would still have the old
 /// segment's provenance.
-pub(crate) struct CellAddress<H>(NonZeroUsize, PhantomData<*mut Segment<H>>);
+pub(super) struct CellAddress<H>(NonZeroUsize, PhantomData<*mut Segment<H>>);
 
 impl<H> Clone for CellAddress<H> {
     fn clone(&self) -> Self {
@@ -78,7 +78,7 @@ impl<H> PartialEq for CellAddress<H> {
 impl<H> CellAddress<H> {
     /// The first cell of a new segment. The queue's reference is shared by one entry, for
     /// [`Entry::first`] to take.
-    pub(crate) fn of_new_segment(header: H, link: Option<Self>) -> Self {
+    pub(super) fn of_new_segment(header: H, link: Option<Self>) -> Self {
         let segment = Box::into_raw(Box::new(Segment {
             references: AtomicUsize::new(SEGMENT_CELLS + 1),
             entries: UnsafeCell::new(1),
@@ -92,23 +92,23 @@ impl<H> CellAddress<H> {
     }
 
     #[inline]
-    pub(crate) fn from_raw(raw: usize) -> Option<Self> {
+    pub(super) fn from_raw(raw: usize) -> Option<Self> {
         Some(Self(NonZeroUsize::new(raw)?, PhantomData))
     }
 
     #[inline]
-    pub(crate) fn to_raw(self) -> usize {
+    pub(super) fn to_raw(self) -> usize {
         self.0.get()
     }
 
     /// The next cell of the same segment.
     #[inline]
-    pub(crate) fn next(self) -> Option<Self> {
+    pub(super) fn next(self) -> Option<Self> {
         (self.cells_after() > 0).then(|| Self(self.0.saturating_add(1), PhantomData))
     }
 
     #[inline]
-    pub(crate) fn cells_after(self) -> usize {
+    pub(super) fn cells_after(self) -> usize {
         SEGMENT_CELLS - 1 - self.index()
     }
 
@@ -117,7 +117,7 @@ impl<H> CellAddress<H> {
         self.to_raw() % SEGMENT_CELLS
     }
 
-    pub(crate) fn futex_bit(self) -> u32 {
+    fn futex_bit(self) -> u32 {
         1 << self.index()
     }
 
@@ -127,7 +127,7 @@ impl<H> CellAddress<H> {
     }
 
     #[inline]
-    pub(crate) fn is_in_segment_of(self, other: Self) -> bool {
+    pub(super) fn is_in_segment_of(self, other: Self) -> bool {
         self.base() == other.base()
     }
 
@@ -149,7 +149,7 @@ impl<H> CellAddress<H> {
     /// The queue's reference must still stand, and the caller must be the combiner or hold the
     /// segment's only entry.
     #[inline]
-    pub(crate) unsafe fn replace_link(self, link: Option<Self>) -> Option<Self> {
+    pub(super) unsafe fn replace_link(self, link: Option<Self>) -> Option<Self> {
         // SAFETY: by this function's contract.
         unsafe { self.segment().link.with_mut(|cell| cell.replace(link)) }
     }
@@ -158,7 +158,7 @@ impl<H> CellAddress<H> {
     ///
     /// The caller must own `count` references, which it gives up.
     #[inline]
-    pub(crate) unsafe fn release(self, count: usize) {
+    pub(super) unsafe fn release(self, count: usize) {
         // SAFETY: those references keep it alive until the subtraction.
         let references = unsafe { &self.segment().references };
         // Acquire pairs with the Release of the others, so their last accesses precede the free.
@@ -172,7 +172,7 @@ impl<H> CellAddress<H> {
     ///
     /// Nothing may use the segment again.
     #[inline(never)]
-    pub(crate) unsafe fn free(self) {
+    pub(super) unsafe fn free(self) {
         // SAFETY: `of_new_segment` leaked it from a `Box`.
         drop(unsafe { Box::from_raw(self.base()) });
     }
@@ -233,7 +233,7 @@ impl<H> Claim<H> {
     ///
     /// This takes the reference that the cell started with, which nobody else may have done.
     #[inline]
-    pub(crate) unsafe fn new(address: CellAddress<H>) -> Self {
+    pub(super) unsafe fn new(address: CellAddress<H>) -> Self {
         Self(CellRef(address))
     }
 
@@ -281,16 +281,19 @@ impl<H> Deref for Owner<H> {
 }
 
 /// The combiner's pointer to one cell. As with `Rc`, its count is not atomic.
-pub(crate) struct Entry<H>(CellAddress<H>);
+///
+/// `'pass` ties it to one turn as the combiner of one inbox, and borrows nothing. The work of a turn
+/// must accept any such lifetime, so it cannot keep an entry, or give it to another inbox.
+pub(crate) struct Entry<'pass, H>(CellAddress<H>, PhantomData<fn(&'pass ()) -> &'pass ()>);
 
-impl<H> Entry<H> {
+impl<H> Entry<'_, H> {
     /// # Safety
     ///
     /// This takes the share that the segment started with, which nobody else may have done. All the
     /// entries of a segment must stay with the combiner, except for its last.
     #[inline]
-    pub(crate) unsafe fn first(segment: CellAddress<H>) -> Self {
-        Self(CellAddress::from_raw(segment.base().addr()).expect("a box is not null"))
+    pub(super) unsafe fn first(segment: CellAddress<H>) -> Self {
+        Self(CellAddress::from_raw(segment.base().addr()).expect("a box is not null"), PhantomData)
     }
 
     #[inline]
@@ -300,7 +303,7 @@ impl<H> Entry<H> {
     }
 
     #[inline]
-    pub(crate) fn address(&self) -> CellAddress<H> {
+    pub(super) fn address(&self) -> CellAddress<H> {
         self.0
     }
 
@@ -318,6 +321,10 @@ impl<H> Entry<H> {
         self.0.is_in_segment_of(cell.0)
     }
 
+    pub(crate) fn futex_bit(&self) -> u32 {
+        self.0.futex_bit()
+    }
+
     /// A counted reference, which unlike an entry may outlive the combiner's pass.
     pub(crate) fn to_cell_ref(&self) -> CellRef<H> {
         self.segment().add_reference();
@@ -326,13 +333,13 @@ impl<H> Entry<H> {
 
     /// Moves to the next cell, unless this is the segment's last. Returns whether it did.
     #[inline]
-    pub(crate) fn advance(&mut self) -> bool {
+    pub(super) fn advance(&mut self) -> bool {
         self.0.next().inspect(|&next| self.0 = next).is_some()
     }
 
     /// Whether every cell has been handed out and given back.
     #[inline]
-    pub(crate) fn is_segment_dead(&self) -> bool {
+    pub(super) fn is_segment_dead(&self) -> bool {
         // Relaxed: the cells are then left unread, and `release` orders the free.
         self.segment().references.load(Ordering::Relaxed) == 1
     }
@@ -348,15 +355,15 @@ impl<H> Entry<H> {
     }
 }
 
-impl<H> Clone for Entry<H> {
+impl<H> Clone for Entry<'_, H> {
     #[inline]
     fn clone(&self) -> Self {
         self.count(1);
-        Self(self.0)
+        Self(self.0, PhantomData)
     }
 }
 
-impl<H> Drop for Entry<H> {
+impl<H> Drop for Entry<'_, H> {
     #[inline]
     fn drop(&mut self) {
         if self.count(-1) == 0 {
@@ -381,7 +388,7 @@ impl<H> Garbage<H> {
 
     /// Drops `entry`, unless it is its segment's last.
     #[inline]
-    pub(crate) fn take(&mut self, entry: Entry<H>) {
+    pub(crate) fn take(&mut self, entry: Entry<'_, H>) {
         if entry.count(0) == 1 {
             let address = ManuallyDrop::new(entry).0;
             // SAFETY: that entry's share keeps the queue's reference standing, and no other is
@@ -397,7 +404,7 @@ impl<H> Drop for Garbage<H> {
         while let Some(address) = self.0 {
             // SAFETY: as in `take`.
             self.0 = unsafe { address.replace_link(None) };
-            drop(Entry(address));
+            drop(Entry(address, PhantomData));
         }
     }
 }

@@ -44,14 +44,14 @@ pub(crate) enum Sleeper {
 
 impl Waiter {
     #[inline]
-    pub(crate) fn new() -> Self {
+    pub(super) fn new() -> Self {
         let (beyond, state) = (AtomicU64::new(0), AtomicU8::new(CLAIMED));
         Self { beyond, state, waker: UnsafeCell::new(None) }
     }
 
     /// Makes it a pending wait. Returns `false` if the queue has already skipped it.
     #[inline]
-    pub(crate) fn publish(&self, beyond: u64) -> bool {
+    pub(super) fn publish(&self, beyond: u64) -> bool {
         self.beyond.store(beyond, Ordering::Relaxed);
         self.transition(CLAIMED, PENDING).is_ok()
     }
@@ -101,7 +101,7 @@ impl Waiter {
     ///
     /// It must be published, and calls of this must not overlap.
     #[inline]
-    pub(crate) unsafe fn register(&self, waker: &Waker) -> Option<Outcome> {
+    pub(super) unsafe fn register(&self, waker: &Waker) -> Option<Outcome> {
         // SAFETY: by this function's contract.
         let old = match unsafe { self.reclaim_waker() } {
             Ok(old) => old,
@@ -119,7 +119,7 @@ impl Waiter {
     }
 
     /// Asks for the cell's bit of the futex to be woken when the wait ends. There must be no waker.
-    pub(crate) fn park(&self) {
+    pub(super) fn park(&self) {
         // If this fails the wait is over, which the caller checks before it sleeps.
         let _ = self.transition(PENDING, PARKED);
     }
@@ -130,7 +130,7 @@ impl Waiter {
     ///
     /// As for [`Self::register`].
     #[inline]
-    pub(crate) unsafe fn reclaim_waker(&self) -> Result<Option<Waker>, Outcome> {
+    pub(super) unsafe fn reclaim_waker(&self) -> Result<Option<Waker>, Outcome> {
         let mut state = self.state();
         while state != PENDING {
             if let Some(outcome) = Outcome::from_bits(state) {
