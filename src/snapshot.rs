@@ -119,6 +119,12 @@ impl SyncRepStandbyData {
         }
     }
 
+    /// Pretends that it has one byte at every level, so that it may be a candidate. This is for
+    /// questions about a log that began empty. It must never feed a release.
+    pub(crate) fn with_one_byte(self) -> Self {
+        Self { positions: Positions::all(Lsn::new(1)), last_reply: LastReply::Counts, ..self }
+    }
+
     pub(crate) fn has_replied(&self) -> bool {
         self.last_reply != LastReply::None
     }
@@ -171,15 +177,6 @@ impl Snapshots {
     /// Each connection's name and snapshot.
     pub fn iter(&self) -> impl ExactSizeIterator<Item = (&str, &SyncRepStandbyData)> {
         self.0.iter().map(|(label, data)| (&*label.name, data))
-    }
-
-    /// Pretends that the `chosen` standbys have one byte at every level, so that they may be
-    /// candidates. This is for questions about a log that began empty. It must never feed a
-    /// release.
-    pub(crate) fn assume_flush_of(&mut self, chosen: fn(&SyncRepStandbyData) -> bool) {
-        for (_, data) in self.0.iter_mut().filter(|(_, data)| chosen(data)) {
-            (data.positions, data.last_reply) = (Positions::all(Lsn::new(1)), LastReply::Counts);
-        }
     }
 
     /// Pretends that each logical consumer with a stream has caught up and flushed all the WAL. It

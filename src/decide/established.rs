@@ -1,7 +1,7 @@
 //! When a policy is established, so that a failover may forget the earlier ones.
 
 use super::{Shared, View};
-use crate::level::Level;
+use crate::level::{Level, Positions};
 use crate::lsn::Lsn;
 use crate::policy::Explanation;
 use crate::snapshot::SyncRepStandbyData;
@@ -32,6 +32,29 @@ impl Established {
     }
 }
 
+/// The end of the WAL that a policy was installed with. The rule for "established" is here alone.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Inheritance(pub(crate) Lsn);
+
+impl Inheritance {
+    /// Whether a policy is established by its own `decision`, over snapshots as they are
+    /// [counted](Self::counted).
+    pub(crate) fn is_covered_by(self, decision: Option<Positions>) -> bool {
+        decision.is_some_and(|decision| decision.get(Level::Flush) >= self.0)
+    }
+
+    /// If so, a policy may be established with no decision that could release a commit.
+    pub(super) fn is_empty(self) -> bool {
+        self.0 == Lsn::ZERO
+    }
+
+    /// On a log that began empty, standbys can only report a flush of 0, which makes none a
+    /// candidate. There it is enough that they have replied.
+    pub(super) fn counted(self, snapshot: SyncRepStandbyData) -> SyncRepStandbyData {
+        if self.is_empty() && snapshot.has_replied() { snapshot.with_one_byte() } else { snapshot }
+    }
+}
+
 impl Shared {
     /// Whether the current policy has by itself confirmed all the WAL that it inherited.
     #[inline]
@@ -47,8 +70,8 @@ impl Shared {
         if self.queues.progress.flags().is_closed {
             return Explanation::Closed;
         }
-        if inherited_wal == Lsn::ZERO {
-            snapshots.assume_flush_of(SyncRepStandbyData::has_replied);
+        for (_, snapshot) in &mut snapshots.0 {
+            *snapshot = Inheritance(inherited_wal).counted(*snapshot);
         }
         policy.explain(&snapshots, inherited_wal, Level::Flush).with_primary(self.primary_name())
     }

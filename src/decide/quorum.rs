@@ -4,7 +4,6 @@ use super::View;
 use crate::level::ByLevel;
 use crate::lsn::Lsn;
 use crate::policy::Policy;
-use crate::snapshot::SyncRepStandbyData;
 
 /// Whether enough standbys are voting to satisfy a policy. How far behind they are does not matter.
 ///
@@ -28,8 +27,10 @@ impl View {
     /// archivers, which never apply.
     pub(crate) fn quorum_of(&self, policy: &Policy) -> ByLevel<Quorum> {
         let mut snapshots = self.snapshots.clone();
-        if self.inherited_wal == Lsn::ZERO {
-            snapshots.assume_flush_of(SyncRepStandbyData::reports_empty_log);
+        for (_, snapshot) in &mut snapshots.0 {
+            if self.inherited_wal == Lsn::ZERO && snapshot.reports_empty_log() {
+                *snapshot = snapshot.with_one_byte();
+            }
         }
         let decision = policy.decide(&snapshots).unwrap_or_default();
         ByLevel::from_fn(|level| match decision.get(level) {

@@ -5,11 +5,11 @@
 
 use std::sync::Arc;
 
-use super::Overtaken;
-use super::{Shared, spare_tally};
-use crate::level::{Level, Positions};
+use super::{Inheritance, Overtaken, Shared, spare_tally};
+use crate::level::Positions;
+use crate::lsn::Lsn;
 use crate::policy::{NeedsTally, Tally, Voter, VoterSet, decide_all_of, decide_flat};
-use crate::snapshot::{LastReply, SyncRepStandbyData};
+use crate::snapshot::SyncRepStandbyData;
 use crate::sync::Ordering;
 use crate::wait::Raised;
 use crate::walsnd::VotingConfig;
@@ -135,25 +135,16 @@ impl<'a> Scan<'a> {
     /// Whether the policy's own standbys have all the WAL that it inherited.
     fn establishes(self, decision: Option<Positions>) -> Result<bool, Overtaken> {
         let inherited_wal = self.config.installed.inherited_wal.load(Ordering::Relaxed);
-        match decision {
-            Some(decision) => Ok(decision.get(Level::Flush).get() >= inherited_wal),
-            None if inherited_wal == 0 && !self.shared.is_established() => {
-                self.have_enough_replied()
-            }
-            None => Ok(false),
+        let inheritance = Inheritance(Lsn::new(inherited_wal));
+        if decision.is_none() && inheritance.is_empty() && !self.shared.is_established() {
+            return Ok(inheritance.is_covered_by(self.tally_for(inheritance)?));
         }
+        Ok(inheritance.is_covered_by(decision))
     }
 
-    /// Whether a policy is established on a log that began empty. Its standbys can only report a
-    /// flush of 0, which makes none a candidate. So this asks whether there would be a decision if
-    /// all that have replied were candidates.
     #[cold]
-    fn have_enough_replied(self) -> Result<bool, Overtaken> {
-        let decision = Tally::new().decide(&self.config.voters, |voter| {
-            let snapshot =
-                self.copy(voter, VoterSet::ALL).filter(SyncRepStandbyData::has_replied)?;
-            Some(SyncRepStandbyData { last_reply: LastReply::Counts, ..snapshot })
-        });
-        Ok(self.validate(decision)?.is_some())
+    fn tally_for(self, inheritance: Inheritance) -> Result<Option<Positions>, Overtaken> {
+        let count = |voter: &_| Some(inheritance.counted(self.copy(voter, VoterSet::ALL)?));
+        self.validate(Tally::new().decide(&self.config.voters, count))
     }
 }

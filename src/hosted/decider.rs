@@ -18,8 +18,8 @@ use std::fmt;
 
 use super::{Host, SlotCopy, View};
 use crate::coordinator::BeyondWalEnd;
-use crate::decide::Overtaken;
-use crate::level::{Level, Positions};
+use crate::decide::{Inheritance, Overtaken};
+use crate::level::Positions;
 use crate::lsn::Lsn;
 use crate::policy::{Policy, Tally, Voters};
 use crate::snapshot::{Snapshots, SyncRepStandbyData};
@@ -146,7 +146,7 @@ impl Cache {
             // A decision that passed step 4 under an earlier version had copied its slots before
             // `refresh` locked them for this one. So we see at least the WAL that it confirmed.
             let inherited_wal = *self.inherited_wal.get_or_insert_with(|| host.wal_end());
-            if decision.get(Level::Flush) >= inherited_wal {
+            if Inheritance(inherited_wal).is_covered_by(Some(decision)) {
                 counters.establish(version);
             }
         }
