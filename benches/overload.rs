@@ -1,16 +1,11 @@
 //! How long a confirmed commit sleeps, and what memory stays, while other threads flood the
 //! coordinator with waits. See docs/performance.md.
 
-#[path = "../tests/support/counting.rs"]
-mod counting;
-#[path = "../tests/support/overload.rs"]
-mod overload;
-
 use std::sync::atomic::{AtomicIsize, AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
-use counting::{Counting, live_bytes};
-use overload::{Load, Overload};
+use support::counting::{Counting, live_bytes};
+use support::overload::{Load, Overload};
 
 #[global_allocator]
 static ALLOCATOR: Counting = Counting;

@@ -51,7 +51,7 @@
 //! | --- | --- |
 //! | `blocking`, by default | `blocking`: group commit and both ends of the stream, on std threads and TCP |
 //! | `tokio` | `driver`: a whole node, which keeps every confirmed commit across a change of primary |
-//! | `failover` | `failover`, `receiver`, `primary` and `protocol`: the parts of that, with no runtime |
+//! | `failover` | `engine`: the same node with no runtime; and `failover`: terms, histories and the cluster record |
 //! | `replslot` | `replslot`: named, durable replication slots |
 //! | `logical` | `logical`: a reorder buffer, publications and subscriptions |
 //! | `prometheus` | `prometheus`: the status as metrics |
@@ -76,6 +76,8 @@
 //! has yet to make. `docs/architecture.md` has the exact bounds.
 
 #![warn(missing_docs, clippy::missing_errors_doc, clippy::missing_panics_doc)]
+// The core has private helpers for the features that stand on it, and does not ask which are on.
+#![cfg_attr(not(all(feature = "failover", feature = "logical")), allow(dead_code))]
 
 mod activity;
 #[cfg(feature = "blocking")]
@@ -109,10 +111,8 @@ mod wait;
 mod walsnd;
 
 pub use crate::activity::Feedback;
-#[cfg(feature = "tokio")]
-pub use crate::cluster::driver;
 #[cfg(feature = "failover")]
-pub use crate::cluster::{failover, primary, protocol, receiver};
+pub use crate::cluster::{driver, engine, failover};
 pub use crate::coordinator::{
     BeyondWalEnd, Canceller, Feed, Horizon, QuorumFeed, SenderHandle, StandbyStatus, Status,
     SyncRep, TooManySlots, Wait,

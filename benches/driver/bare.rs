@@ -11,8 +11,8 @@ use tokio::net::TcpStream;
 use tokio::net::tcp::{OwnedReadHalf, OwnedWriteHalf};
 use tokio::sync::{Notify, oneshot};
 
-use crate::memory::MemoryLog;
 use crate::{Cluster, listen, without_delay};
+use support::memory::MemoryLog;
 
 const MOST_BYTES: usize = 128 * 1024;
 

@@ -8,8 +8,8 @@ use syncrep::driver::{Config, Leader, Node};
 use syncrep::failover::ClusterRecord;
 use tokio::net::TcpStream;
 
-use crate::memory::{MemoryLog, MemoryStore};
 use crate::{Cluster, listen, without_delay};
+use support::memory::{MemoryLog, MemoryStore};
 
 #[derive(Clone)]
 pub struct Driven(Leader);

@@ -3,12 +3,10 @@
 
 mod bare;
 mod driven;
-#[path = "../../tests/support/memory.rs"]
-mod memory;
 
 use std::time::{Duration, Instant};
 
-use memory::MemoryLog;
+use support::memory::MemoryLog;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::runtime::Builder;
 

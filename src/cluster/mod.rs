@@ -1,8 +1,12 @@
 //! Everything that involves more than one node's log. Nothing outside this folder knows of it.
+//!
+//! Each part uses only those before it: `failover`, `protocol`, `leader`, `engine`, `driver`.
 
-#[cfg(feature = "tokio")]
+mod config;
 pub mod driver;
+pub mod engine;
+mod error;
 pub mod failover;
-pub mod primary;
-pub mod protocol;
-pub mod receiver;
+mod leader;
+mod mailbox;
+mod protocol;

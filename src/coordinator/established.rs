@@ -4,9 +4,13 @@
 //! policy's own decision has reached that position, it raises a counter to the policy's version.
 //! The wait here is for that counter.
 
+use std::ops::RangeInclusive;
+
 use super::{SyncRep, Wait};
 use crate::decide::Established;
-use crate::wait::{Counter, WaitKind};
+use crate::sync::Ordering;
+use crate::wait::{Confirmed, Counter, WaitKind};
+use crate::walsnd::PolicyVersion;
 
 impl SyncRep {
     /// Whether the current policy is [established](Self::wait_established). Wait-free.
@@ -28,5 +32,22 @@ impl SyncRep {
         let version = self.shared.policy_version();
         let kind = WaitKind::Watch(Counter::Established);
         Wait::new(&self.shared.queues, kind, version.get(), Established(version))
+    }
+
+    /// The versions of the policy, one of which vouches for a confirmation that this coordinator
+    /// gave. Lock-free.
+    ///
+    /// It is just the current version if the commit was written after that was set, or once that is
+    /// [established](Self::wait_established), when its own standbys have flushed all that earlier
+    /// ones confirmed. Otherwise it reaches back to the last version that was established.
+    /// [`Confirmed`] does not carry this itself, since every wait would have to pay for it.
+    pub fn confirmed_under(&self, confirmed: Confirmed) -> RangeInclusive<PolicyVersion> {
+        // Read this first, so that it cannot be later than the version that we load next.
+        let established = self.shared.queues.progress.get(Counter::Established);
+        let installed = &self.shared.config.load().installed;
+        // Relaxed: a stale value is `NOT_YET_KNOWN`, which only widens the answer.
+        let is_its_own = confirmed.lsn().get() > installed.inherited_wal.load(Ordering::Relaxed);
+        let oldest = if is_its_own { installed.version } else { PolicyVersion(established.max(1)) };
+        oldest..=installed.version
     }
 }

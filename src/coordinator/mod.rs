@@ -7,8 +7,6 @@ mod quorum;
 mod standby_status;
 mod standing;
 mod status;
-#[cfg(feature = "failover")]
-mod term;
 mod wait;
 
 use std::error::Error;
@@ -22,11 +20,9 @@ pub use self::quorum::QuorumFeed;
 pub use self::standby_status::StandbyStatus;
 pub(crate) use self::standing::{Standing, StandingWatch};
 pub use self::status::Status;
-#[cfg(feature = "failover")]
-pub(crate) use self::term::{InTerm, PolicyChanges};
 pub use self::wait::{Canceller, Wait};
 use crate::activity::Feedback;
-use crate::decide::Shared;
+use crate::decide::{Shared, Succession};
 use crate::level::Level;
 use crate::limits;
 use crate::lsn::Lsn;
@@ -101,13 +97,27 @@ impl SyncRep {
         wal_end: Lsn,
         slots: usize,
     ) -> Result<Self, TooManySlots> {
+        Self::succeeding(None, name, policy, wal_end, slots)
+    }
+
+    pub(crate) fn succeeding(
+        succession: Option<Succession>,
+        name: &str,
+        policy: Policy,
+        wal_end: Lsn,
+        slots: usize,
+    ) -> Result<Self, TooManySlots> {
         assert_visible_to_loom();
         if slots > limits::WALSND_SLOTS {
             return Err(TooManySlots(slots));
         }
-        let shared = Shared::new(name, policy, wal_end, slots);
+        let shared = Shared::new(name, policy, wal_end, slots, succession);
         let owner = Arc::new(CloseOnDrop(ordered(Arc::clone(&shared))));
         Ok(Self { shared, owner: ordered(owner) })
+    }
+
+    pub(crate) fn succession(&self) -> Option<&Succession> {
+        self.shared.succession.as_deref()
     }
 
     /// A reference that does not keep the coordinator open.
@@ -198,16 +208,7 @@ impl SyncRep {
     ///
     /// Once this returns, the old policy confirms no WAL written afterwards. An empty policy ends
     /// every wait as [not required](crate::Unconfirmed::NotRequired).
-    ///
-    /// With the `failover` feature, change a `Primary`'s policy through that `Primary`, which
-    /// stores it first. A failover would not know of a policy that was set here, so this call
-    /// closes such a coordinator instead.
     pub fn set_policy(&self, policy: Policy) -> PolicyVersion {
-        #[cfg(feature = "failover")]
-        if self.shared.needs_stored_policies() {
-            self.close();
-            return self.shared.policy_version();
-        }
         self.shared.set_policy(policy)
     }
 
@@ -249,6 +250,20 @@ impl SyncRep {
     /// after this has returned. It cannot count a reply that began later.
     pub fn close(&self) {
         self.shared.close();
+    }
+
+    pub(crate) fn is_policy_empty(&self) -> bool {
+        self.shared.queues.progress.flags().is_policy_empty
+    }
+
+    /// Returns once it is closed.
+    pub(crate) async fn closed(&self) {
+        // No watermark gets this far, and few other waits share this level's queue. The wait also
+        // ends when the policy becomes or ceases to be empty.
+        let kind = WaitKind::Watch(Counter::Watermark(Level::Apply));
+        while !self.is_closed() {
+            let _ = Wait::new(&self.shared.queues, kind, u64::MAX, ()).await;
+        }
     }
 
     /// Whether it has been [closed](Self::close).

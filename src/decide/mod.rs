@@ -47,5 +47,5 @@ pub(crate) use self::config_cache::ConfigCache;
 pub use self::established::Established;
 pub(crate) use self::established::Inheritance;
 pub use self::quorum::Quorum;
-pub(crate) use self::shared::Shared;
+pub(crate) use self::shared::{Shared, Succession};
 pub(crate) use self::view::View;

@@ -58,7 +58,7 @@ impl Shared {
     #[inline(never)]
     fn unusual_reply(&self, me: &mut SyncRepStandbyData, reply: [Lsn; 3], cache: &mut ConfigCache) {
         let positions = Positions::from_fn(|level| reply[level as usize]);
-        // Only this path checks the floor, which is the start of the term. A candidate has passed
+        // Only this path checks the floor. A candidate has passed
         // it already.
         let last_reply = LastReply::of(positions, self.floor());
         self.update(me, SyncRepStandbyData { positions, last_reply, ..*me }, cache);

@@ -14,6 +14,7 @@
 //! - A wait never ends as "not required" if it began while a non-empty policy could be read, unless
 //!   the policy is emptied afterwards.
 
+use std::any::Any;
 use std::sync::{Arc, Weak};
 
 use super::{Changes, View};
@@ -39,13 +40,27 @@ pub(crate) struct Shared {
     /// What the log last said about the quorum and the synchronous standbys.
     #[cfg(feature = "tracing")]
     pub(super) logged: Published<super::events::LoggedState>,
-    /// Set before the coordinator is handed out, if it belongs to a term.
-    #[cfg(feature = "failover")]
-    pub(crate) term: std::sync::OnceLock<Box<crate::coordinator::InTerm>>,
+    pub(crate) succession: Option<Box<Succession>>,
+}
+
+/// What the coordinator of a primary that has taken over from another must know.
+pub(crate) struct Succession {
+    /// A standby has no vote until its flush has reached this position.
+    pub(crate) floor: Lsn,
+    /// The primary's own name. A policy may list it, but it is not a standby that is missing.
+    pub(crate) primary: Option<String>,
+    /// Whatever else the maker of the coordinator keeps with it.
+    pub(crate) attachment: Box<dyn Any + Send + Sync>,
 }
 
 impl Shared {
-    pub(crate) fn new(name: &str, policy: Policy, wal_end: Lsn, slots: usize) -> Arc<Self> {
+    pub(crate) fn new(
+        name: &str,
+        policy: Policy,
+        wal_end: Lsn,
+        slots: usize,
+        succession: Option<Succession>,
+    ) -> Arc<Self> {
         let flags = Flags { is_closed: false, is_policy_empty: policy.is_empty() };
         let progress = Progress::new(flags, wal_end.get());
         let version = PolicyVersion(1);
@@ -60,8 +75,7 @@ impl Shared {
             registry: Mutex::new(registry),
             #[cfg(feature = "tracing")]
             logged: Published::new(Arc::default()),
-            #[cfg(feature = "failover")]
-            term: std::sync::OnceLock::new(),
+            succession: succession.map(Box::new),
         })
     }
 
@@ -135,14 +149,12 @@ impl Shared {
         }
     }
 
-    #[cfg(not(feature = "failover"))]
-    pub(crate) fn floor(&self) -> Lsn {
-        Lsn::ZERO
+    pub(super) fn floor(&self) -> Lsn {
+        self.succession.as_ref().map_or(Lsn::ZERO, |succession| succession.floor)
     }
 
-    #[cfg(not(feature = "failover"))]
     pub(crate) fn primary_name(&self) -> Option<&str> {
-        None
+        self.succession.as_ref()?.primary.as_deref()
     }
 
     #[cfg(not(feature = "tracing"))]

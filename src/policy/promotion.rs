@@ -157,7 +157,6 @@ impl Policy {
     }
 
     /// The names that it lists, in ASCII lower case, or `None` if it has the wildcard.
-    #[cfg(feature = "failover")]
     pub(crate) fn closed_membership(&self) -> Option<BTreeSet<String>> {
         let names = self.tree().names();
         names.map(|name| (name != WILDCARD).then(|| name.to_ascii_lowercase())).collect()

@@ -20,16 +20,12 @@
 use std::task::Waker;
 use std::time::Instant;
 
-#[cfg(feature = "failover")]
-use super::follower::Follower;
 use super::sendable::Sendable;
 use super::stream::{Due, Resumed, Situation, Stream, Truncation};
 use super::{Config, Disconnect, Output, StandbyMessage, Step};
 use crate::activity::{Activity, Feedback};
 use crate::coordinator::{SenderHandle, StandingWatch, SyncRep};
 use crate::decide::Quorum;
-#[cfg(feature = "failover")]
-use crate::failover::{History, Term};
 use crate::level::Positions;
 use crate::lsn::Lsn;
 use crate::standby::{Kind, Standby, State};
@@ -101,14 +97,19 @@ impl Sender {
     }
 
     /// Gives the standby a vote or takes it away. One that is [held back](Config::held_back_to)
-    /// never gets one, and nor does one that streams from a coordinator in a term without having given its history.
+    /// never gets one, and nor does one that streams from a coordinator in a term without having
+    /// given its history.
     pub fn set_voting(&mut self, voting: bool) {
-        let may_vote = self.config.held_back_to.is_none() && self.disconnect.is_none();
-        #[cfg(feature = "failover")]
-        let may_vote = may_vote
-            && (self.handle.rep().term().is_none()
-                || self.stream.as_ref().is_none_or(|stream| stream.follower.is_some()));
+        let may_vote = self.config.held_back_to.is_none()
+            && self.disconnect.is_none()
+            && self.stream.as_ref().is_none_or(|stream| self.has_our_wal(stream));
         self.handle.set_voting(voting && may_vote);
+    }
+
+    /// After a change of primary, a standby may hold the last one's WAL at the very positions that
+    /// it would confirm.
+    fn has_our_wal(&self, stream: &Stream) -> bool {
+        stream.began_with_truncation || self.handle.rep().succession().is_none()
     }
 
     /// Shows the connection as sending a base backup, until [`reset`](Self::reset).
@@ -161,54 +162,14 @@ impl Sender {
         self.start_stream(self.new_stream(from, Resumed::At(resumed), now), now)
     }
 
-    /// Like [`start`](Self::start), for a standby that has `promised` a term, and whose durable log
-    /// has `history` and ends at `flushed`. Returns where the standby must truncate that log.
-    ///
-    /// Send it that position and the coordinator's [history](SyncRep::history). No WAL is offered
-    /// until it has replied, which it must do only once it has durably done both, in that order.
-    /// A coordinator without a history is taken to be in the [first term](Term::FIRST).
-    ///
-    /// # Errors
-    ///
-    /// [`Disconnect::Deposed`] if it has promised a later term. Otherwise, if it has more of this
-    /// term than the primary has, or the connection must end already.
-    #[cfg(feature = "failover")]
-    pub fn start_from_history(
-        &mut self,
-        history: &History,
-        flushed: Lsn,
-        promised: Term,
-        now: Instant,
-    ) -> Result<Lsn, Disconnect> {
-        let rep = self.handle.rep();
-        let (ours, promised) =
-            (rep.history().cloned().unwrap_or_default(), promised.max(history.term()));
-        if promised > ours.term() {
-            rep.close();
-            self.fail(Disconnect::Deposed(promised));
-        }
-        // Our own end is not given as a limit. If the standby has more of our latest term than we
-        // have, then we have lost WAL that we sent. That must be refused, and not hidden by a
-        // truncation.
-        let start = history.common_prefix(flushed, &ours, Lsn::MAX);
-        let mut stream = self.new_stream(start, Resumed::At(start), now);
-        stream.truncation =
-            Some(Truncation { to: start, otherwise: Disconnect::NotTruncated(start) });
-        stream.follower = Some(Follower::new(now));
-        self.start_stream(stream, now)?;
-        Ok(start)
-    }
-
-    /// The flush watermark as of the last [`Step::Send`] or [`Step::Keepalive`], in a stream that
-    /// was [started from a history](Self::start_from_history). If it has risen, send it with that
-    /// output.
-    ///
-    /// When it rises and there is no WAL to send, a keepalive follows after a
-    /// [short delay](Config::confirmation_delay).
-    #[cfg(feature = "failover")]
-    pub fn confirmed(&self) -> Lsn {
-        let follower = self.stream.as_ref().and_then(|stream| stream.follower.as_ref());
-        follower.map_or(Lsn::ZERO, Follower::told)
+    /// Like [`start`](Self::start), for a standby that has been told to truncate its log to `from`.
+    /// No WAL is offered until its first reply shows that it has.
+    pub(crate) fn start_truncated(&mut self, from: Lsn, now: Instant) -> Result<(), Disconnect> {
+        let mut stream = self.new_stream(from, Resumed::At(from), now);
+        let otherwise = Disconnect::NotTruncated(from);
+        stream.truncation = Some(Truncation { to: from, otherwise });
+        stream.began_with_truncation = true;
+        self.start_stream(stream, now)
     }
 
     fn new_stream(&self, from: Lsn, resumed: Resumed, now: Instant) -> Stream {
@@ -234,11 +195,7 @@ impl Sender {
     /// replies would confirm what it was never sent.
     fn admit(&self, stream: &mut Stream) -> Result<(), Disconnect> {
         let (start, wal_end) = (stream.claimed(), self.handle.rep().wal_end());
-        #[cfg(feature = "failover")]
-        if self.handle.rep().term().is_some()
-            && self.handle.snapshot().is_voting()
-            && stream.follower.is_none()
-        {
+        if self.handle.snapshot().is_voting() && !self.has_our_wal(stream) {
             return Err(Disconnect::NoHistory);
         }
         if start > wal_end && !self.config.allow_ahead {
@@ -350,7 +307,7 @@ impl Sender {
 
     /// Records why the connection must end. The vote goes at once: under `FIRST`, commits would
     /// otherwise wait for this standby until the host has dropped the sender.
-    fn fail(&mut self, why: Disconnect) {
+    pub(crate) fn fail(&mut self, why: Disconnect) {
         self.disconnect.get_or_insert(why);
         self.handle.set_voting(false);
     }
@@ -359,22 +316,6 @@ impl Sender {
     /// off the timeout. `waker` is woken when the WAL grows. Poll again, too, when blocked output
     /// has drained.
     pub fn poll(&mut self, now: Instant, output: Output, waker: &Waker) -> Step {
-        let step = self.next_step(now, output, waker);
-        #[cfg(feature = "failover")]
-        if let Some(Stream { follower: Some(follower), sent, truncation, .. }) = &mut self.stream {
-            let (rep, config) = (self.handle.rep(), &self.config);
-            return match step {
-                Step::Sleep(deadline) if output == Output::Ready && truncation.is_none() => {
-                    follower.sleep_or_announce(rep, config, *sent, deadline, now, waker)
-                }
-                Step::Send(_) | Step::Keepalive { .. } => follower.announce_with(step, rep, now),
-                step => step,
-            };
-        }
-        step
-    }
-
-    fn next_step(&mut self, now: Instant, output: Output, waker: &Waker) -> Step {
         if self.stream.as_mut().is_some_and(|stream| stream.has_timed_out(now)) {
             self.fail(Disconnect::TimedOut);
         }
@@ -410,8 +351,10 @@ impl Sender {
         let is_over = stream.until.is_some_and(|until| stream.sent >= until);
         let has_vote = || self.standing.poll(&self.handle, waker).has_vote;
         let is_awaited = |level| self.handle.rep().waits(level).waiting() > 0;
-        let wants_reply =
-            is_ready && !is_over && stream.wants_reply(has_caught_up, has_vote, is_awaited);
+        let wants_reply = self.config.asks_for_replies
+            && is_ready
+            && !is_over
+            && stream.wants_reply(has_caught_up, has_vote, is_awaited);
         let situation = Situation { output, is_drained, is_shutting_down, wants_reply };
         match stream.take_due(&self.config, now, situation) {
             Due::Keepalive { position, reply_requested } => {

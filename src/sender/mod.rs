@@ -19,8 +19,6 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
-#[cfg(feature = "failover")]
-mod follower;
 mod lag;
 mod machine;
 mod prompt;
@@ -35,8 +33,6 @@ use std::time::{Duration, Instant};
 pub use self::machine::Sender;
 pub use self::wire::{DecodeError, SenderMessage, StandbyMessage, Timestamp};
 use crate::coordinator::BeyondWalEnd;
-#[cfg(feature = "failover")]
-use crate::failover::Term;
 use crate::level::Level;
 use crate::lsn::Lsn;
 
@@ -48,8 +44,7 @@ pub struct Config {
     announcements_request_reply: bool,
     held_back_to: Option<Level>,
     allow_ahead: bool,
-    #[cfg(feature = "failover")]
-    confirmation_delay: Duration,
+    asks_for_replies: bool,
 }
 
 impl Default for Config {
@@ -59,8 +54,7 @@ impl Default for Config {
             announcements_request_reply: false,
             held_back_to: None,
             allow_ahead: false,
-            #[cfg(feature = "failover")]
-            confirmation_delay: Duration::from_millis(5),
+            asks_for_replies: true,
         }
     }
 }
@@ -97,15 +91,9 @@ impl Config {
         self
     }
 
-    /// How long news of [what is confirmed](Sender::confirmed) waits for WAL to travel with, before
-    /// it gets a keepalive of its own. By default 5 ms.
-    ///
-    /// A standby that applies only what is confirmed is that much later on an idle log. Zero costs
-    /// a message to each standby for every commit.
-    #[cfg(feature = "failover")]
-    pub fn confirmation_delay(mut self, delay: Duration) -> Self {
-        self.confirmation_delay = delay;
-        self
+    /// For standbys that are known to report all that they do.
+    pub(crate) fn without_asking(self) -> Self {
+        Self { asks_for_replies: false, ..self }
     }
 }
 
@@ -168,16 +156,13 @@ pub enum Disconnect {
         /// The end of the WAL when the coordinator was made. The logs part there or earlier.
         fork: Lsn,
     },
-    /// The standby has promised this later term, so this primary is deposed. Its coordinator has
+    /// The standby has promised the term of this number, so this primary is deposed. Its coordinator has
     /// been closed, and the host must stop writing.
-    #[cfg(feature = "failover")]
-    Deposed(Term),
+    Deposed(u64),
     /// The coordinator is in a term, and a standby that votes was started without its history. It
     /// may hold a dead primary's WAL at the very positions that it would confirm.
-    #[cfg(feature = "failover")]
     NoHistory,
     /// The standby's first reply was beyond this position, to which it was told to truncate.
-    #[cfg(feature = "failover")]
     NotTruncated(Lsn),
 }
 
@@ -195,11 +180,8 @@ impl fmt::Display for Disconnect {
                 "the standby had WAL that this server never wrote: rebuild and readmit it, or cut \
                  its log back to where the two part, which is {fork} at the latest"
             ),
-            #[cfg(feature = "failover")]
             Self::Deposed(term) => write!(f, "deposed: the standby has promised term {term}"),
-            #[cfg(feature = "failover")]
             Self::NoHistory => write!(f, "a standby that votes in a term must give its history"),
-            #[cfg(feature = "failover")]
             Self::NotTruncated(start) => {
                 write!(f, "the standby has not truncated its log to {start}")
             }

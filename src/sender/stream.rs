@@ -94,8 +94,7 @@ pub(super) struct Stream {
     samples: Samples,
     pub(super) lags: ByLevel<Option<Lag>>,
     pub(super) waiting: Waiting,
-    #[cfg(feature = "failover")]
-    pub(super) follower: Option<super::follower::Follower>,
+    pub(super) began_with_truncation: bool,
     pub(super) silence: SilenceTimer,
     prompt: Prompt,
     owes_answer: bool,
@@ -128,8 +127,7 @@ impl Stream {
                 last_reply: now,
                 acknowledgements: ByLevel::from_fn(|_| Acknowledgement::UpToDate),
             },
-            #[cfg(feature = "failover")]
-            follower: None,
+            began_with_truncation: false,
             silence: SilenceTimer::new(config.timeout, now),
             prompt: Prompt::default(),
             owes_answer: false,
@@ -278,12 +276,8 @@ impl Stream {
         has_vote: impl FnOnce() -> bool,
         is_awaited: impl Fn(Level) -> bool,
     ) -> bool {
-        // Our own receiver reports all that it does.
-        #[cfg(feature = "failover")]
-        if self.follower.is_some() {
-            return false;
-        }
-        self.truncation.is_some()
+        // One that was told to truncate knows that it owes a reply.
+        (self.truncation.is_some() && !self.began_with_truncation)
             || (has_caught_up
                 && self.owes_reply(is_awaited)
                 && (self.kind == Kind::Logical || has_vote()))

@@ -41,7 +41,7 @@ impl Confirmed {
 
 /// A wait ended without confirmation.
 ///
-/// None of these rolls a commit back: it is in the local WAL, and may still reach the standbys.
+/// None of these rolls a commit back: unless it was never appended, it may still reach the standbys.
 /// It must not be reported as replicated.
 ///
 /// ```
@@ -64,6 +64,9 @@ pub enum Unconfirmed {
     TimedOut,
     /// The wait was cancelled.
     Cancelled,
+    /// The record was refused, so it is in no log and can safely be sent again. Only a call that
+    /// both appends and waits gives this.
+    NotAppended,
 }
 
 impl fmt::Display for Unconfirmed {
@@ -73,6 +76,7 @@ impl fmt::Display for Unconfirmed {
             Self::Closed => "the coordinator was shut down",
             Self::TimedOut => "the wait timed out",
             Self::Cancelled => "the wait was cancelled",
+            Self::NotAppended => "the record was not appended",
         };
         write!(f, "replication is not confirmed: {why}")
     }

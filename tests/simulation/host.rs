@@ -1,91 +1,173 @@
-//! One node's process, written as a user of the driver would.
+//! One node's program, written as a user of the driver would, and as impatient as any.
 
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::io;
+use std::time::Duration;
 
 use syncrep::driver::{Config, Error, Leader, Node};
 use syncrep::{Level, Lsn, Unconfirmed};
 use tokio::sync::mpsc;
-use turmoil::net::{TcpListener, TcpStream};
+use tokio::task::JoinSet;
+use tokio::time::Instant;
 
-use crate::disk::{NodeDisk, RemoteStore, end_of_records};
-use crate::slow_link::SlowLink;
-use crate::world::{Event, NAMES, Order, Strike, World};
-
-const PORT: u16 = 7000;
+use crate::counts::Event;
+use crate::deadlines::Office;
+use crate::disk::{NodeDisk, end_of_records};
+use crate::network::{self, Stream};
+use crate::store::RemoteStore;
+use crate::world::{NAMES, Order, Process, World};
 
 #[derive(Clone)]
 struct Host {
-    world: World,
-    index: usize,
+    process: Process,
     node: Node<NodeDisk, RemoteStore>,
 }
 
-pub async fn run(world: World, index: usize, config: Config) -> turmoil::Result {
-    let node = loop {
-        let disk = NodeDisk { world: world.clone(), node: index };
-        let store = RemoteStore { world: world.clone(), node: index };
-        match Node::open(NAMES[index], disk, store, config.clone()).await {
-            Err(Error::Record(_)) => world.sleep(5..=5).await,
-            node => break node?,
-        }
-    };
-    let (orders, mut ordered) = mpsc::unbounded_channel();
-    world.lock().machines[index].orders = Some(orders);
-    let host = Host { world, index, node };
-    tokio::spawn(host.clone().follow());
-    tokio::spawn(host.clone().apply());
-
-    let listener = TcpListener::bind(("0.0.0.0", PORT)).await?;
+/// Boots the machine after each crash, and opens its node again whenever that has stopped.
+pub async fn run(world: World, index: usize, config: Config) {
     loop {
+        let process = Process::boot(&world, index);
+        let program = async {
+            loop {
+                Host::open(&process, &config).await.run().await;
+            }
+        };
         tokio::select! {
             biased;
-            error = host.node.stopped() => return Err(error.into()),
-            Some(order) = ordered.recv() => match order {
-                Order::TakeOver => drop(tokio::spawn(host.clone().take_over())),
-                Order::SetPolicy(policy) => drop(tokio::spawn(host.clone().set_policy(policy))),
-            },
-            accepted = listener.accept() => drop(tokio::spawn(host.clone().serve(accepted?.0))),
+            () = world.until(|state| !process.is_alive(state)) => {}
+            () = program => {}
         }
+        let ticks = world.lock().rng.choice([1, 1, 10, 50]).unwrap();
+        world.sleep_ticks(ticks..=ticks).await;
     }
 }
 
-fn dial(name: String) -> impl Future<Output = std::io::Result<TcpStream>> {
-    TcpStream::connect((name, PORT))
+/// Returns `None` if it has dropped the future.
+async fn impatiently<T>(world: &World, future: impl Future<Output = T>) -> Option<T> {
+    if !world.chance(|odds| odds.dropped_future) {
+        return Some(future.await);
+    }
+    let millis = {
+        let rng = &mut world.lock().rng;
+        let most = rng.choice([1, 10, 100]).unwrap();
+        rng.u64(..=most)
+    };
+    let outcome = tokio::time::timeout(Duration::from_millis(millis), future).await;
+    outcome.inspect_err(|_| world.count(Event::FuturesDropped)).ok()
 }
 
 impl Host {
-    async fn serve(self, stream: TcpStream) {
-        // It has most likely just answered a fence.
-        if self.node.serve(stream).await.is_ok()
-            && self.world.chance(|odds| odds.crash_after_an_answer)
-        {
-            self.world.lock().struck.push((self.index, Strike::Crash));
+    async fn open(process: &Process, config: &Config) -> Self {
+        loop {
+            let (disk, store) = (NodeDisk(process.clone()), RemoteStore(process.clone()));
+            match impatiently(
+                &process.world,
+                Node::open(NAMES[process.node], disk, store, config.clone()),
+            )
+            .await
+            {
+                Some(Ok(node)) => return Self { process: process.clone(), node },
+                Some(Err(error @ (Error::Record(_) | Error::Disk(_)))) => {
+                    process.note(format_args!("cannot open: {error}"));
+                    process.world.sleep_ticks(1..=5).await;
+                }
+                Some(Err(error)) => panic!("{error}"),
+                None => process.note(format_args!("gives up opening")),
+            }
         }
+    }
+
+    /// Ends when the node has stopped.
+    async fn run(self) {
+        let (orders, mut ordered) = mpsc::unbounded_channel();
+        if let Ok(mut state) = self.process.lock() {
+            let machine = &mut state.machines[self.process.node];
+            (machine.orders, machine.applied) = (Some(orders), 0);
+            machine.process.set(false);
+        }
+        self.process.note(format_args!("has opened"));
+        let mut tasks = JoinSet::new();
+        tasks.spawn(self.clone().follow());
+        tasks.spawn(self.clone().apply());
+        let why = loop {
+            tokio::select! {
+                biased;
+                why = self.node.stopped() => break why,
+                Some(order) = ordered.recv() => drop(tasks.spawn(self.clone().obey(order))),
+                Some(_) = tasks.join_next() => {}
+            }
+        };
+        self.process.note(format_args!("{why}"));
+        if let Ok(mut state) = self.process.lock() {
+            let machine = &mut state.machines[self.process.node];
+            machine.orders = None;
+            let has_cause = machine.process.get();
+            state.require(has_cause, format_args!("a node has stopped for no reason: {why}"));
+        }
+    }
+
+    fn world(&self) -> &World {
+        &self.process.world
+    }
+
+    /// The node has missed something through no fault of its own, so nobody can count on it.
+    fn let_down(&self) {
+        self.world().lock().machines[self.process.node].process.strike();
+    }
+
+    async fn obey(self, order: Order) {
+        match order {
+            Order::Serve(peer, stream) => {
+                match impatiently(self.world(), self.node.serve_peer(NAMES[peer], stream)).await {
+                    // It has most likely just answered a fence.
+                    Some(Ok(())) => self.process.maybe_crash(|odds| odds.crash_after_an_answer),
+                    Some(Err(_)) => {}
+                    None => self.let_down(),
+                }
+            }
+            Order::TakeOver => self.take_over().await,
+            Order::SetPolicy(policy) => self.set_policy(policy).await,
+            Order::ShutDown => {
+                self.process.note(format_args!("is shut down"));
+                self.world().count(Event::Shutdowns);
+                self.world().lock().machines[self.process.node].process.set(true);
+                impatiently(self.world(), self.node.shut_down()).await;
+            }
+        }
+    }
+
+    fn dial(&self, name: &str) -> impl Future<Output = io::Result<Stream>> + use<> {
+        network::dial(self.process.clone(), NAMES.iter().position(|other| *other == name).unwrap())
     }
 
     async fn follow(self) {
         let mut last = String::new();
         loop {
-            let dial =
-                async |name| Ok(SlowLink::new(dial(self.look_up(name)).await?, self.world.clone()));
-            let why = self.node.follow(dial).await.to_string();
+            let follow = self.node.follow(|name| self.dial(self.look_up(&name)));
+            let why = impatiently(self.world(), follow)
+                .await
+                .map_or("dropped".into(), |why| why.to_string());
             if why != last {
-                self.world.note(self.index, format_args!("is not following: {why}"));
+                self.process.note(format_args!("is not following: {why}"));
             }
             last = why;
-            self.world.sleep(1..=4).await;
+            let is_realistic = self.world().lock().pace.is_realistic();
+            self.world().sleep_millis(if is_realistic { 10..=50 } else { 1..=4 }).await;
         }
     }
 
     /// A stale address may lead to any node that takes itself for the primary.
-    fn look_up(&self, name: String) -> String {
-        let is_stale = self.world.chance(|odds| odds.stale_address);
-        let state = &mut *self.world.lock();
-        let others = state.machines.iter().zip(NAMES).filter(|(machine, other)| {
-            is_stale && machine.is_leading && ![&*name, NAMES[self.index]].contains(other)
-        });
-        state.rng.choice(others.collect::<Vec<_>>()).map_or(name, |(_, other)| other.to_owned())
+    fn look_up<'a>(&self, name: &'a str) -> &'a str {
+        let is_stale = self.world().chance(|odds| odds.stale_address);
+        let stale = {
+            let state = &mut *self.world().lock();
+            let others = state.machines.iter().zip(NAMES).filter(|(machine, other)| {
+                is_stale
+                    && machine.is_leading()
+                    && ![name, NAMES[self.process.node]].contains(other)
+            });
+            state.rng.choice(Vec::from_iter(others.map(|(_, other)| other)))
+        };
+        stale.inspect(|_| self.let_down()).unwrap_or(name)
     }
 
     /// What a node applies is as good as acknowledged, since clients can read it there.
@@ -94,12 +176,11 @@ impl Host {
         while let Ok(further) = self.node.confirmed_beyond(confirmed).await {
             confirmed = further;
             // What was confirmed must stay so, however late the host gets round to reading it.
-            if self.world.chance(|odds| odds.slow_disk / 10.0) {
-                self.world.sleep(1..=50).await;
+            if self.world().chance(|odds| odds.slow_disk / 10.0) {
+                self.world().sleep_ticks(1..=50).await;
             }
-            {
-                let state = &mut *self.world.lock();
-                let machine = &mut state.machines[self.index];
+            if let Ok(state) = self.process.lock().as_deref_mut() {
+                let machine = &mut state.machines[self.process.node];
                 let log = &machine.disk.log;
                 let news =
                     log.get(applied..log.len().min(confirmed.get() as usize)).unwrap_or_default();
@@ -112,109 +193,119 @@ impl Host {
         }
     }
 
-    async fn take_over(self) {
-        let (world, index) = (&self.world, self.index);
-        // Each node is dialled once to be fenced, and again only to fetch from it.
-        let (dialled, has_fetched) =
-            (std::sync::Mutex::new(Vec::new()), Arc::new(AtomicBool::new(false)));
-        let dial = |name: String| {
-            let mut dialled = dialled.lock().unwrap();
-            has_fetched.fetch_or(dialled.contains(&name), Ordering::Relaxed);
-            dialled.push(name.clone());
-            dial(name)
-        };
-        let leader = match self.node.take_over(dial).await {
-            Ok(leader) => leader,
-            Err(error) => {
-                world.note(index, format_args!("cannot take over: {error}"));
-                let is_refused = matches!(error, Error::Refused { .. });
-                let event = if is_refused {
-                    Event::FailoversRefused
-                } else {
-                    Event::FailoversThatFailedOtherwise
-                };
-                return world.lock().counts.count(event);
-            }
-        };
-        let (term, start) = (leader.term(), leader.rep().wal_end().get() as usize);
-        world.note(
-            index,
-            format_args!("leads term {term} from {start}, under {}", leader.rep().policy()),
-        );
+    async fn take_over(&self) {
+        let (began, log_before) =
+            (Instant::now(), self.world().lock().machines[self.process.node].disk.log.clone());
+        let error =
+            match impatiently(self.world(), self.node.take_over(|name| self.dial(&name))).await {
+                Some(Ok(leader)) => return self.lead(leader, began, &log_before).await,
+                Some(Err(error)) => error,
+                None => {
+                    self.process.note(format_args!("gives up taking over"));
+                    self.world().sleep_millis(1..=1).await;
+                    let Some(leader) = self.node.leader() else { return };
+                    return self.lead(leader, began, &log_before).await;
+                }
+            };
+        self.process.note(format_args!("cannot take over: {error}"));
+        let is_refused = matches!(error, Error::Refused { .. });
+        self.world().count(if is_refused {
+            Event::FailoversRefused
+        } else {
+            Event::FailoversThatFailedOtherwise
+        });
+    }
+
+    async fn lead(&self, leader: Leader, began: Instant, log_before: &[u8]) {
+        let (term, start) = (leader.term(), leader.rep().history().unwrap().start().get() as usize);
+        let office = Office::new(self.process.clone(), leader.clone(), began);
         {
-            let state = &mut *world.lock();
-            // If it was deposed while the store's answer was on its way, its log may be another's by now.
-            if leader.rep().is_closed() {
-                return state.counts.count(Event::FailoversThatFailedOtherwise);
+            let Ok(mut state) = self.process.lock() else { return };
+            let machine = &mut state.machines[self.process.node];
+            // If it has been deposed already, its log may be another's by now.
+            if leader.rep().is_closed()
+                || machine.leader.replace(leader.clone()).is_some_and(|it| it.term() == term)
+            {
+                return;
             }
-            state.oracle.took_office(term, state.machines[index].disk.log[..start].to_vec());
-            state.counts.count(Event::Failovers);
-            if has_fetched.load(Ordering::Relaxed) {
+            let log = machine.disk.log[..start].to_vec();
+            if !log_before.starts_with(&log) {
                 state.counts.count(Event::FailoversThatFetched);
             }
-            state.machines[index].is_leading = true;
+            state.oracle.took_office(term, log);
+            state.counts.count(Event::Failovers);
+            state.offices.push(office.clone());
         }
-        world.maybe_depose(index, |odds| odds.strike_on_taking_office);
-        (0..2).for_each(|_| drop(tokio::spawn(self.clone().client(leader.clone()))));
-        let first_news = Lsn::new(world.lock().oracle.acknowledged_bytes() as u64 + 1);
+        self.process
+            .note(format_args!("leads term {term} from {start}, under {}", leader.rep().policy()));
+        self.process.maybe_be_deposed(|odds| odds.strike_on_taking_office);
+        office.judge(Client(office.clone()).commit());
+        (0..2).for_each(|_| drop(tokio::spawn(Client(office.clone()).run())));
+        let first_news = Lsn::new(self.world().lock().oracle.acknowledged_bytes() as u64 + 1);
         if leader.confirm(first_news, Level::Flush).await.is_ok() {
-            world.maybe_depose(index, |odds| odds.strike_on_first_confirmation);
+            self.process.maybe_be_deposed(|odds| odds.strike_on_first_confirmation);
         }
         leader.ended().await;
-        world.note(index, format_args!("no longer leads term {term}"));
-        world.lock().machines[index].is_leading = self.node.leader().is_some();
+        self.process.note(format_args!("no longer leads term {term}"));
     }
 
+    async fn set_policy(&self, policy: String) {
+        let Some(leader) = self.node.leader() else { return };
+        match impatiently(self.world(), leader.set_policy(policy.parse().unwrap())).await {
+            Some(Ok(_)) => {
+                self.process.note(format_args!("has set {policy:?}"));
+                self.world().count(Event::PolicyChanges);
+                self.process.maybe_be_deposed(|odds| odds.strike_on_new_policy);
+            }
+            Some(Err(error)) => self.process.note(format_args!("cannot set {policy:?}: {error}")),
+            None => self.process.note(format_args!("gives up setting {policy:?}")),
+        }
+    }
+}
+
+#[derive(Clone)]
+struct Client(Office);
+
+impl Client {
     /// It does not wait for one commit before the next, so a primary with no quorum builds up a tail.
-    async fn client(self, leader: Leader) {
+    async fn run(self) {
+        let world = &self.0.process.world;
         // Those who waited through the failover all come at once.
-        let mut backlog =
-            if self.world.chance(|odds| odds.backlog_of_clients) { 20_u32 } else { 0 };
-        while self.world.lock().has_clients {
-            let record = {
-                let rng = &mut self.world.lock().rng;
-                let length = rng.u8(6..20);
-                std::iter::once(length).chain((1..length).map(|_| rng.u8(..))).collect::<Vec<_>>()
-            };
-            let Ok(end) = leader.append(&record).await else { return };
-            let (host, leader) = (self.clone(), leader.clone());
-            tokio::spawn(async move {
-                if let Ok(_) | Err(Unconfirmed::NotRequired) =
-                    leader.confirm(end, Level::Flush).await
-                {
-                    host.acknowledge(&leader, end, &record);
-                }
-            });
+        let mut backlog = if world.chance(|odds| odds.backlog_of_clients) { 20_u32 } else { 0 };
+        while world.lock().has_clients && !self.0.leader.rep().is_closed() {
+            let (world_too, commit) = (world.clone(), self.clone().commit());
+            tokio::spawn(async move { impatiently(&world_too, commit).await });
             backlog = backlog.saturating_sub(1);
             if backlog == 0 {
-                self.world.sleep(1..=12).await;
+                world.sleep_ticks(1..=12).await;
             }
         }
     }
 
-    fn acknowledge(&self, leader: &Leader, end: Lsn, record: &[u8]) {
-        let (term, start) = (leader.term(), end.get() as usize - record.len());
-        self.world
-            .note(self.index, format_args!("acknowledges {start}..{} in term {term}", end.get()));
-        let state = &mut *self.world.lock();
-        state.oracle.acknowledged(term, start, record);
+    /// Returns whether it was acknowledged.
+    async fn commit(self) -> bool {
+        let (Office { process, leader, .. }, _waiter) = (&self.0, self.0.waiter());
+        let record = {
+            let rng = &mut process.world.lock().rng;
+            let length = rng.u8(8..20);
+            Vec::from_iter(std::iter::once(length).chain((1..length).map(|_| rng.u8(..))))
+        };
+        let Ok(submitted) = leader.submit(&record).await else {
+            process.world.lock().oracle.never_appended.insert(record);
+            return false;
+        };
+        if !matches!(submitted.confirm(Level::Flush).await, Ok(_) | Err(Unconfirmed::NotRequired)) {
+            return false;
+        }
+        let (term, end) = (submitted.term(), submitted.lsn().get() as usize);
+        let start = end - record.len();
+        process.note(format_args!("acknowledges {start}..{end} in term {term}"));
+        let mut state = process.world.lock();
+        state.oracle.acknowledged(term, start, &record);
         state.counts.count(Event::Acknowledgements);
         if state.oracle.is_superseded(term) {
             state.counts.count(Event::AcknowledgementsByDeposedPrimaries);
         }
-    }
-
-    async fn set_policy(self, policy: String) {
-        let Some(leader) = self.node.leader() else { return };
-        match leader.set_policy(policy.parse().unwrap()).await {
-            Ok(_) => {
-                self.world.note(self.index, format_args!("has set {policy:?}"));
-                self.world.lock().counts.count(Event::PolicyChanges);
-                self.world.maybe_depose(self.index, |odds| odds.strike_on_new_policy);
-            }
-            Err(error) => {
-                self.world.note(self.index, format_args!("cannot set {policy:?}: {error}"))
-            }
-        }
+        true
     }
 }

@@ -1,5 +1,7 @@
 //! What clients were told, held against the log that each later primary starts from.
 
+use std::collections::HashSet;
+
 use syncrep::failover::Term;
 
 #[derive(Default)]
@@ -8,6 +10,8 @@ pub struct Oracle {
     promised: Vec<Option<(u8, Term)>>,
     /// The log with which each term began.
     inherited: Vec<(Term, Vec<u8>)>,
+    /// The records whose clients were told that they are in no log.
+    pub never_appended: HashSet<Vec<u8>>,
     pub violation: Option<String>,
 }
 
@@ -55,6 +59,15 @@ impl Oracle {
 
     pub fn check_final_log(&mut self, log: &[u8]) {
         self.took_office(Term::new(u64::MAX), log.to_vec());
+        let mut rest = log;
+        while let Some((record, after)) =
+            rest.first().map(|&length| rest.split_at(length.max(1).into()))
+        {
+            if self.never_appended.contains(record) {
+                self.violation.get_or_insert("a record that was not appended is in the log".into());
+            }
+            rest = after;
+        }
     }
 
     fn lose(&mut self, at: usize, of: Term, later: Term) {

@@ -1,39 +1,34 @@
-//! One run: a second or two of faults, and then a calm in which the cluster must recover.
+//! One run: a storm of faults, and then a calm in which the cluster must recover.
 
 use std::hash::Hasher;
 use std::time::Duration;
 
 use fastrand::Rng;
+use support::{at_once, record_of_version_1};
 use syncrep::driver::Config;
-use syncrep::failover::{ClusterRecord, NodeState, Store};
-use turmoil::Sim;
+use syncrep::failover::ClusterRecord;
 
-use crate::disk::{Disk, swap};
+use crate::counts::{Counts, Event};
+use crate::disk::Call;
 use crate::host;
-use crate::world::{Counts, Event, NAMES, Odds, Order, State, Strike, World};
+use crate::network::Path;
+use crate::world::{Machine, NAMES, Odds, Order, Pace, State, World};
 
-const TIMEOUT: Duration = Duration::from_millis(60);
-/// Each tick is a millisecond.
 const STORM_TICKS: u64 = 1500;
 /// For each stage of the recovery. Fetching a long log a few bytes at a time takes most of it.
 const PATIENCE_TICKS: u64 = 20_000;
 
-#[derive(serde::Serialize, serde::Deserialize)]
 pub struct Run {
     pub counts: Counts,
     pub digest: u64,
 }
 
-struct Scenario<'a> {
-    sim: Sim<'a>,
+struct Scenario {
     world: World,
     rng: Rng,
     nodes: usize,
-    /// For each node that is down, the tick at which it starts again.
-    restarts: Vec<Option<u64>>,
-    tick: u64,
+    pace: Pace,
     /// A lost disk and an empty policy together can lose a commit, so a seed has at most one of them.
-    may_lose_disks: bool,
     may_degrade: bool,
     /// Two primaries depose each other in turn, each before its standbys have its whole tail. That is
     /// what the floor is for, and other faults make it too rare.
@@ -41,78 +36,54 @@ struct Scenario<'a> {
     last_deposed: usize,
 }
 
-pub fn run(seed: u64, is_printed: bool) -> Result<Run, String> {
+pub async fn run(seed: u64, is_printed: bool) -> Result<Run, String> {
     let mut scenario = Scenario::new(seed, is_printed);
-    scenario.storm()?;
-    scenario.calm()?;
-    let state = scenario.world.lock();
-    Ok(Run { counts: state.counts.clone(), digest: state.trace.finish() })
+    let outcome = async {
+        scenario.storm().await?;
+        scenario.calm().await
+    };
+    let outcome = outcome.await;
+    let mut state = scenario.world.lock();
+    // They refer back to the world.
+    state.offices.clear();
+    outcome.map(|()| Run { counts: state.counts.clone(), digest: state.trace.finish() })
 }
 
-/// For calls that never have to wait.
-fn at_once<T>(future: impl Future<Output = T>) -> T {
-    let mut context = std::task::Context::from_waker(std::task::Waker::noop());
-    match std::pin::pin!(future).poll(&mut context) {
-        std::task::Poll::Ready(value) => value,
-        std::task::Poll::Pending => unreachable!(),
-    }
-}
-
-/// The store, with no network in between.
-impl Store for World {
-    async fn load(&self) -> std::io::Result<Option<Vec<u8>>> {
-        Ok(self.lock().record.clone())
-    }
-
-    async fn compare_and_swap(&self, old: Option<&[u8]>, new: &[u8]) -> std::io::Result<bool> {
-        Ok(swap(&mut self.lock().record, old, new))
-    }
-}
-
-impl Scenario<'_> {
+impl Scenario {
     fn new(seed: u64, is_printed: bool) -> Self {
         let mut rng = Rng::with_seed(seed);
-        let is_duel = rng.u8(..5) == 0;
-        let world = World::new(rng.fork(), is_printed);
-        if is_duel {
-            world.lock().odds = Odds::of_a_duel();
-        }
-        let nodes = world.lock().machines.len();
-        let mut sim = turmoil::Builder::new()
-            .rng_seed(seed)
-            .enable_random_order()
-            // Turmoil panics when more connections than this await an accept, as after a long delay.
-            .tcp_capacity(4096)
-            .max_message_latency(Duration::from_millis(rng.choice([1, 4, 12]).unwrap()))
-            .build();
+        let kind = rng.u8(..5);
+        let (is_duel, is_realistic) = (kind == 0, kind >= 3);
+        let mut odds = if is_duel { Odds::of_a_duel() } else { Odds::random(&mut rng) };
+        // A standby that is far behind on a slow link may rightly take longer than we allow.
+        odds.has_slow_links &= !is_realistic;
+        let may_degrade = odds.lost_disk == 0.0 && rng.u8(..3) == 0;
+        let (tick, timeout) = if is_realistic { (50, 10_000) } else { (1, 60) };
+        let [tick, timeout] = [tick, timeout].map(Duration::from_millis);
+        let pace = Pace { tick, timeout, most_latency_millis: rng.choice([1, 4, 12]).unwrap() };
         let config = Config::default()
-            .timeout(TIMEOUT)
-            .send_bytes(rng.choice([10, 30, 100, 4096]).unwrap())
-            .queue_bytes(rng.choice([1, 4096]).unwrap())
+            .timeout(timeout)
+            .send_bytes(if is_realistic { 4096 } else { rng.choice([10, 30, 100, 4096]).unwrap() })
+            .queue_bytes(if is_realistic { 4096 } else { rng.choice([1, 4096]).unwrap() })
             .confirmation_delay(Duration::from_millis(rng.choice([0, 5]).unwrap()));
-        for (index, name) in NAMES[..nodes].iter().enumerate() {
-            let (world, config) = (world.clone(), config.clone());
-            sim.host(*name, move || host::run(world.clone(), index, config.clone()));
+        let setting = format!("{pace:?}, {config:?}, {odds:?}");
+
+        let world = World::new(rng.fork(), odds, pace, is_printed);
+        let nodes = world.lock().machines.len();
+        let mut this =
+            Self { world: world.clone(), rng, nodes, pace, may_degrade, is_duel, last_deposed: 0 };
+        let (policy, is_upgrading) = (this.random_policy(), !is_realistic && this.rng.u8(..4) == 0);
+        let mut state = world.lock();
+        if is_upgrading {
+            state.swap_record(None, &record_of_version_1(&policy));
+        } else {
+            at_once(ClusterRecord::create(&state.record, "test", policy.parse().unwrap())).unwrap();
         }
-        let extra_fault = rng.u8(..4);
-        let (may_lose_disks, may_degrade) = (extra_fault == 0, extra_fault == 1);
-        let restarts = vec![None; nodes];
-        let mut this = Self {
-            sim,
-            world,
-            rng,
-            nodes,
-            restarts,
-            tick: 0,
-            may_lose_disks,
-            may_degrade,
-            is_duel,
-            last_deposed: 0,
-        };
-        let policy = this.random_policy();
-        at_once(ClusterRecord::create(&this.world, "simulated", policy.parse().unwrap())).unwrap();
-        let odds = format!("{:?}", this.world.lock().odds);
-        this.world.lock().note(format_args!("{nodes} nodes under {policy}, {config:?}, {odds}"));
+        state.note(format_args!(
+            "{nodes} nodes under {policy}, upgrading: {is_upgrading}, {setting}"
+        ));
+        (0..nodes)
+            .for_each(|node| drop(tokio::spawn(host::run(world.clone(), node, config.clone()))));
         this
     }
 
@@ -132,35 +103,25 @@ impl Scenario<'_> {
         }
     }
 
-    fn step(&mut self) -> Result<(), String> {
-        self.tick += 1;
-        self.world.lock().now = self.sim.elapsed();
-        for (restart, name) in self.restarts.iter_mut().zip(NAMES) {
-            if restart.take_if(|at| *at <= self.tick).is_some() {
-                self.sim.bounce(name);
-            }
-        }
-        self.sim.step().map_err(|error| format!("a node stopped: {error}"))?;
-        let struck = std::mem::take(&mut self.world.lock().struck);
-        for (node, strike) in struck {
-            match strike {
-                Strike::Crash => self.crash(node),
-                Strike::Depose => self.depose(node),
-            }
-        }
+    async fn step(&mut self) -> Result<(), String> {
+        tokio::time::sleep(self.pace.tick).await;
+        let to_depose = std::mem::take(&mut self.world.lock().to_depose);
+        to_depose.into_iter().for_each(|node| self.depose(node));
         self.world.lock().oracle.violation.take().map_or(Ok(()), Err)
     }
 
-    fn storm(&mut self) -> Result<(), String> {
+    async fn storm(&mut self) -> Result<(), String> {
+        const NEVER: u32 = u32::MAX;
         // The mean ticks between events of each kind.
         let mut pace = |choices: [u32; 3]| self.rng.choice(choices).unwrap();
-        let (mut failovers, policies) = (pace([20, 40, 80]), pace([15, 40, u32::MAX]));
-        let (mut partitions, mut crashes) = (pace([20, 50, 200]), pace([40, 150, u32::MAX]));
+        let (mut failovers, policies) = (pace([20, 40, 80]), pace([15, 40, NEVER]));
+        let (mut partitions, mut crashes) = (pace([20, 50, 200]), pace([40, 150, NEVER]));
+        let (mut hangs, mut shutdowns) = (pace([40, 150, NEVER]), pace([100, NEVER, NEVER]));
         if self.is_duel {
-            (failovers, partitions, crashes) = (200, 400, u32::MAX);
+            (failovers, partitions, crashes, hangs, shutdowns) = (200, 400, NEVER, NEVER, NEVER);
         }
         for _ in 0..STORM_TICKS {
-            self.step()?;
+            self.step().await?;
             let node = self.rng.usize(..self.nodes);
             if self.rng.u32(..failovers) == 0 {
                 self.fail_over(node);
@@ -171,8 +132,14 @@ impl Scenario<'_> {
             if self.rng.u32(..partitions) == 0 {
                 self.upset_network(node);
             }
+            if self.rng.u32(..hangs) == 0 {
+                self.upset_disk(node);
+            }
             if self.rng.u32(..crashes) == 0 {
-                self.crash(node);
+                self.world.lock().crash(node);
+            }
+            if self.rng.u32(..shutdowns) == 0 {
+                self.world.lock().order(node, Order::ShutDown);
             }
             if self.rng.u32(..20) == 0 {
                 self.land_a_late_swap();
@@ -181,10 +148,18 @@ impl Scenario<'_> {
         Ok(())
     }
 
+    /// Changes how healthy something is, and says so.
+    fn upset(&self, what: std::fmt::Arguments<'_>, change: impl FnOnce(&mut [Machine])) {
+        let mut state = self.world.lock();
+        change(&mut state.machines);
+        state.note(what);
+        state.wake_all();
+    }
+
     fn fail_over(&mut self, node: usize) {
         let rival = (self.rng.u8(..5) == 0).then(|| self.rng.usize(..self.nodes));
         for node in [node].into_iter().chain(rival) {
-            self.world.note(node, format_args!("is told to take over"));
+            self.world.lock().note(format_args!("{}: is told to take over", NAMES[node]));
             self.world.lock().order(node, Order::TakeOver);
         }
     }
@@ -198,17 +173,44 @@ impl Scenario<'_> {
         }
     }
 
+    fn broken_path(&mut self) -> Path {
+        self.rng.choice([Path::Held, Path::Severed]).unwrap()
+    }
+
     fn upset_network(&mut self, node: usize) {
-        let other = self.other_than(node);
+        let (other, path) = (self.other_than(node), self.broken_path());
         let (name, other_name) = (NAMES[node], NAMES[other]);
-        let upset = match self.rng.u8(..8) {
-            0 => return self.split(node, other),
-            1 => (self.sim.partition(name, other_name), "cannot reach").1,
-            2 => (self.sim.partition_oneway(name, other_name), "cannot send to").1,
-            3 | 4 => (self.sim.hold(name, other_name), "is held up from").1,
-            _ => return self.heal(),
-        };
-        self.world.note(node, format_args!("{upset} {other_name}"));
+        match self.rng.u8(..10) {
+            0 => self.split(node, other),
+            1 | 2 => self.upset(format_args!("{name} and {other_name} are {path:?}"), |machines| {
+                machines[node].to_peers[other].set(path);
+                machines[other].to_peers[node].set(path);
+            }),
+            3 => self.upset(format_args!("{name} to {other_name} is {path:?}"), |machines| {
+                machines[node].to_peers[other].set(path);
+            }),
+            4 => self.upset(format_args!("{name} to the store is {path:?}"), |machines| {
+                machines[node].to_store.set(path);
+            }),
+            _ => self.heal(),
+        }
+    }
+
+    /// One disk hangs at a time, and the primary's more often than others.
+    fn upset_disk(&mut self, node: usize) {
+        use Call::{Read, Swap, Sync, Write};
+        const KINDS: [&[Call]; 8] =
+            [&[], &[], &[], &[Write], &[Sync], &[Read], &[Swap], &[Write, Sync, Read, Swap]];
+        let leader = self.world.lock().machines.iter().position(Machine::is_leading);
+        let (node, calls) =
+            (leader.filter(|_| self.rng.bool()).unwrap_or(node), self.rng.choice(KINDS).unwrap());
+        self.upset(
+            format_args!("the disk calls that hang are {calls:?} of {}", NAMES[node]),
+            |machines| {
+                machines.iter_mut().for_each(|machine| machine.hung_calls.set(&[]));
+                machines[node].hung_calls.set(calls);
+            },
+        );
     }
 
     fn other_than(&mut self, node: usize) -> usize {
@@ -222,17 +224,21 @@ impl Scenario<'_> {
             .map(|n| n == node || n != outside && !self.is_duel && self.rng.u8(..4) == 0)
             .collect();
         let (inside, rest): (Vec<_>, Vec<_>) = (0..self.nodes).partition(|&n| is_inside[n]);
-        let (loses_store, is_delay) = (self.rng.u8(..3) > 0, self.rng.bool());
-        for &near in &inside {
-            self.world.lock().machines[near].is_cut_off_from_store = loses_store;
-            for &far in &rest {
-                let cut = if is_delay { Sim::hold } else { Sim::partition };
-                cut(&self.sim, NAMES[near], NAMES[far]);
-            }
-        }
-        let inside: Vec<_> = inside.iter().map(|&n| NAMES[n]).collect();
-        let store = if loses_store { " and the store" } else { "" };
-        self.world.lock().note(format_args!("{inside:?} are cut off from the others{store}"));
+        let path = self.broken_path();
+        let to_store = if self.rng.u8(..3) > 0 { self.broken_path() } else { Path::Open };
+        let names = Vec::from_iter(inside.iter().map(|&n| NAMES[n]));
+        self.upset(
+            format_args!("{names:?} are {path:?} from the others, and {to_store:?} to the store"),
+            |machines| {
+                for &near in &inside {
+                    machines[near].to_store.set(to_store);
+                    for &far in &rest {
+                        machines[near].to_peers[far].set(path);
+                        machines[far].to_peers[near].set(path);
+                    }
+                }
+            },
+        );
     }
 
     fn depose(&mut self, node: usize) {
@@ -244,89 +250,59 @@ impl Scenario<'_> {
         if !self.is_duel && self.rng.u8(..3) == 0 {
             // The standbys can then reach both primaries.
             self.heal();
-            self.sim.partition(NAMES[node], NAMES[successor]);
-            self.world.lock().machines[node].is_cut_off_from_store = true;
-            self.world.note(node, format_args!("cannot reach {} or the store", NAMES[successor]));
+            let (name, other_name) = (NAMES[node], NAMES[successor]);
+            self.upset(format_args!("{name} cannot reach {other_name} or the store"), |machines| {
+                machines[successor].to_peers[node].set(Path::Severed);
+                machines[node].to_store.set(Path::Severed);
+            });
         }
         self.fail_over(successor);
     }
 
     fn heal(&mut self) {
-        for (index, near) in NAMES[..self.nodes].iter().enumerate() {
-            self.world.lock().machines[index].is_cut_off_from_store = false;
-            for far in &NAMES[..index] {
-                self.sim.release(*near, *far);
-                self.sim.repair(*near, *far);
+        self.upset(format_args!("the network heals"), |machines| {
+            for Machine { to_store, to_peers, .. } in machines {
+                to_peers.iter_mut().chain([to_store]).for_each(|path| path.set(Path::Open));
             }
-        }
-        self.world.lock().note(format_args!("the network heals"));
-    }
-
-    fn crash(&mut self, node: usize) {
-        self.sim.crash(NAMES[node]);
-        self.restarts[node] = Some(self.tick + self.rng.choice([1, 1, 10, 50]).unwrap());
-        let state = &mut *self.world.lock();
-        let is_whole = |disk: &Disk| {
-            disk.state.as_ref().is_some_and(|s| !NodeState::decode(s).unwrap().is_rebuilding())
-        };
-        let may_lose_disk =
-            self.may_lose_disks && state.machines.iter().all(|machine| is_whole(&machine.disk));
-        let machine = &mut state.machines[node];
-        (machine.orders, machine.is_leading, machine.applied) = (None, false, 0);
-        state.counts.count(Event::Crashes);
-        let how = match self.rng.u8(..4) {
-            0 => "is killed",
-            1 | 2 if may_lose_disk => {
-                machine.disk = Disk::default();
-                state.counts.count(Event::DisksLost);
-                "loses its disk"
-            }
-            _ => {
-                if machine.disk.lose_power(&mut self.rng) {
-                    state.counts.count(Event::CrashesThatLostBytes);
-                }
-                "loses power"
-            }
-        };
-        state.note(format_args!("{}: {how}", NAMES[node]));
+        });
     }
 
     fn land_a_late_swap(&mut self) {
         let state = &mut *self.world.lock();
         if !state.late_swaps.is_empty() {
             let (old, new) = state.late_swaps.swap_remove(self.rng.usize(..state.late_swaps.len()));
-            if swap(&mut state.record, old.as_deref(), &new) {
-                state.note(format_args!("a swap that was given up lands"));
+            if state.swap_record(old.as_deref(), &new) {
+                state.note(format_args!("a swap that was on its way lands"));
             }
         }
     }
 
-    fn calm(&mut self) -> Result<(), String> {
-        {
-            let mut state = self.world.lock();
-            state.odds = Odds::default();
-            state.note(format_args!("the faults stop"));
-        }
+    async fn calm(&mut self) -> Result<(), String> {
+        self.world.lock().odds = Odds::default();
+        self.step().await?;
         self.heal();
+        self.upset(format_args!("the faults stop"), |machines| {
+            machines.iter_mut().for_each(|machine| machine.hung_calls.set(&[]));
+        });
         // Long enough for nodes to restart, failovers to end, and deposed primaries to find out.
-        (0..10 * TIMEOUT.as_millis()).try_for_each(|_| self.step())?;
+        for _ in 0..600 {
+            self.step().await?;
+        }
 
-        if self.world.lock().machines.iter().all(|machine| !machine.is_leading) {
+        let has_primary = |state: &State| state.machines.iter().any(Machine::is_leading);
+        if !has_primary(&self.world.lock()) {
             let node = self.rng.usize(..self.nodes);
             self.world.lock().order(node, Order::TakeOver);
         }
-        self.until("no node takes over", |state| {
-            state.machines.iter().any(|machine| machine.is_leading)
-        })?;
+        self.until("no node takes over", has_primary).await?;
         let policy = self.random_policy();
         if self.may_degrade {
             (0..self.nodes)
                 .for_each(|node| self.world.lock().order(node, Order::SetPolicy(policy.clone())));
         }
-        let goal = self.world.lock().counts.get(Event::Acknowledgements) + 10;
-        self.until("commits do not resume", |state| {
-            state.counts.get(Event::Acknowledgements) >= goal
-        })?;
+        let acknowledgements = |state: &State| state.counts.get(Event::Acknowledgements);
+        let goal = acknowledgements(&self.world.lock()) + 10;
+        self.until("commits do not resume", |state| acknowledgements(state) >= goal).await?;
 
         self.world.lock().has_clients = false;
         self.until("the logs do not converge", |state| {
@@ -335,25 +311,26 @@ impl Scenario<'_> {
                 .machines
                 .iter()
                 .all(|machine| machine.applied == log.len() as u64 && machine.disk.log == *log)
-        })?;
-        let world = self.world.clone();
-        let is_pruned = || at_once(ClusterRecord::load(&world)).unwrap().policies().len() == 1;
-        (0..PATIENCE_TICKS).take_while(|_| !is_pruned()).try_for_each(|_| self.step())?;
-        if !is_pruned() {
-            return Err("after the faults stop, the record is not pruned".into());
-        }
+        })
+        .await?;
+        self.until("the record is not pruned", |state| state.record().policies().len() == 1)
+            .await?;
         let state = &mut *self.world.lock();
         state.oracle.check_final_log(&state.machines[0].disk.log);
         state.oracle.violation.take().map_or(Ok(()), Err)
     }
 
-    fn until(&mut self, failure: &str, is_done: impl Fn(&State) -> bool) -> Result<(), String> {
+    async fn until(
+        &mut self,
+        failure: &str,
+        is_done: impl Fn(&State) -> bool,
+    ) -> Result<(), String> {
         for _ in 0..PATIENCE_TICKS {
             if is_done(&self.world.lock()) {
                 return Ok(());
             }
-            self.step()?;
+            self.step().await?;
         }
-        Err(format!("after the faults stop, {failure}"))
+        Err(format!("a stall: after the faults stop, {failure}"))
     }
 }

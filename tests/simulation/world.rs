@@ -1,15 +1,24 @@
 //! All that outlives a node's crash: the disks, the store, the oracle, and the seed's dice.
 
-use std::collections::BTreeMap;
 use std::fmt;
+use std::future::poll_fn;
 use std::hash::{DefaultHasher, Hash};
+use std::ops::RangeInclusive;
 use std::sync::{Arc, Mutex, MutexGuard};
+use std::task::{Poll, Waker};
 use std::time::Duration;
 
 use fastrand::Rng;
+use support::memory::MemoryStore;
+use syncrep::driver::Leader;
+use syncrep::failover::{NodeState, Term};
 use tokio::sync::mpsc;
+use tokio::time::Instant;
 
-use crate::disk::Disk;
+use crate::counts::{Counts, Event};
+use crate::deadlines::Office;
+use crate::disk::{Call, Disk};
+use crate::network::{Path, Stream};
 use crate::oracle::Oracle;
 
 pub const NAMES: [&str; 5] = ["a", "b", "c", "d", "e"];
@@ -20,40 +29,99 @@ pub struct World(Arc<Mutex<State>>);
 pub struct State {
     pub rng: Rng,
     pub odds: Odds,
+    pub pace: Pace,
     pub machines: Vec<Machine>,
-    pub record: Option<Vec<u8>>,
+    pub record: MemoryStore,
+    /// The record's term.
+    pub term: Term,
     /// Swaps of the record that their callers have given up on, and that may still land.
     pub late_swaps: Vec<(Option<Vec<u8>>, Vec<u8>)>,
-    /// Nodes that have just done something after which a fault would hurt most.
-    pub struck: Vec<(usize, Strike)>,
+    /// Primaries that have just done something after which a failover would hurt most.
+    pub to_depose: Vec<usize>,
     pub has_clients: bool,
+    pub offices: Vec<Office>,
     pub oracle: Oracle,
     pub counts: Counts,
     pub trace: DefaultHasher,
-    pub now: Duration,
-    pub is_printed: bool,
+    start: Instant,
+    is_printed: bool,
+    /// All that wait for a fault to begin or to end.
+    waiting: Vec<Waker>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Pace {
+    /// Faults and clients come at multiples of this.
+    pub tick: Duration,
+    pub timeout: Duration,
+    pub most_latency_millis: u64,
+}
+
+impl Pace {
+    /// With the default timeout, a node that waits one out shows up as a stall. With a short one,
+    /// many more of them expire.
+    pub fn is_realistic(self) -> bool {
+        self.timeout > Duration::from_secs(1)
+    }
 }
 
 #[derive(Default)]
 pub struct Machine {
     pub disk: Disk,
-    pub is_cut_off_from_store: bool,
-    /// While its process runs.
+    /// A [`Process`] is dead once this has moved on.
+    pub crashes: u64,
+    /// Whether the last crash left its peers' connections half open.
+    pub has_lost_power: bool,
+    /// While its node is open.
     pub orders: Option<mpsc::UnboundedSender<Order>>,
-    pub is_leading: bool,
+    pub leader: Option<Leader>,
     pub applied: u64,
+    /// Its node is not open, or its host has let it down.
+    pub process: Fault<bool>,
+    pub hung_calls: Fault<&'static [Call]>,
+    pub to_store: Fault<Path>,
+    pub to_peers: [Fault<Path>; NAMES.len()],
+}
+
+impl Machine {
+    pub fn is_leading(&self) -> bool {
+        self.leader.as_ref().is_some_and(|leader| !leader.rep().is_closed())
+    }
 }
 
 pub enum Order {
+    Serve(usize, Stream),
     TakeOver,
     SetPolicy(String),
+    ShutDown,
 }
 
-#[derive(Clone, Copy, Debug)]
-pub enum Strike {
-    Crash,
-    /// Cut it off, leave it running, and fail over.
-    Depose,
+/// The condition of one part, which is healthy at its default, and when it last was not.
+#[derive(Default)]
+pub struct Fault<T> {
+    condition: T,
+    last_seen: Option<Instant>,
+}
+
+impl<T: Copy + Default + PartialEq> Fault<T> {
+    pub fn get(&self) -> T {
+        self.condition
+    }
+
+    pub fn set(&mut self, condition: T) {
+        if std::mem::replace(&mut self.condition, condition) != T::default() {
+            self.strike();
+        }
+    }
+
+    /// For a fault that is over at once.
+    pub fn strike(&mut self) {
+        self.last_seen = Some(Instant::now());
+    }
+
+    pub fn is_healthy_since(&self, since: Instant) -> bool {
+        self.condition == T::default() && self.last_seen < Some(since)
+    }
 }
 
 /// How likely each fault is. Each seed has its own, and leaves some out altogether, since a run with
@@ -62,17 +130,41 @@ pub enum Strike {
 pub struct Odds {
     pub has_slow_links: bool,
     pub slow_disk: f64,
+    pub failing_disk: f64,
     pub crash_at_a_write: f64,
     pub crash_after_an_answer: f64,
     pub failing_store: f64,
+    pub dropped_future: f64,
     pub backlog_of_clients: f64,
     pub stale_address: f64,
     pub strike_on_taking_office: f64,
     pub strike_on_first_confirmation: f64,
     pub strike_on_new_policy: f64,
+    /// Of a crash. It happens only while every node is whole.
+    pub lost_disk: f64,
 }
 
 impl Odds {
+    pub fn random(rng: &mut Rng) -> Self {
+        let has_slow_links = rng.bool();
+        let mut odds = |choices: [f64; 4]| rng.choice(choices).unwrap();
+        Self {
+            has_slow_links,
+            slow_disk: odds([0.0, 0.1, 0.5, 0.9]),
+            failing_disk: odds([0.0, 0.0, 0.002, 0.02]),
+            crash_at_a_write: odds([0.0, 0.0, 0.005, 0.03]),
+            crash_after_an_answer: odds([0.0, 0.0, 0.05, 0.4]),
+            failing_store: odds([0.0, 0.0, 0.02, 0.2]),
+            dropped_future: odds([0.0, 0.0, 0.05, 0.3]),
+            backlog_of_clients: odds([0.0, 0.1, 0.5, 1.0]),
+            stale_address: odds([0.0, 0.3, 0.9, 0.9]),
+            strike_on_taking_office: odds([0.0, 0.2, 0.5, 0.5]),
+            strike_on_first_confirmation: odds([0.0, 0.2, 0.5, 0.9]),
+            strike_on_new_policy: odds([0.0, 0.0, 0.3, 0.7]),
+            lost_disk: odds([0.0, 0.0, 0.0, 0.5]),
+        }
+    }
+
     pub fn of_a_duel() -> Self {
         Self {
             has_slow_links: true,
@@ -85,35 +177,25 @@ impl Odds {
 }
 
 impl World {
-    pub fn new(mut rng: Rng, is_printed: bool) -> Self {
+    pub fn new(mut rng: Rng, odds: Odds, pace: Pace, is_printed: bool) -> Self {
         let nodes = rng.choice([3, 4, 4, 5]).unwrap();
-        let has_slow_links = rng.bool();
-        let mut odds = |choices: [f64; 4]| rng.choice(choices).unwrap();
-        let odds = Odds {
-            has_slow_links,
-            slow_disk: odds([0.0, 0.1, 0.5, 0.9]),
-            crash_at_a_write: odds([0.0, 0.0, 0.02, 0.1]),
-            crash_after_an_answer: odds([0.0, 0.0, 0.05, 0.4]),
-            failing_store: odds([0.0, 0.0, 0.02, 0.2]),
-            backlog_of_clients: odds([0.0, 0.1, 0.5, 1.0]),
-            stale_address: odds([0.0, 0.3, 0.9, 0.9]),
-            strike_on_taking_office: odds([0.0, 0.2, 0.5, 0.5]),
-            strike_on_first_confirmation: odds([0.0, 0.2, 0.5, 0.9]),
-            strike_on_new_policy: odds([0.0, 0.0, 0.3, 0.7]),
-        };
         Self(Arc::new(Mutex::new(State {
             rng,
             odds,
+            pace,
             machines: (0..nodes).map(|_| Machine::default()).collect(),
-            record: None,
+            record: MemoryStore::default(),
+            term: Term::FIRST,
             late_swaps: Vec::new(),
-            struck: Vec::new(),
+            to_depose: Vec::new(),
             has_clients: true,
+            offices: Vec::new(),
             oracle: Oracle::default(),
             counts: Counts::default(),
             trace: DefaultHasher::new(),
-            now: Duration::ZERO,
+            start: Instant::now(),
             is_printed,
+            waiting: Vec::new(),
         })))
     }
 
@@ -122,35 +204,63 @@ impl World {
     }
 
     pub fn chance(&self, odds: impl FnOnce(&Odds) -> f64) -> bool {
-        let state = &mut *self.lock();
-        state.rng.f64() < odds(&state.odds)
+        self.lock().chance(odds)
     }
 
-    pub async fn sleep(&self, millis: std::ops::RangeInclusive<u64>) {
+    pub fn count(&self, event: Event) {
+        self.lock().counts.count(event);
+    }
+
+    pub async fn sleep_millis(&self, millis: RangeInclusive<u64>) {
         let millis = self.lock().rng.u64(millis);
         if millis > 0 {
             tokio::time::sleep(Duration::from_millis(millis)).await;
         }
     }
 
-    pub fn maybe_depose(&self, node: usize, odds: impl FnOnce(&Odds) -> f64) {
-        if self.chance(odds) {
-            self.lock().struck.push((node, Strike::Depose));
-        }
+    pub async fn sleep_ticks(&self, ticks: RangeInclusive<u64>) {
+        let tick = self.lock().pace.tick.as_millis() as u64;
+        self.sleep_millis(ticks.start() * tick..=ticks.end() * tick).await;
     }
 
-    pub fn note(&self, node: usize, event: fmt::Arguments<'_>) {
-        self.lock().note(format_args!("{}: {event}", NAMES[node]));
+    /// `holds` is looked at again whenever [something has changed](State::wake_all).
+    pub async fn until(&self, holds: impl Fn(&State) -> bool) {
+        poll_fn(|cx| {
+            let mut state = self.lock();
+            if holds(&state) { Poll::Ready(()) } else { state.wait(cx.waker()) }
+        })
+        .await;
     }
 }
 
 impl State {
+    pub fn chance(&mut self, odds: impl FnOnce(&Odds) -> f64) -> bool {
+        self.rng.f64() < odds(&self.odds)
+    }
+
     pub fn note(&mut self, event: fmt::Arguments<'_>) {
-        let line = format!("{:>6} ms  {event}", self.now.as_millis());
+        let line = format!("{:>6} ms  {event}", self.start.elapsed().as_millis());
         line.hash(&mut self.trace);
         if self.is_printed {
             println!("{line}");
         }
+    }
+
+    pub fn require(&mut self, holds: bool, failure: fmt::Arguments<'_>) {
+        if !holds {
+            self.oracle.violation.get_or_insert(failure.to_string());
+        }
+    }
+
+    pub fn wait<T>(&mut self, waker: &Waker) -> Poll<T> {
+        if !self.waiting.iter().any(|other| other.will_wake(waker)) {
+            self.waiting.push(waker.clone());
+        }
+        Poll::Pending
+    }
+
+    pub fn wake_all(&mut self) {
+        self.waiting.drain(..).for_each(Waker::wake);
     }
 
     pub fn order(&mut self, node: usize, order: Order) {
@@ -158,49 +268,77 @@ impl State {
             let _ = orders.send(order);
         }
     }
-}
 
-#[derive(
-    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, serde::Serialize, serde::Deserialize,
-)]
-pub enum Event {
-    Failovers,
-    FailoversThatFetched,
-    FailoversRefused,
-    FailoversThatFailedOtherwise,
-    Acknowledgements,
-    AcknowledgementsByDeposedPrimaries,
-    PolicyChanges,
-    TailsTruncated,
-    Crashes,
-    CrashesThatLostBytes,
-    DisksLost,
-}
-
-#[derive(Clone, Debug, Default, serde::Serialize, serde::Deserialize)]
-pub struct Counts(BTreeMap<Event, u64>);
-
-impl Counts {
-    pub fn count(&mut self, event: Event) {
-        *self.0.entry(event).or_default() += 1;
-    }
-
-    pub fn get(&self, event: Event) -> u64 {
-        self.0.get(&event).copied().unwrap_or(0)
-    }
-
-    pub fn add(&mut self, other: &Self) {
-        other.0.iter().for_each(|(&event, count)| *self.0.entry(event).or_default() += count);
-    }
-
-    /// A simulation in which nothing happens would lose nothing either.
-    pub fn assert_everything_happened(&self) {
-        assert_eq!(self.0.len(), Event::DisksLost as usize + 1, "{self}");
+    /// From now on, nothing that the machine's process does has any effect.
+    pub fn crash(&mut self, node: usize) {
+        let is_whole = |machine: &Machine| {
+            let state = machine.disk.state.value();
+            state.as_ref().is_some_and(|it| !NodeState::decode(it).unwrap().is_rebuilding())
+        };
+        let loses_disk = self.chance(|odds| odds.lost_disk) && self.machines.iter().all(is_whole);
+        let machine = &mut self.machines[node];
+        (machine.orders, machine.leader, machine.applied) = (None, None, 0);
+        (machine.crashes, machine.has_lost_power) = (machine.crashes + 1, self.rng.u8(..4) > 0);
+        machine.process.set(true);
+        self.counts.count(Event::Crashes);
+        let how = if loses_disk {
+            machine.disk = Disk::default();
+            self.counts.count(Event::DisksLost);
+            "loses its disk"
+        } else if machine.has_lost_power {
+            if machine.disk.lose_power(&mut self.rng) {
+                self.counts.count(Event::CrashesThatLostBytes);
+            }
+            "loses power"
+        } else {
+            "is killed"
+        };
+        self.note(format_args!("{}: {how}", NAMES[node]));
+        self.wake_all();
     }
 }
 
-impl fmt::Display for Counts {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.iter().try_for_each(|(event, count)| writeln!(f, "{count:>12} {event:?}"))
+/// One run of a node's program, from a boot to a crash.
+#[derive(Clone)]
+pub struct Process {
+    pub world: World,
+    pub node: usize,
+    crashes: u64,
+}
+
+impl Process {
+    pub fn boot(world: &World, node: usize) -> Self {
+        Self { world: world.clone(), node, crashes: world.lock().machines[node].crashes }
+    }
+
+    pub fn is_alive(&self, state: &State) -> bool {
+        state.machines[self.node].crashes == self.crashes
+    }
+
+    /// The world, unless the process is dead.
+    pub fn lock(&self) -> std::io::Result<MutexGuard<'_, State>> {
+        Some(self.world.lock())
+            .filter(|state| self.is_alive(state))
+            .ok_or(std::io::ErrorKind::Interrupted.into())
+    }
+
+    pub fn note(&self, event: fmt::Arguments<'_>) {
+        if let Ok(mut state) = self.lock() {
+            state.note(format_args!("{}: {event}", NAMES[self.node]));
+        }
+    }
+
+    pub fn maybe_crash(&self, odds: impl FnOnce(&Odds) -> f64) {
+        if let Ok(mut state) = self.lock() {
+            if state.chance(odds) {
+                state.crash(self.node);
+            }
+        }
+    }
+
+    pub fn maybe_be_deposed(&self, odds: impl FnOnce(&Odds) -> f64) {
+        if self.world.chance(odds) {
+            self.world.lock().to_depose.push(self.node);
+        }
     }
 }

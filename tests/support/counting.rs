@@ -1,6 +1,6 @@
 //! An allocator that counts, for each thread and for the process.
 
-#![allow(unsafe_code, dead_code)]
+#![allow(unsafe_code)]
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;

@@ -1,8 +1,6 @@
 //! A host whose shared memory is an `Arc`. The loom models use it too, so whoever includes this file
 //! names the library, and supplies its mutex and its atomic.
 
-#![allow(dead_code)]
-
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 

@@ -1,7 +1,5 @@
 //! A log and a store in memory, which never have to wait.
 
-#![allow(dead_code)]
-
 use std::io;
 use std::sync::{Arc, Mutex, MutexGuard};
 

@@ -1,7 +1,5 @@
 //! Threads that keep a coordinator as busy as they can, beside one committer with ordinary needs.
 
-#![allow(dead_code)]
-
 use std::collections::VecDeque;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::task::Waker;

@@ -1,7 +1,5 @@
 //! The release rules, written as naively as they are worded, and random policies to try them on.
 
-#![allow(dead_code)]
-
 use std::collections::BTreeMap;
 use std::fmt;
 use std::str::SplitWhitespace;

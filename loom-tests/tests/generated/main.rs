@@ -11,6 +11,7 @@
 mod explore;
 #[path = "../models/quarantine.rs"]
 mod quarantine;
+#[allow(dead_code)]
 #[path = "../../../tests/support/reference.rs"]
 mod reference;
 

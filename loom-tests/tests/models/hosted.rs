@@ -1,5 +1,6 @@
 //! The protocol for slots that a host owns. Each thread stands for a process.
 
+#[allow(dead_code)]
 #[path = "../../../tests/support/host.rs"]
 mod host;
 

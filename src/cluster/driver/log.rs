@@ -1,24 +1,21 @@
-//! The host's log, and the guard that keeps readers from bytes that have been replaced.
-//!
-//! A reader holds a read lock on the log's generation while it reads, and fails if that is no
-//! longer the generation that it asked for. A truncation first takes the write lock, and starts a
-//! new generation. So no read overlaps a truncation, and no sender mixes the bytes of two terms.
+//! The host's log, and how the engine's tasks become calls to it and to the stores.
 
 use std::io;
 
-use tokio::sync::RwLock;
-
-use super::Error;
-use crate::failover::Store;
+#[cfg(feature = "tokio")]
+use crate::cluster::engine::{Answer, Stored, Task};
+use crate::cluster::failover::Store;
 use crate::lsn::Lsn;
 
 /// A node's write-ahead log: bytes at positions, in records of the host's own format.
 ///
-/// One call at a time changes it, and is never cancelled unless the runtime shuts down. Reads may
-/// overlap each other, appends and syncs, but not a truncation. A call that may take long should
-/// not block the runtime: use `spawn_blocking`.
+/// One call at a time changes it. Reads may overlap each other, appends and syncs, but not a
+/// truncation. A call that may take long should not block the runtime: use `spawn_blocking`.
 ///
-/// An error from anything but a read stops the node.
+/// An append or a truncation is never dropped, unless the runtime shuts down. A read is dropped when
+/// nobody needs it any more, and any other call if it hangs while the node opens or stops.
+///
+/// An error or a panic in anything but a read stops the node.
 ///
 /// ```
 #[doc = include_str!("../../../examples/snippets/memory_log.rs")]
@@ -36,17 +33,16 @@ pub trait Log: Send + Sync + 'static {
     /// It is called when the node opens, when a crash may have left a torn tail, and before the
     /// node leads, when the old primary's stream may have broken off in mid-record.
     ///
-    /// **Damage to what was synced is an error, not the end.** A node that went on with a shorter
-    /// log would still be believed to hold all that it once did, and could have the others
-    /// truncated to match. If a bad record has good ones after it, fail, and let an operator wipe
-    /// the node.
+    /// **Damage to what was synced is an error, not the end.** The node notices a log that has become
+    /// shorter, but only down to a mark that it stores about once a second. If a bad record has good
+    /// ones after it, fail, and let an operator wipe the node.
     fn end_of_records(&self, known: Lsn) -> impl Future<Output = io::Result<Lsn>> + Send;
 
     /// Writes `data` at `start`, which is the end of the log. On a standby it can begin or end in
     /// the middle of a record.
     fn append(&self, start: Lsn, data: &[u8]) -> impl Future<Output = io::Result<()>> + Send;
 
-    /// Removes all after `end`.
+    /// Removes all after `end`, which may be in the middle of a record.
     fn truncate(&self, end: Lsn) -> impl Future<Output = io::Result<()>> + Send;
 
     /// Makes every append and truncation so far durable, those of an earlier process too.
@@ -56,50 +52,24 @@ pub trait Log: Send + Sync + 'static {
     fn read(&self, start: Lsn, buffer: &mut [u8]) -> impl Future<Output = io::Result<()>> + Send;
 }
 
-/// The log with its generation. A deposed primary's sender may still be running when its node
-/// follows the new primary, and would otherwise send the new term's bytes as the old term's.
-#[derive(Debug)]
-pub(super) struct GuardedLog<L> {
-    pub(super) log: L,
-    generation: RwLock<LogGeneration>,
-}
-
-/// The time between two truncations. Within one, the bytes at a position never change.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct LogGeneration(u64);
-
-impl<L: Log> GuardedLog<L> {
-    pub(super) fn new(log: L) -> Self {
-        Self { log, generation: RwLock::new(LogGeneration(0)) }
-    }
-
-    pub(super) async fn generation(&self) -> LogGeneration {
-        *self.generation.read().await
-    }
-
-    pub(super) async fn read(
-        &self,
-        of: LogGeneration,
-        start: Lsn,
-        buffer: &mut [u8],
-    ) -> Result<(), Error> {
-        let generation = self.generation.read().await;
-        if *generation != of {
-            return Err(Error::Read(io::Error::other(
-                "its node has stopped, or gone on to a later term",
-            )));
+/// Does `task` on the log, on its state, or on the store of the cluster record.
+#[cfg(feature = "tokio")]
+pub(super) async fn perform(task: Task, log: &impl Log, store: &impl Store) -> io::Result<Answer> {
+    match task {
+        Task::FindEnd(known) => log.end_of_records(known).await.map(Answer::End),
+        Task::Append(start, data) => log.append(start, &data).await.map(|()| Answer::Done),
+        Task::Truncate(end) => log.truncate(end).await.map(|()| Answer::Done),
+        Task::Sync => log.sync().await.map(|()| Answer::Done),
+        Task::Read(start, length) => {
+            let mut bytes = vec![0; length];
+            log.read(start, &mut bytes).await.map(|()| Answer::Bytes(bytes))
         }
-        self.log.read(start, buffer).await.map_err(Error::Read)
-    }
-
-    /// Waits for the reads that are under way, and refuses later ones of this generation.
-    pub(super) async fn shut_out_readers(&self) {
-        self.generation.write().await.0 += 1;
-    }
-
-    pub(super) async fn truncate(&self, end: Lsn) -> io::Result<()> {
-        self.shut_out_readers().await;
-        self.log.truncate(end).await?;
-        self.log.sync().await
+        Task::Load(Stored::State) => log.state().load().await.map(Answer::Value),
+        Task::Load(Stored::Record) => store.load().await.map(Answer::Value),
+        Task::Swap { stored, old, new } => match stored {
+            Stored::State => log.state().compare_and_swap(old.as_deref(), &new).await,
+            Stored::Record => store.compare_and_swap(old.as_deref(), &new).await,
+        }
+        .map(Answer::Swapped),
     }
 }

@@ -1,12 +1,14 @@
 //! Runs a node of a cluster on tokio: as a standby, as the primary, and through failovers.
 //!
 //! The host brings its [`Log`], a [`Store`](crate::failover::Store) for the cluster record, and
-//! connections of any kind. It decides when to fail over, and [`Node`] does the rest.
+//! connections of any kind. It decides when to fail over, and `Node` does the rest. That alone needs
+//! the `tokio` feature: the other types here also serve a host of the [engine](crate::engine).
 //!
 //! Here three nodes share one process, each with the `MemoryLog` that [`Log`] shows. The primary is
 //! lost, and its commit survives.
 //!
-//! ```
+#![cfg_attr(feature = "tokio", doc = "```")]
+#![cfg_attr(not(feature = "tokio"), doc = "```ignore")]
 //! # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/examples/snippets/memory_log.rs"));
 //! use std::{collections::HashMap, time::Duration};
 //! use syncrep::driver::{Config, Node};
@@ -69,117 +71,24 @@
 //! # Ok(()) }
 //! ```
 //!
-//! One task of each node owns its [`Receiver`](crate::receiver::Receiver), and alone changes its
-//! log. So any future from this module may be dropped at any point without harm.
+//! Each node has one task, which carries out what its [engine](crate::engine) decides. No future
+//! here leaves a change half made when it is dropped, and each says what may still happen.
 
-mod connection;
-mod error;
-mod leader;
 mod log;
+#[cfg(feature = "tokio")]
 mod node;
-mod serve;
-mod take_over;
-mod writer;
+#[cfg(feature = "tokio")]
+mod shared;
+#[cfg(feature = "tokio")]
+mod socket;
+#[cfg(feature = "tokio")]
+mod task;
+#[cfg(feature = "tokio")]
+mod timer;
 
-use std::io;
-use std::time::{Duration, Instant};
-
-pub use self::error::Error;
-pub use self::leader::Leader;
 pub use self::log::Log;
+#[cfg(feature = "tokio")]
 pub use self::node::Node;
-use crate::{limits, receiver, sender};
-
-/// How a [`Node`] behaves.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[must_use]
-pub struct Config {
-    timeout: Duration,
-    slots: usize,
-    send_bytes: usize,
-    queue_bytes: usize,
-    sender: sender::Config,
-}
-
-impl Default for Config {
-    fn default() -> Self {
-        Self {
-            timeout: Duration::from_secs(10),
-            slots: 64,
-            send_bytes: 128 * 1024,
-            queue_bytes: 4 * 1024 * 1024,
-            sender: sender::Config::default(),
-        }
-    }
-}
-
-impl Config {
-    /// How long a peer may be silent, or a connection or a call to the store may take. By default
-    /// ten seconds, and not zero. A primary also reads the cluster record twice in this time, in
-    /// case it has been deposed.
-    pub fn timeout(mut self, timeout: Duration) -> Self {
-        self.timeout = timeout;
-        self
-    }
-
-    /// How many standbys' connections a primary takes, by default 64. One that broke without a word
-    /// keeps its slot until the timeout.
-    pub fn slots(mut self, slots: usize) -> Self {
-        self.slots = slots;
-        self
-    }
-
-    /// The most WAL in one message, which is also all that is kept in memory for a slow standby.
-    /// By default 128 KiB; from 1 byte to 4 MiB.
-    pub fn send_bytes(mut self, bytes: usize) -> Self {
-        self.send_bytes = bytes;
-        self
-    }
-
-    /// How much WAL may be queued for the log before [`Leader::append`] waits. By default 4 MiB.
-    /// A record that is larger goes alone.
-    pub fn queue_bytes(mut self, bytes: usize) -> Self {
-        self.queue_bytes = bytes;
-        self
-    }
-
-    /// As for [the sender](sender::Config::confirmation_delay).
-    pub fn confirmation_delay(mut self, delay: Duration) -> Self {
-        self.sender = self.sender.confirmation_delay(delay);
-        self
-    }
-
-    fn check(&self) -> Result<(), Error> {
-        if self.timeout.is_zero() {
-            Err(Error::Config("the timeout cannot be zero"))
-        } else if self.slots > limits::WALSND_SLOTS {
-            Err(Error::Config("there can be at most 16,384 slots"))
-        } else if !(1..=limits::ENCODED_BYTES / 2).contains(&self.send_bytes) {
-            Err(Error::Config("send_bytes must be from 1 byte to 4 MiB"))
-        } else {
-            Ok(())
-        }
-    }
-
-    fn for_sender(&self) -> sender::Config {
-        self.sender.clone().timeout(self.timeout)
-    }
-
-    fn for_receiver(&self) -> receiver::Config {
-        receiver::Config::default().timeout(self.timeout)
-    }
-}
-
-/// By tokio's clock, which a test or a simulator can control.
-fn now() -> Instant {
-    tokio::time::Instant::now().into_std()
-}
-
-/// A timeout becomes an I/O error of whatever `work` was using.
-async fn within<T, E: From<io::Error>>(
-    timeout: Duration,
-    work: impl Future<Output = Result<T, E>>,
-) -> Result<T, E> {
-    let timed_out = || io::Error::new(io::ErrorKind::TimedOut, format!("no answer in {timeout:?}"));
-    tokio::time::timeout(timeout, work).await.unwrap_or_else(|_| Err(timed_out().into()))
-}
+pub use super::config::Config;
+pub use super::error::Error;
+pub use super::leader::{Leader, Observer, Submitted};

@@ -1,29 +1,26 @@
-//! A node, as its host sees it.
-//!
-//! Only the writer task changes the log. Handles send it commands, and share a [`View`] with it
-//! under a mutex. To wait for a change of the view, a handle registers with a `Notify` first and
-//! looks second, so it misses none.
-//!
-//! The writer records why it has stopped before it closes its channel. So a command to a stopped
-//! node fails with that reason.
+//! A node, as its host sees it. Each call is a request to the node's task.
 
 use std::fmt;
+use std::future::poll_fn;
 use std::io;
+use std::marker::PhantomData;
 use std::pin::pin;
 use std::sync::Arc;
+use std::task::Poll;
 
-use parking_lot::Mutex;
 use tokio::io::{AsyncRead, AsyncWrite};
-use tokio::sync::{Notify, mpsc, oneshot};
+use tokio::sync::{mpsc, oneshot};
 
-use super::connection::Connection;
-use super::log::GuardedLog;
-use super::writer::{Command, Writer};
-use super::{Config, Error, Leader, Log, within};
-use crate::failover::{ClusterRecord, NodeState, Store};
-use crate::level::Level;
+use super::log::Log;
+use super::shared::{Ask, Command, Notice, Shared};
+use super::socket::{Socket, contain_panic};
+use super::task::NodeTask;
+use crate::cluster::config::Config;
+use crate::cluster::engine::Link;
+use crate::cluster::error::Error;
+use crate::cluster::failover::{NodeState, Store};
+use crate::cluster::leader::Leader;
 use crate::lsn::Lsn;
-use crate::receiver::Receiver;
 
 /// One node of a cluster. A cheap handle, to be cloned into every task. See the [module](super).
 ///
@@ -49,80 +46,24 @@ use crate::receiver::Receiver;
 /// # Ok(()) }
 /// ```
 pub struct Node<L, S> {
-    pub(super) shared: Arc<Shared<L, S>>,
-    /// This is not in `shared`, which the writer holds too. The writer stops when the last sender
-    /// is gone.
-    pub(super) commands: mpsc::Sender<Command>,
+    handle: Arc<Handle>,
+    log: Arc<L>,
+    store: PhantomData<fn() -> S>,
 }
 
-pub(super) struct Shared<L, S> {
-    pub(super) log: GuardedLog<L>,
-    pub(super) store: Arc<S>,
-    pub(super) config: Config,
-    /// Held through a failover. Following meanwhile would break off its fetch.
-    pub(super) taking_over: tokio::sync::Mutex<()>,
-    view: Mutex<View>,
-    view_changed: Notify,
-}
+/// Stops the node when it is dropped.
+struct Handle(Arc<Shared>);
 
-/// What the node's other tasks may know without asking the writer.
-pub(super) struct View {
-    /// The node's state as it was last stored.
-    pub(super) state: NodeState,
-    pub(super) confirmed: Lsn,
-    /// The handle of the last term in which the node took office. That term may have ended.
-    pub(super) leader: Option<Leader>,
-    /// The primary's name, from the last cluster record that could be read.
-    primary: Option<String>,
-    pub(super) stopped: Option<Stop>,
-}
-
-pub(super) enum Stop {
-    ShutDown,
-    DiskFailed(Arc<io::Error>),
-}
-
-impl Stop {
-    fn to_error(&self) -> Error {
-        match self {
-            Self::ShutDown => Error::Stopped,
-            Self::DiskFailed(error) => Error::Disk(Arc::clone(error)),
-        }
-    }
-}
-
-impl<L, S> Shared<L, S> {
-    pub(super) fn view<R>(&self, read: impl FnOnce(&View) -> R) -> R {
-        read(&self.view.lock())
-    }
-
-    pub(super) fn change_view<R>(&self, change: impl FnOnce(&mut View) -> R) -> R {
-        let result = change(&mut self.view.lock());
-        self.view_changed.notify_waiters();
-        result
-    }
-
-    async fn wait_for<R>(&self, mut look: impl FnMut(&View) -> Option<R>) -> R {
-        loop {
-            let mut changed = pin!(self.view_changed.notified());
-            changed.as_mut().enable();
-            match self.view(&mut look) {
-                Some(found) => return found,
-                None => changed.await,
-            }
-        }
-    }
-}
-
-impl View {
-    fn leader_in_office(&self) -> Option<Leader> {
-        self.leader.as_ref().filter(|leader| !leader.rep().is_closed()).cloned()
+impl Drop for Handle {
+    fn drop(&mut self) {
+        let _ = self.0.post(Command::ShutDown);
     }
 }
 
 impl<L: Log, S: Store + 'static> Node<L, S> {
-    /// Opens the node called `name`, and spawns the task that writes its log. `store` has the
-    /// [cluster record](ClusterRecord::create). Only one `Node` may have a log open at a time.
+    /// Opens the node called `name`, and spawns its task. `store` has the
+    /// [cluster record](crate::failover::ClusterRecord::create). Only one `Node` may have a log open
+    /// at a time: wait until the last has [stopped](Self::stopped).
     ///
     /// A node whose log has no state is [new](NodeState::new), and needs the store at once.
     ///
@@ -130,97 +71,166 @@ impl<L: Log, S: Store + 'static> Node<L, S> {
     ///
     /// If an option is out of range, the log cannot be read, or its state is damaged or another
     /// node's. For a new node, also if the record cannot be read.
+    ///
+    /// # Cancel safety
+    ///
+    /// If the future is dropped, the log has not been changed and nothing goes on running. The node
+    /// may be opened again at once.
     pub async fn open(name: &str, log: L, store: S, config: Config) -> Result<Self, Error> {
-        config.check()?;
-        let disk = |error| Error::Disk(Arc::new(error));
-        let stored = log.state().load().await.map_err(disk)?;
-        let state = match &stored {
-            Some(bytes) => NodeState::decode(bytes)?,
-            None => {
-                NodeState::new(name, &within(config.timeout, ClusterRecord::load(&store)).await?)?
-            }
-        };
-        if !state.name().eq_ignore_ascii_case(name) {
-            return Err(Error::OtherNode(state.name().to_owned()));
-        }
-        let end = log.end_of_records(Lsn::ZERO).await.map_err(disk)?;
-        let receiver = Receiver::new(state.clone(), end, config.for_receiver());
-        let view = View { state, confirmed: Lsn::ZERO, leader: None, primary: None, stopped: None };
-        let shared = Arc::new(Shared {
-            log: GuardedLog::new(log),
-            store: Arc::new(store),
-            config,
-            taking_over: tokio::sync::Mutex::new(()),
-            view: Mutex::new(view),
-            view_changed: Notify::new(),
-        });
-        let (commands, inbox) = mpsc::channel(16);
-        tokio::spawn(Writer::new(Arc::clone(&shared), receiver, stored, inbox).run());
-        let node = Self { shared, commands };
-        // From here on the host may read its log, and finds no torn tail.
-        node.ask(Command::Ping).await?;
-        Ok(node)
+        let log = Arc::new(log);
+        let mut task = NodeTask::new(name, Arc::clone(&log), store, config)?;
+        poll_fn(|cx| match task.poll(cx) {
+            Poll::Ready(why) => Poll::Ready(Err(why)),
+            Poll::Pending if task.has_opened() => Poll::Ready(Ok(())),
+            Poll::Pending => Poll::Pending,
+        })
+        .await?;
+        let handle = Arc::new(Handle(task.shared()));
+        tokio::spawn(poll_fn(move |cx| task.poll(cx).map(drop)));
+        Ok(Self { handle, log, store: PhantomData })
     }
 
-    /// Follows the primary that the cluster record names, until that connection ends, and returns
-    /// why it did. Call it again, after a short pause, for as long as the node runs.
+    /// Follows the primary until that connection ends, and returns why it did. Call it again, after a
+    /// short pause, for as long as the node runs. That pause adds to the time of a failover.
     ///
     /// While this node is the primary, or is taking over, it waits. While the store is down, it
     /// follows the primary that it last knew. `dial` connects to a node, given its name in ASCII
     /// lower case.
+    ///
+    /// # Cancel safety
+    ///
+    /// Dropping the future closes the connection. WAL that has arrived may still be written.
     pub async fn follow<C, F>(&self, dial: impl FnOnce(String) -> F) -> Error
     where
         C: AsyncRead + AsyncWrite + Send + 'static,
         F: Future<Output = io::Result<C>>,
     {
-        let follow = async {
-            drop(self.shared.taking_over.lock().await);
-            if let Some(leader) = self.leader() {
-                leader.ended().await;
-            }
-            let primary = self.primary().await?;
-            let why = match within(self.shared.config.timeout, dial(primary.clone())).await {
-                Ok(stream) => {
-                    self.ask(|ended| Command::Follow(Connection::new(stream), ended)).await?
+        let (mut request, mut dial) = (Pending::begin(self.shared(), Ask::Follow), Some(dial));
+        loop {
+            match request.next().await {
+                Notice::Dial(link, node, is_wanted) => {
+                    let Some(dial) = dial.take() else { continue };
+                    connect(Arc::clone(self.shared()), link, dial(node), is_wanted).await;
                 }
-                Err(error) => error.into(),
-            };
-            Ok(why.with_peer(&primary))
-        };
-        tokio::select! {
-            biased;
-            error = self.stopped() => error,
-            ended = follow => ended.unwrap_or_else(|error| error),
+                Notice::Finished(outcome) => return outcome.err().unwrap_or(Error::Stopped),
+            }
         }
     }
 
-    async fn primary(&self) -> Result<String, Error> {
-        let primary = match self.load_record().await {
-            Ok(record) => {
-                let primary = record.primary().map(str::to_ascii_lowercase);
-                self.shared.change_view(|view| view.primary.clone_from(&primary));
-                primary
+    /// Makes this node the primary, in a new term, with every commit that was ever confirmed. That
+    /// is also how a cluster gets its first primary, and how one that has restarted goes on.
+    ///
+    /// It [asks first](Self::check_take_over). It then fences the other nodes side by side, and goes
+    /// on as soon as enough have answered. If one of them has a better log, it fetches that. So any
+    /// node may take over; a member that may not lead is one on which this is never called. The
+    /// policy is the one that was stored last.
+    ///
+    /// If the old primary has answered but too few standbys have, they get a tenth of the
+    /// [timeout](Config::timeout) to do so.
+    ///
+    /// `dial` connects to a node, given its name in ASCII lower case.
+    ///
+    /// # Errors
+    ///
+    /// If too few nodes can be fenced, another failover overtakes this one, or the store, our disk
+    /// or every fetch fails. If that only happens after asking, **the old primary may be deposed all
+    /// the same**. So try again, here or on another node, until one has taken over.
+    ///
+    /// # Cancel safety
+    ///
+    /// If the future is dropped, the old primary may be deposed, and this node may even be the
+    /// [leader](Self::leader). No confirmed commit is lost.
+    pub async fn take_over<C, F>(&self, dial: impl Fn(String) -> F) -> Result<Leader, Error>
+    where
+        C: AsyncRead + AsyncWrite + Send + 'static,
+        F: Future<Output = io::Result<C>> + Send + 'static,
+    {
+        self.canvass(Ask::TakeOver, dial).await?.ok_or(Error::NotPrimary)
+    }
+
+    /// Finds out whether [`take_over`](Self::take_over) could succeed now, and deposes nobody.
+    ///
+    /// # Errors
+    ///
+    /// If our disk or the store does not answer, too few nodes do, the WAL that we lack cannot be
+    /// read, or the history or the record is full. Also while the cluster is being upgraded from
+    /// nodes that cannot be asked.
+    ///
+    /// # Cancel safety
+    ///
+    /// Dropping the future changes nothing.
+    pub async fn check_take_over<C, F>(&self, dial: impl Fn(String) -> F) -> Result<(), Error>
+    where
+        C: AsyncRead + AsyncWrite + Send + 'static,
+        F: Future<Output = io::Result<C>> + Send + 'static,
+    {
+        self.canvass(Ask::CheckTakeOver, dial).await.map(drop)
+    }
+
+    async fn canvass<C, F>(
+        &self,
+        ask: Ask,
+        dial: impl Fn(String) -> F,
+    ) -> Result<Option<Leader>, Error>
+    where
+        C: AsyncRead + AsyncWrite + Send + 'static,
+        F: Future<Output = io::Result<C>> + Send + 'static,
+    {
+        let mut request = Pending::begin(self.shared(), ask);
+        loop {
+            match request.next().await {
+                // A fence that is slow goes on after we have returned.
+                Notice::Dial(link, node, is_wanted) => {
+                    tokio::spawn(connect(Arc::clone(self.shared()), link, dial(node), is_wanted));
+                }
+                Notice::Finished(outcome) => return outcome,
             }
-            Err(error) => Some(self.shared.view(|view| view.primary.clone()).ok_or(error)?),
-        };
-        primary
-            .filter(|primary| !primary.eq_ignore_ascii_case(self.state().name()))
-            .ok_or(Error::NoPrimary)
+        }
     }
 
-    /// Loads the record. Refuses one of another cluster, or one that is older than this node's
-    /// promise.
-    pub(super) async fn load_record(&self) -> Result<ClusterRecord, Error> {
-        let state = self.state();
-        let record =
-            within(self.shared.config.timeout, ClusterRecord::load(&self.shared.store)).await?;
-        record.check_source_of(&state.cluster, state.promised)?;
-        Ok(record)
+    /// Serves a connection that another node has made, for as long as it lasts. Spawn this for
+    /// each. It does not keep the node from stopping.
+    ///
+    /// Whoever connects can read the log, vote under any name and depose the primary. So pass only
+    /// connections that come from the cluster's own nodes, and if you know from which, use
+    /// [`serve_peer`](Self::serve_peer). On TCP, turn off Nagle's algorithm.
+    ///
+    /// # Errors
+    ///
+    /// If the request is refused, or the connection breaks. Neither harms the node.
+    ///
+    /// # Cancel safety
+    ///
+    /// Dropping the future closes the connection. A fence that has arrived may still be obeyed.
+    pub fn serve<C>(
+        &self,
+        stream: C,
+    ) -> impl Future<Output = Result<(), Error>> + Send + use<C, L, S>
+    where
+        C: AsyncRead + AsyncWrite + Send + 'static,
+    {
+        serve(Arc::clone(self.shared()), None, Socket::new(stream))
     }
 
-    /// The handle for commits, while this node is the primary.
-    pub fn leader(&self) -> Option<Leader> {
-        self.shared.view(View::leader_in_office)
+    /// Like [`serve`](Self::serve), for a connection that is known to come from the node called
+    /// `peer`, as by its certificate. It cannot vote, fence or fetch under any other name.
+    ///
+    /// # Errors
+    ///
+    /// As for [`serve`](Self::serve).
+    ///
+    /// # Cancel safety
+    ///
+    /// As for [`serve`](Self::serve).
+    pub fn serve_peer<C>(
+        &self,
+        peer: &str,
+        stream: C,
+    ) -> impl Future<Output = Result<(), Error>> + Send + use<C, L, S>
+    where
+        C: AsyncRead + AsyncWrite + Send + 'static,
+    {
+        serve(Arc::clone(self.shared()), Some(peer.to_owned()), Socket::new(stream))
     }
 
     /// Waits until this node's log is known to be confirmed beyond `lsn`, and returns how far it
@@ -247,96 +257,152 @@ impl<L: Log, S: Store + 'static> Node<L, S> {
     /// # Errors
     ///
     /// If the node has stopped.
+    ///
+    /// # Cancel safety
+    ///
+    /// Dropping the future changes nothing.
     pub async fn confirmed_beyond(&self, lsn: Lsn) -> Result<Lsn, Error> {
-        loop {
-            let news = self.shared.wait_for(|view| match &view.stopped {
-                Some(stop) => Some(Err(stop.to_error())),
-                None => {
-                    let leader = view.leader_in_office();
-                    (view.confirmed > lsn || leader.is_some())
-                        .then_some(Ok((view.confirmed, leader)))
-                }
-            });
-            let (as_standby, leader) = news.await?;
-            let Some(leader) = leader.filter(|_| as_standby <= lsn) else { return Ok(as_standby) };
-            let mut feed = leader.rep().subscribe(Level::Flush);
-            while let Some(horizon) = feed.next().await {
-                if horizon.lsn() > lsn {
-                    return Ok(horizon.lsn());
-                }
-            }
-        }
+        let news = self.shared().wait_for(|view| match &view.why_stopped {
+            Some(why) => Some(Err(why.for_stopped_node())),
+            None => (view.confirmed > lsn).then_some(Ok(view.confirmed)),
+        });
+        news.await
     }
 
     /// Says that the host has applied the log up to `lsn`, for commits that wait at
-    /// [`Level::Apply`]. The log is never truncated below it, so never apply beyond what
-    /// [`confirmed_beyond`](Self::confirmed_beyond) has returned.
+    /// [`Level::Apply`](crate::Level::Apply). The log is never truncated below it, so never apply
+    /// beyond what [`confirmed_beyond`](Self::confirmed_beyond) has returned.
     ///
     /// # Errors
     ///
     /// If the node has stopped.
+    ///
+    /// # Cancel safety
+    ///
+    /// It never waits.
     pub async fn applied(&self, lsn: Lsn) -> Result<(), Error> {
-        self.tell(Command::Applied(lsn)).await
+        self.shared().post(Command::Applied(lsn))
+    }
+
+    /// Stops the node, and waits until it has [stopped](Self::stopped). Commits that are not
+    /// confirmed, and every other call, fail at once.
+    ///
+    /// # Cancel safety
+    ///
+    /// Once it has been polled, the node stops even if the future is dropped.
+    pub async fn shut_down(&self) {
+        let _ = self.shared().post(Command::ShutDown);
+        self.stopped().await;
+    }
+
+    /// Waits until the node has stopped, and says why: [`Error::Disk`] or [`Error::Stopped`]. Its log
+    /// may then be opened again.
+    ///
+    /// So this waits for an append or a truncation that is under way, however long that hangs. It
+    /// gives any other call a tenth of the [timeout](Config::timeout).
+    ///
+    /// # Cancel safety
+    ///
+    /// Dropping the future changes nothing.
+    pub async fn stopped(&self) -> Error {
+        self.shared().wait_for(|view| view.has_stopped.then_some(())).await;
+        self.shared().why_stopped()
+    }
+}
+
+impl<L, S> Node<L, S> {
+    fn shared(&self) -> &Arc<Shared> {
+        &self.handle.0
+    }
+
+    /// The handle for commits, while this node is the primary.
+    pub fn leader(&self) -> Option<Leader> {
+        self.shared().view(|view| view.leader.clone()).filter(|leader| !leader.rep().is_closed())
     }
 
     /// The node's name, promise and history, as they were last stored.
+    #[allow(clippy::missing_panics_doc, reason = "a node is handed out only once it has opened")]
     pub fn state(&self) -> NodeState {
-        self.shared.view(|view| view.state.clone())
+        self.shared().view(|view| view.state.clone()).expect("the node has opened")
     }
 
     /// The host's log, to read what is [confirmed](Self::confirmed_beyond).
     pub fn log(&self) -> &L {
-        &self.shared.log.log
+        &self.log
+    }
+}
+
+/// A request that the node's task is working on. Dropping it gives that up.
+struct Pending {
+    shared: Arc<Shared>,
+    notices: mpsc::UnboundedReceiver<Notice>,
+    is_finished: bool,
+}
+
+impl Pending {
+    fn begin(shared: &Arc<Shared>, ask: Ask) -> Self {
+        let (sender, notices) = mpsc::unbounded_channel();
+        // If the node has stopped, the sender is dropped with the command.
+        let _ = shared.post(Command::Begin(ask, sender));
+        Self { shared: Arc::clone(shared), notices, is_finished: false }
     }
 
-    /// Stops the node, and waits until its log is no longer being changed. Commits that are not
-    /// confirmed fail.
-    pub async fn shut_down(&self) {
-        let _ = self.tell(Command::Stop).await;
-        self.stopped().await;
+    async fn next(&mut self) -> Notice {
+        let notice = self.notices.recv().await;
+        let notice = notice.unwrap_or_else(|| Notice::Finished(Err(self.shared.why_stopped())));
+        self.is_finished = matches!(notice, Notice::Finished(_));
+        notice
     }
+}
 
-    /// Waits until the node has stopped, and says why: [`Error::Disk`] or [`Error::Stopped`].
-    pub async fn stopped(&self) -> Error {
-        // The writer records why before it lets go of the channel.
-        self.commands.closed().await;
-        self.shared.view(|view| view.stopped.as_ref().map_or(Error::Stopped, Stop::to_error))
-    }
-
-    pub(super) async fn tell(&self, command: Command) -> Result<(), Error> {
-        match self.commands.send(command).await {
-            Ok(()) => Ok(()),
-            Err(_) => Err(self.stopped().await),
+impl Drop for Pending {
+    fn drop(&mut self) {
+        if !self.is_finished {
+            self.notices.close();
+            let _ = self.shared.post(Command::Cancel);
         }
     }
+}
 
-    /// Sends a command and waits for its answer. The writer answers every command, unless it stops.
-    pub(super) async fn ask<T>(
-        &self,
-        command: impl FnOnce(oneshot::Sender<T>) -> Command,
-    ) -> Result<T, Error> {
-        let (answer, answered) = oneshot::channel();
-        self.tell(command(answer)).await?;
-        match answered.await {
-            Ok(answer) => Ok(answer),
-            Err(_) => Err(self.stopped().await),
+async fn serve(shared: Arc<Shared>, peer: Option<String>, socket: Socket) -> Result<(), Error> {
+    let mut request = Pending::begin(&shared, Ask::Serve(peer, socket));
+    loop {
+        if let Notice::Finished(outcome) = request.next().await {
+            return outcome.map(drop);
+        }
+    }
+}
+
+/// Gives the node's task the stream, unless it stops wanting that first.
+async fn connect<C>(
+    shared: Arc<Shared>,
+    link: Link,
+    dial: impl Future<Output = io::Result<C>>,
+    is_wanted: oneshot::Receiver<()>,
+) where
+    C: AsyncRead + AsyncWrite + Send + 'static,
+{
+    let mut dial = pin!(dial);
+    tokio::select! {
+        biased;
+        _ = is_wanted => {}
+        stream = poll_fn(|cx| contain_panic(|| dial.as_mut().poll(cx))) => {
+            let _ = shared.post(Command::Dialled(link, stream.map(Socket::new)));
         }
     }
 }
 
 impl<L, S> Clone for Node<L, S> {
     fn clone(&self) -> Self {
-        Self { shared: Arc::clone(&self.shared), commands: self.commands.clone() }
+        Self { handle: Arc::clone(&self.handle), log: Arc::clone(&self.log), store: self.store }
     }
 }
 
 impl<L, S> fmt::Debug for Node<L, S> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (state, leader) =
-            self.shared.view(|view| (view.state.clone(), view.leader_in_office()));
         f.debug_struct("Node")
-            .field("state", &state)
-            .field("is_leading", &leader.is_some())
+            .field("state", &self.state())
+            .field("is_leading", &self.leader().is_some())
             .finish_non_exhaustive()
     }
 }

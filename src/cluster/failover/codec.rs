@@ -1,13 +1,29 @@
 //! How values are stored and sent. docs/formats.md gives the layouts.
 
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
 use super::{History, Term};
 use crate::limits;
 use crate::lsn::Lsn;
 use crate::policy::Policy;
 use crate::stored::{self, Unsealed};
 
-/// The version of each format so far.
-pub(crate) const VERSION: u32 = 1;
+/// The version of a format. Each has the fields of the one before it, and then more.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Version {
+    One = 1,
+    Two = 2,
+}
+
+impl Version {
+    pub(crate) const LATEST: Self = Self::Two;
+
+    pub(crate) fn new(version: u32, what: &'static str) -> Result<Self, FormatError> {
+        let known = [Self::One, Self::Two].into_iter().find(|&known| known as u32 == version);
+        known.ok_or(FormatError::UnknownVersion { what, version })
+    }
+}
 
 /// Bytes that were stored or sent cannot be read. Nothing has been changed on their account.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -45,42 +61,74 @@ pub(crate) trait Field: Sized {
 /// Encodes a struct as these fields, in this order.
 macro_rules! fields {
     ($type:ty { $($field:ident),+ }) => {
-        impl $crate::failover::codec::Field for $type {
+        impl $crate::cluster::failover::codec::Field for $type {
             fn put(&self, out: &mut Vec<u8>) {
-                $($crate::failover::codec::Field::put(&self.$field, out);)+
+                $($crate::cluster::failover::codec::Field::put(&self.$field, out);)+
             }
 
             fn take(input: &mut &[u8]) -> Option<Self> {
-                Some(Self { $($field: $crate::failover::codec::Field::take(input)?),+ })
+                Some(Self { $($field: $crate::cluster::failover::codec::Field::take(input)?),+ })
             }
         }
     };
 }
 pub(crate) use fields;
 
+/// A value with an encoding for each version.
+pub(crate) trait Versioned: Sized {
+    fn put_as(&self, version: Version, out: &mut Vec<u8>);
+
+    /// Reads all of `input`. The fields that `version` lacks get their defaults.
+    fn from_whole_as(version: Version, input: &[u8]) -> Option<Self>;
+}
+
+/// Encodes a struct as the fields of version 1, and from version 2 on also the others.
+macro_rules! versioned {
+    ($type:ty { $($old:ident),+ } and { $($new:ident),+ }) => {
+        impl $crate::cluster::failover::codec::Versioned for $type {
+            fn put_as(&self, version: $crate::cluster::failover::codec::Version, out: &mut Vec<u8>) {
+                use $crate::cluster::failover::codec::{Field, Version};
+                $(self.$old.put(out);)+
+                if version > Version::One {
+                    $(self.$new.put(out);)+
+                }
+            }
+
+            fn from_whole_as(
+                version: $crate::cluster::failover::codec::Version,
+                mut input: &[u8],
+            ) -> Option<Self> {
+                use $crate::cluster::failover::codec::{Field, Version};
+                let is_old = version == Version::One;
+                let value = Self {
+                    $($old: Field::take(&mut input)?,)+
+                    $($new: if is_old { Default::default() } else { Field::take(&mut input)? },)+
+                };
+                input.is_empty().then_some(value)
+            }
+        }
+    };
+}
+pub(crate) use versioned;
+
 /// A value that is stored by itself.
-pub(super) trait Stored: Field {
+pub(super) trait Stored: Versioned {
     const MAGIC: &[u8; 8];
     const WHAT: &str;
 
-    fn seal(&self) -> Vec<u8> {
+    fn seal(&self, version: Version) -> Vec<u8> {
         let mut body = Vec::new();
-        self.put(&mut body);
-        stored::seal(Self::MAGIC, VERSION, &body)
+        self.put_as(version, &mut body);
+        stored::seal(Self::MAGIC, version as u32, &body)
     }
 
     fn unseal(bytes: &[u8]) -> Result<Self, FormatError> {
         if bytes.len() > limits::ENCODED_BYTES {
             return Err(FormatError::TooLarge(Self::WHAT));
         }
-        let damaged = FormatError::Damaged(Self::WHAT);
-        match stored::unseal(Self::MAGIC, bytes) {
-            Some(Unsealed { version: VERSION, body }) => Self::from_whole(body).ok_or(damaged),
-            Some(Unsealed { version, .. }) => {
-                Err(FormatError::UnknownVersion { what: Self::WHAT, version })
-            }
-            None => Err(damaged),
-        }
+        let damaged = || FormatError::Damaged(Self::WHAT);
+        let Unsealed { version, body } = stored::unseal(Self::MAGIC, bytes).ok_or_else(damaged)?;
+        Self::from_whole_as(Version::new(version, Self::WHAT)?, body).ok_or_else(damaged)
     }
 }
 
@@ -150,17 +198,45 @@ impl Field for Term {
     }
 }
 
-impl Field for String {
+fn put_bytes(bytes: &[u8], out: &mut Vec<u8>) {
+    put_length(bytes.len(), out);
+    out.extend(bytes);
+}
+
+fn take_bytes<'a>(input: &mut &'a [u8]) -> Option<&'a [u8]> {
+    let length = take_length(input)?;
+    let (bytes, rest) = input.split_at_checked(length)?;
+    *input = rest;
+    Some(bytes)
+}
+
+impl Field for Arc<[u8]> {
     fn put(&self, out: &mut Vec<u8>) {
-        put_length(self.len(), out);
-        out.extend(self.as_bytes());
+        put_bytes(self, out);
     }
 
     fn take(input: &mut &[u8]) -> Option<Self> {
-        let length = take_length(input)?;
-        let (text, rest) = input.split_at_checked(length)?;
-        *input = rest;
-        Self::from_utf8(text.to_vec()).ok()
+        take_bytes(input).map(Self::from)
+    }
+}
+
+impl Field for String {
+    fn put(&self, out: &mut Vec<u8>) {
+        put_bytes(self.as_bytes(), out);
+    }
+
+    fn take(input: &mut &[u8]) -> Option<Self> {
+        std::str::from_utf8(take_bytes(input)?).ok().map(Self::from)
+    }
+}
+
+impl<T: Field + Clone> Field for BTreeMap<String, T> {
+    fn put(&self, out: &mut Vec<u8>) {
+        put_list(&Vec::from_iter(self.clone()), out);
+    }
+
+    fn take(input: &mut &[u8]) -> Option<Self> {
+        take_list(input, usize::MAX).map(Self::from_iter)
     }
 }
 

@@ -13,94 +13,66 @@
 //! 4. So has a log with a later last term, since that term's primary was chosen in this same way.
 //!
 //! The old primary can confirm nothing more, since fenced nodes no longer reply to it.
+//!
+//! The best log may be of no use: it cannot be read, or it lacks what another node knows was
+//! confirmed, because some disk has lost WAL. It is then *passed over*, and its node counts as not
+//! fenced. The argument holds for the nodes that are left.
 
+use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
-use super::codec::fields;
-use super::{ClusterRecord, Entry, Publishes, RecordError, Store, Term};
+use super::codec::{fields, versioned};
+use super::{ClusterRecord, Entry, History, Id, NodeState, Term};
 use crate::lsn::Lsn;
 use crate::policy::Policy;
 use crate::text::Inert;
 
-/// One attempt to choose the primary of a new term. See the [module](super).
-///
-/// Once it has begun, the old primary is as good as deposed. So if it is refused or given up, begin
-/// another, until one succeeds.
-///
-/// ```
-/// # use std::time::Instant;
-/// # use syncrep::{Lsn, receiver::*, sender::Output};
-/// # use syncrep::failover::*;
-/// # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
-/// # let directory = tempfile::tempdir()?;
-/// # let store = FileStore::new(directory.path().join("cluster"));
-/// let record = ClusterRecord::create(&store, "orders", "ANY 1 (a, b)".parse()?).await?;
-/// let mut failover = Failover::begin(&store).await?;
-///
-/// for (name, end) in [("a", 100), ("b", 300)] {
-///     assert!(failover.check().is_err(), "a cluster's first failover needs every node");
-///     // This happens on that node, which is sent the fence and sends back its report.
-///     let mut node = Receiver::new(NodeState::new(name, &record)?, Lsn::new(end), Config::default());
-///     node.fence(&failover.fence())?;
-///     while let Step::Durably(_task) = node.poll(Instant::now(), Output::Ready) {
-///         node.done(); // after doing the task
-///     }
-///     failover.add(node.report().unwrap());
-/// }
-/// let choice = failover.decide(|name| name == "a")?;
-/// assert_eq!((choice.leader(), choice.source()), ("a", Some("b")));
-/// # Ok(()) }
-/// ```
-#[derive(Debug)]
-pub struct Failover {
-    /// As it was when the term was raised. No primary can have added a policy since.
-    record: ClusterRecord,
-    /// By name, in ASCII lower case.
-    reports: BTreeMap<String, Report>,
-}
-
-/// Asks a node to promise a term, and then to [report](Report). Only a [`Failover`] makes one.
+/// What a node holds.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Fence {
+pub(crate) struct Report {
     pub(crate) cluster: String,
-    pub(crate) term: Term,
-}
-
-fields!(Fence { cluster, term });
-
-impl Fence {
-    /// The term to promise.
-    pub fn term(&self) -> Term {
-        self.term
-    }
-}
-
-/// What a node holds, now that it has durably promised a term.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Report {
-    pub(crate) fence: Fence,
+    pub(crate) promised: Term,
     pub(crate) name: String,
     pub(crate) log: LogEnd,
     pub(crate) is_rebuilding: bool,
+    pub(crate) disk: Option<Id>,
+    pub(crate) history: Option<History>,
+    /// These two are as in its [`NodeState`].
+    pub(crate) confirmed: Lsn,
+    pub(crate) losses: u64,
+    /// Why it could not read the WAL that the asker lacks.
+    pub(crate) unreadable: Option<String>,
+    /// Whether that read has yet to finish.
+    pub(crate) is_slow: bool,
 }
 
-fields!(Report { fence, name, log, is_rebuilding });
+versioned!(Report { cluster, promised, name, log, is_rebuilding } and {
+    disk, history, confirmed, losses, unreadable, is_slow
+});
 
 impl Report {
-    /// The node's name.
-    pub fn name(&self) -> &str {
-        &self.name
+    pub(crate) fn of(state: &NodeState, flushed: Lsn) -> Self {
+        Self {
+            cluster: state.cluster.clone(),
+            promised: state.promised,
+            name: state.name.clone(),
+            log: LogEnd::of(&state.history, flushed),
+            is_rebuilding: state.is_rebuilding(),
+            disk: state.disk,
+            history: Some(state.history.clone()),
+            confirmed: state.confirmed,
+            losses: state.losses,
+            unreadable: None,
+            is_slow: false,
+        }
     }
 
-    /// The latest term in its history that starts at or before its flushed end.
-    pub fn last_term(&self) -> Term {
-        self.log.last_term
-    }
-
-    /// The end of its durable WAL.
-    pub fn flushed(&self) -> Lsn {
-        self.log.flushed
+    /// Whether its log has all that `other` knows was confirmed. Version 1 cannot tell.
+    fn has_confirmed_of(&self, other: &Self) -> bool {
+        self.history.as_ref().zip(other.history.as_ref()).is_none_or(|(ours, theirs)| {
+            theirs.common_prefix(other.confirmed, ours, self.log.flushed) == other.confirmed
+        })
     }
 }
 
@@ -114,94 +86,120 @@ pub(crate) struct LogEnd {
 
 fields!(LogEnd { last_term, flushed });
 
-/// The primary of a term, and the log that it must start from. Only a [`Failover`] makes one.
+impl LogEnd {
+    pub(crate) fn of(history: &History, flushed: Lsn) -> Self {
+        Self { last_term: history.last_term(flushed), flushed }
+    }
+}
+
+/// The log that a new term must start from.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Choice {
-    pub(crate) fence: Fence,
-    leader: String,
-    source: Option<String>,
-    pub(crate) log: LogEnd,
+pub(crate) struct Choice {
+    /// The report of the node to fetch it from, which may be the candidate itself.
+    pub(crate) source: Report,
+    /// If not, it rests on a primary's word alone, whose log may be damaged without its knowing.
+    pub(crate) has_enough_standbys: bool,
 }
 
-fields!(Choice { fence, leader, source, log });
-
-impl Choice {
-    /// The new term.
-    pub fn term(&self) -> Term {
-        self.fence.term
-    }
-
-    /// The node that is to [lead](crate::receiver::Receiver::lead).
-    pub fn leader(&self) -> &str {
-        &self.leader
-    }
-
-    /// The node from which the leader must first [fetch](crate::receiver::Receiver::fetch) the log,
-    /// unless it has that log itself.
-    pub fn source(&self) -> Option<&str> {
-        self.source.as_deref()
-    }
+/// The reports that a candidate has collected, its own among them.
+#[derive(Debug)]
+pub(crate) struct Reports {
+    /// As it was when the term was raised. No primary can have added a policy since.
+    record: ClusterRecord,
+    /// Every name here is in ASCII lower case.
+    candidate: String,
+    by_name: BTreeMap<String, Report>,
 }
 
-impl Failover {
-    /// Raises the record's term.
-    ///
-    /// # Errors
-    ///
-    /// If the record cannot be read or written.
-    pub async fn begin(store: &impl Store) -> Result<Self, RecordError> {
-        let record = ClusterRecord::update(store, ClusterRecord::raise_term).await?;
-        Ok(Self { record, reports: BTreeMap::new() })
+impl Reports {
+    pub(crate) fn new(record: ClusterRecord, candidate: &str) -> Self {
+        Self { record, candidate: candidate.to_ascii_lowercase(), by_name: BTreeMap::new() }
     }
 
-    /// The record, with the new term.
-    pub fn record(&self) -> &ClusterRecord {
+    pub(crate) fn record(&self) -> &ClusterRecord {
         &self.record
     }
 
-    /// What to send to each of the [nodes](Self::nodes).
-    pub fn fence(&self) -> Fence {
-        Fence { cluster: self.record.cluster().to_owned(), term: self.record.term() }
+    /// It replaces any earlier report of that node.
+    pub(crate) fn add(&mut self, report: Report) {
+        self.by_name.insert(report.name.to_ascii_lowercase(), report);
     }
 
-    /// The nodes that the record's policies list, and their primaries, in ASCII lower case.
-    /// Others may be fenced too, and may lead.
-    pub fn nodes(&self) -> BTreeSet<String> {
-        let entries = self.record.entries().iter();
-        entries.flat_map(|entry| standbys(entry).into_iter().chain(primary(entry))).collect()
+    /// Each node that has reported, with its disk.
+    pub(crate) fn disks(&self) -> impl Iterator<Item = (String, Id)> {
+        self.by_name.iter().filter_map(|(name, report)| Some((name.clone(), report.disk?)))
     }
 
-    /// Counts a node as fenced. Returns `false`, and does not, if `report` answers another fence.
-    pub fn add(&mut self, report: Report) -> bool {
-        let is_ours = report.fence == self.fence();
-        if is_ours {
-            self.reports.insert(report.name.to_ascii_lowercase(), report);
-        }
-        is_ours
+    pub(crate) fn choose(&self) -> Result<Choice, Refusal> {
+        let is_readable = |report: &Report| report.unreadable.is_none();
+        let is_prompt = |report: &Report| is_readable(report) && !report.is_slow;
+        let is_binding = |report: &Report| report.losses >= self.record.stamp().losses;
+        // A read that hangs would hold the failover up for a whole timeout.
+        (self.choose_among(is_prompt, |_| true).ok().filter(|choice| choice.has_enough_standbys))
+            .map_or_else(|| self.choose_among(is_readable, |_| true), Ok)
+            // A loss that was accepted is taken only if it cannot be avoided.
+            .or_else(|_| self.choose_among(is_readable, is_binding))
     }
 
-    /// Whether enough nodes are fenced to [decide](Self::decide).
-    ///
-    /// The old primary may be enough by itself. Give the others a moment to answer even so: if its
-    /// log was damaged without its knowing, theirs are the better ones.
-    ///
-    /// # Errors
-    ///
-    /// If the others could have confirmed a commit by themselves, under any policy in the record.
-    pub fn check(&self) -> Result<(), Refusal> {
-        self.check_trusting(Trust::Primaries)
+    /// The best log that `is_usable`, of those with all that is confirmed in a report that `counts`.
+    fn choose_among(
+        &self,
+        is_usable: impl Fn(&Report) -> bool,
+        counts: impl Fn(&Report) -> bool,
+    ) -> Result<Choice, Refusal> {
+        let old_primary = self.record.latest().primary();
+        let mut ranked = Vec::from_iter(&self.by_name);
+        // Among equal logs, one that needs no fetch. And the old primary is the likeliest to be ill.
+        ranked.sort_by_key(|&(name, report)| {
+            (Reverse(report.log), *name != self.candidate, Some(name) == old_primary.as_ref())
+        });
+        let marks = self.by_name.values().filter(|report| counts(report));
+        let lacks = |report: &Report| marks.clone().find(|other| !report.has_confirmed_of(other));
+        let mut usable = ranked.iter().map(|&(_, report)| report).filter(|it| is_usable(it));
+        let Some(source) = usable.clone().find(|report| lacks(report).is_none()) else {
+            let node = usable.next().and_then(lacks);
+            let (node, confirmed) =
+                node.map(|it| (it.name.clone(), it.confirmed)).unwrap_or_default();
+            return Err(Refusal::ConfirmedWalMissing { node, confirmed });
+        };
+
+        let has_reported = |name: &str| {
+            self.by_name
+                .get(name)
+                .is_some_and(|report| report.log <= source.log || is_usable(report))
+        };
+        let is_fenced = |name: &str| {
+            self.by_name
+                .get(name)
+                .is_some_and(|report| report.log <= source.log && self.vouches(report))
+        };
+        self.check(&has_reported, &is_fenced)?;
+        let mut entries = self.record.entries().iter();
+        let has_enough_standbys =
+            entries.all(|entry| still_needed(entry, &has_reported, &is_fenced).is_none());
+        Ok(Choice { source: source.clone(), has_enough_standbys })
     }
 
-    /// Whether it could decide without taking a primary's word for what its standbys have.
-    #[cfg(feature = "tokio")]
-    pub(crate) fn has_enough_standbys(&self) -> bool {
-        self.check_trusting(Trust::StandbysOnly).is_ok()
+    /// Whether the node has all that was voted for under its name.
+    fn vouches(&self, report: &Report) -> bool {
+        !report.is_rebuilding && !self.record.has_other_disk(&report.name, report.disk)
     }
 
-    fn check_trusting(&self, trust: Trust) -> Result<(), Refusal> {
+    /// Refuses if the nodes that are not fenced could have confirmed a commit by themselves, under
+    /// any policy in the record (rules 2 and 3).
+    fn check(
+        &self,
+        has_reported: &dyn Fn(&str) -> bool,
+        is_fenced: &dyn Fn(&str) -> bool,
+    ) -> Result<(), Refusal> {
+        // A fenced primary has all that it and its predecessors confirmed.
+        let covers = |entry: &Entry| entry.syncing_primary().is_some_and(|name| is_fenced(&name));
+        let entries = self.record.entries();
+        let uncovered = &entries[entries.iter().rposition(covers).map_or(0, |last| last + 1)..];
+
         let (mut nodes, mut policies) = (BTreeSet::new(), Vec::new());
-        for entry in self.uncovered_entries(trust) {
-            if let Some(needed) = self.still_needed(entry) {
+        for entry in uncovered {
+            if let Some(needed) = still_needed(entry, has_reported, is_fenced) {
                 nodes.extend(needed);
                 if !policies.contains(&entry.policy) {
                     policies.push(entry.policy.clone());
@@ -211,87 +209,36 @@ impl Failover {
         if policies.is_empty() {
             return Ok(());
         }
-        let rebuilding =
-            nodes.iter().filter(|&name| self.reports.contains_key(name)).cloned().collect();
+        let is_rebuilding =
+            |name: &&String| self.by_name.get(*name).is_some_and(|it| !self.vouches(it));
+        let rebuilding = nodes.iter().filter(is_rebuilding).cloned().collect();
         Err(Refusal::Unfenced { nodes: nodes.into_iter().collect(), rebuilding, policies })
     }
-
-    /// The entries that standbys must vouch for. A fenced primary that syncs before it publishes
-    /// has all that it confirmed, and began with all that was confirmed before. So its entry and
-    /// the earlier ones are left out.
-    fn uncovered_entries(&self, trust: Trust) -> &[Entry] {
-        let covers = |entry| syncing_primary(entry).is_some_and(|name| self.is_fenced(&name));
-        let entries = self.record.entries();
-        let last = entries.iter().rposition(covers).filter(|_| trust == Trust::Primaries);
-        &entries[last.map_or(0, |last| last + 1)..]
-    }
-
-    fn is_fenced(&self, name: &str) -> bool {
-        self.reports.get(name).is_some_and(|report| !report.is_rebuilding)
-    }
-
-    /// The nodes that may alone hold a commit which was confirmed under `entry`, if any may.
-    fn still_needed(&self, entry: &Entry) -> Option<Vec<String>> {
-        // Without a policy, the host may have acknowledged what only the primary has.
-        if entry.policy.is_empty() {
-            return primary(entry).filter(|name| !self.is_fenced(name)).map(|name| vec![name]);
-        }
-        let mut unfenced: Vec<_> = standbys(entry).into_iter().collect();
-        if entry.primary.is_some() {
-            unfenced.retain(|name| !self.is_fenced(name));
-        } else {
-            // Before the first primary every node is rebuilding, having had none to catch up with.
-            unfenced.retain(|name| !self.reports.contains_key(name));
-        }
-        // Any of the nodes that the record began with may be the only one with some of their WAL.
-        let needs_all = entry.primary.is_none() && !unfenced.is_empty();
-        if !needs_all && !entry.policy.could_be_satisfied_by(&unfenced) {
-            return None;
-        }
-        unfenced.extend(syncing_primary(entry));
-        Some(unfenced)
-    }
-
-    /// Chooses the best log, and of the nodes that `may_lead` the one that is nearest to having it.
-    ///
-    /// It takes `self`, since two choices in one term could each overrule the other's commits.
-    ///
-    /// # Errors
-    ///
-    /// As for [`check`](Self::check), or if no fenced node may lead.
-    pub fn decide(self, may_lead: impl Fn(&str) -> bool) -> Result<Choice, Refusal> {
-        self.check()?;
-        let mut ranked: Vec<_> = self.reports.values().collect();
-        ranked.sort_by_key(|report| std::cmp::Reverse(report.log));
-        let leader = ranked.iter().find(|report| may_lead(&report.name));
-        let (leader, best) = leader.zip(ranked.first()).ok_or(Refusal::NobodyMayLead)?;
-        let source = (best.log != leader.log).then(|| best.name.clone());
-        Ok(Choice { fence: self.fence(), leader: leader.name.clone(), source, log: best.log })
-    }
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Trust {
-    Primaries,
-    #[cfg(feature = "tokio")]
-    StandbysOnly,
-}
-
-fn syncing_primary(entry: &Entry) -> Option<String> {
-    primary(entry).filter(|_| matches!(entry.primary, Some((_, Publishes::AfterSync))))
-}
-
-fn primary(entry: &Entry) -> Option<String> {
-    entry.primary.as_ref().map(|(name, _)| name.to_ascii_lowercase())
-}
-
-/// A policy may list every node, so that it suits any primary. The primary itself never votes.
-fn standbys(entry: &Entry) -> BTreeSet<String> {
-    let mut names = entry.policy.closed_membership().expect("the record has no wildcard");
-    if let Some(primary) = primary(entry) {
-        names.remove(&primary);
+/// The nodes that may alone hold a commit which was confirmed under `entry`, if any may.
+fn still_needed(
+    entry: &Entry,
+    has_reported: &dyn Fn(&str) -> bool,
+    is_fenced: &dyn Fn(&str) -> bool,
+) -> Option<Vec<String>> {
+    // Without a policy, the host may have acknowledged what only the primary has.
+    if entry.policy.is_empty() {
+        return entry.primary().filter(|name| !is_fenced(name)).map(|name| vec![name]);
     }
-    names
+    let mut unfenced = Vec::from_iter(entry.standbys());
+    // Any of the nodes that the record began with may be the only one with some of their WAL. They
+    // are all rebuilding, having had no primary to catch up with.
+    if entry.primary().is_none() {
+        unfenced.retain(|name| !has_reported(name));
+        return (!unfenced.is_empty()).then_some(unfenced);
+    }
+    unfenced.retain(|name| !is_fenced(name));
+    if !entry.policy.could_be_satisfied_by(&unfenced) {
+        return None;
+    }
+    unfenced.extend(entry.syncing_primary());
+    Some(unfenced)
 }
 
 /// No node is certain to hold every confirmed commit.
@@ -304,19 +251,32 @@ pub enum Refusal {
         /// Those that are still needed. Some of them may be enough.
         nodes: Vec<String>,
         /// Those among them that have reported, but are
-        /// [rebuilding](super::NodeState::is_rebuilding).
+        /// [rebuilding](super::NodeState::is_rebuilding), or whose name another node has taken.
         rebuilding: Vec<String>,
         /// The policies under which they could have confirmed a commit by themselves.
         policies: Vec<Policy>,
     },
-    /// None of the fenced nodes may lead.
-    NobodyMayLead,
+    /// None of the logs that can be read has all that the nodes know was confirmed.
+    #[non_exhaustive]
+    ConfirmedWalMissing {
+        /// A node whose confirmed WAL the best of those logs lacks.
+        node: String,
+        /// How far that node knows its history to be confirmed.
+        confirmed: Lsn,
+    },
 }
 
 impl fmt::Display for Refusal {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self::Unfenced { nodes, rebuilding, policies } = self else {
-            return write!(f, "none of the fenced nodes may lead");
+        let (nodes, rebuilding, policies) = match self {
+            Self::Unfenced { nodes, rebuilding, policies } => (nodes, rebuilding, policies),
+            Self::ConfirmedWalMissing { node, confirmed } => {
+                return write!(
+                    f,
+                    "no log that can be read has all that was confirmed: {node:?} knows of \
+                     commits up to {confirmed} that the best one lacks"
+                );
+            }
         };
         write!(f, "more of {nodes:?} must be fenced: they alone may hold commits made")?;
         for (index, policy) in policies.iter().enumerate() {
@@ -335,3 +295,6 @@ impl fmt::Display for Refusal {
 }
 
 impl std::error::Error for Refusal {}
+
+#[cfg(test)]
+mod tests;

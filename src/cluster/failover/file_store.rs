@@ -22,7 +22,8 @@ use crate::{limits, stored};
 /// and is a single point of failure.
 ///
 /// Each call runs on a thread of its own, so it works with any executor and blocks none. A process
-/// that is suspended in mid-call holds up the others.
+/// that is suspended in mid-call holds up the others. A swap whose future is dropped may still be
+/// made, but only on the value that it expected.
 ///
 /// ```
 /// # use syncrep::failover::*;
@@ -98,7 +99,7 @@ struct Locked {
 impl Locked {
     fn take(path: &Path, is_given_up: impl Fn() -> bool) -> io::Result<Self> {
         // Through a symbolic link, we would take another lock and replace only the link.
-        let path = path.canonicalize().or_else(|_| std::path::absolute(path))?;
+        let path = follow_links(path)?;
         let directory = path.parent().ok_or(ErrorKind::IsADirectory)?.to_owned();
         stored::create_directory(&directory)?;
         let mut file = stored::Lock::file(&beside(&path, ".lock"))?;
@@ -127,6 +128,18 @@ impl Locked {
         file.take(limits::ENCODED_BYTES as u64 + 1).read_to_end(&mut bytes)?;
         Ok(Some(bytes))
     }
+}
+
+/// Unlike `canonicalize`, this also follows a link to a file that does not exist yet.
+fn follow_links(path: &Path) -> io::Result<PathBuf> {
+    /// As many as Linux follows.
+    const MOST_LINKS: usize = 40;
+    let mut path = std::path::absolute(path)?;
+    for _ in 0..MOST_LINKS {
+        let Ok(target) = path.read_link() else { return Ok(path) };
+        path = path.with_file_name("").join(target);
+    }
+    Err(io::Error::other("too many levels of symbolic links"))
 }
 
 fn beside(path: &Path, suffix: &str) -> PathBuf {

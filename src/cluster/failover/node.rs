@@ -1,24 +1,42 @@
 //! What each node keeps beside its log.
 
-use super::codec::{Stored, fields};
-use super::record::check_name;
-use super::{ClusterRecord, FormatError, History, RecordError, Term};
+use std::sync::Arc;
 
-/// A node's name, its promise and the history of its log.
+use super::codec::{Stored, Version, versioned};
+use super::record::check_name;
+use super::{ClusterRecord, FormatError, History, Id, Identity, RecordError, Stamp, Term};
+use crate::lsn::Lsn;
+
+/// A node's name, its promise, the history of its log, and how far that is known to be safe.
 ///
-/// Keep it on the same disk as the log, so that neither outlives the other. A
-/// [`Receiver`](crate::receiver::Receiver) says when to store it.
+/// Keep it on the same disk as the log, so that neither outlives the other.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct NodeState {
     pub(crate) cluster: String,
     pub(crate) name: String,
     pub(crate) promised: Term,
     pub(crate) history: History,
-    /// While it is rebuilding, the term that the record had when this state was made.
+    /// While it is rebuilding, the term that it had promised when it began to.
     pub(crate) rebuilding_since: Option<Term>,
+    pub(crate) revision: u64,
+    pub(crate) identity: Option<Identity>,
+    /// Tells this log from any other that has gone by the node's name. It gets one when it opens.
+    pub(crate) disk: Option<Id>,
+    /// The latest cluster record that it has read or been told of.
+    pub(crate) seen: Stamp,
+    /// The log has been synced at least up to here, which is the end of a record.
+    pub(crate) synced: Lsn,
+    /// The history is known to be confirmed up to here.
+    pub(crate) confirmed: Lsn,
+    /// How many losses had been accepted when it took that history. A later one lets it go.
+    pub(crate) losses: u64,
+    /// The tail of the log and where that starts, while it is being written again.
+    pub(crate) rewriting: Option<(Lsn, Arc<[u8]>)>,
 }
 
-fields!(NodeState { cluster, name, promised, history, rebuilding_since });
+versioned!(NodeState { cluster, name, promised, history, rebuilding_since } and {
+    revision, identity, disk, seen, synced, confirmed, losses, rewriting
+});
 
 impl Stored for NodeState {
     const MAGIC: &[u8; 8] = b"SYNCNODE";
@@ -43,6 +61,14 @@ impl NodeState {
             promised: record.term(),
             history: History::default(),
             rebuilding_since: Some(record.term()),
+            revision: 0,
+            identity: record.identity,
+            disk: None,
+            seen: record.stamp(),
+            synced: Lsn::ZERO,
+            confirmed: Lsn::ZERO,
+            losses: record.stamp().losses,
+            rewriting: None,
         })
     }
 
@@ -67,15 +93,16 @@ impl NodeState {
         &self.history
     }
 
-    /// Whether it has yet to catch up with a primary for the first time. Until then it may lack WAL
-    /// that it once voted for, so a failover does not count it as fenced.
+    /// Whether it has yet to catch up with a primary, since it was new or was found to have lost
+    /// WAL. Until then it may lack what its name has voted for, so a failover does not count it as
+    /// fenced.
     pub fn is_rebuilding(&self) -> bool {
         self.rebuilding_since.is_some()
     }
 
     /// The bytes to store, with a version and a checksum.
     pub fn encode(&self) -> Vec<u8> {
-        self.seal()
+        self.seal(Version::LATEST)
     }
 
     /// Reads what [`encode`](Self::encode) gave.
@@ -85,5 +112,25 @@ impl NodeState {
     /// If the bytes are damaged, too many, or from a later release.
     pub fn decode(bytes: &[u8]) -> Result<Self, FormatError> {
         Self::unseal(bytes)
+    }
+
+    /// The version of the messages that every node of its cluster understands.
+    pub(crate) fn version(&self) -> Version {
+        if self.identity.is_some() { Version::Two } else { Version::One }
+    }
+
+    /// The latest record that it knows of. A state of version 1 shows that only by its history.
+    pub(crate) fn latest_stamp(&self) -> Stamp {
+        let by_history = Stamp { losses: self.losses, ..Stamp::of_term(self.history.term()) };
+        if by_history.follows(self.seen) { by_history } else { self.seen }
+    }
+
+    /// Whether `record` is of this node's cluster.
+    pub(crate) fn belongs_to(&self, record: &ClusterRecord) -> bool {
+        // A backup from before the migration gets a new identity when its loss is accepted.
+        let is_migrated_again = record.stamp().losses > self.seen.losses
+            && [self.identity, record.identity].iter().flatten().all(|it| it.was_migrated);
+        self.cluster == record.cluster()
+            && (Identity::may_agree(self.identity, record.identity) || is_migrated_again)
     }
 }

@@ -1,16 +1,17 @@
-//! The cluster record, and the one way in which it is changed.
+//! The cluster record, and the changes that may be made to it.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 
-use super::codec::{self, Field, Stored, fields};
-use super::{FormatError, Store, Term};
+use super::codec::{self, Field, Stored, Version, fields, versioned};
+use super::{FormatError, Id, Identity, Stamp, Store, Term, next_revision};
 use crate::limits;
 use crate::policy::Policy;
 use crate::text::excerpt;
 
 /// A swap fails only because another succeeded, and failovers and policies are rare. So this many
 /// failures in a row point to a broken store.
-const SWAP_ATTEMPTS: usize = 100;
+pub(crate) const SWAP_ATTEMPTS: usize = 100;
 
 const ENTRIES_FOR_EVERY_PRIMARY: usize = 4;
 
@@ -31,15 +32,22 @@ const ENTRIES_FOR_EVERY_PRIMARY: usize = 4;
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ClusterRecord {
     cluster: String,
-    /// Counts the writes, so that a swap which was long delayed cannot find its old value again.
     revision: u64,
-    pub(crate) term: Term,
+    term: Term,
     /// The latest term in which a primary took office.
     pub(crate) term_in_office: Option<Term>,
     entries: Entries,
+    /// Without one, the record is written as version 1, which lacks this and the rest.
+    pub(crate) identity: Option<Identity>,
+    losses: u64,
+    raised: Option<(u64, u64)>,
+    /// For each name in ASCII lower case, the one disk that may have voted under it.
+    pub(crate) roster: BTreeMap<String, Id>,
 }
 
-fields!(ClusterRecord { cluster, revision, term, term_in_office, entries });
+versioned!(ClusterRecord { cluster, revision, term, term_in_office, entries } and {
+    identity, losses, raised, roster
+});
 
 impl Stored for ClusterRecord {
     const MAGIC: &[u8; 8] = b"SYNCCLUS";
@@ -67,32 +75,33 @@ impl Field for Entries {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Entry {
     pub(crate) policy: Policy,
-    /// `None` for the policy that the record was made with.
-    pub(crate) primary: Option<(String, Publishes)>,
+    /// Its name, and whether it synced all that it confirmed. `None` for the policy that the record
+    /// was made with.
+    pub(super) primary: Option<(String, bool)>,
 }
 
 fields!(Entry { policy, primary });
 
-/// When a primary calls [`advance_wal_end`](crate::SyncRep::advance_wal_end), and so lets senders
-/// have new WAL.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Publishes {
-    /// Only once that WAL is durable on its own disk, as PostgreSQL does. It then holds all that it
-    /// has confirmed, so fencing it alone is enough for a failover. That lets it restart, or hand
-    /// over, while standbys are down.
-    AfterSync,
-    /// While its own sync is under way. It may lose what standbys have confirmed, so a failover
-    /// always needs enough of them.
-    BeforeSync,
-}
-
-impl Field for Publishes {
-    fn put(&self, out: &mut Vec<u8>) {
-        (*self == Self::AfterSync).put(out);
+impl Entry {
+    pub(crate) fn new(policy: Policy, primary: &str) -> Self {
+        Self { policy, primary: Some((primary.to_owned(), true)) }
     }
 
-    fn take(input: &mut &[u8]) -> Option<Self> {
-        Some(if bool::take(input)? { Self::AfterSync } else { Self::BeforeSync })
+    /// In ASCII lower case, as are the other names here.
+    pub(super) fn primary(&self) -> Option<String> {
+        self.primary.as_ref().map(|(name, _)| name.to_ascii_lowercase())
+    }
+
+    /// Such a primary holds all that it confirmed, and began with all that was confirmed before.
+    pub(super) fn syncing_primary(&self) -> Option<String> {
+        self.primary().filter(|_| matches!(self.primary, Some((_, true))))
+    }
+
+    /// A policy may list every node, so that it suits any primary. The primary itself never votes.
+    pub(super) fn standbys(&self) -> BTreeSet<String> {
+        let mut names = self.policy.closed_membership().expect("the record has no wildcard");
+        self.primary().map(|primary| names.remove(&primary));
+        names
     }
 }
 
@@ -100,8 +109,8 @@ impl ClusterRecord {
     /// Stores the record of a new cluster, which has no primary until its first failover.
     ///
     /// Do this once, as an operator's step, and not whenever a node finds no record: that would
-    /// hide the loss of one. Nodes refuse peers whose `cluster` differs, so choose a name that no
-    /// other cluster has had.
+    /// hide the loss of one. Each call makes a cluster with an identity of its own, which the
+    /// nodes of an earlier one refuse, whatever its name.
     ///
     /// The first failover needs every node that `policy` lists, and starts from the longest of
     /// their logs. So if nodes already hold WAL, list them all. A cluster that is to run without a
@@ -111,11 +120,21 @@ impl ClusterRecord {
     ///
     /// If the store has a value already or fails, the name is too long, or the policy is empty or
     /// has `*`.
+    ///
+    /// # Cancel safety
+    ///
+    /// If the future is dropped, the record may be created all the same.
     pub async fn create(
         store: &impl Store,
         cluster: &str,
         policy: Policy,
     ) -> Result<Self, RecordError> {
+        let record = Self::new(cluster, policy)?;
+        let is_created = store.compare_and_swap(None, &record.encode()?).await?;
+        if is_created { Ok(record) } else { Err(RecordError::AlreadyExists) }
+    }
+
+    pub(crate) fn new(cluster: &str, policy: Policy) -> Result<Self, RecordError> {
         check_name(cluster)?;
         let mut record = Self {
             cluster: cluster.to_owned(),
@@ -123,10 +142,12 @@ impl ClusterRecord {
             term: Term::FIRST,
             term_in_office: None,
             entries: Entries(Vec::new()),
+            identity: Some(Identity::random(false)),
+            losses: 0,
+            raised: None,
+            roster: BTreeMap::new(),
         };
-        record.start_over(policy)?;
-        let is_created = store.compare_and_swap(None, &record.checked_bytes()?).await?;
-        if is_created { Ok(record) } else { Err(RecordError::AlreadyExists) }
+        record.start_over(policy).map(|()| record)
     }
 
     /// Reads the record.
@@ -134,26 +155,46 @@ impl ClusterRecord {
     /// # Errors
     ///
     /// If there is none, it cannot be decoded, or the store fails.
+    ///
+    /// # Cancel safety
+    ///
+    /// It changes nothing.
     pub async fn load(store: &impl Store) -> Result<Self, RecordError> {
-        Ok(Self::unseal(&store.load().await?.ok_or(RecordError::Missing)?)?)
+        Self::decode(&store.load().await?.ok_or(RecordError::Missing)?)
     }
 
-    /// Gives up the commits that only lost nodes had, so that a failover can go on without them.
+    /// Gives up the commits that only lost nodes had, so that a failover can go on without them. It
+    /// is also how to go on from a record that was restored from a backup.
     ///
     /// **This can lose acknowledged commits.** It raises the term, and replaces every policy with
-    /// `policy`, which should list the nodes that are left. The next failover needs all of those,
-    /// and starts from the best of their logs. Stop the others first, and wipe them before they
-    /// return: nothing keeps a primary among them from confirming more.
+    /// `policy`, which should list the nodes that are left. The next failover needs all of those. It
+    /// starts from a log with all that any of them knows was confirmed, or if there is none, from
+    /// the best. Stop the others first, and wipe them before they return: nothing keeps a primary
+    /// among them from confirming more.
+    ///
+    /// It writes the latest version of the record, which nodes of earlier releases cannot read.
     ///
     /// # Errors
     ///
     /// As for [`load`](Self::load), or if the policy is empty or has `*`.
+    ///
+    /// # Cancel safety
+    ///
+    /// If the future is dropped, the change may still be made.
     pub async fn accept_loss(store: &impl Store, policy: Policy) -> Result<Self, RecordError> {
-        Self::update(store, |record| {
-            record.raise_term()?;
-            record.start_over(policy.clone())
-        })
-        .await
+        for _ in 0..SWAP_ATTEMPTS {
+            let old = store.load().await?.ok_or(RecordError::Missing)?;
+            let record = Self::decode(&old)?.changed(|record| {
+                record.raise_term_beyond(record.term)?;
+                record.migrate();
+                (record.losses, record.roster) = (record.losses.saturating_add(1), BTreeMap::new());
+                record.start_over(policy.clone())
+            })?;
+            if store.compare_and_swap(Some(&old), &record.encode()?).await? {
+                return Ok(record);
+            }
+        }
+        Err(RecordError::too_many_swaps())
     }
 
     /// The cluster's name.
@@ -189,22 +230,37 @@ impl ClusterRecord {
         &self.entries()[self.entries().len() - 1]
     }
 
-    /// Checks that this record is that of `cluster`, and is not older than the `term` that a node
-    /// has promised.
-    pub(crate) fn check_source_of(&self, cluster: &str, term: Term) -> Result<(), RecordError> {
-        if self.cluster == cluster && self.term >= term {
-            return Ok(());
-        }
-        Err(RecordError::Mismatch {
-            cluster: self.cluster.clone(),
-            term: self.term,
-            node_cluster: cluster.to_owned(),
-            node_term: term,
-        })
+    /// The nodes that its policies list, and their primaries, in ASCII lower case.
+    pub(crate) fn nodes(&self) -> BTreeSet<String> {
+        let nodes_of = |entry: &Entry| entry.standbys().into_iter().chain(entry.primary());
+        self.entries().iter().flat_map(nodes_of).collect()
     }
 
-    pub(super) fn raise_term(&mut self) -> Result<(), RecordError> {
-        self.term = Term::new(self.term.get().checked_add(1).ok_or(RecordError::Full)?);
+    /// Whether some other disk than `disk` may have voted under `name`.
+    pub(crate) fn has_other_disk(&self, name: &str, disk: Option<Id>) -> bool {
+        self.roster.get(&name.to_ascii_lowercase()).is_some_and(|&listed| Some(listed) != disk)
+    }
+
+    pub(crate) fn stamp(&self) -> Stamp {
+        let Self { losses, term, raised, revision, .. } = *self;
+        Stamp { losses, term, raised, revision }
+    }
+
+    /// Refuses the primary of `term` once a later one has been raised (rule 9). That failover has
+    /// read the record, and would never learn of what was written now.
+    pub(crate) fn check_term(&self, term: Term) -> Result<(), RecordError> {
+        if self.term == term { Ok(()) } else { Err(RecordError::Deposed(self.term)) }
+    }
+
+    /// Gives it an identity, which only nodes that read version 2 can work with.
+    pub(crate) fn migrate(&mut self) {
+        self.identity.get_or_insert_with(|| Identity::random(true));
+    }
+
+    /// Raises the term, and beyond `promised` if a node has promised one that the record never had.
+    pub(crate) fn raise_term_beyond(&mut self, promised: Term) -> Result<(), RecordError> {
+        let next = self.term.max(promised).get().checked_add(1);
+        self.term = Term::new(next.ok_or(RecordError::Full)?);
         Ok(())
     }
 
@@ -223,8 +279,8 @@ impl ClusterRecord {
         let its_own = self.entries().iter().filter(|other| other.primary == entry.primary).count();
         self.add(entry)?;
         let count = self.entries().len();
-        let is_half_full =
-            count > limits::RECORD_POLICIES / 2 || self.seal().len() > limits::ENCODED_BYTES / 2;
+        let is_half_full = count > limits::RECORD_POLICIES / 2
+            || self.seal(Version::LATEST).len() > limits::ENCODED_BYTES / 2;
         if count > before && is_half_full && its_own >= ENTRIES_FOR_EVERY_PRIMARY {
             Err(RecordError::Full)
         } else {
@@ -247,31 +303,34 @@ impl ClusterRecord {
         self.add(entry)
     }
 
-    /// Applies `change` to the latest record, and tries again if another write comes in between.
+    /// The record to swap in for this one.
     ///
-    /// It writes even if nothing changed. That defeats any earlier swap of ours that timed out, and
-    /// might otherwise land after we have acted on what we read.
-    pub(crate) async fn update(
-        store: &impl Store,
-        change: impl Fn(&mut Self) -> Result<(), RecordError>,
+    /// It differs even if `change` does nothing. That defeats any earlier swap of ours that timed
+    /// out, and might otherwise land after we have acted on what we read.
+    pub(crate) fn changed(
+        &self,
+        change: impl FnOnce(&mut Self) -> Result<(), RecordError>,
     ) -> Result<Self, RecordError> {
-        for _ in 0..SWAP_ATTEMPTS {
-            let old = store.load().await?.ok_or(RecordError::Missing)?;
-            let mut record = Self::unseal(&old)?;
-            change(&mut record)?;
-            record.revision = record.revision.wrapping_add(1);
-            if store.compare_and_swap(Some(&old), &record.checked_bytes()?).await? {
-                return Ok(record);
-            }
+        let mut record = self.clone();
+        change(&mut record)?;
+        record.revision = next_revision(self.revision);
+        if record.identity.is_none() {
+            record.roster.clear();
+        } else if record.term != self.term {
+            record.raised = Some((self.revision, record.revision));
         }
-        Err(io::Error::other(format!("{SWAP_ATTEMPTS} swaps in a row have failed")).into())
+        Ok(record)
     }
 
-    /// A record that could not be read back would stop every later failover.
-    fn checked_bytes(&self) -> Result<Vec<u8>, RecordError> {
-        let bytes = self.seal();
+    /// Refuses a record that could not be read back, which would stop every later failover.
+    pub(crate) fn encode(&self) -> Result<Vec<u8>, RecordError> {
+        let bytes = self.seal(if self.identity.is_some() { Version::Two } else { Version::One });
         Self::unseal(&bytes).map_err(|_| RecordError::Full)?;
         Ok(bytes)
+    }
+
+    pub(crate) fn decode(bytes: &[u8]) -> Result<Self, RecordError> {
+        Ok(Self::unseal(bytes)?)
     }
 }
 
@@ -299,14 +358,11 @@ pub enum RecordError {
     /// A failover to this term has begun, so the primary's own is over.
     #[error("deposed: the cluster record has gone on to term {0}")]
     Deposed(Term),
-    /// A primary has taken office in this term before.
-    #[error("term {0} already has a primary")]
-    TermTaken(Term),
-    /// The record is another cluster's, or older than what the node has seen, as after the store
-    /// was restored from a backup.
+    /// The record is another cluster's, or has gone back, as after the store was restored from a
+    /// backup.
     #[error(
-        "the record is of cluster {cluster:?} at term {term}, but this node is of cluster \
-         {node_cluster:?} and has seen term {node_term}"
+        "the record is of cluster {cluster:?} at term {term}, but this node {}",
+        mismatch(node_cluster, *node_term, *is_same_cluster)
     )]
     #[non_exhaustive]
     Mismatch {
@@ -316,8 +372,10 @@ pub enum RecordError {
         term: Term,
         /// The node's cluster.
         node_cluster: String,
-        /// The term that the node has promised.
+        /// The latest term that the node has seen.
         node_term: Term,
+        /// If not, the two may still have one name.
+        is_same_cluster: bool,
     },
     /// The policy has `*`.
     #[error(
@@ -338,4 +396,18 @@ pub enum RecordError {
         limits::RECORD_POLICIES / 2, limits::POLICY_BYTES, limits::ENCODED_BYTES / 2
     )]
     Full,
+}
+
+impl RecordError {
+    pub(crate) fn too_many_swaps() -> Self {
+        io::Error::other(format!("{SWAP_ATTEMPTS} swaps in a row have failed")).into()
+    }
+}
+
+fn mismatch(cluster: &str, term: Term, is_same_cluster: bool) -> String {
+    if is_same_cluster {
+        format!("has seen a later revision of it, at term {term}: was it restored from a backup?")
+    } else {
+        format!("is of another cluster, which was created as {cluster:?}")
+    }
 }

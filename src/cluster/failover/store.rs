@@ -7,8 +7,9 @@ use std::sync::Arc;
 /// [file](super::FileStore).
 ///
 /// Calls must be linearizable: each takes effect at one moment, in an order that all nodes agree
-/// on. So a load may not come from a cache, or from a replica that lags. No value is ever written
-/// twice, so comparing values is as good as comparing revisions.
+/// on. So a load may not come from a cache, or from a replica that lags. No two writes are ever
+/// alike. So comparing values is as good as comparing revisions, and a swap whose outcome is in
+/// doubt has succeeded if its value is read back.
 ///
 /// A swap that fails with an error, or whose future is dropped, may still take effect later.
 pub trait Store: Send + Sync {

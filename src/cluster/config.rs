@@ -1,0 +1,97 @@
+//! A node's options, and the times that follow from its timeout.
+
+use std::time::Duration;
+
+use super::error::Error;
+use crate::{limits, sender};
+
+/// How a node behaves.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[must_use]
+pub struct Config {
+    pub(super) timeout: Duration,
+    pub(super) slots: usize,
+    pub(super) send_bytes: usize,
+    pub(super) queue_bytes: usize,
+    pub(super) confirmation_delay: Duration,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self {
+            timeout: Duration::from_secs(10),
+            slots: 64,
+            send_bytes: 128 * 1024,
+            queue_bytes: 4 * 1024 * 1024,
+            confirmation_delay: Duration::from_millis(5),
+        }
+    }
+}
+
+impl Config {
+    /// How long a peer may be silent, or a dial, a read or a call to the store may take. By default
+    /// ten seconds, and not zero. Each node also reads the cluster record twice in this time, in
+    /// case it has missed a failover.
+    pub fn timeout(mut self, timeout: Duration) -> Self {
+        self.timeout = timeout;
+        self
+    }
+
+    /// How many standbys a primary takes, by default 64.
+    pub fn slots(mut self, slots: usize) -> Self {
+        self.slots = slots;
+        self
+    }
+
+    /// The most WAL in one message, which is also all that is kept in memory for a slow standby.
+    /// By default 128 KiB; from 1 byte to 4 MiB.
+    pub fn send_bytes(mut self, bytes: usize) -> Self {
+        self.send_bytes = bytes;
+        self
+    }
+
+    /// How much WAL may be queued for the log before committers wait their turn. By default 4 MiB.
+    /// A record that is larger goes alone.
+    pub fn queue_bytes(mut self, bytes: usize) -> Self {
+        self.queue_bytes = bytes;
+        self
+    }
+
+    /// How long news of what is confirmed waits for WAL to travel with, before it gets a message of
+    /// its own. By default 5 ms.
+    ///
+    /// A standby that applies only what is confirmed is that much later on an idle log. Zero costs
+    /// a message to each standby for every commit.
+    pub fn confirmation_delay(mut self, delay: Duration) -> Self {
+        self.confirmation_delay = delay;
+        self
+    }
+
+    pub(super) fn check(&self) -> Result<(), Error> {
+        if self.timeout.is_zero() {
+            Err(Error::Config("the timeout cannot be zero"))
+        } else if self.slots > limits::WALSND_SLOTS {
+            Err(Error::Config("there can be at most 16,384 slots"))
+        } else if !(1..=limits::ENCODED_BYTES / 2).contains(&self.send_bytes) {
+            Err(Error::Config("send_bytes must be from 1 byte to 4 MiB"))
+        } else {
+            Ok(())
+        }
+    }
+
+    /// How long to wait for an answer that we can do without, while commits may be waiting for us.
+    pub(super) fn moment(&self) -> Duration {
+        let usual = Duration::from_millis(250).clamp(self.timeout / 40, self.timeout / 2);
+        // Even the shortest timeout must let time pass between two tries.
+        usual.max(Duration::from_micros(5))
+    }
+
+    /// How long to wait for one that makes us safer.
+    pub(super) fn grace(&self) -> Duration {
+        self.timeout / 10
+    }
+
+    pub(super) fn for_sender(&self) -> sender::Config {
+        sender::Config::default().timeout(self.timeout).without_asking()
+    }
+}

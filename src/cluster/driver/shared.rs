@@ -1,0 +1,95 @@
+//! What a node's handles and its task have in common.
+//!
+//! Handles post commands, and read a [`View`] that the task keeps. To wait for a change of the view,
+//! a handle registers with a `Notify` first and looks second, so it misses none.
+
+use std::io;
+use std::pin::pin;
+
+use parking_lot::Mutex;
+use tokio::sync::{Notify, mpsc, oneshot};
+
+use super::socket::Socket;
+use crate::cluster::engine::Link;
+use crate::cluster::error::Error;
+use crate::cluster::failover::NodeState;
+use crate::cluster::leader::Leader;
+use crate::cluster::mailbox::Mailbox;
+use crate::lsn::Lsn;
+
+pub(super) enum Command {
+    Begin(Ask, mpsc::UnboundedSender<Notice>),
+    /// Some caller has stopped listening to its notices.
+    Cancel,
+    Dialled(Link, io::Result<Socket>),
+    Applied(Lsn),
+    ShutDown,
+}
+
+pub(super) enum Ask {
+    Follow,
+    TakeOver,
+    CheckTakeOver,
+    Serve(Option<String>, Socket),
+}
+
+/// What the task tells the caller of one request.
+pub(super) enum Notice {
+    /// Only the caller knows how to dial. The channel closes when the link is no longer wanted.
+    Dial(Link, String, oneshot::Receiver<()>),
+    Finished(Result<Option<Leader>, Error>),
+}
+
+pub(super) struct Shared {
+    pub(super) commands: Mailbox<Command>,
+    view: Mutex<View>,
+    view_changed: Notify,
+}
+
+#[derive(Default)]
+pub(super) struct View {
+    /// `None` until the node has opened.
+    pub(super) state: Option<NodeState>,
+    pub(super) confirmed: Lsn,
+    /// The handle of the last term in which the node took office. That term may have ended.
+    pub(super) leader: Option<Leader>,
+    /// It is set before any request fails for that reason.
+    pub(super) why_stopped: Option<Error>,
+    /// Whether the log is no longer being changed.
+    pub(super) has_stopped: bool,
+}
+
+impl Shared {
+    pub(super) fn new() -> Self {
+        Self { commands: Mailbox::new(), view: Mutex::default(), view_changed: Notify::new() }
+    }
+
+    pub(super) fn post(&self, command: Command) -> Result<(), Error> {
+        self.commands.post(command).map_err(|_| self.why_stopped())
+    }
+
+    pub(super) fn why_stopped(&self) -> Error {
+        self.view(|view| view.why_stopped.as_ref().map_or(Error::Stopped, Error::for_stopped_node))
+    }
+
+    pub(super) fn view<R>(&self, read: impl FnOnce(&View) -> R) -> R {
+        read(&self.view.lock())
+    }
+
+    pub(super) fn change_view<R>(&self, change: impl FnOnce(&mut View) -> R) -> R {
+        let result = change(&mut self.view.lock());
+        self.view_changed.notify_waiters();
+        result
+    }
+
+    pub(super) async fn wait_for<R>(&self, mut look: impl FnMut(&View) -> Option<R>) -> R {
+        loop {
+            let mut changed = pin!(self.view_changed.notified());
+            changed.as_mut().enable();
+            match self.view(&mut look) {
+                Some(found) => return found,
+                None => changed.await,
+            }
+        }
+    }
+}

@@ -1,0 +1,250 @@
+//! The one task of a node. It carries out the engine's actions, and decides nothing.
+//!
+//! It polls every call and every socket itself, and awaits none. So one that hangs holds up no other,
+//! and a reply reaches its commit without passing from task to task.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+use std::time::{Duration, Instant};
+
+use tokio::sync::{mpsc, oneshot};
+
+use super::log::{Log, perform};
+use super::shared::{Ask, Command, Notice, Shared};
+use super::socket::{Socket, contain_panic};
+use super::timer::{Timer, now};
+use crate::cluster::config::Config;
+use crate::cluster::engine::{Action, Answer, Call, Engine, Event, Link, Request};
+use crate::cluster::error::Error;
+use crate::cluster::failover::Store;
+use crate::lsn::Lsn;
+
+const READ_BYTES: usize = 64 * 1024;
+/// A log and streams that never have to wait would otherwise keep the task's thread for good.
+const ACTIONS_IN_A_ROW: usize = 1024;
+
+type Calling = Pin<Box<dyn Future<Output = io::Result<Answer>> + Send>>;
+
+pub(super) struct NodeTask<L, S> {
+    engine: Engine,
+    log: Arc<L>,
+    store: Arc<S>,
+    shared: Arc<Shared>,
+    timeout: Duration,
+    calls: Vec<(Call, Calling)>,
+    sockets: BTreeMap<Link, Socket>,
+    /// Dropping one of these ends its dial.
+    dials: BTreeMap<Link, oneshot::Sender<()>>,
+    callers: BTreeMap<Request, mpsc::UnboundedSender<Notice>>,
+    buffer: Box<[u8]>,
+    timer: Timer,
+    /// The revision of the state, the confirmed position and whether it is stopping, as in the view.
+    published: (Option<u64>, Lsn, bool),
+}
+
+impl<L: Log, S: Store + 'static> NodeTask<L, S> {
+    pub(super) fn new(name: &str, log: Arc<L>, store: S, config: Config) -> Result<Self, Error> {
+        Ok(Self {
+            timeout: config.timeout,
+            engine: Engine::new(name, config, now())?,
+            log,
+            store: Arc::new(store),
+            shared: Arc::new(Shared::new()),
+            calls: Vec::new(),
+            sockets: BTreeMap::new(),
+            dials: BTreeMap::new(),
+            callers: BTreeMap::new(),
+            buffer: vec![0; READ_BYTES].into(),
+            timer: Timer::new(),
+            published: (None, Lsn::ZERO, false),
+        })
+    }
+
+    pub(super) fn shared(&self) -> Arc<Shared> {
+        Arc::clone(&self.shared)
+    }
+
+    pub(super) fn has_opened(&self) -> bool {
+        self.engine.state().is_some()
+    }
+
+    /// Does all that can be done now. Is ready once the node has stopped.
+    pub(super) fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Error> {
+        let now = now();
+        self.shared.commands.take(cx.waker()).into_iter().for_each(|it| self.obey(it, now));
+        self.calls.retain_mut(|(call, future)| poll_call(&mut self.engine, *call, future, cx, now));
+        for (&link, socket) in &mut self.sockets {
+            poll_socket(&mut self.engine, link, socket, &mut self.buffer, cx, now);
+        }
+
+        let mut is_idle = false;
+        for _ in 0..ACTIONS_IN_A_ROW {
+            match self.engine.poll(now, cx.waker()) {
+                Action::Yield => break,
+                Action::Sleep(deadline) => {
+                    is_idle = self.timer.poll_until(deadline, cx).is_pending();
+                    break;
+                }
+                Action::Stopped(why) => {
+                    self.publish();
+                    return Poll::Ready(why);
+                }
+                action => self.carry_out(action, cx, now),
+            }
+        }
+        self.publish();
+        if !is_idle {
+            // Unlike `yield_now`, this does not wait for the runtime's next system call.
+            cx.waker().wake_by_ref();
+        }
+        Poll::Pending
+    }
+
+    fn obey(&mut self, command: Command, now: Instant) {
+        match command {
+            Command::Begin(ask, notices) => {
+                let request = match ask {
+                    Ask::Follow => self.engine.follow(),
+                    Ask::TakeOver => self.engine.take_over(),
+                    Ask::CheckTakeOver => self.engine.check_take_over(),
+                    Ask::Serve(peer, socket) => {
+                        let (request, link) = self.engine.serve(peer.as_deref(), now);
+                        self.sockets.insert(link, socket);
+                        request
+                    }
+                };
+                self.callers.insert(request, notices);
+            }
+            Command::Cancel => self.callers.retain(|&request, notices| {
+                notices.is_closed().then(|| self.engine.cancel(request)).is_none()
+            }),
+            Command::Dialled(link, _) if self.dials.remove(&link).is_none() => {}
+            Command::Dialled(link, Ok(socket)) => {
+                self.sockets.insert(link, socket);
+                self.engine.handle(Event::Connected(link), now);
+            }
+            Command::Dialled(link, Err(error)) => {
+                self.engine.handle(Event::Broken(link, error), now)
+            }
+            Command::Applied(lsn) => self.engine.applied(lsn),
+            Command::ShutDown => self.engine.shut_down(now),
+        }
+    }
+
+    fn carry_out(&mut self, action: Action, cx: &mut Context<'_>, now: Instant) {
+        match action {
+            Action::Call(call, task) => {
+                let (log, store) = (Arc::clone(&self.log), Arc::clone(&self.store));
+                let mut future: Calling =
+                    Box::pin(async move { perform(task, &*log, &*store).await });
+                if poll_call(&mut self.engine, call, &mut future, cx, now) {
+                    self.calls.push((call, future));
+                }
+            }
+            Action::Abandon(call) => self.calls.retain(|(other, _)| *other != call),
+            Action::Dial { request, link, node } => {
+                let (wanted, is_wanted) = oneshot::channel();
+                self.dials.insert(link, wanted);
+                self.callers.get(&request).map(|it| it.send(Notice::Dial(link, node, is_wanted)));
+            }
+            Action::Receive(link) => {
+                self.on_socket(link, cx, now, |socket| socket.wants_input = true)
+            }
+            Action::Send(link, bytes) => {
+                self.on_socket(link, cx, now, |socket| socket.output = bytes)
+            }
+            Action::Close(link, last) => {
+                self.dials.remove(&link);
+                if let Some(socket) = self.sockets.remove(&link).filter(|_| !last.is_empty()) {
+                    tokio::spawn(socket.close_with(last, self.timeout));
+                }
+            }
+            Action::Finished(request, outcome) => {
+                self.publish();
+                if let Ok(Some(leader)) = &outcome {
+                    // The last term's handle is dropped only once the view is unlocked.
+                    drop(self.shared.change_view(|view| view.leader.replace(leader.clone())));
+                }
+                self.callers.remove(&request).map(|it| it.send(Notice::Finished(outcome)));
+            }
+            Action::Opened | Action::Yield | Action::Sleep(_) | Action::Stopped(_) => {}
+        }
+    }
+
+    fn on_socket(
+        &mut self,
+        link: Link,
+        cx: &mut Context<'_>,
+        now: Instant,
+        ask: impl FnOnce(&mut Socket),
+    ) {
+        if let Some(socket) = self.sockets.get_mut(&link) {
+            ask(socket);
+            poll_socket(&mut self.engine, link, socket, &mut self.buffer, cx, now);
+        }
+    }
+
+    fn publish(&mut self) {
+        let (state, why_stopped) = (self.engine.state(), self.engine.why_stopped());
+        let latest = (state.map(|it| it.revision), self.engine.confirmed(), why_stopped.is_some());
+        let before = std::mem::replace(&mut self.published, latest);
+        if latest != before {
+            self.shared.change_view(|view| {
+                if latest.0 != before.0 {
+                    view.state = state.cloned();
+                }
+                (view.confirmed, view.why_stopped) = (latest.1, why_stopped);
+            });
+        }
+    }
+}
+
+/// Returns whether it is still under way.
+fn poll_call(
+    engine: &mut Engine,
+    call: Call,
+    future: &mut Calling,
+    cx: &mut Context<'_>,
+    now: Instant,
+) -> bool {
+    let answer = contain_panic(|| future.as_mut().poll(cx));
+    answer.map(|answer| engine.handle(Event::Answered(call, answer), now)).is_pending()
+}
+
+fn poll_socket(
+    engine: &mut Engine,
+    link: Link,
+    socket: &mut Socket,
+    buffer: &mut [u8],
+    cx: &mut Context<'_>,
+    now: Instant,
+) {
+    let written = socket.poll_write(cx);
+    // This comes first, since a peer that has closed the connection may have said why.
+    if let Poll::Ready(read) = socket.poll_read(cx, buffer) {
+        let received = |bytes| Event::Received(link, &buffer[..bytes]);
+        engine.handle(read.map_or_else(|error| Event::Broken(link, error), received), now);
+    }
+    if let Poll::Ready(written) = written {
+        engine.handle(
+            written.map_or_else(|error| Event::Broken(link, error), |()| Event::Sent(link)),
+            now,
+        );
+    }
+}
+
+/// Tells the handles, also if it is the runtime that has shut down.
+impl<L, S> Drop for NodeTask<L, S> {
+    fn drop(&mut self) {
+        self.calls.clear();
+        self.engine.leader().inspect(|leader| leader.step_down());
+        self.shared.change_view(|view| {
+            view.why_stopped.get_or_insert(Error::Stopped);
+            view.has_stopped = true;
+        });
+        self.shared.commands.close();
+    }
+}

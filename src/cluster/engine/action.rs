@@ -1,0 +1,153 @@
+//! What the engine asks of its host, and what it is told back.
+
+use std::io;
+use std::time::Instant;
+
+use crate::cluster::error::Error;
+use crate::cluster::leader::Leader;
+use crate::lsn::Lsn;
+
+/// One of the host's requests, from when it is made until it is [finished](Action::Finished).
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Request(pub(super) u64);
+
+/// One connection to another node.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Link(pub(super) u64);
+
+/// One [`Task`], from when it is begun until it is answered or abandoned.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Call(pub(super) u64);
+
+/// What the host must begin, before it [polls](super::Engine::poll) again. It should wait for none
+/// of them to finish.
+///
+/// It is exhaustive on purpose: a host could not ignore an action that it did not know.
+#[derive(Debug)]
+#[must_use]
+pub enum Action {
+    /// Do this, and then give [`Event::Answered`].
+    Call(Call, Task),
+    /// Nobody waits for this call any more, so it may be dropped. It is never an append or a
+    /// truncation.
+    Abandon(Call),
+    /// Connect to a node, and then give [`Event::Connected`].
+    Dial {
+        /// On whose behalf.
+        request: Request,
+        /// What the connection will be called.
+        link: Link,
+        /// The node's name, in ASCII lower case.
+        node: String,
+    },
+    /// Read once, and then give [`Event::Received`]. A link has one read under way at most.
+    Receive(Link),
+    /// Write all of these bytes, and then give [`Event::Sent`]. A link has one write under way at
+    /// most.
+    Send(Link, Vec<u8>),
+    /// Close the link, or stop dialling it. If there are last bytes, try for a while to write them
+    /// first, behind any write that is under way. Later events of the link are ignored.
+    Close(Link, Vec<u8>),
+    /// The node has opened. Requests that were made earlier have waited for this.
+    Opened,
+    /// A request is over. Only a [take-over](super::Engine::take_over) gives a leader.
+    Finished(Request, Result<Option<Leader>, Error>),
+    /// Let committers that are ready to run go first, so that their records share the next sync.
+    Yield,
+    /// Wait for an event, the waker, or this deadline if there is one.
+    Sleep(Option<Instant>),
+    /// The node has stopped, or could not open. It is no longer changing its log.
+    Stopped(Error),
+}
+
+/// A call to the node's disk or to the cluster's store.
+///
+/// The first five are the methods of a [`Log`](crate::driver::Log), and come with its promises. The
+/// others are those of a [`Store`](crate::failover::Store).
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Task {
+    /// Gives the [`End`](Answer::End) of the last whole record, from this known one.
+    FindEnd(Lsn),
+    /// Writes these bytes at this position, and gives [`Done`](Answer::Done).
+    Append(Lsn, Vec<u8>),
+    /// Removes all after this position, and gives [`Done`](Answer::Done).
+    Truncate(Lsn),
+    /// Makes the log durable, and gives [`Done`](Answer::Done).
+    Sync,
+    /// Gives this many [`Bytes`](Answer::Bytes) from this position.
+    Read(Lsn, usize),
+    /// Gives the [`Value`](Answer::Value).
+    Load(Stored),
+    /// Says whether it has [`Swapped`](Answer::Swapped) the value.
+    Swap {
+        /// Which value.
+        stored: Stored,
+        /// What it must still be.
+        old: Option<Vec<u8>>,
+        /// What it becomes.
+        new: Vec<u8>,
+    },
+}
+
+/// One of the two values that a node loads and swaps.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Stored {
+    /// Its own state, beside its log.
+    State,
+    /// The cluster record, in the store that all nodes share.
+    Record,
+}
+
+/// What a [`Task`] gave.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Answer {
+    /// For an append, a truncation or a sync.
+    Done,
+    /// For [`Task::FindEnd`].
+    End(Lsn),
+    /// For [`Task::Read`].
+    Bytes(Vec<u8>),
+    /// For [`Task::Load`].
+    Value(Option<Vec<u8>>),
+    /// For [`Task::Swap`].
+    Swapped(bool),
+}
+
+/// How an [`Action`] ended. It may come at any later time, or never.
+#[derive(Debug)]
+#[non_exhaustive]
+pub enum Event<'a> {
+    /// A task is done, or has failed. Give a panic as an error.
+    Answered(Call, io::Result<Answer>),
+    /// A dial has succeeded.
+    Connected(Link),
+    /// A read gave these bytes, or none if the peer has closed the link.
+    Received(Link, &'a [u8]),
+    /// A write is complete.
+    Sent(Link),
+    /// A dial, a read or a write has failed.
+    Broken(Link, io::Error),
+}
+
+/// What one kind of [`Answer`] holds.
+pub(super) trait FromAnswer: Sized {
+    fn from_answer(answer: Answer) -> Option<Self>;
+}
+
+macro_rules! from_answer {
+    ($($type:ty: $pattern:pat => $value:expr,)*) => {$(
+        impl FromAnswer for $type {
+            fn from_answer(answer: Answer) -> Option<Self> {
+                if let $pattern = answer { Some($value) } else { None }
+            }
+        }
+    )*};
+}
+
+from_answer! {
+    (): Answer::Done => (),
+    Lsn: Answer::End(end) => end,
+    Vec<u8>: Answer::Bytes(bytes) => bytes,
+    Option<Vec<u8>>: Answer::Value(value) => value,
+    bool: Answer::Swapped(is_swapped) => is_swapped,
+}

@@ -1,0 +1,233 @@
+//! A connection that another node has made, until it is clear what becomes of it.
+//!
+//! Polls and fences are answered here. A standby is passed to the primary, and a fetch to a
+//! [`HandOn`].
+
+use std::task::Poll;
+
+use super::action::Link;
+use super::hand_on::HandOn;
+use super::local::{FencedBy, Local, refusal_in};
+use super::outside::Outside;
+use super::reader::Read;
+use crate::cluster::error::Error;
+use crate::cluster::failover::{Report, Term};
+use crate::cluster::protocol::{Fence, Hello, Message};
+use crate::limits;
+use crate::lsn::Lsn;
+use crate::text::excerpt;
+
+/// What the node is doing, as far as a caller cares.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Role {
+    Standby,
+    /// It has raised the term, and has yet to take office.
+    Candidate,
+    Primary,
+}
+
+#[derive(Debug)]
+pub(super) struct Caller {
+    pub(super) link: Link,
+    /// Who the host says that it is.
+    peer: Option<String>,
+    asked: Option<Asked>,
+    /// Whether we could give a candidate that has polled us the WAL that it lacks.
+    trial: Option<Trial>,
+}
+
+#[derive(Debug)]
+enum Asked {
+    Hello(Box<Hello>),
+    Fetch(Box<Hello>),
+    Fence {
+        fence: Box<Fence>,
+        has_asked_the_store: bool,
+    },
+    /// The promise is made, and the report waits for it to be durable.
+    Report(Term),
+}
+
+#[derive(Debug)]
+enum Trial {
+    Reading(Read),
+    Over(Result<(), String>),
+}
+
+pub(super) enum Outcome {
+    Answered,
+    Standby(Box<Hello>),
+    HandOn(HandOn),
+}
+
+impl Caller {
+    pub(super) fn new(link: Link, peer: Option<&str>) -> Self {
+        Self { link, peer: peer.map(String::from), asked: None, trial: None }
+    }
+
+    pub(super) fn advance(
+        &mut self,
+        outside: &mut Outside,
+        local: &mut Local,
+        role: Role,
+    ) -> Poll<Result<Outcome, Error>> {
+        let outcome = self.exchange(outside, local, role);
+        if let (Poll::Ready(_), Some(Trial::Reading(read))) = (&outcome, &self.trial) {
+            read.abandon(outside);
+        }
+        // A candidate that has polled us need not go on.
+        let has_only_polled = self.trial.is_some() && self.asked.is_none();
+        outcome.map(|outcome| match outcome {
+            Err(Error::Connection(_)) if has_only_polled => Ok(Outcome::Answered),
+            outcome => outcome,
+        })
+    }
+
+    fn exchange(
+        &mut self,
+        outside: &mut Outside,
+        local: &mut Local,
+        role: Role,
+    ) -> Poll<Result<Outcome, Error>> {
+        loop {
+            self.finish_trial(outside, local);
+            if let Some(outcome) = self.answer(outside, local, role)? {
+                return Poll::Ready(Ok(outcome));
+            }
+            let is_free = self.asked.is_none();
+            let asked = match outside.links.next_message(self.link)? {
+                None => break,
+                Some(Message::Hello(hello)) if is_free => Asked::Hello(self.checked(local, hello)?),
+                Some(Message::Fetch(hello)) if is_free => Asked::Fetch(self.checked(local, hello)?),
+                Some(Message::Poll(hello)) if is_free && self.trial.is_none() => {
+                    let hello = self.checked(local, hello)?;
+                    self.begin_trial(outside, local, &hello);
+                    continue;
+                }
+                Some(Message::Fence(fence)) if is_free => {
+                    local.check_peer(&fence.cluster, fence.identity, fence.seen)?;
+                    fence.candidate.iter().try_for_each(|name| self.check_name(name))?;
+                    Asked::Fence { fence, has_asked_the_store: false }
+                }
+                Some(other) => {
+                    let refused = refusal_in(other)?;
+                    return Poll::Ready(Err(local.heed(outside, refused)));
+                }
+            };
+            self.asked = Some(asked);
+        }
+        match (outside.check_timeout(outside.links.heard_at(self.link)), &self.asked) {
+            (Ok(()), _) => Poll::Pending,
+            (Err(_), Some(Asked::Report(_) | Asked::Fetch(_))) => {
+                Poll::Ready(Err(Error::DiskStalled))
+            }
+            (Err(error), _) => Poll::Ready(Err(error.into())),
+        }
+    }
+
+    fn checked(&self, local: &Local, hello: Box<Hello>) -> Result<Box<Hello>, Error> {
+        local.check_peer(&hello.cluster, hello.identity, hello.seen)?;
+        self.check_name(&hello.name).map(|()| hello)
+    }
+
+    fn check_name(&self, claimed: &str) -> Result<(), Error> {
+        match &self.peer {
+            Some(known) if !known.eq_ignore_ascii_case(claimed) => {
+                Err(Error::WrongPeer { known: known.clone(), claimed: excerpt(claimed) })
+            }
+            _ if claimed.len() > limits::NAME_BYTES => Err(Error::Unexpected),
+            _ => Ok(()),
+        }
+    }
+
+    /// Returns `None` while the answer has to wait.
+    fn answer(
+        &mut self,
+        outside: &mut Outside,
+        local: &mut Local,
+        role: Role,
+    ) -> Result<Option<Outcome>, Error> {
+        let may_report = local.disk.is_dependable() && role != Role::Primary;
+        match &mut self.asked {
+            None => Ok(None),
+            Some(Asked::Hello(hello)) => match role {
+                Role::Standby => Err(Error::NotPrimary),
+                Role::Candidate => Ok(None),
+                Role::Primary => Ok(Some(Outcome::Standby(hello.clone()))),
+            },
+            Some(Asked::Fetch(hello)) => {
+                local.check_promise(hello.promised)?;
+                if hello.promised != local.promised() || role == Role::Primary {
+                    return Err(Error::LogChanged);
+                }
+                Ok(may_report
+                    .then(|| Outcome::HandOn(HandOn::begin(outside, local, self.link, hello))))
+            }
+            Some(Asked::Fence { fence, has_asked_the_store }) => {
+                local.check_promise(fence.term)?;
+                // The next term is promised at once, so that a failover does not wait for the store.
+                if fence.term.get() - 1 > local.known_term().get() {
+                    if !std::mem::replace(has_asked_the_store, true) {
+                        local.hear_of(outside, fence.term);
+                    }
+                    return local.rumour.map(|_| None).ok_or(Error::UnknownTerm(fence.term));
+                }
+                if role == Role::Primary && fence.term == local.state().history.term() {
+                    return Err(Error::Unexpected);
+                }
+                let term = fence.term;
+                local.promise(outside, term);
+                local.note_stamp(fence.seen);
+                if let Some(candidate) = fence.candidate.take() {
+                    local.fenced_by = Some(FencedBy { term, candidate, has_been_dialled: false });
+                }
+                (self.asked, outside.must_repeat) = (Some(Asked::Report(term)), true);
+                Ok(None)
+            }
+            Some(Asked::Report(term)) => {
+                local.check_promise(*term)?;
+                Ok(may_report.then(|| {
+                    outside.links.send(self.link, &Message::Report(self.report(local)));
+                    Outcome::Answered
+                }))
+            }
+        }
+    }
+
+    /// Reads the first byte that the candidate lacks, since that may be trimmed, or unreadable.
+    fn begin_trial(&mut self, outside: &mut Outside, local: &Local, hello: &Hello) {
+        let end = local.disk.durable();
+        let start = local.state().history.common_prefix(end, &hello.history, hello.flushed);
+        if start < end {
+            let byte = start..Lsn::new(start.get() + 1);
+            self.trial = Some(Trial::Reading(Read::new(outside, byte, local.disk.generation())));
+        } else {
+            self.end_trial(outside, local, Ok(()));
+        }
+    }
+
+    fn finish_trial(&mut self, outside: &mut Outside, local: &Local) {
+        let Some(Trial::Reading(read)) = &mut self.trial else { return };
+        let Poll::Ready(outcome) = read.poll(outside, &local.disk) else { return };
+        read.abandon(outside);
+        self.end_trial(outside, local, outcome.map(drop).map_err(|error| error.to_string()));
+    }
+
+    fn end_trial(&mut self, outside: &mut Outside, local: &Local, outcome: Result<(), String>) {
+        self.trial = Some(Trial::Over(outcome));
+        outside.links.send(self.link, &Message::Polled(self.report(local)));
+    }
+
+    fn report(&self, local: &Local) -> Box<Report> {
+        Box::new(match &self.trial {
+            Some(Trial::Reading(_)) => Report { is_slow: true, ..local.report() },
+            Some(Trial::Over(Err(why))) => {
+                Report { unreadable: Some(why.clone()), ..local.report() }
+            }
+            Some(Trial::Over(Ok(()))) | None => local.report(),
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,274 @@
+//! A failover to this node.
+//!
+//! 1. **Ask first.** Read the record, try our own disk, and poll the nodes. None of that deposes
+//!    anybody, and a failover that could not succeed ends here.
+//! 2. **Raise** the term in the record, and promise it.
+//! 3. **Fence** all nodes at once, until enough have reported their logs.
+//! 4. **Fetch** the chosen log, unless it is ours. If that fails, choose again without it.
+//! 5. **Begin** the term after the last whole record, and store our policy in the record.
+//!
+//! From step 2 on, a failure leaves the cluster without a primary until the next attempt, which has
+//! a higher term. No confirmed commit is lost.
+
+use std::task::{Poll, ready};
+
+use super::action::Request;
+use super::canvass::Canvass;
+use super::disk::Progress;
+use super::local::Local;
+use super::outside::{Deadline, Outside};
+use super::record::{Load, Update};
+use super::upstream::Upstream;
+use crate::cluster::error::Error;
+use crate::cluster::failover::{ClusterRecord, Entry, RecordError, Report, Term};
+use crate::policy::Policy;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Goal {
+    /// Only the first step.
+    Check,
+    Lead,
+}
+
+#[derive(Debug)]
+pub(super) struct Candidate {
+    pub(super) request: Request,
+    goal: Goal,
+    phase: Phase,
+    /// `None` until the record has been read.
+    canvass: Option<Canvass>,
+    /// What the disk had done when we began.
+    disk_before: Progress,
+    /// `None` until it has been raised.
+    term: Option<Term>,
+}
+
+#[derive(Debug)]
+enum Phase {
+    Loading(Load),
+    Polling,
+    Raising(Update),
+    /// Our own log is reported like the others, once the disk has settled.
+    Reporting,
+    /// It has the end of the grace that the standbys get, once only they are missing.
+    Fencing(Option<Deadline>),
+    Fetching(Box<Upstream>, Report),
+    Fetched,
+    FindingEnd,
+    Beginning,
+    TakingOffice(Update),
+}
+
+pub(super) enum Outcome {
+    CouldLead,
+    /// The canvass goes on, since the nodes that have yet to answer should hear of the term too.
+    Leads(Policy, Box<Canvass>),
+}
+
+impl Candidate {
+    pub(super) fn new(
+        outside: &mut Outside,
+        local: &mut Local,
+        request: Request,
+        goal: Goal,
+    ) -> Self {
+        let (phase, disk_before) =
+            (Phase::Loading(Load::begin(outside, local)), local.disk.exercise(outside.now));
+        Self { request, goal, phase, canvass: None, disk_before, term: None }
+    }
+
+    pub(super) fn has_raised_the_term(&self) -> bool {
+        self.term.is_some()
+    }
+
+    pub(super) fn advance(
+        &mut self,
+        outside: &mut Outside,
+        local: &mut Local,
+    ) -> Poll<Result<Outcome, Error>> {
+        loop {
+            match ready!(self.step(outside, local)) {
+                Ok(None) => outside.must_repeat = true,
+                Ok(Some(outcome)) => return Poll::Ready(Ok(outcome)),
+                Err(error) => return Poll::Ready(Err(error)),
+            }
+        }
+    }
+
+    /// Is ready with `None` when it has gone on to the next phase.
+    fn step(
+        &mut self,
+        outside: &mut Outside,
+        local: &mut Local,
+    ) -> Poll<Result<Option<Outcome>, Error>> {
+        self.term.map_or(Ok(()), |term| local.check_promise(term))?;
+        if local.disk.busy_since().is_some_and(|since| outside.check_timeout(since).is_err()) {
+            return Poll::Ready(Err(Error::DiskStalled));
+        }
+        let Some(canvass) = &mut self.canvass else {
+            if let Phase::Loading(load) = &self.phase {
+                ready!(load.poll(outside, local))?;
+            }
+            return Poll::Ready(self.begin_poll(outside, local).map(|()| None));
+        };
+        canvass.collect(outside, local)?;
+        self.phase = match &mut self.phase {
+            Phase::Loading(_) | Phase::Polling => {
+                ready!(poll_is_favourable(canvass, local))?;
+                if !local.disk.has_answered_since(self.disk_before) {
+                    return Poll::Pending;
+                }
+                if self.goal == Goal::Check {
+                    return Poll::Ready(Ok(Some(Outcome::CouldLead)));
+                }
+                Phase::Raising(Update::new(outside, false))
+            }
+            Phase::Raising(update) => {
+                let promised = local.promised();
+                let record =
+                    ready!(update.poll(outside, local, |it| it.raise_term_beyond(promised)))?;
+                self.term = Some(record.term());
+                local.promise(outside, record.term());
+                canvass.fence_all(outside, local, record);
+                Phase::Reporting
+            }
+            Phase::Reporting | Phase::Fetched | Phase::Beginning if !local.disk.is_settled() => {
+                return Poll::Pending;
+            }
+            Phase::Reporting => {
+                canvass.add(local.report());
+                Phase::Fencing(None)
+            }
+            Phase::Fencing(grace) => {
+                let is_over = canvass.is_over();
+                let Some(choice) = canvass.choice()? else { return Poll::Pending };
+                if !choice.has_enough_standbys && !is_over {
+                    let grace = *grace.get_or_insert_with(|| outside.after(outside.config.grace()));
+                    if !outside.has_passed(grace) {
+                        return Poll::Pending;
+                    }
+                }
+                let source = choice.source.clone();
+                if local.is_named(&source.name) {
+                    Phase::Fetched
+                } else {
+                    let fetch = Upstream::dial(
+                        outside,
+                        local,
+                        self.request,
+                        &source.name,
+                        Some(source.log),
+                    );
+                    Phase::Fetching(Box::new(fetch), source)
+                }
+            }
+            Phase::Fetching(fetch, source) => match ready!(fetch.advance(outside, local)) {
+                Ok(()) => Phase::Fetched,
+                Err(error) => {
+                    canvass.rule_out(source.clone(), error);
+                    Phase::Reporting
+                }
+            },
+            Phase::Fetched => {
+                local.disk.find_end();
+                Phase::FindingEnd
+            }
+            Phase::FindingEnd => {
+                ready!(begin_term(local))?;
+                Phase::Beginning
+            }
+            Phase::Beginning => Phase::TakingOffice(Update::new(outside, false)),
+            Phase::TakingOffice(update) => {
+                let (name, disk) = (local.state().name.clone(), local.state().disk);
+                let policy = canvass.record().policy().clone();
+                ready!(update.poll(outside, local, |record| {
+                    take_office(
+                        record,
+                        canvass.record().term(),
+                        Entry::new(policy.clone(), &name),
+                    )?;
+                    // They can then vote without another write. A name that has a disk keeps it.
+                    canvass
+                        .disks()
+                        .for_each(|(name, disk)| _ = record.roster.entry(name).or_insert(disk));
+                    record.roster.extend(disk.map(|disk| (name.to_ascii_lowercase(), disk)));
+                    Ok(())
+                }))?;
+                return Poll::Ready(Ok(self
+                    .canvass
+                    .take()
+                    .map(|canvass| Outcome::Leads(policy, canvass.into()))));
+            }
+        };
+        Poll::Ready(Ok(None))
+    }
+
+    fn begin_poll(&mut self, outside: &mut Outside, local: &Local) -> Result<(), Error> {
+        let record =
+            ClusterRecord::clone(&local.record.as_ref().ok_or(RecordError::Missing)?.record);
+        // A record that could not take the term, or our policy, would fail us after the fence.
+        let entry = Entry::new(record.policy().clone(), &local.state().name);
+        record
+            .changed(|it| it.raise_term_beyond(local.promised()).and_then(|()| it.add(entry)))?
+            .encode()?;
+
+        let canvass = self.canvass.insert(Canvass::new(outside, local, self.request, record));
+        self.phase = Phase::Polling;
+        if canvass.record().identity.is_some() {
+            canvass.poll_all(outside, local);
+        } else if self.goal == Goal::Check {
+            return Err(Error::NotUpgraded);
+        }
+        Ok(())
+    }
+
+    pub(super) fn abandon(&self, outside: &mut Outside) {
+        self.canvass.iter().for_each(|canvass| canvass.abandon(outside));
+        match &self.phase {
+            Phase::Loading(load) => load.abandon(outside),
+            Phase::Raising(update) | Phase::TakingOffice(update) => update.abandon(outside),
+            Phase::Fetching(fetch, _) => drop(fetch.close(outside, Ok(()))),
+            _ => {}
+        }
+    }
+}
+
+/// Nodes of version 1 cannot be polled, so there only our own history is looked at.
+fn poll_is_favourable(canvass: &mut Canvass, local: &Local) -> Poll<Result<(), Error>> {
+    let source = match canvass.record().identity {
+        None => local.report(),
+        Some(_) => ready!(canvass.choice()?.map_or(Poll::Pending, Poll::Ready)).source.clone(),
+    };
+    if let Some(history) = &source.history {
+        history.begin(Term::new(u64::MAX), source.log.flushed)?;
+    }
+    Poll::Ready(Ok(()))
+}
+
+/// A stream can break off in the middle of a record, so the term starts after the last whole one.
+fn begin_term(local: &mut Local) -> Poll<Result<(), Error>> {
+    let Some(end) = local.disk.found_end().filter(|_| local.disk.is_settled()) else {
+        return Poll::Pending;
+    };
+    let (state, durable) = (local.state(), local.disk.durable());
+    // Terms start between records, so no part of a record reaches back into an earlier term.
+    if !(local.applied.max(state.synced)..=durable).contains(&end)
+        || state.history.last_term(end) != state.history.last_term(durable)
+    {
+        return Poll::Ready(Err(Error::NotARecordEnd(end)));
+    }
+    let (history, confirmed) =
+        (state.history.begin(state.promised, end)?, state.confirmed.min(end));
+    local.accept_history(end, history, confirmed, true);
+    local.disk.note_record_end(end);
+    Poll::Ready(Ok(()))
+}
+
+fn take_office(record: &mut ClusterRecord, term: Term, entry: Entry) -> Result<(), RecordError> {
+    record.check_term(term)?;
+    record.term_in_office = Some(term);
+    record.add(entry)
+}
+
+#[cfg(test)]
+mod tests;

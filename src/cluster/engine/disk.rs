@@ -1,0 +1,405 @@
+//! The log and the node's state: what they should become, and the calls that get them there.
+//!
+//! The other parts say what they want at once, and never wait. The log has one change under way at
+//! a time, and so has the state. The two go side by side, so a node can promise while a sync hangs.
+//!
+//! # Invariants
+//!
+//! - Each append and each truncation is followed by a sync, before any other change.
+//! - At most [`MOST_UNSYNCED_BYTES`] are ever written and not synced.
+//! - The log does not change while the state has an *urgent* change to store. So the stored mark
+//!   of what is synced is lowered before the log is cut, and a history is stored before its WAL.
+//! - A new history is stored only once the cut that goes with it is durable (rule 6).
+//! - No read overlaps a truncation.
+
+use std::io;
+use std::task::Poll;
+use std::time::Instant;
+
+use super::action::{Call, Stored, Task};
+use super::outside::{Deadline, Outside};
+use crate::cluster::failover::{History, NodeState, next_revision};
+use crate::lsn::Lsn;
+
+/// So this much of a log is in doubt after a crash or a failed sync. It must fit in the node's
+/// state, beside the longest history.
+pub(super) const MOST_UNSYNCED_BYTES: usize = 2 << 20;
+
+#[derive(Debug)]
+pub(super) struct Disk {
+    /// What the state should become. Its marks move with every commit, and are stored now and then.
+    state: NodeState,
+    stored: NodeState,
+    stored_bytes: Vec<u8>,
+    storing: Option<Storing>,
+    has_urgent_change: bool,
+    /// When the marks are to be stored, if they have moved.
+    marks_due: Option<Deadline>,
+
+    /// The log is synced up to here, and is not about to be cut below it.
+    durable: Lsn,
+    /// Where it will end, once all has been written.
+    end: Lsn,
+    /// The bytes from `unwritten_from` on have yet to be appended.
+    unwritten: Vec<u8>,
+    unwritten_from: usize,
+    /// Whether the log must be truncated to `durable`.
+    must_cut: bool,
+    /// What the state takes on, once that is done.
+    new_history: Option<NewHistory>,
+    /// Whether the tail that the log was opened with is still to be put right.
+    is_recovering: bool,
+    wants_sync: bool,
+    wants_end: bool,
+    found_end: Option<Lsn>,
+    changing: Option<(Call, Change, Instant)>,
+    /// Rises whenever durable WAL is cut. Within one generation, the byte at a position is fixed.
+    generation: u64,
+    progress: Progress,
+}
+
+#[derive(Debug)]
+struct Storing {
+    call: Call,
+    state: NodeState,
+    bytes: Vec<u8>,
+    is_urgent: bool,
+    since: Instant,
+}
+
+#[derive(Debug)]
+struct NewHistory {
+    history: History,
+    ends_rebuilding: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Change {
+    /// This and a sync have the end that they take the log to.
+    Append(Lsn),
+    Truncate,
+    Sync(Lsn),
+    FindEnd,
+}
+
+/// How many syncs of the log and writes of the state have succeeded.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Progress {
+    syncs: u64,
+    stores: u64,
+}
+
+impl Disk {
+    /// For a log whose last whole record ends at `end`, and a state that is stored as `bytes`.
+    pub(super) fn new(state: NodeState, bytes: Vec<u8>, end: Lsn) -> Self {
+        let (durable, tail) = state.rewriting.clone().unwrap_or((end, [].into()));
+        Self {
+            stored: state.clone(),
+            state,
+            stored_bytes: bytes,
+            storing: None,
+            has_urgent_change: false,
+            marks_due: None,
+            durable,
+            end: Lsn::new(durable.get() + tail.len() as u64),
+            unwritten: tail.to_vec(),
+            unwritten_from: 0,
+            must_cut: true,
+            new_history: None,
+            is_recovering: true,
+            wants_sync: false,
+            wants_end: false,
+            found_end: None,
+            changing: None,
+            generation: 0,
+            progress: Progress::default(),
+        }
+    }
+
+    pub(super) fn state(&self) -> &NodeState {
+        &self.state
+    }
+
+    pub(super) fn stored(&self) -> &NodeState {
+        &self.stored
+    }
+
+    /// For a change that must be durable before the node says anything more.
+    pub(super) fn urgently(&mut self) -> &mut NodeState {
+        self.has_urgent_change = true;
+        &mut self.state
+    }
+
+    /// For a change that a crash may take back.
+    pub(super) fn in_time(&mut self) -> &mut NodeState {
+        &mut self.state
+    }
+
+    pub(super) fn durable(&self) -> Lsn {
+        self.durable
+    }
+
+    pub(super) fn end(&self) -> Lsn {
+        self.end
+    }
+
+    pub(super) fn generation(&self) -> u64 {
+        self.generation
+    }
+
+    /// Whether a crash could not take back the state, nor the log up to [`durable`](Self::durable).
+    pub(super) fn is_dependable(&self) -> bool {
+        !self.has_urgent_work() && self.new_history.is_none() && !self.is_recovering
+    }
+
+    fn has_urgent_work(&self) -> bool {
+        self.has_urgent_change || self.storing.as_ref().is_some_and(|storing| storing.is_urgent)
+    }
+
+    /// Whether it is dependable, and the log has nothing more to do.
+    pub(super) fn is_settled(&self) -> bool {
+        self.is_dependable() && self.is_log_settled()
+    }
+
+    fn is_log_settled(&self) -> bool {
+        self.changing.is_none() && !self.must_cut && self.durable == self.end
+    }
+
+    pub(super) fn has_room(&self) -> bool {
+        self.unwritten.len() - self.unwritten_from < MOST_UNSYNCED_BYTES
+    }
+
+    /// A read may go beside a change that hangs, but must not put off a truncation that is ready.
+    pub(super) fn may_read(&self) -> bool {
+        self.changing.map_or(!self.must_cut, |(_, change, _)| change != Change::Truncate)
+    }
+
+    /// When the oldest call that is under way began.
+    pub(super) fn busy_since(&self) -> Option<Instant> {
+        let storing = self.storing.as_ref().map(|storing| storing.since);
+        self.changing.map(|(.., since)| since).into_iter().chain(storing).min()
+    }
+
+    pub(super) fn append(&mut self, bytes: impl AsRef<[u8]> + Into<Vec<u8>>) {
+        self.end = Lsn::new(self.end.get() + bytes.as_ref().len() as u64);
+        if self.unwritten.is_empty() {
+            self.unwritten = bytes.into();
+        } else {
+            self.unwritten.drain(..std::mem::take(&mut self.unwritten_from));
+            self.unwritten.extend_from_slice(bytes.as_ref());
+        }
+    }
+
+    /// Says that a record ends at `lsn`, which is durable.
+    pub(super) fn note_record_end(&mut self, lsn: Lsn) {
+        debug_assert!(lsn <= self.durable);
+        self.state.synced = self.state.synced.max(lsn);
+    }
+
+    /// Gives up the WAL that is not durable yet, so that the log stays as it can be reported now.
+    pub(super) fn discard_unsynced(&mut self) {
+        if !self.is_recovering {
+            self.cut(self.durable);
+        }
+    }
+
+    /// Cuts the log back to `start`, and then takes `history`.
+    pub(super) fn take_history(&mut self, start: Lsn, history: History, ends_rebuilding: bool) {
+        debug_assert!(self.is_log_settled());
+        self.cut(start);
+        self.new_history = Some(NewHistory { history, ends_rebuilding });
+    }
+
+    fn cut(&mut self, end: Lsn) {
+        debug_assert!(end <= self.durable);
+        self.must_cut |= end < self.end;
+        self.generation += u64::from(end < self.durable);
+        (self.durable, self.end) = (end, end);
+        (self.unwritten, self.unwritten_from) = (Vec::new(), 0);
+        if end < self.state.synced {
+            self.urgently().synced = end;
+        }
+    }
+
+    /// Asks the host where the last whole record ends.
+    pub(super) fn find_end(&mut self) {
+        debug_assert!(self.is_log_settled());
+        (self.wants_end, self.found_end) = (true, None);
+    }
+
+    pub(super) fn found_end(&self) -> Option<Lsn> {
+        self.found_end
+    }
+
+    /// Has the log synced and the state written, to see that they [answer](Self::has_answered_since).
+    pub(super) fn exercise(&mut self, now: Instant) -> Progress {
+        (self.wants_sync, self.marks_due) = (true, Some(Some(now)));
+        self.progress
+    }
+
+    pub(super) fn has_answered_since(&self, earlier: Progress) -> bool {
+        self.progress.syncs > earlier.syncs && self.progress.stores > earlier.stores
+    }
+
+    /// Takes the answers that have come. After an error, no further call may be begun.
+    pub(super) fn collect(&mut self, outside: &mut Outside) -> io::Result<()> {
+        self.collect_state(outside)?;
+        self.collect_log(outside)?;
+        if self.is_log_settled() {
+            if std::mem::take(&mut self.is_recovering) {
+                self.note_record_end(self.end);
+                self.has_urgent_change |= self.state.rewriting.take().is_some();
+            }
+            self.adopt_history();
+        }
+        Ok(())
+    }
+
+    fn adopt_history(&mut self) {
+        let Some(NewHistory { history, ends_rebuilding }) = self.new_history.take() else { return };
+        if history != self.state.history {
+            self.urgently().history = history;
+        }
+        if ends_rebuilding {
+            self.urgently().rebuilding_since = None;
+        }
+    }
+
+    fn collect_state(&mut self, outside: &mut Outside) -> io::Result<()> {
+        let Some(call) = self.storing.as_ref().map(|storing| storing.call) else { return Ok(()) };
+        let Poll::Ready(is_swapped) = outside.answer::<bool>(call) else { return Ok(()) };
+        let storing = self.storing.take();
+        let Some(Storing { state, bytes, .. }) = storing.filter(|_| matches!(is_swapped, Ok(true)))
+        else {
+            return is_swapped
+                .and(Err(io::Error::other("something else has changed the node's state")));
+        };
+        (self.stored, self.stored_bytes) = (state, bytes);
+        self.progress.stores += 1;
+        Ok(())
+    }
+
+    fn collect_log(&mut self, outside: &mut Outside) -> io::Result<()> {
+        let Some((call, change, _)) = self.changing else { return Ok(()) };
+        let answer = match change {
+            Change::FindEnd => outside.answer(call).map_ok(|end| self.found_end = Some(end)),
+            _ => outside.answer(call),
+        };
+        let Poll::Ready(outcome) = answer else { return Ok(()) };
+        self.changing = None;
+        outcome?;
+        match change {
+            // What this wrote is about to be cut off again.
+            _ if self.must_cut => {}
+            Change::Append(end) => self.begin(outside, Change::Sync(end), Task::Sync),
+            Change::Truncate => self.begin(outside, Change::Sync(self.durable), Task::Sync),
+            Change::Sync(end) => {
+                (self.durable, self.progress.syncs) = (end, self.progress.syncs + 1)
+            }
+            Change::FindEnd => {}
+        }
+        Ok(())
+    }
+
+    fn begin(&mut self, outside: &mut Outside, change: Change, task: Task) {
+        self.wants_sync &= task != Task::Sync;
+        self.changing = Some((outside.call(task), change, outside.now));
+    }
+
+    /// Begins the calls that are due.
+    pub(super) fn work(&mut self, outside: &mut Outside) {
+        if self.new_history.is_some() && self.is_log_settled() {
+            self.adopt_history();
+            outside.must_repeat = true;
+        }
+        if self.storing.is_none() {
+            if self.marks_due.is_none() && self.have_marks_moved() {
+                self.marks_due = Some(outside.after(outside.config.grace()));
+            }
+            if self.has_urgent_change || outside.has_passed(self.marks_due.flatten()) {
+                self.store(outside);
+            }
+        }
+        if self.changing.is_none() && !self.has_urgent_work() {
+            self.change_log(outside);
+        }
+    }
+
+    fn have_marks_moved(&self) -> bool {
+        let marks = |it: &NodeState| (it.synced, it.confirmed, it.losses, it.seen, it.identity);
+        marks(&self.state) != marks(&self.stored)
+    }
+
+    fn store(&mut self, outside: &mut Outside) {
+        self.state.revision = next_revision(self.state.revision);
+        let (state, bytes, old) =
+            (self.state.clone(), self.state.encode(), Some(self.stored_bytes.clone()));
+        let call = outside.call(Task::Swap { stored: Stored::State, old, new: bytes.clone() });
+        let is_urgent = std::mem::take(&mut self.has_urgent_change);
+        self.storing = Some(Storing { call, state, bytes, is_urgent, since: outside.now });
+        self.marks_due = None;
+    }
+
+    fn change_log(&mut self, outside: &mut Outside) {
+        if self.must_cut {
+            if !outside.is_reading() {
+                debug_assert!(self.stored.synced <= self.durable);
+                self.must_cut = false;
+                self.begin(outside, Change::Truncate, Task::Truncate(self.durable));
+            }
+        } else if self.durable < self.end {
+            debug_assert!(self.new_history.is_none());
+            let bytes = self.take_unwritten();
+            let end = Lsn::new(self.durable.get() + bytes.len() as u64);
+            self.begin(outside, Change::Append(end), Task::Append(self.durable, bytes));
+        } else if std::mem::take(&mut self.wants_end) {
+            self.begin(outside, Change::FindEnd, Task::FindEnd(self.state.synced));
+        } else if self.wants_sync {
+            self.begin(outside, Change::Sync(self.durable), Task::Sync);
+        }
+    }
+
+    fn take_unwritten(&mut self) -> Vec<u8> {
+        let rest = &self.unwritten[self.unwritten_from..];
+        if rest.len() > MOST_UNSYNCED_BYTES {
+            self.unwritten_from += MOST_UNSYNCED_BYTES;
+            return rest[..MOST_UNSYNCED_BYTES].to_vec();
+        }
+        let mut rest = std::mem::take(&mut self.unwritten);
+        rest.drain(..std::mem::take(&mut self.unwritten_from));
+        rest
+    }
+
+    pub(super) fn has_call(&self, call: Call) -> bool {
+        self.changing.is_some_and(|(ours, ..)| ours == call)
+            || self.storing.as_ref().is_some_and(|storing| storing.call == call)
+    }
+
+    /// For a node that is stopping: begins no more changes of the log, and stores the marks if it
+    /// `may_store`. Returns whether the node may say that it has stopped.
+    ///
+    /// After `deadline`, it waits only for a call that could harm whoever opens the log next. A sync
+    /// cannot, and nor can a swap, which expects the state as it was.
+    pub(super) fn wind_down(
+        &mut self,
+        outside: &mut Outside,
+        may_store: &mut bool,
+        deadline: Deadline,
+    ) -> bool {
+        // This keeps an append from being followed by its sync. It is never acted on.
+        self.must_cut = true;
+        *may_store &= self.collect_state(outside).is_ok() & self.collect_log(outside).is_ok();
+        let has_time = *may_store && !outside.has_passed(deadline);
+        if has_time && self.storing.is_none() && (self.has_urgent_change || self.have_marks_moved())
+        {
+            self.store(outside);
+        }
+        match self.changing {
+            Some((_, Change::Append(_) | Change::Truncate, _)) => false,
+            _ => !has_time || self.busy_since().is_none(),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,229 @@
+//! What a node has and knows, in whichever role, and the rules that hold in all of them.
+
+use std::sync::Arc;
+
+use super::disk::Disk;
+use super::outside::Outside;
+use crate::cluster::error::Error;
+use crate::cluster::failover::{
+    ClusterRecord, History, Id, Identity, NodeState, RecordError, Report, Stamp, Term,
+};
+use crate::cluster::protocol::{Cause, Hello, Message, Refused};
+use crate::lsn::Lsn;
+use crate::text::excerpt;
+
+#[derive(Debug)]
+pub(super) struct Local {
+    pub(super) disk: Disk,
+    /// Tells this process from any other that has the node's name.
+    pub(super) run: Id,
+    /// How far the host has been told that the log is confirmed.
+    pub(super) confirmed: Lsn,
+    pub(super) applied: Lsn,
+    pub(super) record: Option<KnownRecord>,
+    /// The highest term of any record of this cluster that has been read, even one that went back.
+    pub(super) record_term: Term,
+    /// A later term that some peer speaks of, until the record has been asked about it.
+    pub(super) rumour: Option<Term>,
+    pub(super) fenced_by: Option<FencedBy>,
+}
+
+/// The latest cluster record that this process has read or written.
+#[derive(Debug)]
+pub(super) struct KnownRecord {
+    pub(super) record: Arc<ClusterRecord>,
+    /// What the store has, as far as we know.
+    pub(super) bytes: Vec<u8>,
+    /// If so, those bytes are of an earlier record of the same term.
+    pub(super) has_gone_back: bool,
+}
+
+/// The candidate that fenced this node last. It leads that term, if anybody does.
+#[derive(Debug)]
+pub(super) struct FencedBy {
+    pub(super) term: Term,
+    pub(super) candidate: String,
+    pub(super) has_been_dialled: bool,
+}
+
+impl Local {
+    pub(super) fn new(disk: Disk) -> Self {
+        Self {
+            record_term: disk.state().seen.term,
+            disk,
+            run: Id::random(),
+            confirmed: Lsn::ZERO,
+            applied: Lsn::ZERO,
+            record: None,
+            rumour: None,
+            fenced_by: None,
+        }
+    }
+
+    pub(super) fn state(&self) -> &NodeState {
+        self.disk.state()
+    }
+
+    pub(super) fn promised(&self) -> Term {
+        self.state().promised
+    }
+
+    pub(super) fn is_named(&self, name: &str) -> bool {
+        self.state().name.eq_ignore_ascii_case(name)
+    }
+
+    pub(super) fn hello(&self) -> Box<Hello> {
+        Hello::of(self.state(), self.disk.durable(), self.run)
+    }
+
+    pub(super) fn report(&self) -> Report {
+        Report::of(self.state(), self.disk.durable())
+    }
+
+    /// Promises `term`, if it is later than any so far (rule 1). Whatever acts for an earlier term
+    /// ends when it next [checks](Self::check_promise), before it does anything else.
+    pub(super) fn promise(&mut self, outside: &mut Outside, term: Term) {
+        if term > self.promised() {
+            self.disk.urgently().promised = term;
+            self.disk.discard_unsynced();
+            outside.must_repeat = true;
+        }
+    }
+
+    pub(super) fn check_promise(&self, term: Term) -> Result<(), Error> {
+        if term < self.promised() { Err(Error::Promised(self.promised())) } else { Ok(()) }
+    }
+
+    /// The latest term that this node has reason to believe in.
+    pub(super) fn known_term(&self) -> Term {
+        self.promised().max(self.record_term)
+    }
+
+    /// Has `term` promised, unless the record turns out never to have had it.
+    pub(super) fn hear_of(&mut self, outside: &mut Outside, term: Term) {
+        if term > self.promised() && self.rumour < Some(term) {
+            self.rumour = Some(term);
+            outside.must_repeat = true;
+        }
+    }
+
+    pub(super) fn note_confirmed(&mut self, lsn: Lsn) {
+        debug_assert!(lsn <= self.disk.durable());
+        self.confirmed = self.confirmed.max(lsn);
+        let state = self.disk.in_time();
+        state.confirmed = state.confirmed.max(lsn);
+    }
+
+    /// Cuts the log back to `start`, and takes `history`, which is known to be `confirmed` so far.
+    pub(super) fn accept_history(
+        &mut self,
+        start: Lsn,
+        history: History,
+        confirmed: Lsn,
+        is_own: bool,
+    ) {
+        debug_assert!(self.applied <= start);
+        // Only after an operator has accepted a loss can these be lower than they were.
+        self.confirmed = self.confirmed.min(start);
+        let state = self.state();
+        if (confirmed, state.seen.losses) != (state.confirmed, state.losses) {
+            let state = self.disk.urgently();
+            (state.confirmed, state.losses) = (confirmed, state.seen.losses);
+        }
+        self.disk.take_history(start, history, is_own);
+    }
+
+    /// Refuses a peer of another cluster, or one whose record cannot be squared with ours.
+    pub(super) fn check_peer(
+        &self,
+        cluster: &str,
+        identity: Option<Identity>,
+        seen: Stamp,
+    ) -> Result<(), Error> {
+        let (state, ours) = (self.state(), self.state().latest_stamp());
+        if cluster != state.cluster || !Identity::may_agree(state.identity, identity) {
+            Err(Error::OtherCluster(excerpt(cluster)))
+        } else if !seen.follows(ours) && !ours.follows(seen) {
+            Err(Error::RecordWentBack)
+        } else {
+            Ok(())
+        }
+    }
+
+    pub(super) fn note_stamp(&mut self, stamp: Stamp) {
+        if stamp.follows(self.state().seen) {
+            self.disk.in_time().seen = stamp;
+        }
+    }
+
+    /// Takes in what the store has. `seen` is the latest record that was known of before asking:
+    /// a later one may have been heard of while the answer was on its way.
+    pub(super) fn note_record(
+        &mut self,
+        outside: &mut Outside,
+        bytes: Vec<u8>,
+        seen: Stamp,
+    ) -> Result<(), RecordError> {
+        let record = match &self.record {
+            Some(known) if known.bytes == bytes && !known.has_gone_back => {
+                Arc::clone(&known.record)
+            }
+            _ => Arc::new(ClusterRecord::decode(&bytes)?),
+        };
+        let (stamp, is_same_cluster) = (record.stamp(), self.state().belongs_to(&record));
+        if is_same_cluster && stamp.term > self.record_term {
+            (self.record_term, outside.must_repeat) = (stamp.term, true);
+        }
+        if !is_same_cluster || !stamp.follows(seen) {
+            if let Some(known) = self.record.as_mut().filter(|_| is_same_cluster) {
+                if known.record.term() == stamp.term && known.record.stamp().follows(stamp) {
+                    (known.bytes, known.has_gone_back) = (bytes, true);
+                }
+            }
+            return Err(RecordError::Mismatch {
+                cluster: record.cluster().to_owned(),
+                term: stamp.term,
+                node_cluster: self.state().cluster.clone(),
+                node_term: seen.term,
+                is_same_cluster,
+            });
+        }
+
+        if self.record.as_ref().is_none_or(|known| stamp.follows(known.record.stamp())) {
+            self.note_stamp(stamp);
+            let state = self.disk.in_time();
+            state.identity = record.identity.or(state.identity);
+            // A node that missed its fence moves on all the same.
+            record.term_in_office.into_iter().for_each(|term| self.promise(outside, term));
+            self.record = Some(KnownRecord { record, bytes, has_gone_back: false });
+        }
+        Ok(())
+    }
+
+    /// Acts on the reason why a peer has ended a link.
+    pub(super) fn heed(&mut self, outside: &mut Outside, refused: Refused) -> Error {
+        match refused.cause {
+            Cause::Promised(term) => self.hear_of(outside, term),
+            Cause::RecordWentBack => return Error::RecordWentBack,
+            Cause::MustRebuild | Cause::Other => {}
+        }
+        Error::PeerRefused(refused.reason)
+    }
+
+    /// Stops vouching for the node's name until it has caught up. It takes a new identity too, in
+    /// case its disk is a copy of the other's.
+    pub(super) fn rebuild(&mut self) {
+        if !self.state().is_rebuilding() || self.state().disk != Some(self.run) {
+            let state = self.disk.urgently();
+            (state.rebuilding_since, state.disk) = (Some(state.promised), Some(self.run));
+        }
+    }
+}
+
+/// The reason in a message that its receiver has no other use for.
+pub(super) fn refusal_in(message: Message<'_>) -> Result<Refused, Error> {
+    if let Message::Refused(refused) = message { Ok(refused) } else { Err(Error::Unexpected) }
+}
+
+#[cfg(test)]
+mod tests;

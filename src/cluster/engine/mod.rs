@@ -1,0 +1,303 @@
+//! All that a node decides, in every role, as a state machine with no I/O, clock or runtime.
+//!
+//! The host calls [`Engine::poll`] in a loop, and begins each [`Action`]. When one ends, it gives
+//! the engine an [`Event`]. That may be at any later time, or never: the engine goes on answering
+//! its peers and failing its waiters while a disk or a store hangs. With the `tokio` feature,
+//! `driver::Node` is such a host. `examples/engine.rs` is one on threads.
+//!
+//! Commits do not pass through here. A [`Leader`] queues them from any thread, and wakes the host.
+//!
+//! ```
+//! use std::{task::Waker, time::Instant};
+//! use syncrep::driver::Config;
+//! use syncrep::engine::{Action, Answer, Engine, Event, Stored, Task};
+//! # use syncrep::failover::{ClusterRecord, FileStore, Store};
+//! # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
+//! # let directory = tempfile::tempdir()?;
+//! # let store = FileStore::new(directory.path().join("cluster"));
+//! # ClusterRecord::create(&store, "orders", "a".parse()?).await?;
+//! # let mut record = store.load().await?;
+//!
+//! // A cluster of one, with an empty log, on a disk that answers at once.
+//! let mut engine = Engine::new("a", Config::default(), Instant::now())?;
+//! let (request, mut state) = (engine.take_over(), None);
+//! let leader = loop {
+//!     let (call, task) = match engine.poll(Instant::now(), Waker::noop()) {
+//!         Action::Call(call, task) => (call, task),
+//!         Action::Finished(finished, outcome) if finished == request => break outcome?,
+//!         _ => continue,
+//!     };
+//!     let answer = match task {
+//!         Task::Load(Stored::State) => Answer::Value(state.clone()),
+//!         Task::Load(Stored::Record) => Answer::Value(record.clone()),
+//!         Task::Swap { stored, new, .. } => {
+//!             *(if stored == Stored::State { &mut state } else { &mut record }) = Some(new);
+//!             Answer::Swapped(true)
+//!         }
+//!         Task::FindEnd(known) => Answer::End(known),
+//!         _ => Answer::Done,
+//!     };
+//!     engine.handle(Event::Answered(call, Ok(answer)), Instant::now());
+//! };
+//! assert_eq!(leader.unwrap().term().get(), 2);
+//! # Ok(()) }
+//! ```
+
+// An event only records what has happened. Once its actions have run out, the engine gives each of
+// its parts a turn. A part looks at how things stand, not at what has changed, so a turn too many
+// does no harm. One that changes what an earlier part must act on asks for another round.
+
+mod action;
+mod caller;
+mod candidate;
+mod canvass;
+mod disk;
+mod follow;
+mod hand_on;
+mod links;
+mod local;
+mod opening;
+mod outside;
+mod primary;
+mod reader;
+mod record;
+#[cfg(test)]
+mod rig;
+mod roles;
+mod upstream;
+mod watch;
+
+use std::task::{Poll, Waker};
+use std::time::Instant;
+
+pub use self::action::{Action, Answer, Call, Event, Link, Request, Stored, Task};
+use self::caller::Caller;
+use self::candidate::Goal;
+use self::local::Local;
+use self::opening::Opening;
+use self::outside::{Deadline, Outside, Yielding};
+use self::roles::Roles;
+use super::config::Config;
+use super::error::Error;
+use super::failover::NodeState;
+use super::leader::Leader;
+use crate::lsn::Lsn;
+
+/// One node of a cluster. See the [module](self).
+///
+/// It starts as a standby, even if it was the primary when it last ran. Dropping it ends its term.
+#[derive(Debug)]
+pub struct Engine {
+    outside: Outside,
+    /// One of these two is there, unless the node never opened.
+    opening: Option<Opening>,
+    local: Option<Local>,
+    roles: Roles,
+    stop: Option<Stop>,
+}
+
+#[derive(Debug)]
+struct Stop {
+    why: Error,
+    /// Whether the disk can still be trusted with the node's last marks.
+    may_store: bool,
+    deadline: Deadline,
+    is_complete: bool,
+}
+
+impl Engine {
+    /// Begins to open the node called `name`. One whose log has no state is [new](NodeState::new),
+    /// and needs the cluster record at once. Only one engine may have a log open at a time.
+    ///
+    /// Until it has [opened](Action::Opened) it does not change the log, and may just be dropped.
+    ///
+    /// # Errors
+    ///
+    /// If an option is out of range.
+    pub fn new(name: &str, config: Config, now: Instant) -> Result<Self, Error> {
+        config.check()?;
+        let mut outside = Outside::new(config, now);
+        let opening = Some(Opening::new(name, &mut outside));
+        Ok(Self { outside, opening, local: None, roles: Roles::default(), stop: None })
+    }
+
+    /// Follows the primary over one connection, and finishes with the reason why that ended. Ask
+    /// again, after a short pause, for as long as the node runs. It replaces an earlier such request.
+    ///
+    /// While this node is the primary, or is taking over, it waits. While the store is down, it
+    /// follows the primary that it last knew.
+    pub fn follow(&mut self) -> Request {
+        self.request(|roles, outside, request| roles.follow(outside, request))
+    }
+
+    /// Makes this node the primary, in a new term, with every commit that was ever confirmed. That
+    /// is also how a cluster gets its first primary, and how one that has restarted goes on.
+    ///
+    /// It [asks first](Self::check_take_over). If it fails after that, the old primary may be
+    /// deposed all the same.
+    pub fn take_over(&mut self) -> Request {
+        self.request(|roles, _, request| roles.stand(request, Goal::Lead))
+    }
+
+    /// Finds out whether a [take-over](Self::take_over) could succeed now, and deposes nobody. Our
+    /// disk and the store must answer, enough nodes too, and the best of their logs must be readable.
+    pub fn check_take_over(&mut self) -> Request {
+        self.request(|roles, _, request| roles.stand(request, Goal::Check))
+    }
+
+    fn request(&mut self, begin: impl FnOnce(&mut Roles, &mut Outside, Request)) -> Request {
+        let request = self.outside.new_request();
+        match &self.stop {
+            Some(stop) => self.outside.stop(&stop.why),
+            None => begin(&mut self.roles, &mut self.outside, request),
+        }
+        request
+    }
+
+    /// Serves a connection that another node has made, for as long as it lasts. If the host knows
+    /// who the `peer` is, that may not act under any other name.
+    pub fn serve(&mut self, peer: Option<&str>, now: Instant) -> (Request, Link) {
+        self.outside.now = now;
+        let (request, link) = self.outside.accept();
+        match &self.stop {
+            Some(stop) => self.outside.stop(&stop.why),
+            None => self.roles.serve(Caller::new(link, peer)),
+        }
+        (request, link)
+    }
+
+    /// Gives a request up, and closes its links. It may be finished all the same, if it was just
+    /// about to be.
+    pub fn cancel(&mut self, request: Request) {
+        self.roles.cancel(&mut self.outside, request);
+    }
+
+    /// Says that the host has applied the log up to `lsn`, for commits that wait at that level. The
+    /// log is never truncated below it, so never apply beyond what is [confirmed](Self::confirmed).
+    pub fn applied(&mut self, lsn: Lsn) {
+        if let Some(local) = &mut self.local {
+            local.applied = local.applied.max(lsn.min(local.disk.durable()));
+        }
+    }
+
+    /// Ends the node's term, its requests and its links now. It has [stopped](Action::Stopped) once
+    /// no append or truncation is under way. It waits for any other call only a tenth of the timeout.
+    pub fn shut_down(&mut self, now: Instant) {
+        self.outside.now = now;
+        self.stop(Error::Stopped);
+    }
+
+    fn stop(&mut self, why: Error) {
+        if self.stop.is_some() {
+            return;
+        }
+        (self.opening, self.roles) = (None, Roles::default());
+        let (outside, disk) = (&mut self.outside, self.local.as_ref().map(|local| &local.disk));
+        outside.stop(&why);
+        outside.abandon_all(|call| disk.is_none_or(|disk| !disk.has_call(call)));
+        let (may_store, deadline) =
+            (matches!(why, Error::Stopped), outside.after(outside.config.grace()));
+        self.stop = Some(Stop { why, may_store, deadline, is_complete: false });
+    }
+
+    /// Why it has stopped or is stopping, if it is.
+    pub fn why_stopped(&self) -> Option<Error> {
+        self.stop.as_ref().map(|stop| stop.why.for_stopped_node())
+    }
+
+    /// The handle for commits, while this node is the primary.
+    pub fn leader(&self) -> Option<&Leader> {
+        self.roles.leader()
+    }
+
+    /// The node's state as it was last stored, once it has opened.
+    pub fn state(&self) -> Option<&NodeState> {
+        self.local.as_ref().map(|local| local.disk.stored())
+    }
+
+    /// How far this node's own durable log is known to be confirmed. No failover can take away a
+    /// record that ends at or before it, so those may be applied. It starts at zero, and on a
+    /// standby it can be inside a record whose rest is on its way.
+    pub fn confirmed(&self) -> Lsn {
+        self.local.as_ref().map_or(Lsn::ZERO, |local| local.confirmed)
+    }
+
+    /// Takes the end of an action. Give all that have ended before polling again, so that WAL
+    /// which has arrived together shares a sync.
+    pub fn handle(&mut self, event: Event<'_>, now: Instant) {
+        let outside = &mut self.outside;
+        match event {
+            Event::Answered(call, answer) => outside.answered(call, answer),
+            Event::Connected(link) => outside.links.connected(link, now),
+            Event::Received(link, bytes) => outside.links.received(link, bytes, now),
+            Event::Sent(link) => outside.links.sent(link),
+            Event::Broken(link, error) => outside.links.broken(link, error),
+        }
+    }
+
+    /// Says what to begin next. `waker` is woken when a [`Leader`] has something for the engine.
+    ///
+    /// It runs the wakers of the commits that it confirms or fails.
+    pub fn poll(&mut self, now: Instant, waker: &Waker) -> Action {
+        if let Some(action) = self.outside.next_action() {
+            return action;
+        }
+        self.outside.now = now;
+        self.outside.must_repeat = true;
+        while std::mem::take(&mut self.outside.must_repeat) {
+            self.outside.wake_at = None;
+            self.advance(waker);
+        }
+        self.outside.links.flush();
+
+        let wants_yield =
+            std::mem::replace(&mut self.outside.yielding, Yielding::No) == Yielding::Wanted;
+        match (self.outside.next_action(), &mut self.stop) {
+            (Some(action), _) => action,
+            (None, Some(Stop { why, is_complete: true, .. })) => {
+                let later = why.for_stopped_node();
+                Action::Stopped(std::mem::replace(why, later))
+            }
+            (None, _) if wants_yield => {
+                self.outside.yielding = Yielding::Done;
+                Action::Yield
+            }
+            (None, _) => Action::Sleep(self.outside.wake_at),
+        }
+    }
+
+    fn advance(&mut self, waker: &Waker) {
+        let outside = &mut self.outside;
+        let outcome = match (&mut self.stop, &mut self.opening, &mut self.local) {
+            (Some(stop), _, local) => {
+                let Stop { may_store, deadline, is_complete, .. } = stop;
+                *is_complete = *is_complete
+                    || local
+                        .as_mut()
+                        .is_none_or(|it| it.disk.wind_down(outside, may_store, *deadline));
+                return outside.abandon_all(|_| *is_complete);
+            }
+            (None, Some(opening), _) => {
+                let Poll::Ready(disk) = opening.advance(outside) else { return };
+                disk.map(|disk| {
+                    (self.opening, self.local) = (None, Some(Local::new(disk)));
+                    outside.act(Action::Opened);
+                })
+            }
+            (None, None, None) => return,
+            (None, None, Some(local)) => {
+                local.disk.collect(outside).map_err(Error::disk).map(|()| {
+                    self.roles.advance(outside, local, waker);
+                    local.disk.work(outside);
+                })
+            }
+        };
+        if let Err(why) = outcome {
+            self.stop(why);
+            self.outside.must_repeat = true;
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,136 @@
+//! Reads what a node has stored, and finds out what it must put right before it may say anything.
+//!
+//! Nothing here changes the log. So a host may give up at any point, and open the node again while
+//! the last call is still under way. A late swap of the state finds another value, and fails.
+//!
+//! # A tail that may not be on the disk
+//!
+//! When a sync fails, Linux marks its pages as clean. They can be read, and a later sync succeeds
+//! without writing them. So whatever lies beyond the stored mark of what is synced is written
+//! again. It may have been voted for, so it is copied into the state first, where a crash in the
+//! middle finds it.
+
+use std::io;
+use std::task::{Poll, ready};
+use std::time::Instant;
+
+use super::action::{Call, Stored, Task};
+use super::disk::{Disk, MOST_UNSYNCED_BYTES};
+use super::outside::Outside;
+use crate::cluster::error::Error;
+use crate::cluster::failover::{ClusterRecord, Id, NodeState, RecordError, next_revision};
+use crate::lsn::Lsn;
+
+/// Each try that fails means that the swap of an earlier opening has landed meanwhile.
+const TRIES: u32 = 8;
+
+#[derive(Debug)]
+pub(super) struct Opening {
+    name: String,
+    call: Call,
+    since: Instant,
+    step: Step,
+    /// The state's bytes, as they were loaded.
+    loaded: Option<Vec<u8>>,
+    tries: u32,
+}
+
+/// What the call is for. Each position is the end of the log's last whole record.
+#[derive(Clone, Debug)]
+enum Step {
+    LoadState,
+    LoadRecord,
+    FindEnd(NodeState),
+    Sync(NodeState, Lsn),
+    ReadTail(NodeState, Lsn),
+    StoreState(NodeState, Lsn),
+}
+
+impl Opening {
+    pub(super) fn new(name: &str, outside: &mut Outside) -> Self {
+        let (call, since) = (outside.call(Task::Load(Stored::State)), outside.now);
+        Self { name: name.to_owned(), call, since, step: Step::LoadState, loaded: None, tries: 1 }
+    }
+
+    pub(super) fn advance(&mut self, outside: &mut Outside) -> Poll<Result<Disk, Error>> {
+        let (step, task) = match self.step.clone() {
+            Step::LoadState => {
+                self.loaded = ready!(outside.answer(self.call)).map_err(Error::disk)?;
+                match self.loaded.as_deref().map(NodeState::decode).transpose()? {
+                    None => (Step::LoadRecord, Task::Load(Stored::Record)),
+                    Some(state) if state.name.eq_ignore_ascii_case(&self.name) => find_end(state),
+                    Some(state) => return Poll::Ready(Err(Error::OtherNode(state.name))),
+                }
+            }
+            Step::LoadRecord => {
+                let bytes: io::Result<Option<Vec<u8>>> =
+                    ready!(outside.answer_in_time(self.call, self.since));
+                let bytes = bytes.map_err(RecordError::Store)?.ok_or(RecordError::Missing)?;
+                find_end(NodeState::new(&self.name, &ClusterRecord::decode(&bytes)?)?)
+            }
+            Step::FindEnd(mut state) => {
+                let end = ready!(outside.answer(self.call)).map_err(Error::disk)?;
+                if end < state.synced {
+                    // It has lost WAL that it may have voted for.
+                    state.rebuilding_since.get_or_insert(state.promised);
+                    (state.synced, state.rewriting) = (end, None);
+                }
+                if end > state.synced && state.rewriting.is_none() {
+                    (Step::Sync(state, end), Task::Sync)
+                } else {
+                    self.store(state, end)
+                }
+            }
+            Step::Sync(state, end) => {
+                ready!(outside.answer::<()>(self.call)).map_err(Error::disk)?;
+                let (start, bytes) = doubtful_tail(&state, end);
+                (Step::ReadTail(state, end), Task::Read(start, bytes))
+            }
+            Step::ReadTail(mut state, end) => {
+                let tail: Vec<u8> = ready!(outside.answer(self.call)).map_err(Error::disk)?;
+                let (start, bytes) = doubtful_tail(&state, end);
+                if tail.len() != bytes {
+                    return Poll::Ready(Err(Error::disk(io::ErrorKind::UnexpectedEof.into())));
+                }
+                state.rewriting = Some((start, tail.into()));
+                self.store(state, end)
+            }
+            Step::StoreState(state, end) => {
+                if ready!(outside.answer(self.call)).map_err(Error::disk)? {
+                    let bytes = state.encode();
+                    return Poll::Ready(Ok(Disk::new(state, bytes, end)));
+                }
+                self.tries += 1;
+                if self.tries > TRIES {
+                    let error = io::Error::other("something else keeps changing the node's state");
+                    return Poll::Ready(Err(Error::disk(error)));
+                }
+                (Step::LoadState, Task::Load(Stored::State))
+            }
+        };
+        (self.step, self.call, self.since) = (step, outside.call(task), outside.now);
+        Poll::Pending
+    }
+
+    /// It writes even if nothing has changed, so that no swap from an earlier opening can succeed.
+    fn store(&mut self, mut state: NodeState, end: Lsn) -> (Step, Task) {
+        state.disk.get_or_insert_with(Id::random);
+        state.revision = next_revision(state.revision);
+        let swap =
+            Task::Swap { stored: Stored::State, old: self.loaded.take(), new: state.encode() };
+        (Step::StoreState(state, end), swap)
+    }
+}
+
+fn find_end(state: NodeState) -> (Step, Task) {
+    (Step::FindEnd(state), Task::FindEnd(Lsn::ZERO))
+}
+
+/// Its start and its length. A node stops at its first failed sync, so only the last can be in doubt.
+fn doubtful_tail(state: &NodeState, end: Lsn) -> (Lsn, usize) {
+    let bytes = (end.get() - state.synced.get()).min(MOST_UNSYNCED_BYTES as u64);
+    (Lsn::new(end.get() - bytes), bytes as usize)
+}
+
+#[cfg(test)]
+mod tests;

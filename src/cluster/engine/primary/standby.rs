@@ -1,0 +1,180 @@
+//! The stream to one standby. Its [`Sender`] decides what is sent, and counts its replies.
+
+use std::task::{Poll, Waker};
+use std::time::Instant;
+
+use crate::cluster::engine::action::Link;
+use crate::cluster::engine::local::{Local, refusal_in};
+use crate::cluster::engine::outside::{Deadline, Outside};
+use crate::cluster::engine::reader::{NO_TIME, Read};
+use crate::cluster::error::Error;
+use crate::cluster::failover::Id;
+use crate::cluster::failover::codec::Version;
+use crate::cluster::protocol::{Hello, Message, Welcome};
+use crate::coordinator::SyncRep;
+use crate::level::Level;
+use crate::lsn::Lsn;
+use crate::sender::{Disconnect, Output, Sender, SenderMessage, StandbyMessage, Step, Timestamp};
+
+#[derive(Debug)]
+pub(super) struct Standby {
+    link: Link,
+    /// In ASCII lower case.
+    pub(super) name: String,
+    /// These two are `None` if it has said hello in version 1.
+    pub(super) disk: Option<Id>,
+    pub(super) run: Option<Id>,
+    pub(super) speaks_latest_version: bool,
+    sender: Sender,
+    /// The sender is polled again only after news, after this, or once the WAL is beyond `wal_end`.
+    sender_due: Deadline,
+    wal_end: Lsn,
+    read: Option<Read>,
+    sent: Lsn,
+    /// How far it has been told that the log is confirmed, and when we last sent it WAL or that.
+    told: Lsn,
+    told_at: Instant,
+    probes: u64,
+    echoed: u64,
+}
+
+impl Standby {
+    pub(super) fn welcome(
+        outside: &mut Outside,
+        local: &Local,
+        rep: &SyncRep,
+        link: Link,
+        hello: &Hello,
+    ) -> Result<Self, Error> {
+        let mut sender =
+            Sender::new(rep, crate::Standby::new(&hello.name), outside.config.for_sender())?;
+        let start = sender.start_from_history(
+            &hello.history,
+            hello.flushed,
+            hello.promised,
+            outside.now,
+        )?;
+        outside
+            .links
+            .send(link, &Message::Welcome(Welcome::of(local.state(), start, rep.wal_end())));
+        Ok(Self {
+            link,
+            name: hello.name.to_ascii_lowercase(),
+            disk: hello.disk,
+            run: hello.run,
+            speaks_latest_version: outside.links.version(link) == Version::LATEST,
+            sender,
+            sender_due: Some(outside.now),
+            wal_end: Lsn::ZERO,
+            read: None,
+            sent: start,
+            told: Lsn::ZERO,
+            told_at: outside.now,
+            probes: 0,
+            echoed: 0,
+        })
+    }
+
+    pub(super) fn flushed(&self) -> Lsn {
+        self.sender.handle().snapshot().positions().get(Level::Flush)
+    }
+
+    /// Asks for a sign of life. Unlike a reply, that cannot have been on its way already.
+    pub(super) fn probe(&mut self, outside: &mut Outside) -> u64 {
+        self.probes += 1;
+        outside.links.send(self.link, &Message::Probe(self.probes));
+        self.probes
+    }
+
+    pub(super) fn has_echoed(&self, probe: u64) -> bool {
+        self.echoed >= probe
+    }
+
+    /// Counts its replies, which releases the commits that they confirm.
+    pub(super) fn listen(&mut self, outside: &mut Outside, local: &mut Local) -> Result<(), Error> {
+        while let Some(message) = outside.links.next_message(self.link)? {
+            match message {
+                Message::Standby(message) => {
+                    let latest = Timestamp::from_micros(Version::LATEST as i64);
+                    self.speaks_latest_version |=
+                        matches!(message, StandbyMessage::Reply { time, .. } if time >= latest);
+                    self.sender.receive(message, outside.now)?;
+                }
+                Message::Echo(probe) => self.echoed = probe,
+                other => {
+                    let refused = refusal_in(other)?;
+                    return Err(local.heed(outside, refused));
+                }
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn speak(
+        &mut self,
+        outside: &mut Outside,
+        local: &Local,
+        wal_end: Lsn,
+    ) -> Result<(), Error> {
+        if std::mem::replace(&mut self.wal_end, wal_end) < wal_end
+            || outside.links.has_news(self.link)
+            || outside.has_passed(self.sender_due)
+        {
+            self.poll_sender(outside, local)?;
+        }
+        if let Some(read) = &mut self.read {
+            if let Poll::Ready(end) = read.poll_send(outside, &local.disk, self.link)? {
+                (self.sent, self.read) = (end, None);
+                self.sender.sent(end);
+                self.tell_confirmed(outside, local);
+            }
+        } else if self.told < local.confirmed.min(self.sent)
+            && outside.links.is_drained(self.link)
+            && outside.has_passed(self.told_at.checked_add(outside.config.confirmation_delay))
+        {
+            self.tell_confirmed(outside, local);
+        }
+        Ok(())
+    }
+
+    fn poll_sender(&mut self, outside: &mut Outside, local: &Local) -> Result<(), Error> {
+        loop {
+            let is_ready = self.read.is_none() && outside.links.is_drained(self.link);
+            let output = if is_ready { Output::Ready } else { Output::Blocked };
+            // Nothing but the engine publishes WAL, so the sender needs no waker.
+            match self.sender.poll(outside.now, output, Waker::noop()) {
+                Step::Send(unsent) => {
+                    self.read = Some(Read::new(outside, unsent, local.disk.generation()))
+                }
+                Step::Keepalive { position, reply_requested } => {
+                    let keepalive =
+                        SenderMessage::Keepalive { position, time: NO_TIME, reply_requested };
+                    outside.links.send(self.link, &Message::Sender(keepalive));
+                }
+                Step::Sleep(deadline) => {
+                    self.sender_due = deadline;
+                    outside.must_repeat |= outside.has_passed(deadline);
+                    return Ok(());
+                }
+                Step::Disconnect(Disconnect::Stopped) | Step::EndOfStream => {
+                    return Err(Error::NotPrimary);
+                }
+                Step::Disconnect(why) => return Err(why.into()),
+            }
+        }
+    }
+
+    fn tell_confirmed(&mut self, outside: &mut Outside, local: &Local) {
+        self.told_at = outside.now;
+        if std::mem::replace(&mut self.told, local.confirmed) < local.confirmed {
+            outside.links.send(self.link, &Message::Confirmed(local.confirmed));
+        }
+    }
+
+    pub(super) fn hang_up(self, outside: &mut Outside, why: Error) {
+        self.read.iter().for_each(|read| read.abandon(outside));
+        outside.hang_up(self.link, Err(why));
+        // Under `FIRST`, its leaving may have confirmed more.
+        outside.must_repeat = true;
+    }
+}

@@ -1,0 +1,150 @@
+//! Keeps the cluster record in step with the primary. Commits never wait for it.
+//!
+//! One write is under way at a time, and only in our own term (rule 9). Besides what it is for,
+//! each puts everything else right.
+
+use std::collections::{BTreeSet, VecDeque};
+use std::task::{Poll, Waker};
+
+use super::admission::Standbys;
+use crate::cluster::engine::local::Local;
+use crate::cluster::engine::outside::{Deadline, Outside};
+use crate::cluster::engine::record::{Update, warn};
+use crate::cluster::failover::{ClusterRecord, Entry, Id, RecordError};
+use crate::cluster::leader::{Leader, PolicyRequest};
+
+#[derive(Debug)]
+pub(super) struct Upkeep {
+    requests: VecDeque<PolicyRequest>,
+    writing: Option<(Update, Option<PolicyRequest>)>,
+    /// Whether a swap of ours may yet land. The next write defeats or corrects it.
+    is_in_doubt: bool,
+    /// The names whose disks that swap, or the one under way, would change.
+    names_in_doubt: BTreeSet<String>,
+    retry_at: Deadline,
+    /// The other nodes that the record names.
+    peers: BTreeSet<String>,
+}
+
+impl Upkeep {
+    pub(super) fn new(outside: &Outside, local: &Local) -> Self {
+        Self {
+            requests: VecDeque::new(),
+            writing: None,
+            is_in_doubt: false,
+            names_in_doubt: BTreeSet::new(),
+            retry_at: Some(outside.now),
+            peers: peers(local),
+        }
+    }
+
+    pub(super) fn is_on_roster(&self, local: &Local, name: &str, disk: Id) -> bool {
+        !self.names_in_doubt.contains(name)
+            && local
+                .record
+                .as_ref()
+                .is_some_and(|known| known.record.roster.get(name) == Some(&disk))
+    }
+
+    pub(super) fn advance(
+        &mut self,
+        outside: &mut Outside,
+        local: &mut Local,
+        leader: &Leader,
+        standbys: &Standbys,
+        waker: &Waker,
+    ) {
+        self.requests.extend(leader.policies().take(waker));
+        if self.writing.is_none() {
+            let request = self.requests.pop_front();
+            if request.is_some()
+                || (self.is_untidy(local, leader, standbys) && outside.has_passed(self.retry_at))
+            {
+                self.writing = Some((Update::new(outside, true), request));
+            }
+        }
+        let Some((mut update, request)) = self.writing.take() else { return };
+        let (me, my_disk) = (local.state().name.clone(), local.state().disk);
+        let outcome = update.poll(outside, local, |record| {
+            record.check_term(leader.term())?;
+            let in_force = || Entry::new(leader.rep().policy(), &me);
+            match &request {
+                Some((policy, _)) => record.add_if_room(Entry::new(policy.clone(), &me))?,
+                // Older policies go only once ours is established (rule 10).
+                None if leader.rep().is_established() => record.keep_only(in_force())?,
+                None => record.add(in_force())?,
+            }
+            if self.may_migrate(standbys) {
+                record.migrate();
+            }
+            self.enrol(record, standbys.disks().chain(my_disk.map(|disk| (&*me, disk))));
+            Ok(())
+        });
+        let Poll::Ready(outcome) = outcome else {
+            self.writing = Some((update, request));
+            return;
+        };
+
+        outside.must_repeat = true;
+        if let Err(error) = &outcome {
+            self.is_in_doubt |= matches!(error, RecordError::Store(_));
+            self.retry_at = outside.after(outside.config.moment());
+        } else {
+            (self.is_in_doubt, self.names_in_doubt, self.peers) =
+                (false, BTreeSet::new(), peers(local));
+        }
+        match (request, outcome) {
+            // A policy is in the record before it is in force (rule 8).
+            (Some((policy, answer)), outcome) => {
+                let version = outcome.map(|_| leader.rep().0.set_policy(policy));
+                drop(answer.send(version.map_err(Into::into)));
+            }
+            (None, Err(error)) => warn(local, &error),
+            (None, Ok(_)) => {}
+        }
+    }
+
+    fn is_untidy(&self, local: &Local, leader: &Leader, standbys: &Standbys) -> bool {
+        let Some(known) = &local.record else { return false };
+        self.is_in_doubt
+            || known.has_gone_back
+            || standbys.await_roster()
+            || (known.record.entries().len() > 1 && leader.rep().is_established())
+            || (known.record.identity.is_none() && self.may_migrate(standbys))
+    }
+
+    /// Whether every node that might need to read the record can read version 2.
+    fn may_migrate(&self, standbys: &Standbys) -> bool {
+        let is_streaming = |peer: &String| standbys.streaming.iter().any(|it| it.name == *peer);
+        standbys.streaming.iter().all(|it| it.speaks_latest_version)
+            && self.peers.iter().all(is_streaming)
+    }
+
+    /// Puts `disks` on the roster, and takes off the other names that no policy lists.
+    fn enrol<'a>(
+        &mut self,
+        record: &mut ClusterRecord,
+        disks: impl Iterator<Item = (&'a str, Id)>,
+    ) {
+        let (before, listed) = (record.roster.clone(), record.nodes());
+        record.roster.retain(|name, _| listed.contains(name));
+        for (name, disk) in disks.map(|(name, disk)| (name.to_ascii_lowercase(), disk)) {
+            if before.get(&name) != Some(&disk) {
+                self.names_in_doubt.insert(name.clone());
+            }
+            record.roster.insert(name, disk);
+        }
+    }
+
+    pub(super) fn abandon(&self, outside: &mut Outside) {
+        self.writing.iter().for_each(|(update, _)| update.abandon(outside));
+    }
+}
+
+fn peers(local: &Local) -> BTreeSet<String> {
+    let nodes = local.record.iter().flat_map(|known| known.record.nodes());
+    nodes.filter(|node| !local.is_named(node)).collect()
+}
+
+#[cfg(test)]
+mod tests;

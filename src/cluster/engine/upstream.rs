@@ -1,0 +1,277 @@
+//! Takes WAL from another node: as a standby from its primary, or as a candidate from the best log.
+//!
+//! # Invariants
+//!
+//! - Nothing that a message says can be undone by a crash.
+//! - No WAL is taken from a peer that acts for a term below the promise (rule 1).
+//! - The log is cut back to the common prefix before the first reply (rule 5), but never below what
+//!   is known to be confirmed.
+//! - A node whose disk hangs falls silent, so that its primary does without it.
+
+use std::collections::VecDeque;
+use std::task::Poll;
+use std::time::Instant;
+
+use super::action::{Link, Request};
+use super::local::{Local, refusal_in};
+use super::outside::Outside;
+use crate::cluster::error::Error;
+use crate::cluster::failover::codec::Version;
+use crate::cluster::failover::{LogEnd, Term};
+use crate::cluster::protocol::{Cause, Message, Welcome};
+use crate::level::Positions;
+use crate::lsn::Lsn;
+use crate::sender::{SenderMessage, StandbyMessage, Timestamp};
+
+/// How many of the primary's published ends are remembered. A standby that is further behind than
+/// that reports its flush in larger steps.
+const MOST_ENDS_AHEAD: usize = 1024;
+
+#[derive(Debug)]
+pub(super) struct Upstream {
+    link: Link,
+    peer: String,
+    /// The promise under which the link runs.
+    term: Term,
+    /// The log that a candidate is fetching. `None` for a standby.
+    fetching: Option<LogEnd>,
+    phase: Phase,
+    /// When the peer was last heard, or we last were too busy to listen.
+    heard_at: Instant,
+    has_pinged: bool,
+    owes_answer: bool,
+    /// `None` until the first reply, before which no WAL may come.
+    replied: Option<(Positions, Instant)>,
+    /// How far the primary's log is confirmed. It may be beyond ours.
+    confirmed: Lsn,
+    /// Ends of WAL that the primary has published and our durable log has yet to reach, in rising
+    /// order.
+    ends_ahead: VecDeque<Lsn>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Phase {
+    OwesHello,
+    AwaitsWelcome,
+    Streaming {
+        /// The end of the peer's log at the welcome.
+        inherited: Lsn,
+    },
+}
+
+impl Upstream {
+    pub(super) fn dial(
+        outside: &mut Outside,
+        local: &Local,
+        request: Request,
+        peer: &str,
+        fetching: Option<LogEnd>,
+    ) -> Self {
+        outside.must_repeat = true;
+        Self {
+            link: outside.dial(request, peer, local.state().version()),
+            peer: peer.to_ascii_lowercase(),
+            term: local.promised(),
+            fetching,
+            phase: Phase::OwesHello,
+            heard_at: outside.now,
+            has_pinged: false,
+            owes_answer: false,
+            replied: None,
+            confirmed: Lsn::ZERO,
+            ends_ahead: VecDeque::new(),
+        }
+    }
+
+    pub(super) fn is_streaming(&self) -> bool {
+        self.replied.is_some()
+    }
+
+    /// Ends with the link closed: with an error, or once a fetch is complete and durable.
+    pub(super) fn advance(
+        &mut self,
+        outside: &mut Outside,
+        local: &mut Local,
+    ) -> Poll<Result<(), Error>> {
+        let outcome = self.exchange(outside, local);
+        outcome.map(|outcome| self.close(outside, outcome))
+    }
+
+    pub(super) fn close(
+        &self,
+        outside: &mut Outside,
+        outcome: Result<(), Error>,
+    ) -> Result<(), Error> {
+        outside.links.close(self.link, outcome.as_ref().err());
+        outcome.map_err(|error| error.with_peer(&self.peer))
+    }
+
+    fn exchange(&mut self, outside: &mut Outside, local: &mut Local) -> Poll<Result<(), Error>> {
+        local.check_promise(self.term)?;
+        // The cluster has been upgraded, and the primary should learn which disk this is.
+        if self.fetching.is_none() && outside.links.version(self.link) < local.state().version() {
+            return Poll::Ready(Err(Error::Replaced));
+        }
+        self.listen(outside, local)?;
+        if let Phase::Streaming { inherited } = self.phase {
+            self.note_durable_progress(local);
+            if local.disk.durable() >= inherited && local.disk.is_dependable() {
+                if self.fetching.is_some() {
+                    return Poll::Ready(Ok(()));
+                }
+                // The node now has all that the primary had when it connected. That includes any
+                // WAL that was voted for under its name before.
+                if local.state().is_rebuilding() && self.is_streaming() {
+                    local.disk.urgently().rebuilding_since = None;
+                }
+            }
+        }
+        self.speak(outside, local);
+        outside.check_timeout(self.heard_at)?;
+        Poll::Pending
+    }
+
+    fn listen(&mut self, outside: &mut Outside, local: &mut Local) -> Result<(), Error> {
+        if outside.links.heard_at(self.link) > self.heard_at {
+            (self.heard_at, self.has_pinged) = (outside.links.heard_at(self.link), false);
+        }
+        while local.disk.has_room() {
+            let Some(message) = outside.links.next_message(self.link)? else { return Ok(()) };
+            let has_welcome = matches!(self.phase, Phase::Streaming { .. });
+            match message {
+                Message::Sender(SenderMessage::Wal { start, wal_end, data, .. })
+                    if self.is_streaming()
+                        && start == local.disk.end()
+                        && start.get().checked_add(data.len() as u64).is_some() =>
+                {
+                    local.disk.append(data);
+                    self.note_published_end(wal_end);
+                }
+                Message::Sender(SenderMessage::Keepalive { position, reply_requested, .. })
+                    if has_welcome && position == local.disk.end() =>
+                {
+                    self.owes_answer |= reply_requested;
+                }
+                Message::Confirmed(lsn) if has_welcome => self.confirmed = self.confirmed.max(lsn),
+                Message::Probe(number) => outside.links.send(self.link, &Message::Echo(number)),
+                Message::Welcome(welcome) if self.phase == Phase::AwaitsWelcome => {
+                    self.welcomed(outside, local, *welcome)?;
+                }
+                other => {
+                    let refused = refusal_in(other)?;
+                    // A standby that is streaming has the name. It is only being told of the other.
+                    if refused.cause == Cause::MustRebuild && !has_welcome {
+                        local.rebuild();
+                    }
+                    return Err(local.heed(outside, refused));
+                }
+            }
+        }
+        self.heard_at = outside.now;
+        Ok(())
+    }
+
+    fn welcomed(
+        &mut self,
+        outside: &mut Outside,
+        local: &mut Local,
+        welcome: Welcome,
+    ) -> Result<(), Error> {
+        let Welcome { cluster, term, history, start, wal_end, identity, seen } = welcome;
+        local.check_peer(&cluster, identity, seen)?;
+        local.check_promise(term)?;
+        match self.fetching {
+            Some(chosen) if LogEnd::of(&history, wal_end) != chosen || term != self.term => {
+                return Err(Error::LogChanged);
+            }
+            None if history.term() != term => return Err(Error::Unexpected),
+            _ => {}
+        }
+        let state = local.state();
+        if start != state.history.common_prefix(local.disk.durable(), &history, wal_end) {
+            return Err(Error::Unexpected);
+        }
+        // The mark may be beyond our own log, if that has lost WAL.
+        let kept = state.history.common_prefix(state.confirmed, &history, wal_end);
+        let is_loss_accepted = seen.losses > state.losses;
+        if (kept < state.confirmed && !is_loss_accepted) || start < local.applied {
+            return Err(Error::WouldCutConfirmed {
+                start,
+                confirmed: state.confirmed.max(local.applied),
+            });
+        }
+
+        self.term = term;
+        local.promise(outside, term);
+        local.note_stamp(seen);
+        local.accept_history(start, history, kept, false);
+        self.phase = Phase::Streaming { inherited: wal_end };
+        self.note_published_end(wal_end);
+        Ok(())
+    }
+
+    fn note_published_end(&mut self, wal_end: Lsn) {
+        // Only a primary's ends are ends of records. A log that is fetched from a standby may end
+        // anywhere.
+        if self.fetching.is_none() && self.ends_ahead.back().is_none_or(|&last| last < wal_end) {
+            self.ends_ahead.truncate(MOST_ENDS_AHEAD - 1);
+            self.ends_ahead.push_back(wal_end);
+        }
+    }
+
+    fn note_durable_progress(&mut self, local: &mut Local) {
+        let durable = local.disk.durable();
+        while let Some(&end) = self.ends_ahead.front().filter(|&&end| end <= durable) {
+            local.disk.note_record_end(end);
+            self.ends_ahead.pop_front();
+        }
+        local.note_confirmed(self.confirmed.min(durable));
+    }
+
+    fn speak(&mut self, outside: &mut Outside, local: &Local) {
+        match self.phase {
+            Phase::OwesHello if local.disk.is_settled() => {
+                let greeting =
+                    if self.fetching.is_some() { Message::Fetch } else { Message::Hello };
+                outside.links.send(self.link, &greeting(local.hello()));
+                self.phase = Phase::AwaitsWelcome;
+            }
+            Phase::Streaming { .. } if outside.links.is_drained(self.link) => {
+                self.reply(outside, local)
+            }
+            _ => {}
+        }
+    }
+
+    fn reply(&mut self, outside: &mut Outside, local: &Local) {
+        // A new primary removes a record that it has only part of, and writes others in its place.
+        // So a flush inside a record would vouch for bytes that may still change.
+        let positions = Positions::new(local.disk.durable(), local.state().synced, local.applied);
+        let (timeout, is_idle) = (outside.config.timeout, local.disk.is_settled());
+        let is_standby = self.fetching.is_none();
+        let (is_due, ping) = match self.replied {
+            None => (is_idle, false),
+            // An earlier release that hands its log on takes a second reply for the end.
+            Some(_) if !is_standby && outside.links.version(self.link) == Version::One => return,
+            Some((last, at)) => {
+                let may_ping = is_standby && is_idle && !self.has_pinged;
+                let ping = may_ping && outside.has_passed(self.heard_at.checked_add(timeout / 2));
+                // On a slow link, one message can take longer than the peer waits for a reply.
+                let is_overdue = is_idle
+                    && self.heard_at > at
+                    && outside.has_passed(at.checked_add(timeout / 2));
+                (ping || is_overdue || positions != last || (self.owes_answer && is_idle), ping)
+            }
+        };
+        if is_due {
+            let time = Timestamp::from_micros(Version::LATEST as i64);
+            let reply = StandbyMessage::Reply { positions, time, reply_requested: ping };
+            outside.links.send(self.link, &Message::Standby(reply));
+            outside.must_repeat |= self.replied.replace((positions, outside.now)).is_none();
+            (self.owes_answer, self.has_pinged) = (false, self.has_pinged || ping);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,162 @@
+//! What can go wrong in a node.
+
+use std::io;
+use std::sync::Arc;
+
+use super::failover::{FormatError, HistoryError, RecordError, Refusal, Term};
+use crate::lsn::Lsn;
+use crate::sender;
+use crate::walsnd::RegisterError;
+
+/// A node could not do what it was asked.
+///
+/// Most of these pass by themselves, or with a failover. Three mean that some copy of the log or
+/// of the record has lost what it had, and need an operator: [`WouldCutConfirmed`](Self::WouldCutConfirmed),
+/// [`RecordWentBack`](Self::RecordWentBack) and [`RecordError::Mismatch`].
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// A call that opens or changes the log or the node's state failed, or panicked. The node has
+    /// stopped, since nobody knows what its disk now holds. Open it again once the cause is put
+    /// right.
+    #[error("the node has stopped, since its disk failed: {0}")]
+    Disk(#[source] Arc<io::Error>),
+    /// The node's own disk has not answered within the timeout. The node goes on waiting for it.
+    #[error("this node's disk does not answer")]
+    DiskStalled,
+    /// The node was shut down.
+    #[error("the node has stopped")]
+    Stopped,
+    /// An option is out of range.
+    #[error("{0}")]
+    Config(&'static str),
+    /// The log's state belongs to the node of this name.
+    #[error("this is the log of node {0:?}")]
+    OtherNode(String),
+    /// A connection failed, closed or timed out.
+    #[error("the connection failed: {0}")]
+    Connection(#[from] io::Error),
+    /// WAL could not be read for a peer, perhaps because it is no longer kept. The node goes on.
+    #[error("the log could not be read: {0}")]
+    Read(#[source] io::Error),
+    /// A message, or the node's stored state, cannot be decoded.
+    #[error(transparent)]
+    Format(#[from] FormatError),
+    /// The cluster record could not be read or changed.
+    #[error(transparent)]
+    Record(#[from] RecordError),
+    /// No other node is known to be the primary, or to be taking over. It takes a failover.
+    #[error("there is no primary to follow, until some node takes over")]
+    NoPrimary,
+    /// This node is not the primary, or no longer is.
+    #[error("this node is not the primary")]
+    NotPrimary,
+    /// A later connection has taken the place of this one.
+    #[error("the node has turned to another connection")]
+    Replaced,
+    /// This node has promised this term, which is later than the one that was being acted for.
+    #[error("a later failover has begun: this node has promised term {0}")]
+    Promised(Term),
+    /// The peer acts for this term, which the cluster record has never had.
+    #[error("the cluster record has never had term {0}")]
+    UnknownTerm(Term),
+    /// The peer belongs to another cluster, of this name, shown cut short.
+    #[error("the peer belongs to another cluster, which was created as {0:?}")]
+    OtherCluster(String),
+    /// This node and its peer have seen cluster records of which neither came from the other.
+    #[error(
+        "one of us has seen a later revision of the cluster record: was it restored from a backup?"
+    )]
+    RecordWentBack,
+    /// The peer's log lacks WAL that this node knows was confirmed. Nothing was truncated. That
+    /// peer has lost WAL, or the record has gone back: take over on a node that has it all.
+    #[error(
+        "the peer's log parts from ours at {start}, but ours is confirmed up to {confirmed}: it has \
+         lost WAL, or the cluster record was restored from a backup"
+    )]
+    #[non_exhaustive]
+    WouldCutConfirmed {
+        /// Where the two logs part.
+        start: Lsn,
+        /// How far ours is known to be confirmed, or has been applied.
+        confirmed: Lsn,
+    },
+    /// Two running nodes have this name. The one that came second is refused.
+    #[error("two running nodes are called {0:?}: stop or rename one")]
+    NameInUse(String),
+    /// The standby of this name lacks WAL that was voted for under that name, or another disk has
+    /// had the name since. It now rebuilds.
+    #[error("the log of {0:?} may lack WAL that was voted for under that name, so it must rebuild")]
+    MustRebuild(String),
+    /// The peer gave another name than the one that it is known by.
+    #[error("the peer is {known:?}, but calls itself {claimed:?}")]
+    #[non_exhaustive]
+    WrongPeer {
+        /// The name that was dialled, or that the host vouched for.
+        known: String,
+        /// The name that it gave, shown cut short.
+        claimed: String,
+    },
+    /// The peer ended the connection, for this reason.
+    #[error("the peer refused: {0:?}")]
+    PeerRefused(String),
+    /// The peer sent something that has no place at this point.
+    #[error("the peer sent an unexpected message")]
+    Unexpected,
+    /// This node, as the primary, ended a standby's connection.
+    #[error(transparent)]
+    Sender(#[from] sender::Disconnect),
+    /// This node, as the primary, has no WalSnd slot for a standby.
+    #[error(transparent)]
+    Register(#[from] RegisterError),
+    /// The log to be fetched is no longer as it was reported.
+    #[error("the log to be fetched has changed since it was reported")]
+    LogChanged,
+    /// The host's log gave this as the end of its last whole record, which cannot be right.
+    #[error("the log's last whole record cannot end at {0}")]
+    NotARecordEnd(Lsn),
+    /// The history has no room for another term.
+    #[error(transparent)]
+    History(#[from] HistoryError),
+    /// The cluster record is still at version 1, since some node may be of an earlier release.
+    #[error("this needs every node of the cluster to have been upgraded")]
+    NotUpgraded,
+    /// A failover cannot be sure of every confirmed commit.
+    #[error("{refusal}{}", list(failures))]
+    #[non_exhaustive]
+    Refused {
+        /// What is still needed.
+        refusal: Refusal,
+        /// A [`Peer`](Self::Peer) for each node that gave no report, or whose log could not be had.
+        failures: Vec<Error>,
+    },
+    /// Following, fencing or fetching from a node failed.
+    #[error("{node:?}: {error}")]
+    #[non_exhaustive]
+    Peer {
+        /// The node that was dialled.
+        node: String,
+        /// What went wrong.
+        #[source]
+        error: Box<Error>,
+    },
+}
+
+impl Error {
+    pub(super) fn with_peer(self, node: &str) -> Self {
+        Self::Peer { node: node.to_owned(), error: Box::new(self) }
+    }
+
+    pub(super) fn disk(error: io::Error) -> Self {
+        Self::Disk(Arc::new(error))
+    }
+
+    /// What to tell each caller of a node that has stopped for this reason.
+    pub(super) fn for_stopped_node(&self) -> Self {
+        if let Self::Disk(error) = self { Self::Disk(Arc::clone(error)) } else { Self::Stopped }
+    }
+}
+
+fn list(failures: &[Error]) -> String {
+    failures.iter().flat_map(|failure| ["; ".to_owned(), failure.to_string()]).collect()
+}

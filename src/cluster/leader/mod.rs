@@ -1,0 +1,222 @@
+//! The primary, as committers see it. Nothing here needs a runtime.
+
+mod observer;
+mod queue;
+
+use std::future::poll_fn;
+use std::sync::Arc;
+
+use futures_channel::oneshot;
+
+pub use self::observer::Observer;
+pub(super) use self::queue::{Demand, Queue};
+use super::error::Error;
+use super::failover::Term;
+use super::mailbox::Mailbox;
+use crate::coordinator::SyncRep;
+use crate::level::Level;
+use crate::lsn::Lsn;
+use crate::policy::Policy;
+use crate::wait::{Confirmed, Unconfirmed};
+use crate::walsnd::PolicyVersion;
+
+/// A node's time as the primary. A cheap handle, to be cloned into every task or thread.
+///
+/// The moment that the term ends, every commit that is not confirmed fails, whatever the disk is
+/// doing. One that fails as [closed](Unconfirmed::Closed) may or may not be in the next primary's
+/// log. One that fails as [not appended](Unconfirmed::NotAppended) is in no log.
+///
+/// ```
+/// # use std::time::Duration;
+/// # use syncrep::{Level, Unconfirmed, driver::Leader};
+/// /// A commit with a deadline.
+/// async fn commit_within(leader: &Leader, record: &[u8], time: Duration) -> Result<(), Unconfirmed> {
+///     let deadline = tokio::time::Instant::now() + time;
+///     let submitted = tokio::time::timeout_at(deadline, leader.submit(record)).await;
+///     let submitted = submitted.unwrap_or(Err(Unconfirmed::NotAppended))?;
+///     let confirmed = tokio::time::timeout_at(deadline, submitted.confirm(Level::Flush)).await;
+///     confirmed.unwrap_or(Err(Unconfirmed::TimedOut)).map(drop)
+/// }
+/// ```
+#[derive(Clone, Debug)]
+pub struct Leader(Arc<Inner>);
+
+pub(super) type PolicyRequest = (Policy, oneshot::Sender<Result<PolicyVersion, Error>>);
+
+#[derive(Debug)]
+struct Inner {
+    rep: Observer,
+    term: Term,
+    queue: Queue,
+    policies: Mailbox<PolicyRequest>,
+}
+
+impl Leader {
+    pub(super) fn new(rep: SyncRep, term: Term, queue_bytes: usize) -> Self {
+        let queue = Queue::new(rep.wal_end(), queue_bytes);
+        Self(Arc::new(Inner { rep: Observer(rep), term, queue, policies: Mailbox::new() }))
+    }
+
+    /// Appends a whole record, and waits until the policy's standbys have flushed it. Only `Ok`
+    /// means that it is replicated. It waits for as long as there is no quorum. For a deadline or
+    /// another level, use [`submit`](Self::submit).
+    ///
+    /// # Errors
+    ///
+    /// As for [`submit`](Self::submit) and [`Submitted::confirm`].
+    ///
+    /// # Cancel safety
+    ///
+    /// If the future is dropped, the record is either not in the log, or there whole.
+    pub async fn commit(&self, record: &[u8]) -> Result<Confirmed, Unconfirmed> {
+        let end = self.push(record).await.ok_or(Unconfirmed::NotAppended)?;
+        self.confirm(end, Level::Flush).await
+    }
+
+    /// Queues a whole record for the log. It waits its turn while the
+    /// [queue](super::driver::Config::queue_bytes) is full.
+    ///
+    /// # Errors
+    ///
+    /// [`Unconfirmed::NotAppended`] if the term has ended.
+    ///
+    /// # Cancel safety
+    ///
+    /// If the future is dropped, the record was not queued.
+    pub async fn submit(&self, record: &[u8]) -> Result<Submitted, Unconfirmed> {
+        let lsn = self.push(record).await.ok_or(Unconfirmed::NotAppended)?;
+        Ok(Submitted { leader: self.clone(), lsn })
+    }
+
+    /// Like [`submit`](Self::submit), but gives only the position of the record's end. That means
+    /// nothing to the handle of any other term, which may have another record there.
+    ///
+    /// # Errors
+    ///
+    /// [`Unconfirmed::Closed`] if the term has ended. The record was then not appended.
+    ///
+    /// # Cancel safety
+    ///
+    /// If the future is dropped, the record was not queued.
+    pub async fn append(&self, record: &[u8]) -> Result<Lsn, Unconfirmed> {
+        self.push(record).await.ok_or(Unconfirmed::Closed)
+    }
+
+    async fn push(&self, record: &[u8]) -> Option<Lsn> {
+        let mut turn = self.0.queue.turn();
+        poll_fn(|cx| turn.poll_push(record, cx.waker())).await
+    }
+
+    /// Waits until this term's log is confirmed up to `lsn`, at `level`.
+    ///
+    /// # Errors
+    ///
+    /// As for [`Submitted::confirm`].
+    ///
+    /// # Cancel safety
+    ///
+    /// Dropping the future changes nothing.
+    pub async fn confirm(&self, lsn: Lsn, level: Level) -> Result<Confirmed, Unconfirmed> {
+        loop {
+            let was_published = self.rep().wal_end() >= lsn;
+            match self.rep().wait(lsn, level).await {
+                // The record may not be synced yet. And if a policy were set and established before
+                // it is, nothing would keep a failover from going on without it.
+                Err(Unconfirmed::NotRequired) if !was_published => {
+                    let mut wal_end = self.rep().subscribe_wal_end();
+                    while wal_end.next().await.is_some_and(|end| end.lsn() < lsn) {}
+                }
+                outcome => return outcome,
+            }
+        }
+    }
+
+    /// Stores `policy` in the cluster record, and then puts it in force. The older ones leave the
+    /// record by themselves, once it is established.
+    ///
+    /// Nothing checks that it can be met. One that cannot stops commits, and keeps failovers from
+    /// going on without this node. So first see that [`Observer::subscribe_quorum_of`] finds it met.
+    ///
+    /// # Errors
+    ///
+    /// If the term has ended, the policy has `*`, or the store fails. The old policy then stays in
+    /// force, though a failover that follows at once may start from the new one.
+    ///
+    /// # Cancel safety
+    ///
+    /// If the future is dropped, the change may still be made, but not after one that is asked for
+    /// later.
+    pub async fn set_policy(&self, policy: Policy) -> Result<PolicyVersion, Error> {
+        let (answer, answered) = oneshot::channel();
+        self.0.policies.post((policy, answer)).map_err(|_| Error::NotPrimary)?;
+        answered.await.map_err(|_| Error::NotPrimary)?
+    }
+
+    /// Its term, in which it gives all its confirmations.
+    pub fn term(&self) -> Term {
+        self.0.term
+    }
+
+    /// Its coordinator's status, waits and feeds.
+    pub fn rep(&self) -> &Observer {
+        &self.0.rep
+    }
+
+    /// Ends the term now. The cluster has no primary until some node takes over.
+    pub fn step_down(&self) {
+        self.0.queue.close();
+        self.0.policies.close();
+        self.0.rep.0.close();
+    }
+
+    /// Waits until the term has ended.
+    ///
+    /// # Cancel safety
+    ///
+    /// Dropping the future changes nothing.
+    pub async fn ended(&self) {
+        self.0.rep.0.closed().await;
+    }
+
+    pub(super) fn queue(&self) -> &Queue {
+        &self.0.queue
+    }
+
+    pub(super) fn policies(&self) -> &Mailbox<PolicyRequest> {
+        &self.0.policies
+    }
+}
+
+/// A record that has its place in the log of one term. No other term can answer for it.
+#[derive(Clone, Debug)]
+pub struct Submitted {
+    leader: Leader,
+    lsn: Lsn,
+}
+
+impl Submitted {
+    /// The position of its end.
+    pub fn lsn(&self) -> Lsn {
+        self.lsn
+    }
+
+    /// The term in which it was appended.
+    pub fn term(&self) -> Term {
+        self.leader.term()
+    }
+
+    /// Waits until it is confirmed at `level`.
+    ///
+    /// # Errors
+    ///
+    /// [`Unconfirmed::Closed`] if its term ends first. [`Unconfirmed::NotRequired`] if the policy
+    /// is empty: the record is then durable here, and a failover will not go on without this node.
+    /// A host that runs so on purpose may acknowledge it.
+    ///
+    /// # Cancel safety
+    ///
+    /// Dropping the future changes nothing.
+    pub async fn confirm(&self, level: Level) -> Result<Confirmed, Unconfirmed> {
+        self.leader.confirm(self.lsn, level).await
+    }
+}

@@ -1,0 +1,176 @@
+//! What the nodes of a cluster say to each other. docs/formats.md gives the layouts.
+//!
+//! The first message of a connection says what it is for:
+//!
+//! | First message | Answer | Then |
+//! | --- | --- | --- |
+//! | `Hello`, from a standby | `Welcome` | The standby truncates and replies, and the stream begins. |
+//! | `Poll`, from a candidate | `Polled` | A `Fence`, if the candidate goes on. |
+//! | `Fence` | `Report` | Nothing. |
+//! | `Fetch`, from a candidate | `Welcome` | As for a standby, until it has the whole log. |
+//!
+//! Either end may say why it closes, with `Refused`. The stream has PostgreSQL's own messages, one
+//! more for what is confirmed, and a probe.
+//!
+//! A node dials in the version of its cluster record, and answers in the version that it was
+//! dialled in. So it speaks version 2 only once every node does.
+
+mod frame;
+
+pub(crate) use self::frame::frame_length;
+use super::failover::codec::{Field, versioned};
+use super::failover::{History, Id, Identity, NodeState, Report, Stamp, Term};
+use crate::lsn::Lsn;
+use crate::sender::{SenderMessage, StandbyMessage};
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) enum Message<'a> {
+    /// A standby asks to follow the primary.
+    Hello(Box<Hello>),
+    /// A candidate asks for the log that it must start from.
+    Fetch(Box<Hello>),
+    /// The answer to either.
+    Welcome(Box<Welcome>),
+    /// A candidate asks what the node would report, which changes nothing.
+    Poll(Box<Hello>),
+    Polled(Box<Report>),
+    /// A candidate asks for a promise.
+    Fence(Box<Fence>),
+    /// What the node holds, now that it has durably promised.
+    Report(Box<Report>),
+    Refused(Refused),
+    /// WAL, or a keepalive. A primary's `wal_end` is always the end of a record.
+    Sender(SenderMessage<'a>),
+    /// A reply. In place of a clock it has the latest version that the standby speaks, or zero.
+    Standby(StandbyMessage),
+    /// How far the primary's log is confirmed.
+    Confirmed(Lsn),
+    /// The primary asks whether the standby is still there. It sends the number back at once.
+    Probe(u64),
+    Echo(u64),
+}
+
+/// Who a node is, and what its durable log holds.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Hello {
+    pub(crate) cluster: String,
+    pub(crate) name: String,
+    pub(crate) promised: Term,
+    pub(crate) history: History,
+    pub(crate) flushed: Lsn,
+    pub(crate) identity: Option<Identity>,
+    pub(crate) seen: Stamp,
+    pub(crate) disk: Option<Id>,
+    /// New each time that the node is opened.
+    pub(crate) run: Option<Id>,
+    pub(crate) is_rebuilding: bool,
+}
+
+versioned!(Hello { cluster, name, promised, history, flushed } and {
+    identity, seen, disk, run, is_rebuilding
+});
+
+impl Hello {
+    pub(crate) fn of(state: &NodeState, flushed: Lsn, run: Id) -> Box<Self> {
+        let NodeState { promised, identity, seen, disk, .. } = *state;
+        Box::new(Self {
+            cluster: state.cluster.clone(),
+            name: state.name.clone(),
+            promised,
+            history: state.history.clone(),
+            flushed,
+            identity,
+            seen,
+            disk,
+            run: Some(run),
+            is_rebuilding: state.is_rebuilding(),
+        })
+    }
+}
+
+/// The log that a node is about to be sent.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Welcome {
+    pub(crate) cluster: String,
+    /// The term on whose authority it is sent. When a log is handed on, its history lacks that
+    /// term.
+    pub(crate) term: Term,
+    pub(crate) history: History,
+    /// Where the node must truncate, and the stream begins.
+    pub(crate) start: Lsn,
+    pub(crate) wal_end: Lsn,
+    pub(crate) identity: Option<Identity>,
+    pub(crate) seen: Stamp,
+}
+
+versioned!(Welcome { cluster, term, history, start, wal_end } and { identity, seen });
+
+impl Welcome {
+    pub(crate) fn of(state: &NodeState, start: Lsn, wal_end: Lsn) -> Box<Self> {
+        let NodeState { promised: term, identity, seen, .. } = *state;
+        let (cluster, history) = (state.cluster.clone(), state.history.clone());
+        Box::new(Self { cluster, term, history, start, wal_end, identity, seen })
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Fence {
+    pub(crate) cluster: String,
+    pub(crate) term: Term,
+    pub(crate) identity: Option<Identity>,
+    pub(crate) seen: Stamp,
+    pub(crate) candidate: Option<String>,
+}
+
+versioned!(Fence { cluster, term } and { identity, seen, candidate });
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Refused {
+    /// For people.
+    pub(crate) reason: String,
+    pub(crate) cause: Cause,
+}
+
+versioned!(Refused { reason } and { cause });
+
+/// What the node that is refused must act on.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) enum Cause {
+    #[default]
+    Other,
+    /// The refusing node has promised this later term.
+    Promised(Term),
+    /// It has seen a record from which ours cannot have come.
+    RecordWentBack,
+    /// Our log cannot vouch for all that was voted for under our name.
+    MustRebuild,
+}
+
+impl Field for Cause {
+    fn put(&self, out: &mut Vec<u8>) {
+        match self {
+            Self::Other => out.push(0),
+            Self::Promised(term) => {
+                out.push(1);
+                term.put(out);
+            }
+            Self::RecordWentBack => out.push(2),
+            Self::MustRebuild => out.push(3),
+        }
+    }
+
+    fn take(input: &mut &[u8]) -> Option<Self> {
+        let (tag, rest) = input.split_first()?;
+        *input = rest;
+        match tag {
+            0 => Some(Self::Other),
+            1 => Term::take(input).map(Self::Promised),
+            2 => Some(Self::RecordWentBack),
+            3 => Some(Self::MustRebuild),
+            _ => None,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests;

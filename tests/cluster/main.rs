@@ -1,0 +1,13 @@
+//! Clusters on the tokio driver, and what they store. The engine's rules have unit tests beside them,
+//! and `tests/simulation/` has everything together, under random faults.
+//!
+//! Time is paused in most of these, so a sleep ends only once every task has nothing left to do.
+
+mod driver;
+mod dropping;
+mod history;
+mod in_term;
+mod losses;
+mod record;
+mod rig;
+mod stalls;
