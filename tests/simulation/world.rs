@@ -319,7 +319,7 @@ impl Process {
     pub fn lock(&self) -> std::io::Result<MutexGuard<'_, State>> {
         Some(self.world.lock())
             .filter(|state| self.is_alive(state))
-            .ok_or(std::io::ErrorKind::Interrupted.into())
+            .ok_or(std::io::ErrorKind::BrokenPipe.into())
     }
 
     pub fn note(&self, event: fmt::Arguments<'_>) {

@@ -205,7 +205,7 @@ impl Disk {
 
     /// Cuts the log back to `start`, and then takes `history`.
     pub(super) fn take_history(&mut self, start: Lsn, history: History, ends_rebuilding: bool) {
-        debug_assert!(self.is_log_settled());
+        debug_assert!(self.durable == self.end && !self.must_cut);
         self.cut(start);
         self.new_history = Some(NewHistory { history, ends_rebuilding });
     }
