@@ -54,6 +54,8 @@ enum Phase {
     Fencing(Option<Deadline>),
     Fetching(Box<Upstream>, Report),
     Fetched,
+    /// Our disk takes the place of another on the roster, before it says that it is rebuilt.
+    Enrolling(Update),
     FindingEnd,
     Beginning,
     TakingOffice(Update),
@@ -169,6 +171,18 @@ impl Candidate {
                     Phase::Reporting
                 }
             },
+            Phase::Fetched if local.has_other_disk(&local.state().name, local.state().disk) => {
+                Phase::Enrolling(Update::new(outside, false))
+            }
+            Phase::Enrolling(update) => {
+                let own =
+                    local.state().disk.map(|disk| (local.state().name.to_ascii_lowercase(), disk));
+                ready!(update.poll(outside, local, |record| {
+                    record.roster.extend(own.clone());
+                    record.check_term(canvass.record().term())
+                }))?;
+                Phase::Fetched
+            }
             Phase::Fetched => {
                 local.disk.find_end();
                 Phase::FindingEnd
@@ -179,8 +193,8 @@ impl Candidate {
             }
             Phase::Beginning => Phase::TakingOffice(Update::new(outside, false)),
             Phase::TakingOffice(update) => {
-                let (name, disk) = (local.state().name.clone(), local.state().disk);
-                let policy = canvass.record().policy().clone();
+                let (name, policy) =
+                    (local.state().name.clone(), canvass.record().policy().clone());
                 ready!(update.poll(outside, local, |record| {
                     take_office(
                         record,
@@ -191,7 +205,6 @@ impl Candidate {
                     canvass
                         .disks()
                         .for_each(|(name, disk)| _ = record.roster.entry(name).or_insert(disk));
-                    record.roster.extend(disk.map(|disk| (name.to_ascii_lowercase(), disk)));
                     Ok(())
                 }))?;
                 return Poll::Ready(Ok(self
@@ -226,7 +239,9 @@ impl Candidate {
         self.canvass.iter().for_each(|canvass| canvass.abandon(outside));
         match &self.phase {
             Phase::Loading(load) => load.abandon(outside),
-            Phase::Raising(update) | Phase::TakingOffice(update) => update.abandon(outside),
+            Phase::Raising(update) | Phase::Enrolling(update) | Phase::TakingOffice(update) => {
+                update.abandon(outside)
+            }
             Phase::Fetching(fetch, _) => drop(fetch.close(outside, Ok(()))),
             _ => {}
         }

@@ -72,6 +72,11 @@ impl Local {
         self.state().name.eq_ignore_ascii_case(name)
     }
 
+    /// Whether the roster, as far as we know, has some other disk than `disk` under `name`.
+    pub(super) fn has_other_disk(&self, name: &str, disk: Option<Id>) -> bool {
+        self.record.as_ref().is_some_and(|known| known.record.has_other_disk(name, disk))
+    }
+
     pub(super) fn hello(&self) -> Box<Hello> {
         Hello::of(self.state(), self.disk.durable(), self.run)
     }

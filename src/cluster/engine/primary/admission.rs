@@ -154,8 +154,7 @@ impl Standbys {
         ready!(self.make_way(outside, applicant))?;
 
         let Applicant { name, hello, .. } = &*applicant;
-        let is_other_disk =
-            local.record.as_ref().is_some_and(|it| it.record.has_other_disk(name, hello.disk));
+        let is_other_disk = local.has_other_disk(name, hello.disk);
         let Some(disk) = hello.disk else {
             return Poll::Ready(if is_other_disk { Err(Error::NotUpgraded) } else { Ok(()) });
         };
