@@ -72,7 +72,7 @@ impl History {
     }
 
     /// Returns `None` unless they make a history.
-    pub(super) fn from_terms(terms: Vec<(Term, Lsn)>) -> Option<Self> {
+    pub(crate) fn from_terms(terms: Vec<(Term, Lsn)>) -> Option<Self> {
         let is_valid = terms.first()?.1 == Lsn::ZERO
             && terms.len() <= limits::HISTORY_TERMS
             && terms.is_sorted_by(|earlier, later| earlier.0 < later.0 && earlier.1 <= later.1);

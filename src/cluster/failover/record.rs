@@ -184,12 +184,8 @@ impl ClusterRecord {
     pub async fn accept_loss(store: &impl Store, policy: Policy) -> Result<Self, RecordError> {
         for _ in 0..SWAP_ATTEMPTS {
             let old = store.load().await?.ok_or(RecordError::Missing)?;
-            let record = Self::decode(&old)?.changed(|record| {
-                record.raise_term_beyond(record.term)?;
-                record.migrate();
-                (record.losses, record.roster) = (record.losses.saturating_add(1), BTreeMap::new());
-                record.start_over(policy.clone())
-            })?;
+            let record =
+                Self::decode(&old)?.changed(|record| record.give_up_on_the_rest(policy.clone()))?;
             if store.compare_and_swap(Some(&old), &record.encode()?).await? {
                 return Ok(record);
             }
@@ -262,6 +258,14 @@ impl ClusterRecord {
         let next = self.term.max(promised).get().checked_add(1);
         self.term = Term::new(next.ok_or(RecordError::Full)?);
         Ok(())
+    }
+
+    /// Accepts the loss of every node that `policy` does not list.
+    pub(super) fn give_up_on_the_rest(&mut self, policy: Policy) -> Result<(), RecordError> {
+        self.raise_term_beyond(self.term)?;
+        self.migrate();
+        (self.losses, self.roster) = (self.losses.saturating_add(1), BTreeMap::new());
+        self.start_over(policy)
     }
 
     fn start_over(&mut self, policy: Policy) -> Result<(), RecordError> {
@@ -409,5 +413,34 @@ fn mismatch(cluster: &str, term: Term, is_same_cluster: bool) -> String {
         format!("has seen a later revision of it, at term {term}: was it restored from a backup?")
     } else {
         format!("is of another cluster, which was created as {cluster:?}")
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn entry(primary: &str, policy: &str) -> Entry {
+        Entry::new(policy.parse().unwrap(), primary)
+    }
+
+    #[test]
+    fn no_two_writes_are_alike() {
+        let record = ClusterRecord::new("test", "a".parse().unwrap()).unwrap();
+        let [one, other] = [(); 2].map(|()| record.changed(|_| Ok(())).unwrap());
+        assert!(one != other && one.revision > record.revision);
+    }
+
+    #[test]
+    fn a_record_that_refuses_a_new_policy_takes_an_old_one_and_a_new_primary() {
+        let mut record = ClusterRecord::new("test", "a".parse().unwrap()).unwrap();
+        let names = (0..limits::RECORD_POLICIES / 2).map(|number| format!("s{number}"));
+        record.entries = Entries(names.map(|name| entry("a", &name)).collect());
+        assert!(matches!(record.clone().add_if_room(entry("a", "c")), Err(RecordError::Full)));
+        record.add_if_room(entry("a", "s0")).unwrap();
+        for policy in ["a", "c", "d", "e", "a"] {
+            record.add_if_room(entry("b", policy)).unwrap();
+        }
+        assert!(matches!(record.add_if_room(entry("b", "f")), Err(RecordError::Full)));
     }
 }

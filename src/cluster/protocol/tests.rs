@@ -1,1 +1,195 @@
+//! The samples of every format that the cluster stores or sends, whole and damaged.
 
+use support::with_right_checksum;
+
+use super::*;
+use crate::cluster::failover::codec::Version;
+use crate::cluster::failover::{ClusterRecord, FormatError};
+use crate::level::Positions;
+use crate::limits;
+
+macro_rules! samples {
+    ($format:literal, $file:literal) => {
+        [
+            include_bytes!(concat!("../../../tests/data/formats/", $format, "-v1/", $file)),
+            include_bytes!(concat!("../../../tests/data/formats/", $format, "-v2/", $file)),
+        ]
+    };
+}
+
+const RECORDS: [&[u8]; 2] = samples!("cluster-record", "record");
+const STATES: [&[u8]; 2] = samples!("node-state", "state");
+const MESSAGES: [&[u8]; 2] = samples!("messages", "messages");
+
+/// One message of version 1 told a node to lead, and was for hosts to use among themselves.
+fn frames(mut rest: &[u8]) -> Vec<&[u8]> {
+    let next = || {
+        let frame;
+        (frame, rest) = rest.split_at(frame_length(rest).unwrap()?);
+        Some(frame)
+    };
+    std::iter::from_fn(next).filter(|frame| frame[5] != b'L').collect()
+}
+
+fn decode(bytes: &[u8]) -> Result<Option<Message<'_>>, FormatError> {
+    frame_length(bytes)?.map(|length| Ok(Message::decode(&bytes[..length])?.1)).transpose()
+}
+
+fn history() -> History {
+    History::default().begin(Term::new(2), Lsn::ZERO).unwrap()
+}
+
+#[test]
+fn the_samples_of_a_record_are_read_whole() {
+    let records = RECORDS.map(|sample| ClusterRecord::decode(sample).unwrap());
+    for (record, sample) in records.iter().zip(RECORDS) {
+        let policies = Vec::from_iter(record.policies().map(ToString::to_string));
+        assert_eq!(
+            (record.cluster(), record.term().get(), record.primary()),
+            ("test", 3, Some("a"))
+        );
+        assert_eq!(
+            (policies.join("; "), record.term_in_office),
+            ("ANY 1 (b, c); ALL (b, c)".into(), Some(Term::new(2)))
+        );
+        assert_eq!(record.encode().unwrap(), sample);
+    }
+    assert_eq!(records.map(|it| (it.identity.is_some(), it.roster.len())), [(false, 0), (true, 1)]);
+}
+
+#[test]
+fn the_samples_of_a_state_are_read_whole() {
+    let [old, new] = STATES.map(|sample| NodeState::decode(sample).unwrap());
+    for state in [&old, &new] {
+        assert_eq!((&*state.cluster, state.name(), state.promised.get()), ("test", "b", 3));
+        assert_eq!((state.history(), state.is_rebuilding()), (&history(), false));
+    }
+    let record = ClusterRecord::decode(RECORDS[1]).unwrap();
+    assert_eq!(
+        (new.identity, new.disk.as_ref(), new.seen),
+        (record.identity, record.roster.get("b"), record.stamp())
+    );
+    assert_eq!((new.synced.get(), new.confirmed.get(), new.losses), (4, 3, 0));
+    assert_eq!(new.rewriting, Some((Lsn::new(4), b"two"[..].into())));
+    assert_eq!(new.encode(), STATES[1]);
+}
+
+/// Every kind of message, as the node with `state` would send it.
+fn messages(state: &NodeState) -> Vec<Message<'static>> {
+    let NodeState { identity, seen, disk, .. } = *state;
+    let earlier = NodeState { promised: Term::new(2), ..state.clone() };
+    let (time, reply_requested) = (Default::default(), true);
+    let hello = Box::new(Hello { run: disk, ..*Hello::of(&earlier, Lsn::new(4), Id::random()) });
+    let report = Report { history: disk.map(|_| history()), ..Report::of(state, Lsn::new(4)) };
+    let fence = Fence {
+        cluster: "test".into(),
+        term: Term::new(3),
+        identity,
+        seen,
+        candidate: disk.map(|_| "c".into()),
+    };
+    let cause = disk.map_or(Cause::Other, |_| Cause::Promised(Term::new(3)));
+    let positions = Positions::new(Lsn::new(3), Lsn::new(2), Lsn::new(1));
+    let mut messages = vec![
+        Message::Hello(hello.clone()),
+        Message::Fetch(hello.clone()),
+        Message::Welcome(Welcome::of(&earlier, Lsn::new(4), Lsn::new(7))),
+        Message::Fence(Box::new(fence)),
+        Message::Report(Box::new(report.clone())),
+        Message::Refused(Refused { reason: "a reason".into(), cause }),
+        Message::Sender(SenderMessage::Wal {
+            start: Lsn::new(4),
+            wal_end: Lsn::new(7),
+            time,
+            data: b"two",
+        }),
+        Message::Sender(SenderMessage::Keepalive { position: Lsn::new(7), time, reply_requested }),
+        Message::Standby(StandbyMessage::Reply { positions, time, reply_requested }),
+        Message::Confirmed(Lsn::new(7)),
+    ];
+    if disk.is_some() {
+        let polled = Box::new(Report { unreadable: Some("why".into()), is_slow: true, ..report });
+        messages.extend([
+            Message::Poll(hello),
+            Message::Polled(polled),
+            Message::Probe(1),
+            Message::Echo(1),
+        ]);
+    }
+    messages
+}
+
+#[test]
+fn the_samples_of_the_messages_are_read_whole() {
+    for (index, version) in [Version::One, Version::Two].into_iter().enumerate() {
+        let messages = messages(&NodeState::decode(STATES[index]).unwrap());
+        assert_eq!(frames(MESSAGES[index]).len(), messages.len());
+        for (frame, message) in frames(MESSAGES[index]).into_iter().zip(messages) {
+            let mut encoded = Vec::new();
+            message.encode(version, &mut encoded);
+            assert_eq!((Message::decode(frame), &encoded[..]), (Ok((version, message)), frame));
+        }
+    }
+}
+
+/// Each bit flipped, and each way of cutting it short.
+fn damaged(bytes: &[u8]) -> impl Iterator<Item = Vec<u8>> {
+    let flipped = (0..8 * bytes.len()).map(|bit| {
+        let mut bytes = bytes.to_vec();
+        bytes[bit / 8] ^= 1 << (bit % 8);
+        bytes
+    });
+    flipped.chain((4..bytes.len()).map(|end| bytes[..end].to_vec()))
+}
+
+fn damaged_frames() -> impl Iterator<Item = Vec<u8>> {
+    MESSAGES.into_iter().flat_map(frames).flat_map(damaged)
+}
+
+#[test]
+fn damage_is_an_error() {
+    for bytes in RECORDS.into_iter().flat_map(damaged).chain([STATES[0].into(), Vec::new()]) {
+        let error = ClusterRecord::decode(&bytes).unwrap_err();
+        assert_eq!(error.to_string(), "the cluster record is damaged, or is not one");
+    }
+    for bytes in STATES.into_iter().flat_map(damaged).chain([RECORDS[0].into(), Vec::new()]) {
+        assert_eq!(NodeState::decode(&bytes), Err(FormatError::Damaged("node state")));
+    }
+    damaged_frames().for_each(|bytes| assert!(!matches!(decode(&bytes), Ok(Some(_))), "{bytes:?}"));
+}
+
+#[test]
+fn a_later_version_is_told_from_damage() {
+    let later = |bytes: &[u8], at: usize| {
+        with_right_checksum([&bytes[..at], &[3], &bytes[at + 1..]].concat())
+    };
+    let errors = [
+        ClusterRecord::decode(&later(RECORDS[1], 11)).unwrap_err().to_string(),
+        NodeState::decode(&later(STATES[1], 11)).unwrap_err().to_string(),
+        decode(&later(frames(MESSAGES[1])[0], 4)).unwrap_err().to_string(),
+    ];
+    let expected = |what| format!("the {what} has format version 3, which needs a later release");
+    assert_eq!(errors, ["cluster record", "node state", "message"].map(expected));
+}
+
+#[test]
+fn the_longest_history_fits_and_what_is_past_the_limit_is_refused_at_once() {
+    let terms =
+        (1..=limits::HISTORY_TERMS as u64).map(|term| (Term::new(term), Lsn::new(term - 1)));
+    let (history, name) =
+        (History::from_terms(terms.collect()).unwrap(), "n".repeat(limits::NAME_BYTES));
+    let rewriting = Some((Lsn::ZERO, vec![0; 2 << 20].into()));
+    let state = NodeState {
+        cluster: name.clone(),
+        name,
+        history,
+        rewriting,
+        ..NodeState::decode(STATES[1]).unwrap()
+    };
+    assert_eq!(NodeState::decode(&state.encode()).as_ref(), Ok(&state));
+    let (hello, mut bytes) =
+        (Message::Hello(Hello::of(&state, Lsn::ZERO, Id::random())), Vec::new());
+    hello.encode(Version::LATEST, &mut bytes);
+    assert_eq!(decode(&bytes), Ok(Some(hello)));
+    assert_eq!(decode(b"GET "), Err(FormatError::TooLarge("message")));
+}

@@ -1,1 +1,86 @@
+use super::MOST_UNSYNCED_BYTES;
+use crate::cluster::engine::rig::*;
 
+const CHANGES: &[&str] = &["append", "truncate", "sync", "store"];
+
+/// b leads term 3 from 4. a has a tail of its own after that, and has heard nothing.
+fn with_a_dead_tail() -> Cluster {
+    let (mut cluster, old) = Cluster::led("ANY 1 (a, b, c)");
+    (cluster.node("a").is_cut_off, cluster.node("a").hangs) = (true, &["record"]);
+    assert!(cluster.commit(&old, b"dead ").is_pending());
+    cluster.pass(TIMEOUT / 5);
+    cluster.take_over("b").unwrap();
+    cluster.node("a").trace.clear();
+    cluster
+}
+
+#[test]
+fn a_cut_is_durable_before_the_history_is_stored_and_after_the_mark_is() {
+    let mut cluster = with_a_dead_tail();
+    cluster.heal("a");
+    cluster.pass(MOMENT);
+    let steps = cluster.trace("a", &[CHANGES, &["send reply"]].concat());
+    let expected = [
+        "store promise 3, history 2, synced 9",
+        "store promise 3, history 2, synced 4",
+        "truncate 4",
+        "sync",
+        "store promise 3, history 3, synced 4",
+        "send reply 4/4",
+    ];
+    assert_eq!(steps, expected);
+}
+
+#[test]
+fn a_truncation_waits_for_a_read() {
+    let mut cluster = with_a_dead_tail();
+    (cluster.node("a").is_cut_off, cluster.node("a").hangs) = (false, &["read"]);
+    let poll = Message::Poll(cluster.hello("c"));
+    cluster.node("b").is_cut_off = true;
+    cluster.pass(MOMENT);
+    cluster.call("a", &poll);
+    assert_eq!(cluster.trace("a", &["read"]), ["read 4..5"]);
+    cluster.heal("b");
+    cluster.open("c");
+    cluster.pass(2 * TIMEOUT);
+    // The rig would panic if the read were still there to be done.
+    cluster.heal("a");
+    assert_eq!(cluster.node("a").log, b"one ");
+}
+
+#[test]
+fn no_more_than_the_limit_is_ever_unsynced() {
+    let (mut cluster, leader) = Cluster::led("ANY 1 (a, b, c)");
+    assert!(cluster.commit(&leader, &vec![b' '; MOST_UNSYNCED_BYTES + 1]).is_ready());
+    let limit = MOST_UNSYNCED_BYTES + 4;
+    let (first, second) = (format!("append 4..{limit}"), format!("append {limit}..{}", limit + 1));
+    assert_eq!(cluster.trace("a", CHANGES), [&first, "sync", &second, "sync"]);
+}
+
+#[test]
+fn the_marks_are_stored_now_and_then_and_at_a_shutdown() {
+    let (mut cluster, leader) = Cluster::led("ANY 1 (a, b, c)");
+    let marks = |state: NodeState| (state.synced.get(), state.confirmed.get());
+    (0..10).for_each(|_| assert!(cluster.commit(&leader, b" ").is_ready()));
+    assert_eq!(marks(cluster.state("a")), (4, 4), "a commit does not wait for the state");
+    cluster.pass(TIMEOUT / 10);
+    assert_eq!((marks(cluster.state("a")), cluster.trace("a", &["store"]).len()), ((14, 14), 1));
+
+    assert!(cluster.commit(&leader, b" ").is_ready());
+    let now = cluster.now;
+    cluster.engine("a").shut_down(now);
+    cluster.settle();
+    assert_eq!(marks(cluster.state("a")), (15, 15));
+}
+
+#[test]
+fn a_node_whose_state_something_else_has_changed_stops() {
+    let (mut cluster, _) = Cluster::led("ANY 1 (a, b, c)");
+    cluster.node("b").state = None;
+    let fence = Message::Fence(cluster.fence("c"));
+    let peer = cluster.call("b", &fence);
+    assert!(
+        cluster.refusal(peer).unwrap().ends_with("something else has changed the node's state")
+    );
+    assert!(matches!(cluster.node("b").stopped, Some(Error::Disk(_))));
+}
