@@ -27,9 +27,13 @@ jobs:
     timeout-minutes: 120
     steps:
       - uses: actions/checkout@v4
+        with:
+          # scripts/upgrade builds the last release.
+          fetch-depth: 0
       - run: rustup toolchain install 1.95.0 --profile minimal && rustup default 1.95.0
       - run: cargo test --locked -p loom-tests --test generated
       - run: scripts/mutants
+      - run: scripts/upgrade
       - uses: mamba-org/setup-micromamba@v2
       - run: sudo apt-get update && sudo apt-get install -y libclang-dev
       - run: scripts/doc-steps --benchmarks

@@ -56,7 +56,8 @@ async fn open() {
             let is_finished = run_for(ticks, cluster.open("b", disk.clone())).await.is_some();
             if !is_finished {
                 assert_eq!(disk.content().bytes, log);
-                (disk.faults.clear(), disk.state.faults.clear());
+                disk.faults.clear();
+                disk.state.faults.clear();
                 cluster.open("b", disk).await.unwrap();
             }
             let after = commit_many(&leader, 3).await;

@@ -16,7 +16,8 @@ async fn an_opening_that_was_given_up_harms_no_later_one() {
         disk.state.faults.set(state_op.as_slice(), Fault::Takes(3 * MOMENT));
         disk.faults.set(log_op.as_slice(), Fault::Takes(3 * MOMENT));
         let first = timeout(MOMENT, cluster.open("b", disk.clone())).await;
-        (disk.state.faults.clear(), disk.faults.clear());
+        disk.faults.clear();
+        disk.state.faults.clear();
         if first.is_err() {
             cluster.open("b", disk).await.unwrap();
         }

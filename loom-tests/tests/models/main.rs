@@ -9,6 +9,7 @@ mod events;
 mod feed;
 mod group_commit;
 mod hosted;
+mod leader;
 mod liveness;
 mod logical;
 mod policy_change;

@@ -3,7 +3,7 @@
 //! The host calls [`Engine::poll`] in a loop, and begins each [`Action`]. When one ends, it gives
 //! the engine an [`Event`]. That may be at any later time, or never: the engine goes on answering
 //! its peers and failing its waiters while a disk or a store hangs. With the `tokio` feature,
-//! `driver::Node` is such a host. `examples/engine.rs` is one on threads.
+//! `driver::Node` is such a host. `examples/engine/host.rs` is one on threads.
 //!
 //! Commits do not pass through here. A [`Leader`] queues them from any thread, and wakes the host.
 //!

@@ -310,7 +310,7 @@ impl Cluster {
 
     pub(super) fn settle(&mut self) {
         let names = Vec::from_iter(self.nodes.keys().cloned());
-        while names.iter().fold(false, |has_acted, name| self.run(name) || has_acted) {}
+        while names.iter().filter(|name| self.run(name)).count() > 0 {}
     }
 
     /// Returns whether the node has done anything.

@@ -173,7 +173,8 @@ fn a_commit_at_the_position_of_the_record_before_it_is_refused() {
 
 #[test]
 fn a_displaced_subscriber_hands_nothing_over() {
-    let attempts: [fn(&mut Subscriber, &dyn Fn()) -> Result<(), LogicalError>; 4] = [
+    type Attempt = fn(&mut Subscriber, &dyn Fn()) -> Result<(), LogicalError>;
+    let attempts: [Attempt; 4] = [
         |it, displace| (displace(), it.begin_copy(T, Lsn::new(9)).map(drop)).1,
         |it, displace| (displace(), it.push(Lsn::new(9), commit(1)).map(drop)).1,
         |it, displace| (displace(), it.push(Lsn::new(9), Record::Silence).map(drop)).1,

@@ -18,7 +18,8 @@ fn bytes_read_by<T>(work: impl FnOnce() -> T) -> (u64, T) {
 #[test]
 fn savepoints_in_any_order_are_read_back_at_a_small_multiple_of_what_was_spilled() {
     const ROUNDS: u64 = 30_000;
-    let orders: [(fn(u64) -> u64, fn(u64) -> u64); 4] = [
+    type Order = fn(u64) -> u64;
+    let orders: [(Order, Order); 4] = [
         (|_| 5, |n| 2 * n),
         (|_| ROUNDS + 1, |n| 2 * n),
         (|n| 2 * (n % 100) * (ROUNDS / 100) + 3, |n| 2 * (ROUNDS + 1 - n)),

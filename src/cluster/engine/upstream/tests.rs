@@ -21,10 +21,10 @@ fn streaming() -> (Cluster, Peer) {
 }
 
 /// As from a primary of term 3 that has nothing.
-fn without_the_log(cluster: &mut Cluster, welcome: Box<Welcome>) -> Box<Welcome> {
+fn without_the_log(cluster: &mut Cluster, welcome: Welcome) -> Box<Welcome> {
     let Fence { term, seen, .. } = *cluster.fence("a");
     let history = welcome.history.begin(term, Lsn::ZERO).unwrap();
-    Box::new(Welcome { term, seen, history, start: Lsn::ZERO, wal_end: Lsn::ZERO, ..*welcome })
+    Box::new(Welcome { term, seen, history, start: Lsn::ZERO, wal_end: Lsn::ZERO, ..welcome })
 }
 
 #[test]
@@ -74,7 +74,7 @@ fn a_welcome_must_start_at_the_common_prefix() {
 fn what_is_confirmed_is_cut_only_once_a_loss_has_been_accepted() {
     for losses in [0, 1] {
         let (mut cluster, peer, welcome) = greeted();
-        let mut welcome = without_the_log(&mut cluster, welcome);
+        let mut welcome = without_the_log(&mut cluster, *welcome);
         welcome.seen.losses = losses;
         cluster.say(peer, &Message::Welcome(welcome));
         let is_refused = matches!(cluster.unfollowed("b"), Some(Error::WouldCutConfirmed { .. }));
@@ -85,7 +85,7 @@ fn what_is_confirmed_is_cut_only_once_a_loss_has_been_accepted() {
 #[test]
 fn what_has_been_applied_is_never_cut() {
     let (mut cluster, peer, welcome) = greeted();
-    let mut welcome = without_the_log(&mut cluster, welcome);
+    let mut welcome = without_the_log(&mut cluster, *welcome);
     welcome.seen.losses = 1;
     cluster.engine("b").applied(Lsn::new(4));
     cluster.say(peer, &Message::Welcome(welcome));

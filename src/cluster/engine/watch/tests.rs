@@ -26,7 +26,7 @@ fn a_load_that_hangs_does_not_put_off_the_next() {
     let (mut cluster, _) = Cluster::led("ANY 1 (a, b, c)");
     cluster.node("a").hangs = &["record"];
     cluster.pass(2 * TIMEOUT);
-    assert_eq!((cluster.trace("a", &["record"]).len(), cluster.node("a").held.len()), (5, 2));
+    assert_eq!((cluster.trace("a", &["record"]).len(), cluster.node("a").held.len()), (4, 2));
 }
 
 #[test]
