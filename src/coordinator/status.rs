@@ -123,7 +123,7 @@ impl Status {
     }
 
     /// The names that the policy lists and no connection has, in the policy's order. With the
-    /// `failover` feature, a `Primary`'s own name is not among them.
+    /// `failover` feature, the primary's own name is not among them.
     pub fn absent(&self) -> impl ExactSizeIterator<Item = &str> {
         self.absent.iter().map(String::as_str)
     }
