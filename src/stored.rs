@@ -3,7 +3,7 @@
 
 use std::fs::{self, File, OpenOptions};
 use std::io::{self, Write};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 /// Puts the name of the format and its version before `body`, and a checksum of all three after it.
 pub(crate) fn seal(magic: &[u8; 8], version: u32, body: &[u8]) -> Vec<u8> {
@@ -68,7 +68,6 @@ pub(crate) fn private_file() -> OpenOptions {
 }
 
 /// The start for a count that should be beyond that of any earlier file of the same name.
-#[cfg(feature = "replslot")]
 pub(crate) fn micros_since_1970() -> u64 {
     std::time::UNIX_EPOCH.elapsed().map_or(0, |time| time.as_micros() as u64)
 }
@@ -115,4 +114,15 @@ impl Drop for Lock {
     fn drop(&mut self) {
         let _ = fs4::FileExt::unlock(&self.0);
     }
+}
+
+/// Puts `path` in front of an error's message, and keeps its kind.
+pub(crate) fn at_path(path: &Path) -> impl Fn(io::Error) -> io::Error {
+    #[derive(Debug, thiserror::Error)]
+    #[error("{path:?}: {source}")]
+    struct FileError {
+        path: PathBuf,
+        source: io::Error,
+    }
+    |source| io::Error::new(source.kind(), FileError { path: path.to_owned(), source })
 }

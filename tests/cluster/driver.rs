@@ -281,7 +281,7 @@ async fn a_peer_that_is_known_cannot_act_under_another_name() {
         tokio::spawn(a.serve_peer("c", far));
         async { Ok(near) }
     };
-    let error = b.follow(as_c).await.to_string();
+    let error = timeout(TIMEOUT, b.follow(as_c)).await.unwrap().to_string();
     assert!(error.contains("but calls itself"), "{error}");
     b.take_over(as_c).await.unwrap();
     sleep(MOMENT).await;

@@ -66,6 +66,8 @@ impl<L: Log, S: Store + 'static> Node<L, S> {
     /// at a time: wait until the last has [stopped](Self::stopped).
     ///
     /// A node whose log has no state is [new](NodeState::new), and needs the store at once.
+    /// After a crash, the node goes on to write the last of its log again. So read no more of the
+    /// log than is [confirmed](Self::confirmed_beyond).
     ///
     /// # Errors
     ///

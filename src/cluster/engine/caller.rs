@@ -105,7 +105,7 @@ impl Caller {
                     continue;
                 }
                 Some(Message::Fence(fence)) if is_free => {
-                    local.check_peer(&fence.cluster, fence.identity, fence.seen)?;
+                    local.check_peer(&fence.cluster, fence.identity, &fence.seen)?;
                     fence.candidate.iter().try_for_each(|name| self.check_name(name))?;
                     Asked::Fence { fence, has_asked_the_store: false }
                 }
@@ -126,7 +126,7 @@ impl Caller {
     }
 
     fn checked(&self, local: &Local, hello: Box<Hello>) -> Result<Box<Hello>, Error> {
-        local.check_peer(&hello.cluster, hello.identity, hello.seen)?;
+        local.check_peer(&hello.cluster, hello.identity, &hello.seen)?;
         self.check_name(&hello.name).map(|()| hello)
     }
 
@@ -177,7 +177,7 @@ impl Caller {
                 }
                 let term = fence.term;
                 local.promise(outside, term);
-                local.note_stamp(fence.seen);
+                local.note_stamp(&fence.seen);
                 if let Some(candidate) = fence.candidate.take() {
                     local.fenced_by = Some(FencedBy { term, candidate, has_been_dialled: false });
                 }

@@ -115,7 +115,20 @@ impl Candidate {
         };
         canvass.collect(outside, local)?;
         self.phase = match &mut self.phase {
-            Phase::Loading(_) | Phase::Polling => {
+            Phase::Loading(load) => {
+                ready!(load.poll(outside, local))?;
+                Phase::Polling
+            }
+            // A node has seen a later record: either that is news, or ours has gone back.
+            Phase::Polling
+                if local
+                    .record
+                    .as_ref()
+                    .is_some_and(|it| !it.record.stamp().follows(&local.state().seen)) =>
+            {
+                Phase::Loading(Load::begin(outside, local))
+            }
+            Phase::Polling => {
                 ready!(poll_is_favourable(canvass, local))?;
                 if !local.disk.has_answered_since(self.disk_before) {
                     return Poll::Pending;
@@ -126,7 +139,7 @@ impl Candidate {
                 Phase::Raising(Update::new(outside, false))
             }
             Phase::Raising(update) => {
-                let promised = local.promised();
+                let promised = local.promised().max(local.claimed_term);
                 let record =
                     ready!(update.poll(outside, local, |it| it.raise_term_beyond(promised)))?;
                 self.term = Some(record.term());
@@ -171,14 +184,13 @@ impl Candidate {
                     Phase::Reporting
                 }
             },
-            Phase::Fetched if local.has_other_disk(&local.state().name, local.state().disk) => {
+            Phase::Fetched if local.has_other_disk(&local.state().name, &local.state().runs) => {
                 Phase::Enrolling(Update::new(outside, false))
             }
             Phase::Enrolling(update) => {
-                let own =
-                    local.state().disk.map(|disk| (local.state().name.to_ascii_lowercase(), disk));
+                let (name, runs) = (local.state().name.clone(), local.state().runs.clone());
                 ready!(update.poll(outside, local, |record| {
-                    record.roster.extend(own.clone());
+                    record.enrol(&name, &runs);
                     record.check_term(canvass.record().term())
                 }))?;
                 Phase::Fetched
@@ -202,9 +214,11 @@ impl Candidate {
                         Entry::new(policy.clone(), &name),
                     )?;
                     // They can then vote without another write. A name that has a disk keeps it.
-                    canvass
-                        .disks()
-                        .for_each(|(name, disk)| _ = record.roster.entry(name).or_insert(disk));
+                    for Report { name, runs, .. } in canvass.reports() {
+                        if !record.has_other_disk(name, runs) {
+                            record.enrol(name, runs);
+                        }
+                    }
                     Ok(())
                 }))?;
                 return Poll::Ready(Ok(self

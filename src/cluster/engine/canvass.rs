@@ -11,7 +11,7 @@ use super::action::{Link, Request};
 use super::local::{Local, refusal_in};
 use super::outside::Outside;
 use crate::cluster::error::Error;
-use crate::cluster::failover::{Choice, ClusterRecord, Id, Refusal, Report, Reports, Term};
+use crate::cluster::failover::{Choice, ClusterRecord, Refusal, Report, Reports, Term};
 use crate::cluster::protocol::{Fence, Message};
 use crate::lsn::Lsn;
 use crate::text::excerpt;
@@ -54,8 +54,8 @@ impl Canvass {
         self.reports.record()
     }
 
-    pub(super) fn disks(&self) -> impl Iterator<Item = (String, Id)> {
-        self.reports.disks()
+    pub(super) fn reports(&self) -> impl Iterator<Item = &Report> {
+        self.reports.iter()
     }
 
     pub(super) fn poll_all(&mut self, outside: &mut Outside, local: &Local) {
@@ -156,6 +156,8 @@ impl Canvass {
                     claimed: excerpt(&report.name),
                 });
             }
+            local.note_stamp(&report.seen);
+            local.note_claim(report.promised);
             let unreadable = report.unreadable.clone().map(Error::PeerRefused);
             self.failures.extend(unreadable.map(|error| error.with_peer(node)));
             self.add(report);

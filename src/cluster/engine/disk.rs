@@ -51,6 +51,7 @@ pub(super) struct Disk {
     is_recovering: bool,
     wants_sync: bool,
     wants_end: bool,
+    /// It is kept until the log changes, since a search can outlast the failover that wanted it.
     found_end: Option<Lsn>,
     changing: Option<(Call, Change, Instant)>,
     /// Rises whenever durable WAL is cut. Within one generation, the byte at a position is fixed.
@@ -221,14 +222,14 @@ impl Disk {
         }
     }
 
-    /// Asks the host where the last whole record ends.
+    /// Asks the host where the last whole record ends, unless that is known.
     pub(super) fn find_end(&mut self) {
         debug_assert!(self.is_log_settled());
-        (self.wants_end, self.found_end) = (true, None);
+        self.wants_end = self.found_end().is_none();
     }
 
     pub(super) fn found_end(&self) -> Option<Lsn> {
-        self.found_end
+        self.found_end.or(Some(self.durable).filter(|&end| end == self.state.synced))
     }
 
     /// Has the log synced and the state written, to see that they [answer](Self::has_answered_since).
@@ -303,6 +304,7 @@ impl Disk {
 
     fn begin(&mut self, outside: &mut Outside, change: Change, task: Task) {
         self.wants_sync &= task != Task::Sync;
+        self.found_end.take_if(|_| matches!(change, Change::Append(_) | Change::Truncate));
         self.changing = Some((outside.call(task), change, outside.now));
     }
 
@@ -326,8 +328,9 @@ impl Disk {
     }
 
     fn have_marks_moved(&self) -> bool {
-        let marks = |it: &NodeState| (it.synced, it.confirmed, it.losses, it.seen, it.identity);
+        let marks = |it: &NodeState| (it.synced, it.confirmed, it.losses, it.identity);
         marks(&self.state) != marks(&self.stored)
+            || (&self.state.seen, &self.state.runs) != (&self.stored.seen, &self.stored.runs)
     }
 
     fn store(&mut self, outside: &mut Outside) {

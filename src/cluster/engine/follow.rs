@@ -81,7 +81,10 @@ impl Follow {
         };
         match load.poll(outside, local) {
             Poll::Ready(Ok(())) => Poll::Ready(known_primary(local)),
-            Poll::Ready(Err(error @ RecordError::Mismatch { .. })) => {
+            // If we know a later one, so does its primary, which will put it back.
+            Poll::Ready(Err(error @ RecordError::Mismatch { .. }))
+                if local.record.as_ref().is_none_or(|known| !known.has_gone_back) =>
+            {
                 Poll::Ready(Err(error.into()))
             }
             Poll::Ready(Err(error)) => Poll::Ready(known_primary(local).map_err(|_| error.into())),

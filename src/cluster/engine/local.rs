@@ -6,17 +6,19 @@ use super::disk::Disk;
 use super::outside::Outside;
 use crate::cluster::error::Error;
 use crate::cluster::failover::{
-    ClusterRecord, History, Id, Identity, NodeState, RecordError, Report, Stamp, Term,
+    ClusterRecord, History, Identity, NodeState, RecordError, Report, Runs, Stamp, Term,
 };
 use crate::cluster::protocol::{Cause, Hello, Message, Refused};
 use crate::lsn::Lsn;
 use crate::text::excerpt;
 
+/// With no word from the store, a term is believed if it is at most this far beyond the known one.
+/// A false one then costs a failover or two, but can never use the terms up.
+const PLAUSIBLE_TERMS: u64 = 1 << 16;
+
 #[derive(Debug)]
 pub(super) struct Local {
     pub(super) disk: Disk,
-    /// Tells this process from any other that has the node's name.
-    pub(super) run: Id,
     /// How far the host has been told that the log is confirmed.
     pub(super) confirmed: Lsn,
     pub(super) applied: Lsn,
@@ -25,6 +27,8 @@ pub(super) struct Local {
     pub(super) record_term: Term,
     /// A later term that some peer speaks of, until the record has been asked about it.
     pub(super) rumour: Option<Term>,
+    /// The latest plausible term that a peer has promised. Our next must be beyond it, true or not.
+    pub(super) claimed_term: Term,
     pub(super) fenced_by: Option<FencedBy>,
 }
 
@@ -34,7 +38,7 @@ pub(super) struct KnownRecord {
     pub(super) record: Arc<ClusterRecord>,
     /// What the store has, as far as we know.
     pub(super) bytes: Vec<u8>,
-    /// If so, those bytes are of an earlier record of the same term.
+    /// If so, those bytes are of an earlier record, from which ours was made.
     pub(super) has_gone_back: bool,
 }
 
@@ -51,11 +55,11 @@ impl Local {
         Self {
             record_term: disk.state().seen.term,
             disk,
-            run: Id::random(),
             confirmed: Lsn::ZERO,
             applied: Lsn::ZERO,
             record: None,
             rumour: None,
+            claimed_term: Term::FIRST,
             fenced_by: None,
         }
     }
@@ -72,13 +76,13 @@ impl Local {
         self.state().name.eq_ignore_ascii_case(name)
     }
 
-    /// Whether the roster, as far as we know, has some other disk than `disk` under `name`.
-    pub(super) fn has_other_disk(&self, name: &str, disk: Option<Id>) -> bool {
-        self.record.as_ref().is_some_and(|known| known.record.has_other_disk(name, disk))
+    /// As far as we know the roster.
+    pub(super) fn has_other_disk(&self, name: &str, runs: &Runs) -> bool {
+        self.record.as_ref().is_some_and(|known| known.record.has_other_disk(name, runs))
     }
 
     pub(super) fn hello(&self) -> Box<Hello> {
-        Hello::of(self.state(), self.disk.durable(), self.run)
+        Hello::of(self.state(), self.disk.durable())
     }
 
     pub(super) fn report(&self) -> Report {
@@ -102,6 +106,16 @@ impl Local {
     /// The latest term that this node has reason to believe in.
     pub(super) fn known_term(&self) -> Term {
         self.promised().max(self.record_term)
+    }
+
+    pub(super) fn is_plausible(&self, term: Term) -> bool {
+        term.get() <= self.known_term().get().saturating_add(PLAUSIBLE_TERMS)
+    }
+
+    pub(super) fn note_claim(&mut self, term: Term) {
+        if self.is_plausible(term) {
+            self.claimed_term = self.claimed_term.max(term);
+        }
     }
 
     /// Has `term` promised, unless the record turns out never to have had it.
@@ -143,21 +157,21 @@ impl Local {
         &self,
         cluster: &str,
         identity: Option<Identity>,
-        seen: Stamp,
+        seen: &Stamp,
     ) -> Result<(), Error> {
         let (state, ours) = (self.state(), self.state().latest_stamp());
         if cluster != state.cluster || !Identity::may_agree(state.identity, identity) {
             Err(Error::OtherCluster(excerpt(cluster)))
-        } else if !seen.follows(ours) && !ours.follows(seen) {
+        } else if !seen.follows(&ours) && !ours.follows(seen) {
             Err(Error::RecordWentBack)
         } else {
             Ok(())
         }
     }
 
-    pub(super) fn note_stamp(&mut self, stamp: Stamp) {
-        if stamp.follows(self.state().seen) {
-            self.disk.in_time().seen = stamp;
+    pub(super) fn note_stamp(&mut self, stamp: &Stamp) {
+        if stamp.follows(&self.state().seen) {
+            self.disk.in_time().seen = stamp.clone();
         }
     }
 
@@ -167,7 +181,7 @@ impl Local {
         &mut self,
         outside: &mut Outside,
         bytes: Vec<u8>,
-        seen: Stamp,
+        seen: &Stamp,
     ) -> Result<(), RecordError> {
         let record = match &self.record {
             Some(known) if known.bytes == bytes && !known.has_gone_back => {
@@ -181,7 +195,7 @@ impl Local {
         }
         if !is_same_cluster || !stamp.follows(seen) {
             if let Some(known) = self.record.as_mut().filter(|_| is_same_cluster) {
-                if known.record.term() == stamp.term && known.record.stamp().follows(stamp) {
+                if known.record.stamp().follows(&stamp) {
                     (known.bytes, known.has_gone_back) = (bytes, true);
                 }
             }
@@ -194,9 +208,13 @@ impl Local {
             });
         }
 
-        if self.record.as_ref().is_none_or(|known| stamp.follows(known.record.stamp())) {
-            self.note_stamp(stamp);
+        if self.record.as_ref().is_none_or(|known| stamp.follows(&known.record.stamp())) {
+            self.note_stamp(&stamp);
             let state = self.disk.in_time();
+            record
+                .roster
+                .get(&state.name.to_ascii_lowercase())
+                .inspect(|&&run| state.runs.forget_before(run));
             state.identity = record.identity.or(state.identity);
             // A node that missed its fence moves on all the same.
             record.term_in_office.into_iter().for_each(|term| self.promise(outside, term));
@@ -208,20 +226,26 @@ impl Local {
     /// Acts on the reason why a peer has ended a link.
     pub(super) fn heed(&mut self, outside: &mut Outside, refused: Refused) -> Error {
         match refused.cause {
-            Cause::Promised(term) => self.hear_of(outside, term),
+            Cause::Promised(term) => {
+                self.note_claim(term);
+                self.hear_of(outside, term);
+            }
             Cause::RecordWentBack => return Error::RecordWentBack,
             Cause::MustRebuild | Cause::Other => {}
         }
         Error::PeerRefused(refused.reason)
     }
 
-    /// Stops vouching for the node's name until it has caught up. It takes a new identity too, in
-    /// case its disk is a copy of the other's.
+    /// Stops vouching for the node's name until it has caught up.
     pub(super) fn rebuild(&mut self) {
-        if !self.state().is_rebuilding() || self.state().disk != Some(self.run) {
-            let state = self.disk.urgently();
-            (state.rebuilding_since, state.disk) = (Some(state.promised), Some(self.run));
+        if !self.state().is_rebuilding() {
+            self.disk.urgently().rebuilding_since = Some(self.promised());
         }
+    }
+
+    /// Whether an operator has given up on the term that this node's history ends in.
+    pub(super) fn is_overruled(&self) -> bool {
+        self.state().seen.losses > self.state().losses
     }
 }
 

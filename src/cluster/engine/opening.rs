@@ -18,7 +18,7 @@ use super::action::{Call, Stored, Task};
 use super::disk::{Disk, MOST_UNSYNCED_BYTES};
 use super::outside::Outside;
 use crate::cluster::error::Error;
-use crate::cluster::failover::{ClusterRecord, Id, NodeState, RecordError, next_revision};
+use crate::cluster::failover::{ClusterRecord, NodeState, RecordError, next_revision};
 use crate::lsn::Lsn;
 
 /// Each try that fails means that the swap of an earlier opening has landed meanwhile.
@@ -42,8 +42,16 @@ enum Step {
     LoadRecord,
     FindEnd(NodeState),
     Sync(NodeState, Lsn),
-    ReadTail(NodeState, Lsn),
+    ReadTail(NodeState, Lsn, Search),
     StoreState(NodeState, Lsn),
+}
+
+/// For the longest tail that can be read. The host may have trimmed its start, but then that was
+/// confirmed, and so synced.
+#[derive(Clone, Copy, Debug)]
+struct Search {
+    trying: usize,
+    too_long: usize,
 }
 
 impl Opening {
@@ -83,17 +91,25 @@ impl Opening {
             }
             Step::Sync(state, end) => {
                 ready!(outside.answer::<()>(self.call)).map_err(Error::disk)?;
-                let (start, bytes) = doubtful_tail(&state, end);
-                (Step::ReadTail(state, end), Task::Read(start, bytes))
+                // A node stops at its first failed sync, so only the last can be in doubt.
+                let bytes =
+                    (end.get() - state.synced.get()).min(MOST_UNSYNCED_BYTES as u64) as usize;
+                read_tail(state, end, Search { trying: bytes, too_long: bytes + 1 })
             }
-            Step::ReadTail(mut state, end) => {
-                let tail: Vec<u8> = ready!(outside.answer(self.call)).map_err(Error::disk)?;
-                let (start, bytes) = doubtful_tail(&state, end);
-                if tail.len() != bytes {
-                    return Poll::Ready(Err(Error::disk(io::ErrorKind::UnexpectedEof.into())));
+            Step::ReadTail(mut state, end, Search { trying, mut too_long }) => {
+                match ready!(outside.answer::<Vec<u8>>(self.call)) {
+                    Ok(tail) if tail.len() == trying => {
+                        state.rewriting = Some((Lsn::new(end.get() - trying as u64), tail.into()));
+                    }
+                    _ => too_long = trying,
                 }
-                state.rewriting = Some((start, tail.into()));
-                self.store(state, end)
+                let longest = state.rewriting.as_ref().map_or(0, |(_, tail)| tail.len());
+                match (longest + too_long) / 2 {
+                    trying if trying > longest => {
+                        read_tail(state, end, Search { trying, too_long })
+                    }
+                    _ => self.store(state, end),
+                }
             }
             Step::StoreState(state, end) => {
                 if ready!(outside.answer(self.call)).map_err(Error::disk)? {
@@ -114,7 +130,7 @@ impl Opening {
 
     /// It writes even if nothing has changed, so that no swap from an earlier opening can succeed.
     fn store(&mut self, mut state: NodeState, end: Lsn) -> (Step, Task) {
-        state.disk.get_or_insert_with(Id::random);
+        state.runs.begin_another();
         state.revision = next_revision(state.revision);
         let swap =
             Task::Swap { stored: Stored::State, old: self.loaded.take(), new: state.encode() };
@@ -126,10 +142,9 @@ fn find_end(state: NodeState) -> (Step, Task) {
     (Step::FindEnd(state), Task::FindEnd(Lsn::ZERO))
 }
 
-/// Its start and its length. A node stops at its first failed sync, so only the last can be in doubt.
-fn doubtful_tail(state: &NodeState, end: Lsn) -> (Lsn, usize) {
-    let bytes = (end.get() - state.synced.get()).min(MOST_UNSYNCED_BYTES as u64);
-    (Lsn::new(end.get() - bytes), bytes as usize)
+fn read_tail(state: NodeState, end: Lsn, search: Search) -> (Step, Task) {
+    let task = Task::Read(Lsn::new(end.get() - search.trying as u64), search.trying);
+    (Step::ReadTail(state, end, search), task)
 }
 
 #[cfg(test)]

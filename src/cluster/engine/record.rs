@@ -28,7 +28,7 @@ impl Load {
         local: &mut Local,
     ) -> Poll<Result<(), RecordError>> {
         let bytes: Option<Vec<u8>> = ready!(outside.answer_in_time(self.call, self.since))?;
-        Poll::Ready(local.note_record(outside, bytes.ok_or(RecordError::Missing)?, self.seen))
+        Poll::Ready(local.note_record(outside, bytes.ok_or(RecordError::Missing)?, &self.seen))
     }
 
     pub(super) fn abandon(&self, outside: &mut Outside) {
@@ -82,7 +82,7 @@ impl Update {
                 }
                 (Step::Swapping(call, record, new), _) => {
                     if ready!(outside.answer_in_time(*call, self.since))? {
-                        local.note_record(outside, std::mem::take(new), record.stamp())?;
+                        local.note_record(outside, std::mem::take(new), &record.stamp())?;
                         return Poll::Ready(Ok(ClusterRecord::clone(record)));
                     }
                     Step::Loading(Load { since: self.since, ..Load::begin(outside, local) })

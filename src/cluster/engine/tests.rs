@@ -14,7 +14,7 @@ fn a_shutdown_fails_commits_and_requests_at_once_and_stops_only_after_the_append
     let (request, now) = (cluster.engine("a").check_take_over(), cluster.now);
     cluster.engine("a").shut_down(now);
     assert!(matches!(cluster.outcome("a", request), Some(Err(Error::Stopped))));
-    assert!(leader.rep().is_closed());
+    assert!(leader.rep().is_closed() && cluster.node("a").stopped.is_none());
 
     let request = cluster.engine("a").take_over();
     assert!(matches!(cluster.outcome("a", request), Some(Err(Error::Stopped))));

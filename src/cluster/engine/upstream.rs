@@ -178,7 +178,7 @@ impl Upstream {
         welcome: Welcome,
     ) -> Result<(), Error> {
         let Welcome { cluster, term, history, start, wal_end, identity, seen } = welcome;
-        local.check_peer(&cluster, identity, seen)?;
+        local.check_peer(&cluster, identity, &seen)?;
         local.check_promise(term)?;
         match self.fetching {
             Some(chosen) if LogEnd::of(&history, wal_end) != chosen || term != self.term => {
@@ -188,6 +188,9 @@ impl Upstream {
             _ => {}
         }
         let state = local.state();
+        if seen.losses < state.seen.losses {
+            return Err(Error::NoPrimary);
+        }
         if start != state.history.common_prefix(local.disk.durable(), &history, wal_end) {
             return Err(Error::Unexpected);
         }
@@ -203,7 +206,7 @@ impl Upstream {
 
         self.term = term;
         local.promise(outside, term);
-        local.note_stamp(seen);
+        local.note_stamp(&seen);
         local.accept_history(start, history, kept, false);
         self.phase = Phase::Streaming { inherited: wal_end };
         self.note_published_end(wal_end);

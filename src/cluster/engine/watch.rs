@@ -11,10 +11,6 @@ use super::outside::{Deadline, Outside};
 use super::record::{Load, warn};
 use crate::cluster::failover::{RecordError, Term};
 
-/// With no word from the store, a term is believed if it is at most this far beyond the known one.
-/// A false one then costs a failover, but can never use the terms up.
-const PLAUSIBLE_TERMS: u64 = 1 << 16;
-
 /// How soon the node must notice a failover.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Alertness {
@@ -79,8 +75,7 @@ impl Watch {
             }
             Poll::Pending => return,
         };
-        let leeway = if has_answered { 0 } else { PLAUSIBLE_TERMS };
-        if rumour.get() <= local.known_term().get().saturating_add(leeway) {
+        if rumour <= local.known_term() || (!has_answered && local.is_plausible(rumour)) {
             local.promise(outside, rumour);
         }
         (self.inquiry, local.rumour, outside.must_repeat) = (None, None, true);

@@ -23,7 +23,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
 use super::codec::{fields, versioned};
-use super::{ClusterRecord, Entry, History, Id, NodeState, Term};
+use super::{ClusterRecord, Entry, History, NodeState, Runs, Stamp, Term};
 use crate::lsn::Lsn;
 use crate::policy::Policy;
 use crate::text::Inert;
@@ -36,7 +36,8 @@ pub(crate) struct Report {
     pub(crate) name: String,
     pub(crate) log: LogEnd,
     pub(crate) is_rebuilding: bool,
-    pub(crate) disk: Option<Id>,
+    pub(crate) runs: Runs,
+    pub(crate) seen: Stamp,
     pub(crate) history: Option<History>,
     /// These two are as in its [`NodeState`].
     pub(crate) confirmed: Lsn,
@@ -48,7 +49,7 @@ pub(crate) struct Report {
 }
 
 versioned!(Report { cluster, promised, name, log, is_rebuilding } and {
-    disk, history, confirmed, losses, unreadable, is_slow
+    runs, seen, history, confirmed, losses, unreadable, is_slow
 });
 
 impl Report {
@@ -59,7 +60,8 @@ impl Report {
             name: state.name.clone(),
             log: LogEnd::of(&state.history, flushed),
             is_rebuilding: state.is_rebuilding(),
-            disk: state.disk,
+            runs: state.runs.clone(),
+            seen: state.seen.clone(),
             history: Some(state.history.clone()),
             confirmed: state.confirmed,
             losses: state.losses,
@@ -125,9 +127,8 @@ impl Reports {
         self.by_name.insert(report.name.to_ascii_lowercase(), report);
     }
 
-    /// Each node that has reported, with its disk.
-    pub(crate) fn disks(&self) -> impl Iterator<Item = (String, Id)> {
-        self.by_name.iter().filter_map(|(name, report)| Some((name.clone(), report.disk?)))
+    pub(crate) fn iter(&self) -> impl Iterator<Item = &Report> {
+        self.by_name.values()
     }
 
     pub(crate) fn choose(&self) -> Result<Choice, Refusal> {
@@ -182,7 +183,7 @@ impl Reports {
 
     /// Whether the node has all that was voted for under its name.
     fn vouches(&self, report: &Report) -> bool {
-        !report.is_rebuilding && !self.record.has_other_disk(&report.name, report.disk)
+        !report.is_rebuilding && !self.record.has_other_disk(&report.name, &report.runs)
     }
 
     /// Refuses if the nodes that are not fenced could have confirmed a commit by themselves, under

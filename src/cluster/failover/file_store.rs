@@ -55,9 +55,7 @@ impl FileStore {
             let outcome =
                 Locked::take(&path, || send.is_canceled()).and_then(|locked| work(&locked));
             // If the caller has given up, nobody wants it.
-            let _ = send.send(
-                outcome.map_err(|source| io::Error::new(source.kind(), FileError { path, source })),
-            );
+            let _ = send.send(outcome.map_err(stored::at_path(&path)));
         };
         thread::Builder::new().name("syncrep-store".into()).spawn(run)?;
         outcome.await.map_err(io::Error::other)?
@@ -81,13 +79,6 @@ impl Store for FileStore {
         })
         .await
     }
-}
-
-#[derive(Debug, thiserror::Error)]
-#[error("{path:?}: {source}")]
-struct FileError {
-    path: PathBuf,
-    source: io::Error,
 }
 
 struct Locked {

@@ -1,8 +1,8 @@
-//! Random numbers that tell apart what has the same name: clusters, disks, processes and writes.
+//! Random numbers that tell apart what has the same name: clusters, runs of a node, and writes.
 
 use std::hash::{BuildHasher, RandomState};
 
-use super::codec::fields;
+use super::codec::{self, Field, fields};
 
 /// A number that nothing else has.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -16,6 +16,48 @@ impl Id {
     pub(crate) fn random() -> Self {
         // The standard library keys each of these differently, from the system's randomness.
         Self { number: RandomState::new().hash_one(()) }
+    }
+}
+
+/// The openings of one node's disk, oldest first. In version 1 there are none.
+///
+/// A disk and a copy of it each have the runs from before the copy, and none of the other's since.
+/// So once a later run of one is on the roster, the other is known for another disk.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Runs(Vec<Id>);
+
+const KEPT_RUNS: usize = 32;
+
+impl Runs {
+    pub(crate) fn latest(&self) -> Option<Id> {
+        self.0.last().copied()
+    }
+
+    pub(crate) fn include(&self, run: Id) -> bool {
+        self.0.contains(&run)
+    }
+
+    pub(crate) fn begin_another(&mut self) {
+        // The first is the last that is known to have been on the roster.
+        if self.0.len() == KEPT_RUNS {
+            self.0.remove(1);
+        }
+        self.0.push(Id::random());
+    }
+
+    /// The roster has `run`, so it never goes back to an earlier one.
+    pub(crate) fn forget_before(&mut self, run: Id) {
+        self.0.drain(..self.0.iter().position(|&it| it == run).unwrap_or(0));
+    }
+}
+
+impl Field for Runs {
+    fn put(&self, out: &mut Vec<u8>) {
+        codec::put_list(&self.0, out);
+    }
+
+    fn take(input: &mut &[u8]) -> Option<Self> {
+        codec::take_list(input, KEPT_RUNS).map(Self)
     }
 }
 

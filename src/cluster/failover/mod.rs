@@ -31,7 +31,7 @@ pub use self::decision::Refusal;
 pub(crate) use self::decision::{Choice, LogEnd, Report, Reports};
 pub use self::file_store::FileStore;
 pub use self::history::{History, HistoryError, Term};
-pub(crate) use self::identity::{Id, Identity, next_revision};
+pub(crate) use self::identity::{Id, Identity, Runs, next_revision};
 pub use self::node::NodeState;
 pub use self::record::{ClusterRecord, RecordError};
 pub(crate) use self::record::{Entry, SWAP_ATTEMPTS};

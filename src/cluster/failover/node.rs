@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::codec::{Stored, Version, versioned};
 use super::record::check_name;
-use super::{ClusterRecord, FormatError, History, Id, Identity, RecordError, Stamp, Term};
+use super::{ClusterRecord, FormatError, History, Identity, RecordError, Runs, Stamp, Term};
 use crate::lsn::Lsn;
 
 /// A node's name, its promise, the history of its log, and how far that is known to be safe.
@@ -20,22 +20,22 @@ pub struct NodeState {
     pub(crate) rebuilding_since: Option<Term>,
     pub(crate) revision: u64,
     pub(crate) identity: Option<Identity>,
-    /// Tells this log from any other that has gone by the node's name. It gets one when it opens.
-    pub(crate) disk: Option<Id>,
+    /// These tell this log from any other that has gone by the node's name.
+    pub(crate) runs: Runs,
     /// The latest cluster record that it has read or been told of.
     pub(crate) seen: Stamp,
     /// The log has been synced at least up to here, which is the end of a record.
     pub(crate) synced: Lsn,
     /// The history is known to be confirmed up to here.
     pub(crate) confirmed: Lsn,
-    /// How many losses had been accepted when it took that history. A later one lets it go.
+    /// The record's mark of losses when it took that history. A later one lets the history go.
     pub(crate) losses: u64,
     /// The tail of the log and where that starts, while it is being written again.
     pub(crate) rewriting: Option<(Lsn, Arc<[u8]>)>,
 }
 
 versioned!(NodeState { cluster, name, promised, history, rebuilding_since } and {
-    revision, identity, disk, seen, synced, confirmed, losses, rewriting
+    revision, identity, runs, seen, synced, confirmed, losses, rewriting
 });
 
 impl Stored for NodeState {
@@ -63,7 +63,7 @@ impl NodeState {
             rebuilding_since: Some(record.term()),
             revision: 0,
             identity: record.identity,
-            disk: None,
+            runs: Runs::default(),
             seen: record.stamp(),
             synced: Lsn::ZERO,
             confirmed: Lsn::ZERO,
@@ -121,8 +121,8 @@ impl NodeState {
 
     /// The latest record that it knows of. A state of version 1 shows that only by its history.
     pub(crate) fn latest_stamp(&self) -> Stamp {
-        let by_history = Stamp { losses: self.losses, ..Stamp::of_term(self.history.term()) };
-        if by_history.follows(self.seen) { by_history } else { self.seen }
+        let is_behind = self.identity.is_none() && self.seen.term < self.history.term();
+        if is_behind { Stamp::of_term(self.history.term()) } else { self.seen.clone() }
     }
 
     /// Whether `record` is of this node's cluster.

@@ -4,10 +4,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 
 use super::codec::{self, Field, Stored, Version, fields, versioned};
-use super::{FormatError, Id, Identity, Stamp, Store, Term, next_revision};
-use crate::limits;
+use super::stamp::Lineage;
+use super::{FormatError, Id, Identity, Runs, Stamp, Store, Term, next_revision};
 use crate::policy::Policy;
 use crate::text::excerpt;
+use crate::{limits, stored};
 
 /// A swap fails only because another succeeded, and failovers and policies are rare. So this many
 /// failures in a row point to a broken store.
@@ -40,13 +41,13 @@ pub struct ClusterRecord {
     /// Without one, the record is written as version 1, which lacks this and the rest.
     pub(crate) identity: Option<Identity>,
     losses: u64,
-    raised: Option<(u64, u64)>,
-    /// For each name in ASCII lower case, the one disk that may have voted under it.
+    lineage: Lineage,
+    /// For each name in ASCII lower case, the run that was last let in to vote under it.
     pub(crate) roster: BTreeMap<String, Id>,
 }
 
 versioned!(ClusterRecord { cluster, revision, term, term_in_office, entries } and {
-    identity, losses, raised, roster
+    identity, losses, lineage, roster
 });
 
 impl Stored for ClusterRecord {
@@ -144,7 +145,7 @@ impl ClusterRecord {
             entries: Entries(Vec::new()),
             identity: Some(Identity::random(false)),
             losses: 0,
-            raised: None,
+            lineage: Lineage::default(),
             roster: BTreeMap::new(),
         };
         record.start_over(policy).map(|()| record)
@@ -232,14 +233,19 @@ impl ClusterRecord {
         self.entries().iter().flat_map(nodes_of).collect()
     }
 
-    /// Whether some other disk than `disk` may have voted under `name`.
-    pub(crate) fn has_other_disk(&self, name: &str, disk: Option<Id>) -> bool {
-        self.roster.get(&name.to_ascii_lowercase()).is_some_and(|&listed| Some(listed) != disk)
+    /// Whether some other disk than the one that has had these `runs` may have voted under `name`.
+    pub(crate) fn has_other_disk(&self, name: &str, runs: &Runs) -> bool {
+        self.roster.get(&name.to_ascii_lowercase()).is_some_and(|&listed| !runs.include(listed))
+    }
+
+    /// Lets the latest of `runs` vote under `name`.
+    pub(crate) fn enrol(&mut self, name: &str, runs: &Runs) {
+        self.roster.extend(runs.latest().map(|run| (name.to_ascii_lowercase(), run)));
     }
 
     pub(crate) fn stamp(&self) -> Stamp {
-        let Self { losses, term, raised, revision, .. } = *self;
-        Stamp { losses, term, raised, revision }
+        let Self { losses, term, revision, .. } = *self;
+        Stamp { losses, term, revision, lineage: self.lineage.clone() }
     }
 
     /// Refuses the primary of `term` once a later one has been raised (rule 9). That failover has
@@ -261,10 +267,12 @@ impl ClusterRecord {
     }
 
     /// Accepts the loss of every node that `policy` does not list.
-    pub(super) fn give_up_on_the_rest(&mut self, policy: Policy) -> Result<(), RecordError> {
+    pub(crate) fn give_up_on_the_rest(&mut self, policy: Policy) -> Result<(), RecordError> {
         self.raise_term_beyond(self.term)?;
         self.migrate();
-        (self.losses, self.roster) = (self.losses.saturating_add(1), BTreeMap::new());
+        // A backup does not know of the losses that were accepted after it, so a count would not do.
+        self.losses = self.losses.saturating_add(1).max(stored::micros_since_1970());
+        self.roster.clear();
         self.start_over(policy)
     }
 
@@ -321,7 +329,7 @@ impl ClusterRecord {
         if record.identity.is_none() {
             record.roster.clear();
         } else if record.term != self.term {
-            record.raised = Some((self.revision, record.revision));
+            record.lineage = self.stamp().lineage_after(record.revision);
         }
         Ok(record)
     }

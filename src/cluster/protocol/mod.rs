@@ -19,7 +19,7 @@ mod frame;
 
 pub(crate) use self::frame::frame_length;
 use super::failover::codec::{Field, versioned};
-use super::failover::{History, Id, Identity, NodeState, Report, Stamp, Term};
+use super::failover::{History, Identity, NodeState, Report, Runs, Stamp, Term};
 use crate::lsn::Lsn;
 use crate::sender::{SenderMessage, StandbyMessage};
 
@@ -60,19 +60,17 @@ pub(crate) struct Hello {
     pub(crate) flushed: Lsn,
     pub(crate) identity: Option<Identity>,
     pub(crate) seen: Stamp,
-    pub(crate) disk: Option<Id>,
-    /// New each time that the node is opened.
-    pub(crate) run: Option<Id>,
+    pub(crate) runs: Runs,
     pub(crate) is_rebuilding: bool,
 }
 
 versioned!(Hello { cluster, name, promised, history, flushed } and {
-    identity, seen, disk, run, is_rebuilding
+    identity, seen, runs, is_rebuilding
 });
 
 impl Hello {
-    pub(crate) fn of(state: &NodeState, flushed: Lsn, run: Id) -> Box<Self> {
-        let NodeState { promised, identity, seen, disk, .. } = *state;
+    pub(crate) fn of(state: &NodeState, flushed: Lsn) -> Box<Self> {
+        let NodeState { promised, identity, .. } = *state;
         Box::new(Self {
             cluster: state.cluster.clone(),
             name: state.name.clone(),
@@ -80,9 +78,8 @@ impl Hello {
             history: state.history.clone(),
             flushed,
             identity,
-            seen,
-            disk,
-            run: Some(run),
+            seen: state.seen.clone(),
+            runs: state.runs.clone(),
             is_rebuilding: state.is_rebuilding(),
         })
     }
@@ -107,8 +104,9 @@ versioned!(Welcome { cluster, term, history, start, wal_end } and { identity, se
 
 impl Welcome {
     pub(crate) fn of(state: &NodeState, start: Lsn, wal_end: Lsn) -> Box<Self> {
-        let NodeState { promised: term, identity, seen, .. } = *state;
-        let (cluster, history) = (state.cluster.clone(), state.history.clone());
+        let NodeState { promised: term, identity, .. } = *state;
+        let (cluster, history, seen) =
+            (state.cluster.clone(), state.history.clone(), state.seen.clone());
         Box::new(Self { cluster, term, history, start, wal_end, identity, seen })
     }
 }

@@ -66,8 +66,8 @@ fn the_samples_of_a_state_are_read_whole() {
     }
     let record = ClusterRecord::decode(RECORDS[1]).unwrap();
     assert_eq!(
-        (new.identity, new.disk.as_ref(), new.seen),
-        (record.identity, record.roster.get("b"), record.stamp())
+        (new.identity, new.runs.latest(), new.seen.clone()),
+        (record.identity, record.roster.get("b").copied(), record.stamp())
     );
     assert_eq!((new.synced.get(), new.confirmed.get(), new.losses), (4, 3, 0));
     assert_eq!(new.rewriting, Some((Lsn::new(4), b"two"[..].into())));
@@ -76,19 +76,19 @@ fn the_samples_of_a_state_are_read_whole() {
 
 /// Every kind of message, as the node with `state` would send it.
 fn messages(state: &NodeState) -> Vec<Message<'static>> {
-    let NodeState { identity, seen, disk, .. } = *state;
+    let (identity, seen, run) = (state.identity, state.seen.clone(), state.runs.latest());
     let earlier = NodeState { promised: Term::new(2), ..state.clone() };
     let (time, reply_requested) = (Default::default(), true);
-    let hello = Box::new(Hello { run: disk, ..*Hello::of(&earlier, Lsn::new(4), Id::random()) });
-    let report = Report { history: disk.map(|_| history()), ..Report::of(state, Lsn::new(4)) };
+    let hello = Hello::of(&earlier, Lsn::new(4));
+    let report = Report { history: run.map(|_| history()), ..Report::of(state, Lsn::new(4)) };
     let fence = Fence {
         cluster: "test".into(),
         term: Term::new(3),
         identity,
         seen,
-        candidate: disk.map(|_| "c".into()),
+        candidate: run.map(|_| "c".into()),
     };
-    let cause = disk.map_or(Cause::Other, |_| Cause::Promised(Term::new(3)));
+    let cause = run.map_or(Cause::Other, |_| Cause::Promised(Term::new(3)));
     let positions = Positions::new(Lsn::new(3), Lsn::new(2), Lsn::new(1));
     let mut messages = vec![
         Message::Hello(hello.clone()),
@@ -107,7 +107,7 @@ fn messages(state: &NodeState) -> Vec<Message<'static>> {
         Message::Standby(StandbyMessage::Reply { positions, time, reply_requested }),
         Message::Confirmed(Lsn::new(7)),
     ];
-    if disk.is_some() {
+    if run.is_some() {
         let polled = Box::new(Report { unreadable: Some("why".into()), is_slow: true, ..report });
         messages.extend([
             Message::Poll(hello),
@@ -187,8 +187,7 @@ fn the_longest_history_fits_and_what_is_past_the_limit_is_refused_at_once() {
         ..NodeState::decode(STATES[1]).unwrap()
     };
     assert_eq!(NodeState::decode(&state.encode()).as_ref(), Ok(&state));
-    let (hello, mut bytes) =
-        (Message::Hello(Hello::of(&state, Lsn::ZERO, Id::random())), Vec::new());
+    let (hello, mut bytes) = (Message::Hello(Hello::of(&state, Lsn::ZERO)), Vec::new());
     hello.encode(Version::LATEST, &mut bytes);
     assert_eq!(decode(&bytes), Ok(Some(hello)));
     assert_eq!(decode(b"GET "), Err(FormatError::TooLarge("message")));

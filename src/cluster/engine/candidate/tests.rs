@@ -120,7 +120,7 @@ fn a_new_disk_is_on_the_roster_before_it_says_that_it_is_rebuilt() {
     cluster.settle();
     let state = cluster.state("b");
     assert!(state.is_rebuilding() && !cluster.node("b").held.is_empty());
-    assert_eq!(cluster.record().roster.get("b"), state.disk.as_ref());
+    assert_eq!(cluster.record().roster.get("b").copied(), state.runs.latest());
 }
 
 #[test]
@@ -135,4 +135,43 @@ fn a_store_whose_swaps_all_fail_is_given_up() {
     }
     let error = cluster.outcome("a", request).unwrap().unwrap_err();
     assert!(error.to_string().ends_with("100 swaps in a row have failed"), "{error}");
+}
+
+#[test]
+fn a_poll_finds_out_that_the_record_has_gone_back() {
+    let (mut cluster, leader) = Cluster::led("ANY 1 (a, b, c)");
+    let backup = cluster.record.clone();
+    assert!(cluster.set_policy(&leader, "ANY 1 (b, c)").is_ready());
+    cluster.record = backup;
+    assert!(matches!(cluster.take_over("b"), Err(Error::Record(RecordError::Mismatch { .. }))));
+    cluster.pass(TIMEOUT);
+    assert!(!leader.rep().is_closed());
+    cluster.take_over("b").unwrap();
+}
+
+#[test]
+fn it_goes_beyond_a_false_term_that_a_standby_has_promised() {
+    let (mut cluster, _) = Cluster::led("b");
+    let (record, mut fence) = (cluster.record.clone(), cluster.fence("a"));
+    cluster.record = record;
+    (fence.term, fence.seen) = (Term::new(900), cluster.record().stamp());
+    cluster.node("b").fails = &["record"];
+    cluster.call("b", &Message::Fence(fence));
+    cluster.heal("b");
+    assert_eq!(cluster.state("b").promised.get(), 900);
+    let leader = cluster.take_over("a").unwrap();
+    cluster.pass(MOMENT);
+    assert!(cluster.commit(&leader, b"two ").is_ready());
+}
+
+#[test]
+fn a_search_for_the_end_that_takes_too_long_is_not_made_again() {
+    let mut cluster = with_b_behind();
+    cluster.node("b").hangs = &["find end"];
+    assert!(matches!(cluster.take_over("b"), Err(Error::DiskStalled)));
+    cluster.heal("b");
+    for name in ["b", "c"] {
+        cluster.node(name).hangs = &["find end"];
+        cluster.take_over(name).unwrap();
+    }
 }

@@ -67,3 +67,41 @@ fn a_promise_gives_up_the_wal_that_is_not_durable_yet() {
     cluster.heal("b");
     assert_eq!(cluster.node("b").log, b"one ", "the log must stay as it was reported");
 }
+
+#[test]
+fn a_record_that_went_back_is_refused_however_many_terms_it_has_had_since() {
+    let (mut cluster, leader) = Cluster::led("ANY 2 (a, b, c)");
+    let backup = cluster.record.clone();
+    cluster.crash("b");
+    assert!(cluster.set_policy(&leader, "ANY 1 (a, b, c)").is_ready());
+    cluster.pass(TIMEOUT);
+    assert!(cluster.commit(&leader, b"two ").is_ready());
+    // Neither has stored yet that this commit is confirmed.
+    ["a", "c"].into_iter().for_each(|name| cluster.crash(name));
+    cluster.record = backup;
+    cluster.open("b");
+    (0..20).for_each(|_| drop(cluster.take_over("b").unwrap()));
+    cluster.open("c");
+    cluster.pass(MOMENT);
+    assert!(matches!(cluster.unfollowed("c"), Some(Error::Record(RecordError::Mismatch { .. }))));
+    assert_eq!(cluster.node("c").log, b"one two ");
+}
+
+#[test]
+fn an_accepted_loss_overrules_all_that_the_nodes_have_seen() {
+    let (mut cluster, _) = Cluster::led("ANY 1 (a, b, c)");
+    let backup = cluster.record.clone();
+    for _ in 0..2 {
+        (0..5).for_each(|_| drop(cluster.take_over("a").unwrap()));
+        let leader = cluster.take_over("a").unwrap();
+        cluster.pass(TIMEOUT);
+        cluster.record.clone_from(&backup);
+        cluster
+            .change_record(|record| record.give_up_on_the_rest("ANY 1 (a, b, c)".parse().unwrap()));
+        cluster.pass(TIMEOUT);
+        assert!(leader.rep().is_closed());
+        let leader = cluster.take_over("b").unwrap();
+        cluster.pass(MOMENT);
+        assert_eq!(cluster.commit(&leader, b" ").map(|it| it.is_ok()), true.into());
+    }
+}

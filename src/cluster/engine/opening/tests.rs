@@ -64,7 +64,7 @@ fn the_swap_of_an_earlier_opening_does_no_harm_whenever_it_lands() {
             cluster.node("b").state = Some(new);
         }
         cluster.heal("b");
-        assert!(cluster.node("b").state != old && cluster.engine("b").state().is_some());
+        assert!(cluster.node("b").state != old && cluster.node("b").stopped.is_none());
         assert_eq!(cluster.node("b").log, b"one two ");
     }
 }
@@ -76,6 +76,14 @@ fn a_state_of_version_1_keeps_all_that_it_says() {
     (cluster.node("b").state, cluster.node("b").log) = (Some(sample.into()), b"one ".into());
     cluster.open("b");
     let (old, new) = (NodeState::decode(sample).unwrap(), cluster.state("b"));
-    assert!(new.disk.is_some() && cluster.node("b").log == b"one ");
-    assert_eq!(NodeState { revision: 0, disk: None, synced: Lsn::ZERO, ..new }, old);
+    assert!(new.runs.latest().is_some() && cluster.node("b").log == b"one ");
+    assert_eq!(NodeState { revision: 0, runs: Default::default(), synced: Lsn::ZERO, ..new }, old);
+}
+
+#[test]
+fn what_the_host_has_trimmed_of_that_tail_is_left_out() {
+    let mut cluster = with_a_doubtful_tail();
+    cluster.node("b").fails = &["read 4", "read 5"];
+    cluster.open("b");
+    assert_eq!(cluster.trace("b", &["truncate", "append"]), ["truncate 6", "append 6..8"]);
 }

@@ -5,8 +5,8 @@
 //!
 //! - A name has one connection. A second process that claims it is refused if the first still
 //!   answers, and otherwise takes its place.
-//! - A disk streams only once the record's *roster* has it under its name. A failover counts no
-//!   other.
+//! - A run of a node streams only once the record's *roster* has it under its name. A failover counts
+//!   no disk but the one that has had that run.
 //! - A disk that is not on the roster, or that lacks what the name has voted for in this term, gets
 //!   in only while it is rebuilding.
 
@@ -64,12 +64,12 @@ impl Standbys {
         });
     }
 
-    /// The disks that the roster should have: those that stream, and those that wait only for that.
-    pub(super) fn disks(&self) -> impl Iterator<Item = (&str, Id)> {
+    /// The runs that the roster should have: those that stream, and those that wait only for that.
+    pub(super) fn runs(&self) -> impl Iterator<Item = (&str, Id)> {
         let waiting = self.applicants.iter().filter(|it| it.awaits_roster);
-        let streaming = self.streaming.iter().map(|it| (&*it.name, it.disk));
-        let all = streaming.chain(waiting.map(|it| (&*it.name, it.hello.disk)));
-        all.filter_map(|(name, disk)| Some((name, disk?)))
+        let streaming = self.streaming.iter().map(|it| (&*it.name, it.run));
+        let all = streaming.chain(waiting.map(|it| (&*it.name, it.hello.runs.latest())));
+        all.filter_map(|(name, run)| Some((name, run?)))
     }
 
     pub(super) fn await_roster(&self) -> bool {
@@ -141,6 +141,7 @@ impl Standbys {
         outside.check_timeout(applicant.since)?;
         let promised = applicant.hello.promised.max(applicant.hello.history.term());
         if promised > local.promised() {
+            local.note_claim(promised);
             local.hear_of(outside, promised);
             return Poll::Ready(Err(Error::NotPrimary));
         }
@@ -154,15 +155,15 @@ impl Standbys {
         ready!(self.make_way(outside, applicant))?;
 
         let Applicant { name, hello, .. } = &*applicant;
-        let is_other_disk = local.has_other_disk(name, hello.disk);
-        let Some(disk) = hello.disk else {
+        let is_other_disk = local.has_other_disk(name, &hello.runs);
+        let Some(run) = hello.runs.latest() else {
             return Poll::Ready(if is_other_disk { Err(Error::NotUpgraded) } else { Ok(()) });
         };
         let voted = self.by_name.get(name).map_or(Lsn::ZERO, |name| name.voted);
         if !hello.is_rebuilding && (is_other_disk || hello.flushed < voted) {
             return Poll::Ready(Err(Error::MustRebuild(name.clone())));
         }
-        applicant.awaits_roster = !is_on_roster(local, name, disk);
+        applicant.awaits_roster = !is_on_roster(local, name, run);
         if applicant.awaits_roster { Poll::Pending } else { Poll::Ready(Ok(())) }
     }
 
@@ -172,7 +173,7 @@ impl Standbys {
         outside: &mut Outside,
         applicant: &mut Applicant,
     ) -> Poll<Result<(), Error>> {
-        let (name, run) = (&applicant.name, applicant.hello.run);
+        let (name, run) = (&applicant.name, applicant.hello.runs.latest());
         let index = self.streaming.iter().position(|holder| holder.name == *name);
         let rival =
             self.by_name.get(name).and_then(|name| name.rival).filter(|it| Some(it.0) == run);

@@ -80,7 +80,10 @@ impl Primary {
     ) -> bool {
         local.promise(outside, local.record_term);
         let demand = self.leader.queue().poll_demand(waker);
-        if demand == Demand::Closed || local.check_promise(self.leader.term()).is_err() {
+        if demand == Demand::Closed
+            || local.is_overruled()
+            || local.check_promise(self.leader.term()).is_err()
+        {
             self.end(outside, local);
             return false;
         }
@@ -91,7 +94,7 @@ impl Primary {
         }
         self.standbys.each(outside, |standby, outside| standby.listen(outside, local));
         let is_on_roster =
-            |local: &Local, name: &str, disk| self.upkeep.is_on_roster(local, name, disk);
+            |local: &Local, name: &str, run| self.upkeep.is_on_roster(local, name, run);
         self.standbys.admit(outside, local, rep, is_on_roster);
         self.upkeep.advance(outside, local, &self.leader, &self.standbys, waker);
 

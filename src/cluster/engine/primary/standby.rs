@@ -21,8 +21,7 @@ pub(super) struct Standby {
     link: Link,
     /// In ASCII lower case.
     pub(super) name: String,
-    /// These two are `None` if it has said hello in version 1.
-    pub(super) disk: Option<Id>,
+    /// `None` if it has said hello in version 1.
     pub(super) run: Option<Id>,
     pub(super) speaks_latest_version: bool,
     sender: Sender,
@@ -60,8 +59,7 @@ impl Standby {
         Ok(Self {
             link,
             name: hello.name.to_ascii_lowercase(),
-            disk: hello.disk,
-            run: hello.run,
+            run: hello.runs.latest(),
             speaks_latest_version: outside.links.version(link) == Version::LATEST,
             sender,
             sender_due: Some(outside.now),

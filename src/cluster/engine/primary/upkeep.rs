@@ -19,7 +19,7 @@ pub(super) struct Upkeep {
     writing: Option<(Update, Option<PolicyRequest>)>,
     /// Whether a swap of ours may yet land. The next write defeats or corrects it.
     is_in_doubt: bool,
-    /// The names whose disks that swap, or the one under way, would change.
+    /// The names whose runs that swap, or the one under way, would change.
     names_in_doubt: BTreeSet<String>,
     retry_at: Deadline,
     /// The other nodes that the record names.
@@ -38,12 +38,12 @@ impl Upkeep {
         }
     }
 
-    pub(super) fn is_on_roster(&self, local: &Local, name: &str, disk: Id) -> bool {
+    pub(super) fn is_on_roster(&self, local: &Local, name: &str, run: Id) -> bool {
         !self.names_in_doubt.contains(name)
             && local
                 .record
                 .as_ref()
-                .is_some_and(|known| known.record.roster.get(name) == Some(&disk))
+                .is_some_and(|known| known.record.roster.get(name) == Some(&run))
     }
 
     pub(super) fn advance(
@@ -64,7 +64,7 @@ impl Upkeep {
             }
         }
         let Some((mut update, request)) = self.writing.take() else { return };
-        let (me, my_disk) = (local.state().name.clone(), local.state().disk);
+        let (me, my_run) = (local.state().name.clone(), local.state().runs.latest());
         let outcome = update.poll(outside, local, |record| {
             record.check_term(leader.term())?;
             let in_force = || Entry::new(leader.rep().policy(), &me);
@@ -77,7 +77,7 @@ impl Upkeep {
             if self.may_migrate(standbys) {
                 record.migrate();
             }
-            self.enrol(record, standbys.disks().chain(my_disk.map(|disk| (&*me, disk))));
+            self.enrol(record, standbys.runs().chain(my_run.map(|run| (&*me, run))));
             Ok(())
         });
         let Poll::Ready(outcome) = outcome else {
@@ -120,19 +120,15 @@ impl Upkeep {
             && self.peers.iter().all(is_streaming)
     }
 
-    /// Puts `disks` on the roster, and takes off the other names that no policy lists.
-    fn enrol<'a>(
-        &mut self,
-        record: &mut ClusterRecord,
-        disks: impl Iterator<Item = (&'a str, Id)>,
-    ) {
+    /// Puts `runs` on the roster, and takes off the other names that no policy lists.
+    fn enrol<'a>(&mut self, record: &mut ClusterRecord, runs: impl Iterator<Item = (&'a str, Id)>) {
         let (before, listed) = (record.roster.clone(), record.nodes());
         record.roster.retain(|name, _| listed.contains(name));
-        for (name, disk) in disks.map(|(name, disk)| (name.to_ascii_lowercase(), disk)) {
-            if before.get(&name) != Some(&disk) {
+        for (name, run) in runs.map(|(name, run)| (name.to_ascii_lowercase(), run)) {
+            if before.get(&name) != Some(&run) {
                 self.names_in_doubt.insert(name.clone());
             }
-            record.roster.insert(name, disk);
+            record.roster.insert(name, run);
         }
     }
 

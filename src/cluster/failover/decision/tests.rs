@@ -124,12 +124,13 @@ fn the_first_failover_needs_every_node_though_all_are_new() {
 
 #[test]
 fn a_node_that_is_rebuilding_or_not_on_the_roster_is_not_fenced() {
-    let (mut record, disk) = (record(&[("a", "ANY 1 (b, c)")]), Id::random());
-    record.roster.insert("b".into(), disk);
-    let b = Report { disk: Some(disk), ..report("b", &[], 0) };
+    let (mut record, mut runs) = (record(&[("a", "ANY 1 (b, c)")]), Runs::default());
+    runs.begin_another();
+    record.enrol("B", &runs);
+    runs.begin_another();
+    let b = Report { runs, ..report("b", &[], 0) };
     assert!(choose(&record, [b.clone(), report("c", &[], 0)]).is_ok());
-    for b in [Report { is_rebuilding: true, ..b.clone() }, Report { disk: Some(Id::random()), ..b }]
-    {
+    for b in [Report { is_rebuilding: true, ..b.clone() }, Report { runs: Runs::default(), ..b }] {
         let refusal = choose(&record, [b, report("c", &[], 0)]).unwrap_err();
         assert!(matches!(refusal, Refusal::Unfenced { rebuilding, .. } if rebuilding == ["b"]));
     }

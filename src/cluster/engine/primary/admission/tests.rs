@@ -36,7 +36,7 @@ fn a_new_disk_streams_only_once_it_is_on_the_roster() {
     assert!(cluster.node("b").log.is_empty());
     cluster.heal("a");
     assert_eq!(cluster.node("b").log, b"one ");
-    assert_eq!(cluster.record().roster.get("b"), cluster.state("b").disk.as_ref());
+    assert_eq!(cluster.record().roster.get("b").copied(), cluster.state("b").runs.latest());
 }
 
 #[test]
@@ -59,4 +59,30 @@ fn nobody_streams_under_the_primarys_own_name() {
     hello.name = "A".into();
     let peer = cluster.call("a", &Message::Hello(hello));
     assert_eq!(cluster.refusal(peer), Some(Error::NameInUse("a".into()).to_string()));
+}
+
+#[test]
+fn a_node_does_not_answer_for_a_copy_of_its_disk_that_has_voted_since() {
+    let (mut cluster, leader) = Cluster::led("ANY 1 (a, b, c)");
+    (cluster.node("b2").log, cluster.node("b2").state) =
+        (cluster.node("b").log.clone(), cluster.node("b").state.clone());
+    cluster.node("b").is_cut_off = true;
+    cluster.crash("c");
+    cluster.open("b2");
+    cluster.pass(2 * MOMENT);
+    assert!(cluster.commit(&leader, b"two ").is_ready());
+    cluster.crash("a");
+    cluster.heal("b");
+    cluster.open("c");
+    assert!(matches!(cluster.take_over("c"), Err(Error::Refused { .. })));
+}
+
+#[test]
+fn a_node_that_restarts_again_and_again_with_no_primary_still_counts() {
+    let (mut cluster, _) = Cluster::led("ANY 1 (a, b, c)");
+    cluster.open("b");
+    cluster.pass(TIMEOUT);
+    cluster.crash("a");
+    (0..200).for_each(|_| cluster.open("b"));
+    cluster.take_over("c").unwrap();
 }

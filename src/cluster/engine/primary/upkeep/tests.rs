@@ -74,13 +74,20 @@ fn a_policy_that_was_stored_but_never_in_force_does_not_stay() {
 }
 
 #[test]
-fn a_backup_of_the_same_term_is_put_right() {
-    let (mut cluster, leader) = Cluster::led("ANY 2 (b, c)");
-    let backup = cluster.record.clone();
+fn a_backup_of_this_term_or_an_earlier_one_is_put_right() {
+    let (mut cluster, _) = Cluster::led("ANY 2 (b, c)");
+    let (earlier, leader) = (cluster.record.clone(), cluster.take_over("a").unwrap());
+    cluster.pass(MOMENT);
+    let backups = [cluster.record.clone(), earlier];
     assert!(cluster.set_policy(&leader, "ANY 1 (b, c)").is_ready());
-    cluster.record = backup;
-    cluster.pass(TIMEOUT / 2);
-    assert_eq!(policies(&cluster), ["ANY 1 (b, c)"]);
+    for backup in backups {
+        cluster.record = backup;
+        cluster.pass(TIMEOUT / 2);
+        assert_eq!(
+            (policies(&cluster), cluster.record().term()),
+            (vec!["ANY 1 (b, c)".into()], leader.term())
+        );
+    }
 }
 
 #[test]
@@ -100,7 +107,7 @@ fn the_record_is_migrated_only_once_every_node_is_known_to_read_it() {
     for name in ["a", "b", "c"] {
         let state = cluster.state(name);
         assert_eq!(
-            (state.identity, state.disk),
+            (state.identity, state.runs.latest()),
             (record.identity, record.roster.get(name).copied())
         );
     }
