@@ -41,6 +41,7 @@
 //! | --- | --- |
 //! | See who is connected, and why commits wait | [`Status`], [`StandbyStatus`], [`Explanation`], [`Snapshots`] |
 //! | Follow a watermark, or the quorum | [`Feed`], [`QuorumFeed`] |
+//! | Send WAL while you sync it | [`DurableEnd`] |
 //! | Cancel a wait from another thread | [`Canceller`] |
 //! | Build, check and change policies | [`Policy::new`], [`Lint`], [`Established`] |
 //! | Choose a standby to promote | [`choose_promotion`] |
@@ -114,8 +115,8 @@ pub use crate::activity::Feedback;
 #[cfg(feature = "failover")]
 pub use crate::cluster::{driver, engine, failover};
 pub use crate::coordinator::{
-    BeyondWalEnd, Canceller, Feed, Horizon, QuorumFeed, SenderHandle, StandbyStatus, Status,
-    SyncRep, TooManySlots, Wait,
+    BeyondWalEnd, Canceller, DurableEnd, Feed, Horizon, QuorumFeed, SenderHandle, StandbyStatus,
+    Status, SyncRep, TooManySlots, Wait,
 };
 pub use crate::decide::{Established, Quorum};
 pub use crate::level::{Level, ParseSynchronousCommitError, Positions, SynchronousCommit};

@@ -10,7 +10,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use syncrep::driver::{Config, Error, Leader};
-use syncrep::engine::{Action, Answer, Call, Engine, Event, Link, Request};
+use syncrep::engine::{Action, Answer, Call, Engine, Event, Link, Request, SharedBytes};
 
 use crate::storage::Storage;
 
@@ -41,7 +41,7 @@ pub struct Host {
 }
 
 /// One reads when it is asked to, and the other writes what it is given.
-type LinkThreads = (Sender<()>, Sender<Vec<u8>>);
+type LinkThreads = (Sender<()>, Sender<SharedBytes>);
 
 struct WakeHost(Sender<Input>);
 
@@ -92,6 +92,10 @@ impl Host {
                         .chain(inputs.try_iter())
                         .for_each(|it| self.take(it));
                 }
+                Action::Yield => {
+                    thread::yield_now();
+                    inputs.try_iter().for_each(|it| self.take(it));
+                }
                 Action::Stopped(_) => return,
                 action => self.carry_out(action),
             }
@@ -138,9 +142,12 @@ impl Host {
                 let asker = self.take_overs.remove(&request).zip(outcome.transpose());
                 drop(asker.map(|(asker, leader)| asker.send(leader)));
             }
-            Action::Yield => thread::yield_now(),
             // The answer to a call that was abandoned is ignored.
-            Action::Abandon(_) | Action::Opened | Action::Sleep(_) | Action::Stopped(_) => {}
+            Action::Abandon(_)
+            | Action::Opened
+            | Action::Yield
+            | Action::Sleep(_)
+            | Action::Stopped(_) => {}
         }
     }
 
@@ -180,7 +187,7 @@ impl Host {
 
     fn attach(&mut self, link: Link, stream: TcpStream) {
         let _ = (stream.set_nodelay(true), stream.set_write_timeout(Some(PATIENCE)));
-        let ((reads, asked), (writes, given)) = (mpsc::channel(), mpsc::channel::<Vec<u8>>());
+        let ((reads, asked), (writes, given)) = (mpsc::channel(), mpsc::channel::<SharedBytes>());
         self.links.insert(link, Some((reads, writes)));
         let (reader, inputs) = (Arc::new(stream), self.inputs.clone());
         let (writer, outcomes) = (Arc::clone(&reader), inputs.clone());

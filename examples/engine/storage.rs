@@ -37,7 +37,7 @@ impl Storage {
             Task::Read(start, length) => {
                 return Ok(Answer::Bytes(log()[start.get() as usize..][..length].into()));
             }
-            Task::Append(_, data) => log().extend(data),
+            Task::Append(_, data) => log().extend(&*data),
             Task::Truncate(end) => log().truncate(end.get() as usize),
             Task::Sync => {}
         }

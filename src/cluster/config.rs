@@ -14,6 +14,7 @@ pub struct Config {
     pub(super) send_bytes: usize,
     pub(super) queue_bytes: usize,
     pub(super) confirmation_delay: Duration,
+    pub(super) is_length_prefixed: bool,
 }
 
 impl Default for Config {
@@ -24,6 +25,7 @@ impl Default for Config {
             send_bytes: 128 * 1024,
             queue_bytes: 4 * 1024 * 1024,
             confirmation_delay: Duration::from_millis(5),
+            is_length_prefixed: false,
         }
     }
 }
@@ -50,8 +52,8 @@ impl Config {
         self
     }
 
-    /// How much WAL may be queued for the log before committers wait their turn. By default 4 MiB.
-    /// A record that is larger goes alone.
+    /// How much WAL a primary keeps in memory, by default 4 MiB. While that much is not synced,
+    /// committers wait their turn. A record that is larger goes alone.
     pub fn queue_bytes(mut self, bytes: usize) -> Self {
         self.queue_bytes = bytes;
         self
@@ -64,6 +66,13 @@ impl Config {
     /// a message to each standby for every commit.
     pub fn confirmation_delay(mut self, delay: Duration) -> Self {
         self.confirmation_delay = delay;
+        self
+    }
+
+    /// For a host of the [engine](crate::engine) whose log [is length-prefixed](super::driver::Log::IS_LENGTH_PREFIXED).
+    /// A `Node` sees to that itself.
+    pub fn length_prefixed(mut self) -> Self {
+        self.is_length_prefixed = true;
         self
     }
 

@@ -69,7 +69,7 @@ pub struct Feed {
 impl SyncRep {
     /// Follows the watermark at `level`, so that a consumer never gets what a failover could lose.
     ///
-    /// While the policy is empty it follows the end of the WAL instead, as [`Horizon::WalEnd`].
+    /// While the policy is empty it follows the [durable end](Self::durable_end) instead, as [`Horizon::WalEnd`].
     pub fn subscribe(&self, level: Level) -> Feed {
         Feed::new(self, Counter::Watermark(level))
     }
@@ -77,6 +77,10 @@ impl SyncRep {
     /// Follows the end of the WAL, as a sender that has sent everything does.
     pub fn subscribe_wal_end(&self) -> Feed {
         Feed::new(self, Counter::WalEnd)
+    }
+
+    pub(crate) fn subscribe_durable_end(&self) -> Feed {
+        Feed::new(self, Counter::DurableEnd)
     }
 
     /// Waits for the end of WAL to reach `lsn`. It also ends when the coordinator closes, or its
@@ -131,7 +135,10 @@ impl Feed {
             }
 
             let flags = progress.flags();
-            let counter = if flags.is_policy_empty { Counter::WalEnd } else { self.source };
+            let counter = match self.source {
+                Counter::Watermark(_) if flags.is_policy_empty => Counter::DurableEnd,
+                source => source,
+            };
             let lsn = Lsn::new(progress.get(counter));
             // If a policy was set between the two reads, the WAL that we saw may need its
             // confirmation.

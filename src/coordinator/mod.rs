@@ -1,5 +1,6 @@
 //! The handles that a host holds: the coordinator, its senders and waits, its status and its feeds.
 
+mod durable_end;
 mod established;
 mod feed;
 mod handle;
@@ -14,6 +15,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Instant;
 
+pub use self::durable_end::DurableEnd;
 pub use self::feed::{Feed, Horizon};
 pub use self::handle::{BeyondWalEnd, SenderHandle};
 pub use self::quorum::QuorumFeed;
@@ -156,6 +158,7 @@ impl SyncRep {
 
     /// Publishes the end of the WAL. A lower value than before is ignored.
     ///
+    /// They must be synced, unless syncs [overlap](Self::overlap_syncs).
     /// Call it *before* sending those bytes: a reply beyond the end is [refused](BeyondWalEnd). It
     /// is lock-free. It runs the wakers of [feeds](Self::subscribe_wal_end) that follow the end of
     /// WAL, and does no work for waiting commits.

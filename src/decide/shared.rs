@@ -123,6 +123,14 @@ impl Shared {
         version
     }
 
+    pub(crate) fn advance_durable_end(&self, lsn: Lsn) {
+        let progress = &self.queues.progress;
+        let published = progress.raise_wal_end(lsn.get());
+        let decided =
+            progress.raise_cap(lsn.get()).map(|raised| raised | self.decide_after_change());
+        self.queues.release(decided.map_or(published, |decided| decided | published));
+    }
+
     pub(crate) fn disconnect(&self, slot: u32) {
         let mut registry = self.registry.lock();
         let was_listed = registry.lists(slot);
@@ -175,7 +183,15 @@ impl Shared {
         } else if wal_end < lsn && !policy.is_empty() {
             Explanation::WalEndsAt(wal_end)
         } else {
-            policy.explain(&snapshots, lsn, level).with_primary(self.primary_name())
+            let durable_end = Lsn::new(progress.get(Counter::DurableEnd));
+            match policy.explain(&snapshots, lsn, level) {
+                Explanation::Met | Explanation::NotRequired
+                    if progress.is_capped_below(lsn.get()) =>
+                {
+                    Explanation::SyncedUpTo(durable_end)
+                }
+                explanation => explanation.with_primary(self.primary_name()),
+            }
         }
     }
 }

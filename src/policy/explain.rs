@@ -34,6 +34,8 @@ pub enum Explanation {
     Closed,
     /// The host has [published](crate::SyncRep::advance_wal_end) WAL only up to this position.
     WalEndsAt(Lsn),
+    /// No standby is missing, but the primary itself has [synced](crate::DurableEnd) only up to here.
+    SyncedUpTo(Lsn),
     /// The policy's outermost group falls short.
     Unmet(Shortfall),
 }
@@ -253,6 +255,7 @@ impl fmt::Display for Explanation {
             Self::Met => write!(f, "enough standbys have it"),
             Self::NotRequired => write!(f, "the policy requires no standby"),
             Self::Closed => write!(f, "the coordinator was shut down"),
+            Self::SyncedUpTo(end) => write!(f, "the primary itself has synced only up to {end}"),
             Self::WalEndsAt(end) => write!(f, "it is beyond the published end of WAL, {end}"),
             Self::Unmet(shortfall) => shortfall.fmt(f),
         }

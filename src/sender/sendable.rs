@@ -10,7 +10,7 @@ use crate::lsn::Lsn;
 pub(super) struct Sendable {
     /// The end of WAL, or for a sender that is held back, a watermark.
     limit: Followed,
-    /// The end of WAL, for a consumer whose own vote may be what the watermark waits for.
+    /// The durable end of WAL, for a consumer whose own vote may be what the watermark waits for.
     wal_end: Option<Followed>,
     end: Lsn,
 }
@@ -33,7 +33,7 @@ impl Sendable {
 
     /// What is flushed by enough standbys, leaving the logical consumers out of the count.
     pub(super) fn confirmed_but_for_consumers(rep: &SyncRep) -> Self {
-        let wal_end = Some(Followed::new(rep.subscribe_wal_end()));
+        let wal_end = Some(Followed::new(rep.subscribe_durable_end()));
         Self { wal_end, ..Self::confirmed(rep, Level::Flush) }
     }
 

@@ -7,6 +7,9 @@
 //! Each change of those two [`Flags`] ends a [`Generation`], which records the counters of that
 //! moment. A wait is judged by the generation in which it began, however late anybody looks at it.
 //!
+//! A host that sends WAL before it has synced it has a *cap*: how far it has. An empty policy ends no
+//! commit's wait beyond the cap. Such a wait outlives its generation, and is judged as things then stand.
+//!
 //! # Invariants
 //!
 //! - No counter ever falls.
@@ -22,6 +25,8 @@ use super::outcome::Outcome;
 use crate::level::{Level, Positions};
 use crate::sync::{AtomicU8, AtomicU64, Ordering, Published};
 
+const NO_CAP: u64 = u64::MAX;
+
 /// A number that only grows.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Counter {
@@ -34,10 +39,12 @@ pub(crate) enum Counter {
     QuorumEvents,
     /// Those events, and the replies that came while the policy listed a logical consumer.
     VoteEvents,
+    /// The end of WAL, as far as the primary has synced it.
+    DurableEnd,
 }
 
 impl Counter {
-    const ALL: [Self; 7] = [
+    const ALL: [Self; 8] = [
         Self::Watermark(Level::Write),
         Self::Watermark(Level::Flush),
         Self::Watermark(Level::Apply),
@@ -45,6 +52,7 @@ impl Counter {
         Self::WalEnd,
         Self::QuorumEvents,
         Self::VoteEvents,
+        Self::DurableEnd,
     ];
 
     /// Its index in [`Self::ALL`].
@@ -56,6 +64,7 @@ impl Counter {
             Self::WalEnd => 4,
             Self::QuorumEvents => 5,
             Self::VoteEvents => 6,
+            Self::DurableEnd => 7,
         }
     }
 }
@@ -117,13 +126,6 @@ impl WaitKind {
         }
     }
 
-    /// Whether such a wait ends at once under an empty policy. The other kinds are queued even
-    /// then, and end when the flags next change.
-    #[inline]
-    fn needs_policy(self) -> bool {
-        matches!(self, Self::Commit(_) | Self::Watch(Counter::Established))
-    }
-
     #[inline]
     pub(crate) fn counter(self) -> Counter {
         match self {
@@ -161,14 +163,16 @@ impl Flags {
 pub(crate) struct Generation(OnceLock<Box<Ending>>);
 
 impl Generation {
-    /// How a wait of this generation ended. The generation must no longer be current.
+    /// How a wait of this generation ended, unless it has outlived that. The generation must no
+    /// longer be current.
     #[cold]
-    pub(super) fn outcome(&self, kind: WaitKind, beyond: u64) -> Outcome {
+    fn outcome(&self, kind: WaitKind, beyond: u64) -> Option<Outcome> {
         let ending = self.0.get().expect("a generation is given its ending before it is replaced");
         if ending.counters[kind.counter().index()] > beyond {
-            Outcome::Reached
+            Some(Outcome::Reached)
         } else {
-            ending.outcome
+            let is_held = matches!(kind, WaitKind::Commit(_)) && ending.cap <= beyond;
+            Some(ending.outcome).filter(|&outcome| outcome == Outcome::Closed || !is_held)
         }
     }
 }
@@ -176,6 +180,7 @@ impl Generation {
 #[derive(Debug)]
 struct Ending {
     counters: [u64; Counter::ALL.len()],
+    cap: u64,
     /// The outcome of the waits that those counters had not reached.
     outcome: Outcome,
 }
@@ -186,6 +191,7 @@ struct Ending {
 pub(crate) struct Progress {
     watermarks: CachePadded<Watermarks>,
     wal_end: CachePadded<AtomicU64>,
+    cap: AtomicU64,
     established: AtomicU64,
     quorum_events: AtomicU64,
     watched_replies: AtomicU64,
@@ -207,6 +213,7 @@ impl Progress {
         Self {
             watermarks: CachePadded::new(Watermarks { by_level, all_levels: AtomicU64::new(0) }),
             wal_end: CachePadded::new(AtomicU64::new(wal_end)),
+            cap: AtomicU64::new(NO_CAP),
             established: AtomicU64::new(0),
             quorum_events: AtomicU64::new(0),
             watched_replies: AtomicU64::new(0),
@@ -222,6 +229,8 @@ impl Progress {
             Counter::Watermark(level) => load(&by_level[level as usize]).max(load(all_levels)),
             Counter::Established => load(&self.established),
             Counter::WalEnd => load(&self.wal_end),
+            // In this order, since the cap is set before any WAL is published that it must hold back.
+            Counter::DurableEnd => load(&self.wal_end).min(load(&self.cap)),
             Counter::QuorumEvents => load(&self.quorum_events),
             Counter::VoteEvents => load(&self.quorum_events) + load(&self.watched_replies),
         }
@@ -235,7 +244,8 @@ impl Progress {
 
     #[inline(always)]
     pub(crate) fn raise_watermarks(&self, decision: Positions) -> Raised {
-        let [write, flush, apply] = Level::ALL.map(|level| decision.get(level).get());
+        let cap = load(&self.cap);
+        let [write, flush, apply] = Level::ALL.map(|level| decision.get(level).get().min(cap));
         if write == flush && flush == apply {
             return Raised::WATERMARKS.only_if(raise(&self.watermarks.all_levels, flush));
         }
@@ -270,7 +280,36 @@ impl Progress {
 
     #[inline]
     pub(crate) fn raise_wal_end(&self, to: u64) -> Raised {
-        Raised::from(Counter::WalEnd).only_if(raise(&self.wal_end, to))
+        (Raised::from(Counter::WalEnd) | Counter::DurableEnd.into())
+            .only_if(raise(&self.wal_end, to))
+    }
+
+    /// Sets the cap at the end of WAL, unless there is one.
+    pub(crate) fn begin_cap(&self) {
+        // Relaxed: publishing later WAL releases this, to `load`.
+        let _ = self.cap.compare_exchange(
+            NO_CAP,
+            load(&self.wal_end),
+            Ordering::Relaxed,
+            Ordering::Relaxed,
+        );
+    }
+
+    pub(crate) fn is_capped_below(&self, position: u64) -> bool {
+        load(&self.cap) < position
+    }
+
+    /// The end of WAL must have got to `to`. If the cap rose, the caller must decide again.
+    pub(crate) fn raise_cap(&self, to: u64) -> Option<Raised> {
+        // Under an empty policy, it is what commits wait for.
+        raise(&self.cap, to).then(|| Raised::from(Counter::DurableEnd) | Raised::WATERMARKS)
+    }
+
+    /// A wait of `kind` that belongs to the current generation is over if this is beyond its value.
+    #[inline]
+    pub(super) fn due(&self, kind: WaitKind) -> u64 {
+        let is_waived = matches!(kind, WaitKind::Commit(_)) && self.flags().is_policy_empty;
+        self.get(kind.counter()).max(if is_waived { load(&self.cap) } else { 0 })
     }
 
     /// Reads the end of WAL, so that a thread that reads a later end also sees our earlier writes.
@@ -294,7 +333,8 @@ impl Progress {
         self.flags.store(flags.to_bits(), Ordering::Release);
         let outcome = if flags.is_closed { Outcome::Closed } else { Outcome::NotRequired };
         self.generation().0.get_or_init(|| {
-            Box::new(Ending { counters: Counter::ALL.map(|counter| self.get(counter)), outcome })
+            let (counters, cap) = (Counter::ALL.map(|counter| self.get(counter)), load(&self.cap));
+            Box::new(Ending { counters, cap, outcome })
         });
         self.generation.replace(Arc::default());
     }
@@ -321,7 +361,17 @@ impl Progress {
         } else if flags.is_closed {
             Some(Outcome::Closed)
         } else {
-            (flags.is_policy_empty && kind.needs_policy()).then_some(Outcome::NotRequired)
+            (flags.is_policy_empty && self.is_waived(kind, beyond)).then_some(Outcome::NotRequired)
+        }
+    }
+
+    /// Whether an empty policy ends such a wait. The other kinds are queued even then, and end when
+    /// the flags next change.
+    fn is_waived(&self, kind: WaitKind, beyond: u64) -> bool {
+        match kind {
+            // The flags are read again: WAL that was synced after a policy was set needs its standbys.
+            WaitKind::Commit(_) => load(&self.cap) > beyond && self.flags().is_policy_empty,
+            WaitKind::Watch(counter) => counter == Counter::Established,
         }
     }
 
@@ -336,7 +386,11 @@ impl Progress {
         let outcome = self.outcome_now(kind, beyond);
         // Check the generation last. If it is still current, the counter that we read belongs to
         // it.
-        if self.is_current(generation) { outcome } else { Some(generation.outcome(kind, beyond)) }
+        if self.is_current(generation) {
+            outcome
+        } else {
+            generation.outcome(kind, beyond).or_else(|| self.outcome_now(kind, beyond))
+        }
     }
 }
 

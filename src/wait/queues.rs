@@ -105,8 +105,7 @@ impl WaitQueues {
         fence_after_rmw();
         let queues = raised.wait_kinds() & self.used_queues.load(Ordering::Relaxed);
         if queues != 0 {
-            let is_due =
-                |shard: &Shard| shard.may_have_due(self.progress.get(shard.kind.counter()));
+            let is_due = |shard: &Shard| shard.may_have_due(self.progress.due(shard.kind));
             self.serve(queues, Drain::DUE, is_due);
         }
     }

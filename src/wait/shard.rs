@@ -172,10 +172,10 @@ impl Shard {
         batch: &mut Batch<'_, Header>,
         garbage: &mut Garbage,
     ) -> Work {
-        let counter = self.progress.get(self.kind.counter());
+        let (counter, due) = (self.progress.get(self.kind.counter()), self.progress.due(self.kind));
         let is_over = |entry: &Entry<'_>| entry.waiter().outcome().is_some();
         let mut steps = PASS_STEPS;
-        while let Some(entry) = backlog.pop_if(|beyond, entry| beyond < counter || is_over(entry)) {
+        while let Some(entry) = backlog.pop_if(|beyond, entry| beyond < due || is_over(entry)) {
             self.end_or_keep(entry, counter, backlog, batch, garbage);
             steps -= 1;
             if steps == 0 {
@@ -224,7 +224,7 @@ impl Shard {
         batch: &mut Batch<'_, Header>,
         garbage: &mut Garbage,
     ) {
-        let (waiter, generation) = (entry.waiter(), &entry.header().generation);
+        let (waiter, header) = (entry.waiter(), entry.header());
         let outcome = match waiter.outcome() {
             Some(outcome) => {
                 if outcome.is_abandoned() {
@@ -232,12 +232,12 @@ impl Shard {
                 }
                 return garbage.take(entry);
             }
-            None if !self.progress.is_current(generation) => {
-                generation.outcome(self.kind, waiter.beyond())
+            None if waiter.beyond() < counter && header.is_of_current_generation() => {
+                Some(Outcome::Reached)
             }
-            None if waiter.beyond() < counter => Outcome::Reached,
-            None => return backlog.push(waiter.beyond(), entry),
+            None => header.outcome(waiter),
         };
+        let Some(outcome) = outcome else { return backlog.push(waiter.beyond(), entry) };
         if let Ok(sleeper) = waiter.settle(outcome) {
             self.stats.ended_by_pass(outcome);
             batch.push(&entry, sleeper);

@@ -60,8 +60,9 @@ async fn a_stalled_standby_holds_up_nobody_and_is_sent_only_a_few_megabytes() {
     leader.commit(b"x").await.unwrap();
     sleep(MOMENT).await;
     let end = leader.commit(&vec![7; 16 << 20]).await.unwrap().lsn();
-    let read_for_c = cluster.disk("a").content().bytes_read - (16 << 20);
-    assert!(read_for_c < 4 << 20, "{read_for_c}");
+    let sent_to_c =
+        leader.rep().status().standbys().iter().map(|it| it.sent().get()).min().unwrap();
+    assert!(sent_to_c < 4 << 20, "{sent_to_c}");
     stalled.clear();
     assert_eq!(c.confirmed_beyond(Lsn::new(16 << 20)).await.unwrap(), end);
 }
@@ -90,14 +91,17 @@ async fn without_a_policy_a_commit_still_waits_for_its_own_sync() {
     assert_eq!(leader.commit(b"x").await, Err(Unconfirmed::NotRequired));
 
     let a = cluster.node("a");
-    let (stalled, mut commit) = (&a.log().faults, Box::pin(leader.commit(b"y")));
+    let stalled = &a.log().faults;
     stalled.set(&[Op::Sync], Fault::Hangs);
+    leader.append(b"y").await.unwrap();
+    sleep(MOMENT).await;
+    let mut commit = leader.rep().wait(leader.append(b"z").await.unwrap(), Level::Flush);
     assert!(timeout(MOMENT, &mut commit).await.is_err());
-    // This is established without the record, which must therefore be confirmed under it.
+    // This is established without the last record, which must therefore be confirmed under it.
     leader.set_policy(policy("b")).await.unwrap();
     leader.rep().wait_established().await.unwrap();
     stalled.clear();
-    assert_eq!(commit.await.map(|confirmed| confirmed.lsn()), Ok(Lsn::new(2)));
+    assert_eq!(commit.await.map(|confirmed| confirmed.lsn()), Ok(Lsn::new(3)));
 }
 
 #[tokio::test(start_paused = true)]
@@ -244,7 +248,7 @@ async fn a_primary_that_its_policy_lists_is_not_reported_as_missing() {
 #[tokio::test(start_paused = true)]
 async fn a_host_can_tell_a_record_that_was_never_appended_from_one_that_may_be_committed() {
     let (cluster, leader) =
-        Cluster::start("b", &["a", "b"], Config::default().queue_bytes(1)).await;
+        Cluster::start("b", &["a", "b"], Config::default().queue_bytes(2)).await;
     cluster.disk("a").faults.set(&[Op::Sync], Fault::Hangs);
     let commit =
         async |record: &[u8], after| (sleep(after * MOMENT).await, leader.commit(record).await).1;

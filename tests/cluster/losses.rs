@@ -31,8 +31,10 @@ async fn an_opening_that_was_given_up_harms_no_later_one() {
 async fn a_panic_of_the_log_stops_the_node_as_an_error_does() {
     let (cluster, leader) = Cluster::of_three().await;
     let disk = cluster.disk("a");
+    let b = cluster.stop("b").await;
+    leader.commit(b"read ").await.unwrap();
     disk.faults.set(&[Op::Read], Fault::Hangs);
-    leader.append(b"read ").await.unwrap();
+    cluster.open("b", b).await.unwrap();
     sleep(MOMENT).await;
     disk.faults.set(&[Op::Append], Fault::Panics);
     assert_eq!(leader.commit(b"lost").await, Err(Unconfirmed::Closed));
@@ -42,7 +44,7 @@ async fn a_panic_of_the_log_stops_the_node_as_an_error_does() {
     disk.content().bytes = b"other".into();
     disk.faults.clear();
     sleep(MOMENT).await;
-    assert_eq!([cluster.log("b"), cluster.log("c")], [b""; 2]);
+    assert_eq!(cluster.log("b"), b"");
 }
 
 #[tokio::test(start_paused = true)]

@@ -130,7 +130,6 @@ pub struct Content {
     /// The bytes before this count as written back. As on Linux, a sync that fails moves it too.
     clean: usize,
     pub appends: usize,
-    pub bytes_read: usize,
 }
 
 impl Disk {
@@ -197,7 +196,6 @@ impl Log for Disk {
     async fn read(&self, start: Lsn, buffer: &mut [u8]) -> io::Result<()> {
         self.faults.pass(Op::Read).await?;
         let content = &mut *self.content();
-        content.bytes_read += buffer.len();
         buffer.copy_from_slice(&content.bytes[start.get() as usize..][..buffer.len()]);
         Ok(())
     }

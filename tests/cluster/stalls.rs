@@ -74,7 +74,7 @@ async fn a_primary_whose_sync_hangs_still_answers_its_fence() {
     leader.append(b"unsynced").await.unwrap();
     cluster.stop("c").await;
     timeout(MOMENT, cluster.take_over("b")).await.unwrap().unwrap();
-    assert_eq!(cluster.log("b"), commits);
+    assert!(cluster.log("b").starts_with(&commits));
 }
 
 #[tokio::test(start_paused = true)]
@@ -83,7 +83,12 @@ async fn a_failover_does_without_a_log_that_cannot_be_read() {
         let (cluster, leader) = Cluster::of_three().await;
         let commits = commit_many(&leader, 3).await;
         cluster.disk("a").faults.set(&[Op::Read], fault);
+        let away = [("b", cluster.stop("b").await), ("c", cluster.stop("c").await)];
         leader.append(b"only on a").await.unwrap();
+        sleep(MOMENT).await;
+        for (name, disk) in away {
+            cluster.open(name, disk).await.unwrap();
+        }
         cluster.path("b", "c").set(&[Op::Carry], Fault::Takes(Duration::from_millis(2)));
         sleep(MOMENT).await;
         timeout(MOMENT, cluster.take_over("b")).await.unwrap().unwrap();

@@ -104,7 +104,7 @@ impl Host {
             Task::Load(Stored::State) => return Answer::Value(None),
             Task::Swap { .. } => return Answer::Swapped(true),
             Task::FindEnd(known) => return Answer::End(known),
-            Task::Append(_, data) => self.log.extend(data),
+            Task::Append(_, data) => self.log.extend(&*data),
             _ => {}
         }
         Answer::Done

@@ -74,7 +74,6 @@
 //! Each node has one task, which carries out what its [engine](crate::engine) decides. No future
 //! here leaves a change half made when it is dropped, and each says what may still happen.
 
-mod log;
 #[cfg(feature = "tokio")]
 mod node;
 #[cfg(feature = "tokio")]
@@ -86,9 +85,10 @@ mod task;
 #[cfg(feature = "tokio")]
 mod timer;
 
-pub use self::log::Log;
 #[cfg(feature = "tokio")]
 pub use self::node::Node;
 pub use super::config::Config;
 pub use super::error::Error;
+pub use super::file_log::{FileLog, Records};
 pub use super::leader::{Leader, Observer, Submitted};
+pub use super::log::Log;

@@ -11,7 +11,6 @@ use std::task::Poll;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::sync::{mpsc, oneshot};
 
-use super::log::Log;
 use super::shared::{Ask, Command, Notice, Shared};
 use super::socket::{Socket, contain_panic};
 use super::task::NodeTask;
@@ -20,6 +19,7 @@ use crate::cluster::engine::Link;
 use crate::cluster::error::Error;
 use crate::cluster::failover::{NodeState, Store};
 use crate::cluster::leader::Leader;
+use crate::cluster::log::Log;
 use crate::lsn::Lsn;
 
 /// One node of a cluster. A cheap handle, to be cloned into every task. See the [module](super).

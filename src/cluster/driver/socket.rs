@@ -9,6 +9,8 @@ use std::time::Duration;
 
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, ReadBuf};
 
+use crate::cluster::shared_bytes::SharedBytes;
+
 pub(super) trait Stream: AsyncRead + AsyncWrite + Send {}
 
 impl<S: AsyncRead + AsyncWrite + Send> Stream for S {}
@@ -16,31 +18,29 @@ impl<S: AsyncRead + AsyncWrite + Send> Stream for S {}
 pub(super) struct Socket {
     stream: Pin<Box<dyn Stream>>,
     pub(super) wants_input: bool,
-    /// Empty once all of it has been written and flushed.
-    pub(super) output: Vec<u8>,
+    /// `None` once all of it has been written and flushed.
+    pub(super) output: Option<SharedBytes>,
     written: usize,
 }
 
 impl Socket {
     pub(super) fn new(stream: impl Stream + 'static) -> Self {
-        Self { stream: Box::pin(stream), wants_input: false, output: Vec::new(), written: 0 }
+        Self { stream: Box::pin(stream), wants_input: false, output: None, written: 0 }
     }
 
     /// Is ready when a write has ended. Without one, it is pending.
     pub(super) fn poll_write(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        if self.output.is_empty() {
-            return Poll::Pending;
-        }
+        let Some(output) = &self.output else { return Poll::Pending };
         let outcome = ready!(contain_panic(|| {
-            while self.written < self.output.len() {
-                match ready!(self.stream.as_mut().poll_write(cx, &self.output[self.written..]))? {
+            while self.written < output.len() {
+                match ready!(self.stream.as_mut().poll_write(cx, &output[self.written..]))? {
                     0 => return Poll::Ready(Err(ErrorKind::WriteZero.into())),
                     bytes => self.written += bytes,
                 }
             }
             self.stream.as_mut().poll_flush(cx)
         }));
-        (self.output, self.written) = (Vec::new(), 0);
+        (self.output, self.written) = (None, 0);
         Poll::Ready(outcome)
     }
 
@@ -60,8 +60,8 @@ impl Socket {
     }
 
     /// Writes `last` and closes the stream, for as long as there is `patience`.
-    pub(super) async fn close_with(mut self, last: Vec<u8>, patience: Duration) {
-        self.output.extend(last);
+    pub(super) async fn close_with(mut self, last: SharedBytes, patience: Duration) {
+        self.output.get_or_insert_default().extend_with(|output| output.extend_from_slice(&last));
         let close = async {
             poll_fn(|cx| self.poll_write(cx)).await?;
             self.stream.shutdown().await?;

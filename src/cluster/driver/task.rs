@@ -12,14 +12,14 @@ use std::time::{Duration, Instant};
 
 use tokio::sync::{mpsc, oneshot};
 
-use super::log::{Log, perform};
 use super::shared::{Ask, Command, Notice, Shared};
 use super::socket::{Socket, contain_panic};
 use super::timer::{Timer, now};
 use crate::cluster::config::Config;
-use crate::cluster::engine::{Action, Answer, Call, Engine, Event, Link, Request};
+use crate::cluster::engine::{Action, Answer, Call, Engine, Event, Link, Request, Stored, Task};
 use crate::cluster::error::Error;
 use crate::cluster::failover::Store;
+use crate::cluster::log::Log;
 use crate::lsn::Lsn;
 
 const READ_BYTES: usize = 64 * 1024;
@@ -32,7 +32,6 @@ pub(super) struct NodeTask<L, S> {
     engine: Engine,
     log: Arc<L>,
     store: Arc<S>,
-    shared: Arc<Shared>,
     timeout: Duration,
     calls: Vec<(Call, Calling)>,
     sockets: BTreeMap<Link, Socket>,
@@ -43,16 +42,21 @@ pub(super) struct NodeTask<L, S> {
     timer: Timer,
     /// The revision of the state, the confirmed position and whether it is stopping, as in the view.
     published: (Option<u64>, Lsn, bool),
+    /// Last, so that the node has stopped only once the engine, its calls and its log are dropped.
+    shared: StoppedOnDrop,
 }
+
+struct StoppedOnDrop(Arc<Shared>);
 
 impl<L: Log, S: Store + 'static> NodeTask<L, S> {
     pub(super) fn new(name: &str, log: Arc<L>, store: S, config: Config) -> Result<Self, Error> {
+        let config = if L::IS_LENGTH_PREFIXED { config.length_prefixed() } else { config };
         Ok(Self {
             timeout: config.timeout,
             engine: Engine::new(name, config, now())?,
             log,
             store: Arc::new(store),
-            shared: Arc::new(Shared::new()),
+            shared: StoppedOnDrop(Arc::new(Shared::new())),
             calls: Vec::new(),
             sockets: BTreeMap::new(),
             dials: BTreeMap::new(),
@@ -64,7 +68,7 @@ impl<L: Log, S: Store + 'static> NodeTask<L, S> {
     }
 
     pub(super) fn shared(&self) -> Arc<Shared> {
-        Arc::clone(&self.shared)
+        Arc::clone(&self.shared.0)
     }
 
     pub(super) fn has_opened(&self) -> bool {
@@ -74,7 +78,7 @@ impl<L: Log, S: Store + 'static> NodeTask<L, S> {
     /// Does all that can be done now. Is ready once the node has stopped.
     pub(super) fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Error> {
         let now = now();
-        self.shared.commands.take(cx.waker()).into_iter().for_each(|it| self.obey(it, now));
+        self.shared.0.commands.take(cx.waker()).into_iter().for_each(|it| self.obey(it, now));
         self.calls.retain_mut(|(call, future)| poll_call(&mut self.engine, *call, future, cx, now));
         for (&link, socket) in &mut self.sockets {
             poll_socket(&mut self.engine, link, socket, &mut self.buffer, cx, now);
@@ -154,7 +158,7 @@ impl<L: Log, S: Store + 'static> NodeTask<L, S> {
                 self.on_socket(link, cx, now, |socket| socket.wants_input = true)
             }
             Action::Send(link, bytes) => {
-                self.on_socket(link, cx, now, |socket| socket.output = bytes)
+                self.on_socket(link, cx, now, |socket| socket.output = Some(bytes))
             }
             Action::Close(link, last) => {
                 self.dials.remove(&link);
@@ -166,7 +170,7 @@ impl<L: Log, S: Store + 'static> NodeTask<L, S> {
                 self.publish();
                 if let Ok(Some(leader)) = &outcome {
                     // The last term's handle is dropped only once the view is unlocked.
-                    drop(self.shared.change_view(|view| view.leader.replace(leader.clone())));
+                    drop(self.shared.0.change_view(|view| view.leader.replace(leader.clone())));
                 }
                 self.callers.remove(&request).map(|it| it.send(Notice::Finished(outcome)));
             }
@@ -192,13 +196,34 @@ impl<L: Log, S: Store + 'static> NodeTask<L, S> {
         let latest = (state.map(|it| it.revision), self.engine.confirmed(), why_stopped.is_some());
         let before = std::mem::replace(&mut self.published, latest);
         if latest != before {
-            self.shared.change_view(|view| {
+            self.shared.0.change_view(|view| {
                 if latest.0 != before.0 {
                     view.state = state.cloned();
                 }
                 (view.confirmed, view.why_stopped) = (latest.1, why_stopped);
             });
         }
+    }
+}
+
+/// Does `task` on the log, on its state, or on the store of the cluster record.
+async fn perform(task: Task, log: &impl Log, store: &impl Store) -> io::Result<Answer> {
+    match task {
+        Task::FindEnd(known) => log.end_of_records(known).await.map(Answer::End),
+        Task::Append(start, data) => log.append(start, &data).await.map(|()| Answer::Done),
+        Task::Truncate(end) => log.truncate(end).await.map(|()| Answer::Done),
+        Task::Sync => log.sync().await.map(|()| Answer::Done),
+        Task::Read(start, length) => {
+            let mut bytes = vec![0; length];
+            log.read(start, &mut bytes).await.map(|()| Answer::Bytes(bytes))
+        }
+        Task::Load(Stored::State) => log.state().load().await.map(Answer::Value),
+        Task::Load(Stored::Record) => store.load().await.map(Answer::Value),
+        Task::Swap { stored, old, new } => match stored {
+            Stored::State => log.state().compare_and_swap(old.as_deref(), &new).await,
+            Stored::Record => store.compare_and_swap(old.as_deref(), &new).await,
+        }
+        .map(Answer::Swapped),
     }
 }
 
@@ -237,14 +262,12 @@ fn poll_socket(
 }
 
 /// Tells the handles, also if it is the runtime that has shut down.
-impl<L, S> Drop for NodeTask<L, S> {
+impl Drop for StoppedOnDrop {
     fn drop(&mut self) {
-        self.calls.clear();
-        self.engine.leader().inspect(|leader| leader.step_down());
-        self.shared.change_view(|view| {
+        self.0.change_view(|view| {
             view.why_stopped.get_or_insert(Error::Stopped);
             view.has_stopped = true;
         });
-        self.shared.commands.close();
+        self.0.commands.close();
     }
 }

@@ -5,6 +5,7 @@ use std::time::Instant;
 
 use crate::cluster::error::Error;
 use crate::cluster::leader::Leader;
+use crate::cluster::shared_bytes::SharedBytes;
 use crate::lsn::Lsn;
 
 /// One of the host's requests, from when it is made until it is [finished](Action::Finished).
@@ -44,15 +45,16 @@ pub enum Action {
     Receive(Link),
     /// Write all of these bytes, and then give [`Event::Sent`]. A link has one write under way at
     /// most.
-    Send(Link, Vec<u8>),
+    Send(Link, SharedBytes),
     /// Close the link, or stop dialling it. If there are last bytes, try for a while to write them
     /// first, behind any write that is under way. Later events of the link are ignored.
-    Close(Link, Vec<u8>),
+    Close(Link, SharedBytes),
     /// The node has opened. Requests that were made earlier have waited for this.
     Opened,
     /// A request is over. Only a [take-over](super::Engine::take_over) gives a leader.
     Finished(Request, Result<Option<Leader>, Error>),
-    /// Let committers that are ready to run go first, so that their records share the next sync.
+    /// Let committers that are ready to run go first, so that their records share the next sync. Then
+    /// give any events, and poll again without sleeping.
     Yield,
     /// Wait for an event, the waker, or this deadline if there is one.
     Sleep(Option<Instant>),
@@ -69,7 +71,7 @@ pub enum Task {
     /// Gives the [`End`](Answer::End) of the last whole record, from this known one.
     FindEnd(Lsn),
     /// Writes these bytes at this position, and gives [`Done`](Answer::Done).
-    Append(Lsn, Vec<u8>),
+    Append(Lsn, SharedBytes),
     /// Removes all after this position, and gives [`Done`](Answer::Done).
     Truncate(Lsn),
     /// Makes the log durable, and gives [`Done`](Answer::Done).

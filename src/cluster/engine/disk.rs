@@ -5,13 +5,14 @@
 //!
 //! # Invariants
 //!
-//! - Each append and each truncation is followed by a sync, before any other change.
+//! - Each run of appends and each truncation is followed by a sync, before any other change.
 //! - At most [`MOST_UNSYNCED_BYTES`] are ever written and not synced.
 //! - The log does not change while the state has an *urgent* change to store. So the stored mark
 //!   of what is synced is lowered before the log is cut, and a history is stored before its WAL.
 //! - A new history is stored only once the cut that goes with it is durable (rule 6).
 //! - No read overlaps a truncation.
 
+use std::collections::VecDeque;
 use std::io;
 use std::task::Poll;
 use std::time::Instant;
@@ -19,11 +20,14 @@ use std::time::Instant;
 use super::action::{Call, Stored, Task};
 use super::outside::{Deadline, Outside};
 use crate::cluster::failover::{History, NodeState, next_revision};
+use crate::cluster::shared_bytes::SharedBytes;
 use crate::lsn::Lsn;
 
 /// So this much of a log is in doubt after a crash or a failed sync. It must fit in the node's
 /// state, beside the longest history.
 pub(super) const MOST_UNSYNCED_BYTES: usize = 2 << 20;
+
+const JOINED_BYTES: usize = 64 * 1024;
 
 #[derive(Debug)]
 pub(super) struct Disk {
@@ -40,9 +44,8 @@ pub(super) struct Disk {
     durable: Lsn,
     /// Where it will end, once all has been written.
     end: Lsn,
-    /// The bytes from `unwritten_from` on have yet to be appended.
-    unwritten: Vec<u8>,
-    unwritten_from: usize,
+    /// What has yet to be appended.
+    unwritten: VecDeque<SharedBytes>,
     /// Whether the log must be truncated to `durable`.
     must_cut: bool,
     /// What the state takes on, once that is done.
@@ -76,8 +79,11 @@ struct NewHistory {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Change {
-    /// This and a sync have the end that they take the log to.
-    Append(Lsn),
+    /// This and a sync have the end that they take the log to. More may follow it, up to `goal`.
+    Append {
+        end: Lsn,
+        goal: Lsn,
+    },
     Truncate,
     Sync(Lsn),
     FindEnd,
@@ -103,8 +109,7 @@ impl Disk {
             marks_due: None,
             durable,
             end: Lsn::new(durable.get() + tail.len() as u64),
-            unwritten: tail.to_vec(),
-            unwritten_from: 0,
+            unwritten: VecDeque::from_iter((!tail.is_empty()).then(|| tail.to_vec().into())),
             must_cut: true,
             new_history: None,
             is_recovering: true,
@@ -167,7 +172,7 @@ impl Disk {
     }
 
     pub(super) fn has_room(&self) -> bool {
-        self.unwritten.len() - self.unwritten_from < MOST_UNSYNCED_BYTES
+        self.unwritten.iter().map(|bytes| bytes.len()).sum::<usize>() < MOST_UNSYNCED_BYTES
     }
 
     /// A read may go beside a change that hangs, but must not put off a truncation that is ready.
@@ -181,13 +186,20 @@ impl Disk {
         self.changing.map(|(.., since)| since).into_iter().chain(storing).min()
     }
 
-    pub(super) fn append(&mut self, bytes: impl AsRef<[u8]> + Into<Vec<u8>>) {
-        self.end = Lsn::new(self.end.get() + bytes.as_ref().len() as u64);
-        if self.unwritten.is_empty() {
-            self.unwritten = bytes.into();
-        } else {
-            self.unwritten.drain(..std::mem::take(&mut self.unwritten_from));
-            self.unwritten.extend_from_slice(bytes.as_ref());
+    pub(super) fn append(&mut self, bytes: SharedBytes) {
+        self.end = Lsn::new(self.end.get() + bytes.len() as u64);
+        self.unwritten.push_back(bytes);
+    }
+
+    /// Small messages that arrive during a sync are joined, to share the next append.
+    pub(super) fn append_copy(&mut self, bytes: &[u8]) {
+        match self.unwritten.back_mut() {
+            Some(last) if last.len() + bytes.len() <= JOINED_BYTES => {
+                last.extend_with(|last| last.extend_from_slice(bytes));
+                self.end = Lsn::new(self.end.get() + bytes.len() as u64);
+            }
+            _ if bytes.is_empty() => {}
+            _ => self.append(bytes.to_vec().into()),
         }
     }
 
@@ -216,7 +228,7 @@ impl Disk {
         self.must_cut |= end < self.end;
         self.generation += u64::from(end < self.durable);
         (self.durable, self.end) = (end, end);
-        (self.unwritten, self.unwritten_from) = (Vec::new(), 0);
+        self.unwritten.clear();
         if end < self.state.synced {
             self.urgently().synced = end;
         }
@@ -292,7 +304,8 @@ impl Disk {
         match change {
             // What this wrote is about to be cut off again.
             _ if self.must_cut => {}
-            Change::Append(end) => self.begin(outside, Change::Sync(end), Task::Sync),
+            Change::Append { end, goal } if end < goal => self.append_next(outside, end, goal),
+            Change::Append { end, .. } => self.begin(outside, Change::Sync(end), Task::Sync),
             Change::Truncate => self.begin(outside, Change::Sync(self.durable), Task::Sync),
             Change::Sync(end) => {
                 (self.durable, self.progress.syncs) = (end, self.progress.syncs + 1)
@@ -304,7 +317,7 @@ impl Disk {
 
     fn begin(&mut self, outside: &mut Outside, change: Change, task: Task) {
         self.wants_sync &= task != Task::Sync;
-        self.found_end.take_if(|_| matches!(change, Change::Append(_) | Change::Truncate));
+        self.found_end.take_if(|_| matches!(change, Change::Append { .. } | Change::Truncate));
         self.changing = Some((outside.call(task), change, outside.now));
     }
 
@@ -352,9 +365,8 @@ impl Disk {
             }
         } else if self.durable < self.end {
             debug_assert!(self.new_history.is_none());
-            let bytes = self.take_unwritten();
-            let end = Lsn::new(self.durable.get() + bytes.len() as u64);
-            self.begin(outside, Change::Append(end), Task::Append(self.durable, bytes));
+            let most = Lsn::new(self.durable.get().saturating_add(MOST_UNSYNCED_BYTES as u64));
+            self.append_next(outside, self.durable, self.end.min(most));
         } else if std::mem::take(&mut self.wants_end) {
             self.begin(outside, Change::FindEnd, Task::FindEnd(self.state.synced));
         } else if self.wants_sync {
@@ -362,15 +374,15 @@ impl Disk {
         }
     }
 
-    fn take_unwritten(&mut self) -> Vec<u8> {
-        let rest = &self.unwritten[self.unwritten_from..];
-        if rest.len() > MOST_UNSYNCED_BYTES {
-            self.unwritten_from += MOST_UNSYNCED_BYTES;
-            return rest[..MOST_UNSYNCED_BYTES].to_vec();
+    fn append_next(&mut self, outside: &mut Outside, start: Lsn, goal: Lsn) {
+        let mut bytes = self.unwritten.pop_front().expect("the log does not end before the goal");
+        let room = (goal.get() - start.get()) as usize;
+        if bytes.len() > room {
+            self.unwritten.push_front(bytes.slice(room..bytes.len()));
+            bytes = bytes.slice(0..room);
         }
-        let mut rest = std::mem::take(&mut self.unwritten);
-        rest.drain(..std::mem::take(&mut self.unwritten_from));
-        rest
+        let end = Lsn::new(start.get() + bytes.len() as u64);
+        self.begin(outside, Change::Append { end, goal }, Task::Append(start, bytes));
     }
 
     pub(super) fn has_call(&self, call: Call) -> bool {
@@ -398,7 +410,7 @@ impl Disk {
             self.store(outside);
         }
         match self.changing {
-            Some((_, Change::Append(_) | Change::Truncate, _)) => false,
+            Some((_, Change::Append { .. } | Change::Truncate, _)) => false,
             _ => !has_time || self.busy_since().is_none(),
         }
     }

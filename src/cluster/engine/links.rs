@@ -11,6 +11,7 @@ use super::action::{Action, Link, Request};
 use crate::cluster::error::Error;
 use crate::cluster::failover::codec::Version;
 use crate::cluster::protocol::{Cause, Message, Refused, frame_length};
+use crate::cluster::shared_bytes::SharedBytes;
 
 /// Beyond this, a link is read only to complete the next message.
 const READ_AHEAD_BYTES: usize = 1 << 20;
@@ -35,7 +36,7 @@ struct Connection {
     decoded: usize,
     is_receiving: bool,
     heard_at: Instant,
-    output: Vec<u8>,
+    output: Option<SharedBytes>,
     is_sending: bool,
     /// It is reported after the messages that came before it.
     failure: Option<io::Error>,
@@ -98,7 +99,7 @@ impl Links {
         if !std::mem::replace(&mut connection.has_news, true) {
             self.news.push(link);
         }
-        if !connection.output.is_empty() {
+        if connection.output.is_some() {
             self.written.push(link);
         }
         // This comes before the engine next acts, so all that has arrived shares one append.
@@ -128,7 +129,7 @@ impl Links {
     /// Whether all earlier output has been handed to the network.
     pub(super) fn is_drained(&self, link: Link) -> bool {
         let connection = &self.by_link[&link];
-        !connection.is_sending && connection.output.is_empty()
+        !connection.is_sending && connection.output.is_none()
     }
 
     /// The next message, if all of it has arrived. After an error, the link must be closed.
@@ -148,20 +149,37 @@ impl Links {
     }
 
     pub(super) fn send(&mut self, link: Link, message: &Message<'_>) {
+        let version = self.version(link);
+        self.output(link)
+            .get_or_insert_default()
+            .extend_with(|output| message.encode(version, output));
+    }
+
+    /// For frames of the link's version. They are copied only if other output goes with them.
+    pub(super) fn send_frames(&mut self, link: Link, frames: &SharedBytes) {
+        match self.output(link) {
+            Some(output) => output.extend_with(|output| output.extend_from_slice(frames)),
+            nothing => *nothing = Some(frames.clone()),
+        }
+    }
+
+    fn output(&mut self, link: Link) -> &mut Option<SharedBytes> {
         let connection = self.by_link.get_mut(&link).expect("only its owner closes a link");
-        if connection.output.is_empty() {
+        if connection.output.is_none() {
             self.written.push(link);
         }
-        message.encode(connection.version.unwrap_or(Version::One), &mut connection.output);
+        &mut connection.output
     }
 
     /// Begins the writes, so that all that was sent to a link since the last call goes in one.
     pub(super) fn flush(&mut self) {
         for link in self.written.drain(..) {
             let Some(connection) = self.by_link.get_mut(&link) else { continue };
-            if !connection.is_dialling && !connection.is_sending && !connection.output.is_empty() {
+            if let Some(output) =
+                connection.output.take_if(|_| !connection.is_dialling && !connection.is_sending)
+            {
                 connection.is_sending = true;
-                self.actions.push_back(Action::Send(link, std::mem::take(&mut connection.output)));
+                self.actions.push_back(Action::Send(link, output));
             }
         }
         for link in self.news.drain(..) {
@@ -179,8 +197,10 @@ impl Links {
             );
         }
         let connection = self.by_link.remove(&link).filter(|it| is_heard && !it.is_dialling);
-        self.actions
-            .push_back(Action::Close(link, connection.map(|it| it.output).unwrap_or_default()));
+        self.actions.push_back(Action::Close(
+            link,
+            connection.and_then(|it| it.output).unwrap_or_default(),
+        ));
     }
 
     pub(super) fn close_all(&mut self, why: &Error) {
@@ -199,7 +219,7 @@ impl Connection {
             decoded: 0,
             is_receiving: false,
             heard_at: now,
-            output: Vec::new(),
+            output: None,
             is_sending: false,
             failure: None,
             has_news: false,

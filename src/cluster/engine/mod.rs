@@ -75,12 +75,13 @@ use self::caller::Caller;
 use self::candidate::Goal;
 use self::local::Local;
 use self::opening::Opening;
-use self::outside::{Deadline, Outside, Yielding};
+use self::outside::{Deadline, Outside};
 use self::roles::Roles;
 use super::config::Config;
 use super::error::Error;
 use super::failover::NodeState;
 use super::leader::Leader;
+pub use super::shared_bytes::SharedBytes;
 use crate::lsn::Lsn;
 
 /// One node of a cluster. See the [module](self).
@@ -245,21 +246,19 @@ impl Engine {
         self.outside.now = now;
         self.outside.must_repeat = true;
         while std::mem::take(&mut self.outside.must_repeat) {
-            self.outside.wake_at = None;
+            (self.outside.wake_at, self.outside.wants_yield) = (None, false);
             self.advance(waker);
         }
         self.outside.links.flush();
 
-        let wants_yield =
-            std::mem::replace(&mut self.outside.yielding, Yielding::No) == Yielding::Wanted;
         match (self.outside.next_action(), &mut self.stop) {
             (Some(action), _) => action,
             (None, Some(Stop { why, is_complete: true, .. })) => {
                 let later = why.for_stopped_node();
                 Action::Stopped(std::mem::replace(why, later))
             }
-            (None, _) if wants_yield => {
-                self.outside.yielding = Yielding::Done;
+            (None, _) if self.outside.wants_yield => {
+                self.outside.yields += 1;
                 Action::Yield
             }
             (None, _) => Action::Sleep(self.outside.wake_at),

@@ -30,14 +30,9 @@ pub(super) struct Outside {
     pub(super) wake_at: Deadline,
     /// Whether a part has changed something that an earlier one must act on.
     pub(super) must_repeat: bool,
-    pub(super) yielding: Yielding,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Yielding {
-    No,
-    Wanted,
-    Done,
+    pub(super) wants_yield: bool,
+    /// How often the host has been asked to.
+    pub(super) yields: u64,
 }
 
 #[derive(Debug)]
@@ -59,7 +54,8 @@ impl Outside {
             last_number: 0,
             wake_at: None,
             must_repeat: false,
-            yielding: Yielding::No,
+            wants_yield: false,
+            yields: 0,
         }
     }
 

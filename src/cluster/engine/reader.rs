@@ -9,12 +9,9 @@ use super::action::{Call, Link, Task};
 use super::disk::Disk;
 use super::outside::Outside;
 use crate::cluster::error::Error;
-use crate::cluster::protocol::Message;
+use crate::cluster::protocol::{Message, NO_TIME};
 use crate::lsn::Lsn;
-use crate::sender::{SenderMessage, Timestamp};
-
-/// No node looks at the clock in a message from its primary.
-pub(super) const NO_TIME: Timestamp = Timestamp::from_micros(0);
+use crate::sender::SenderMessage;
 
 /// One read, of as much of the start of some WAL as goes in a message.
 #[derive(Debug)]

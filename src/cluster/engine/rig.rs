@@ -400,7 +400,7 @@ impl Cluster {
             Action::Send(link, ref bytes) | Action::Close(link, ref bytes) => {
                 let Some(end) = end_of(link) else { return };
                 node.trace.extend(messages(bytes).iter().map(describe_message));
-                self.ends[end ^ 1].inbox.extend(bytes);
+                self.ends[end ^ 1].inbox.extend(&**bytes);
                 if matches!(action, Action::Close(..)) {
                     (self.ends[end].link, self.ends[end].is_closed) = (None, true);
                 }
@@ -434,7 +434,7 @@ impl Node {
             }
             Task::Append(start, data) => {
                 assert_eq!(start.get(), self.log.len() as u64);
-                self.log.extend(data);
+                self.log.extend(&*data);
             }
             Task::Truncate(end) => drop(self.log.split_off(end.get() as usize)),
             Task::Sync => {}

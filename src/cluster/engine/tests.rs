@@ -41,10 +41,7 @@ fn after_a_failed_sync_the_disk_is_asked_nothing_more() {
     cluster.node("a").fails = &["sync"];
     assert_eq!(cluster.commit(&leader, b"two "), Poll::Ready(Err(Unconfirmed::Closed)));
     assert!(matches!(cluster.node("a").stopped, Some(Error::Disk(_))));
-    assert_eq!(
-        cluster.trace("a", &["append", "sync", "store", "send wal"]),
-        ["append 4..8", "sync"]
-    );
+    assert_eq!(cluster.trace("a", &["append", "sync", "store"]), ["append 4..8", "sync"]);
 }
 
 #[test]

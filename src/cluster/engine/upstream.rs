@@ -144,7 +144,7 @@ impl Upstream {
                         && start == local.disk.end()
                         && start.get().checked_add(data.len() as u64).is_some() =>
                 {
-                    local.disk.append(data);
+                    local.disk.append_copy(data);
                     self.note_published_end(wal_end);
                 }
                 Message::Sender(SenderMessage::Keepalive { position, reply_requested, .. })

@@ -17,6 +17,10 @@ impl Id {
         // The standard library keys each of these differently, from the system's randomness.
         Self { number: RandomState::new().hash_one(()) }
     }
+
+    pub(crate) fn get(self) -> u64 {
+        self.number
+    }
 }
 
 /// The openings of one node's disk, oldest first. In version 1 there are none.

@@ -9,7 +9,8 @@ use std::sync::Arc;
 use futures_channel::oneshot;
 
 pub use self::observer::Observer;
-pub(super) use self::queue::{Demand, Queue};
+pub(super) use self::queue::{Demand, Queue, Size};
+use super::config::Config;
 use super::error::Error;
 use super::failover::Term;
 use super::mailbox::Mailbox;
@@ -52,8 +53,8 @@ struct Inner {
 }
 
 impl Leader {
-    pub(super) fn new(rep: SyncRep, term: Term, queue_bytes: usize) -> Self {
-        let queue = Queue::new(rep.wal_end(), queue_bytes);
+    pub(super) fn new(rep: SyncRep, term: Term, config: &Config) -> Self {
+        let queue = Queue::new(rep.wal_end(), config);
         Self(Arc::new(Inner { rep: Observer(rep), term, queue, policies: Mailbox::new() }))
     }
 
@@ -69,7 +70,25 @@ impl Leader {
     ///
     /// If the future is dropped, the record is either not in the log, or there whole.
     pub async fn commit(&self, record: &[u8]) -> Result<Confirmed, Unconfirmed> {
-        let end = self.push(record).await.ok_or(Unconfirmed::NotAppended)?;
+        self.commit_batch(&[record]).await
+    }
+
+    /// Like [`commit`](Self::commit), for many records with one wait. They follow each other in the
+    /// log, and the confirmation is of the last one's end.
+    ///
+    /// # Errors
+    ///
+    /// As for [`commit`](Self::commit). Unless they were not appended, the next primary may have
+    /// all of them, none, or the first few.
+    ///
+    /// # Cancel safety
+    ///
+    /// If the future is dropped, either all the records were queued, or none.
+    pub async fn commit_batch(
+        &self,
+        records: &[impl AsRef<[u8]>],
+    ) -> Result<Confirmed, Unconfirmed> {
+        let end = self.push(records).await.ok_or(Unconfirmed::NotAppended)?;
         self.confirm(end, Level::Flush).await
     }
 
@@ -78,13 +97,14 @@ impl Leader {
     ///
     /// # Errors
     ///
-    /// [`Unconfirmed::NotAppended`] if the term has ended.
+    /// [`Unconfirmed::NotAppended`] if the term has ended, or the record has 4 GiB or more and the log
+    /// is [length-prefixed](super::driver::Log::IS_LENGTH_PREFIXED).
     ///
     /// # Cancel safety
     ///
     /// If the future is dropped, the record was not queued.
     pub async fn submit(&self, record: &[u8]) -> Result<Submitted, Unconfirmed> {
-        let lsn = self.push(record).await.ok_or(Unconfirmed::NotAppended)?;
+        let lsn = self.push(&[record]).await.ok_or(Unconfirmed::NotAppended)?;
         Ok(Submitted { leader: self.clone(), lsn })
     }
 
@@ -99,12 +119,12 @@ impl Leader {
     ///
     /// If the future is dropped, the record was not queued.
     pub async fn append(&self, record: &[u8]) -> Result<Lsn, Unconfirmed> {
-        self.push(record).await.ok_or(Unconfirmed::Closed)
+        self.push(&[record]).await.ok_or(Unconfirmed::Closed)
     }
 
-    async fn push(&self, record: &[u8]) -> Option<Lsn> {
-        let mut turn = self.0.queue.turn();
-        poll_fn(|cx| turn.poll_push(record, cx.waker())).await
+    async fn push(&self, records: &[impl AsRef<[u8]>]) -> Option<Lsn> {
+        let (bytes, mut turn) = (self.0.queue.bytes_of(records)?, self.0.queue.turn());
+        poll_fn(|cx| turn.poll_push(records, bytes, cx.waker())).await
     }
 
     /// Waits until this term's log is confirmed up to `lsn`, at `level`.
@@ -117,18 +137,7 @@ impl Leader {
     ///
     /// Dropping the future changes nothing.
     pub async fn confirm(&self, lsn: Lsn, level: Level) -> Result<Confirmed, Unconfirmed> {
-        loop {
-            let was_published = self.rep().wal_end() >= lsn;
-            match self.rep().wait(lsn, level).await {
-                // The record may not be synced yet. And if a policy were set and established before
-                // it is, nothing would keep a failover from going on without it.
-                Err(Unconfirmed::NotRequired) if !was_published => {
-                    let mut wal_end = self.rep().subscribe_wal_end();
-                    while wal_end.next().await.is_some_and(|end| end.lsn() < lsn) {}
-                }
-                outcome => return outcome,
-            }
-        }
+        self.rep().wait(lsn, level).await
     }
 
     /// Stores `policy` in the cluster record, and then puts it in force. The older ones leave the

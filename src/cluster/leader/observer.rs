@@ -39,6 +39,7 @@ as_for_the_coordinator! {
     fn subscribe_quorum() -> QuorumFeed;
     fn subscribe_quorum_of(policy: Policy) -> QuorumFeed;
     fn wal_end() -> Lsn;
+    fn durable_end() -> Lsn;
     fn watermark(level: Level) -> Lsn;
     fn is_confirmed(lsn: Lsn, level: Level) -> bool;
     fn confirmed_under(confirmed: Confirmed) -> RangeInclusive<PolicyVersion>;

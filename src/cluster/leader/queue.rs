@@ -1,34 +1,45 @@
 //! The records that wait for the log, and the committers that wait for room among them.
 //!
-//! This is group commit. A committer copies its record into one buffer under a mutex, which gives
-//! it its position. The engine takes the whole buffer for one append and one sync.
+//! This is group commit. A committer copies its record into the queue under a mutex, which gives it
+//! its position. The engine takes all that is there as one batch.
 //!
-//! While the buffer is full, committers line up. The engine *invites* as many from the front as
+//! While the queue is full, committers line up. What the engine has taken counts until it is synced.
+//! The engine *invites* as many from the front as
 //! there is room for, so each is woken about once, however many there are.
 //!
 //! # Invariants
 //!
 //! - A record is queued whole or not at all, and records reach the log in the order of their
 //!   positions.
-//! - The engine is woken when the buffer or the line stops being empty, when an invitation is given
-//!   back, and when the queue closes.
+//! - The engine is woken when the queue or the line stops being empty, when a piece is full, when an
+//!   invitation is given back, and when the queue closes.
 
 use std::collections::BTreeMap;
 use std::task::{Poll, Waker};
 
+use crate::cluster::config::Config;
+use crate::cluster::log::{LENGTH_BYTES, LengthPrefix};
+use crate::cluster::protocol::OpenPiece;
 use crate::lsn::Lsn;
 use crate::sync::Mutex;
 
 #[derive(Debug)]
 pub(crate) struct Queue {
     capacity: usize,
+    piece_bytes: usize,
+    is_length_prefixed: bool,
     state: Mutex<State>,
 }
 
 #[derive(Debug, Default)]
 struct State {
-    bytes: Vec<u8>,
+    /// All but the last are full.
+    pieces: Vec<OpenPiece>,
+    size: Size,
+    /// The next batch is likely to have as many bytes as the last.
+    usual_bytes: usize,
     end: u64,
+    durable_end: u64,
     is_closed: bool,
     engine: Option<Waker>,
     /// By ticket: the size of each committer's record, and its waker.
@@ -39,12 +50,20 @@ struct State {
     tickets: u64,
 }
 
+/// How much a batch has.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Size {
+    pub(crate) bytes: usize,
+    /// Each call that queues records is one.
+    pub(crate) commits: usize,
+}
+
 /// What the engine has to do for the queue.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Demand {
     Nothing,
-    Records,
-    /// There are no records, and the line waits for invited committers that have yet to come.
+    Records(Size),
+    /// All is synced, and the line waits for invited committers that have yet to come.
     Latecomers,
     Closed,
 }
@@ -56,9 +75,13 @@ pub(super) struct Turn<'a> {
 }
 
 impl Queue {
-    pub(super) fn new(end: Lsn, capacity: usize) -> Self {
-        let state = Mutex::new(State { end: end.get(), ..State::default() });
-        Self { capacity: capacity.max(1), state }
+    pub(super) fn new(end: Lsn, config: &Config) -> Self {
+        Self {
+            capacity: config.queue_bytes.max(1),
+            piece_bytes: config.send_bytes,
+            is_length_prefixed: config.is_length_prefixed,
+            state: Mutex::new(State { end: end.get(), durable_end: end.get(), ..State::default() }),
+        }
     }
 
     pub(super) fn turn(&self) -> Turn<'_> {
@@ -66,8 +89,12 @@ impl Queue {
     }
 
     /// Invites the committers that there is room for, and has `waker` woken when there is more to do.
-    pub(crate) fn poll_demand(&self, waker: &Waker) -> Demand {
+    pub(crate) fn poll_demand(&self, durable_end: Lsn, waker: &Waker) -> Demand {
         let (mut state, mut invited) = (self.state.lock(), Vec::new());
+        if state.is_closed {
+            return Demand::Closed;
+        }
+        state.durable_end = durable_end.get();
         if state.engine.as_ref().is_none_or(|engine| !engine.will_wake(waker)) {
             state.engine = Some(waker.clone());
         }
@@ -78,9 +105,10 @@ impl Queue {
             invited.push(waker);
         }
         let demand = match *state {
-            State { is_closed: true, .. } => Demand::Closed,
-            State { ref bytes, .. } if !bytes.is_empty() => Demand::Records,
-            State { ref line, .. } if !line.is_empty() => Demand::Latecomers,
+            State { size: size @ Size { bytes: 1.., .. }, .. } => Demand::Records(size),
+            State { ref line, .. } if !line.is_empty() && state.unsynced() == 0 => {
+                Demand::Latecomers
+            }
             _ => Demand::Nothing,
         };
         drop(state);
@@ -88,10 +116,17 @@ impl Queue {
         demand
     }
 
-    pub(crate) fn take_records(&self) -> Vec<u8> {
-        let bytes = &mut self.state.lock().bytes;
-        // The next batch is likely to be of this one's size.
-        std::mem::replace(bytes, Vec::with_capacity(bytes.len().min(self.capacity)))
+    pub(crate) fn take_batch(&self) -> (Vec<OpenPiece>, Size) {
+        let state = &mut *self.state.lock();
+        state.usual_bytes = state.size.bytes;
+        (std::mem::take(&mut state.pieces), std::mem::take(&mut state.size))
+    }
+
+    /// How many bytes of the log these records take, unless one is too long for its prefix.
+    pub(super) fn bytes_of(&self, records: &[impl AsRef<[u8]>]) -> Option<usize> {
+        let with_prefix = |length: usize| u32::try_from(length).ok().map(|_| LENGTH_BYTES + length);
+        let lengths = records.iter().map(|record| record.as_ref().len());
+        if self.is_length_prefixed { lengths.map(with_prefix).sum() } else { Some(lengths.sum()) }
     }
 
     /// Stops keeping room for invited committers. One whose future is not being polled would
@@ -109,9 +144,25 @@ impl Queue {
 }
 
 impl State {
+    fn unsynced(&self) -> usize {
+        (self.end - self.durable_end) as usize
+    }
+
     /// A record's own size is left out of this. Otherwise small records could starve a large one.
     fn has_room_beside_invited(&self, capacity: usize) -> bool {
-        self.bytes.len() + self.invited_bytes < capacity
+        self.unsynced() + self.invited_bytes < capacity
+    }
+
+    fn push(&mut self, mut wal: &[u8], piece_bytes: usize) {
+        (self.end, self.size.bytes) = (self.end + wal.len() as u64, self.size.bytes + wal.len());
+        loop {
+            wal = self.pieces.last_mut().map_or(wal, |last| last.fill(wal, piece_bytes));
+            if wal.is_empty() {
+                return;
+            }
+            let expected = self.usual_bytes.saturating_sub(self.size.bytes) + wal.len();
+            self.pieces.push(OpenPiece::with_capacity(expected.min(piece_bytes)));
+        }
     }
 
     /// Returns whether the ticket had one.
@@ -121,9 +172,16 @@ impl State {
 }
 
 impl Turn<'_> {
-    /// Queues the record and returns its end, or `None` if the queue is closed.
-    pub(super) fn poll_push(&mut self, record: &[u8], waker: &Waker) -> Poll<Option<Lsn>> {
-        let (mut state, capacity) = (self.queue.state.lock(), self.queue.capacity);
+    /// Queues the records, which take `bytes` of the log. Returns their end, or `None` if the queue
+    /// is closed.
+    pub(super) fn poll_push(
+        &mut self,
+        records: &[impl AsRef<[u8]>],
+        bytes: usize,
+        waker: &Waker,
+    ) -> Poll<Option<Lsn>> {
+        let Queue { capacity, piece_bytes, is_length_prefixed, ref state } = *self.queue;
+        let mut state = state.lock();
         if state.is_closed {
             return Poll::Ready(None);
         }
@@ -131,21 +189,28 @@ impl Turn<'_> {
             None => state.line.is_empty() && state.has_room_beside_invited(capacity),
             Some(ticket) => {
                 state.take_invitation(ticket);
-                !state.line.contains_key(&ticket) && state.bytes.len() < capacity
+                !state.line.contains_key(&ticket) && state.unsynced() < capacity
             }
         };
-        let (is_news, mut replaced) = (state.bytes.is_empty(), None);
+        let (before, mut replaced) = (state.size.bytes, None);
         let outcome = if may_go {
             self.ticket = None;
-            state.bytes.extend_from_slice(record);
-            state.end += record.len() as u64;
+            for record in records.iter().map(AsRef::as_ref) {
+                if is_length_prefixed {
+                    let prefix: LengthPrefix = (record.len() as u32).to_be_bytes();
+                    state.push(&prefix, piece_bytes);
+                }
+                state.push(record, piece_bytes);
+            }
+            state.size.commits += usize::from(bytes > 0);
             Poll::Ready(Some(Lsn::new(state.end)))
         } else {
             state.tickets += 1;
             let ticket = *self.ticket.get_or_insert(state.tickets);
-            replaced = state.line.insert(ticket, (record.len(), waker.clone()));
+            replaced = state.line.insert(ticket, (bytes, waker.clone()));
             Poll::Pending
         };
+        let is_news = before == 0 || (before < piece_bytes && state.size.bytes >= piece_bytes);
         let engine = state.engine.take_if(|_| is_news);
         drop((state, replaced));
         engine.into_iter().for_each(Waker::wake);

@@ -8,20 +8,15 @@ use crate::sender::{SenderMessage, StandbyMessage};
 
 const WHAT: &str = "message";
 const LENGTH_BYTES: usize = 4;
-const CHECKSUM_BYTES: usize = 4;
+pub(super) const CHECKSUM_BYTES: usize = 4;
 
 impl<'a> Message<'a> {
     /// Appends it to `out`, as one frame. The limits on WAL, names and histories keep it small
     /// enough to be read.
     pub(crate) fn encode(&self, version: Version, out: &mut Vec<u8>) {
-        let start = out.len();
-        out.extend([0; LENGTH_BYTES]);
-        out.push(version as u8);
+        let start = open_frame(version, out);
         self.put_payload(version, out);
-        let length = out.len() - start - LENGTH_BYTES;
-        debug_assert!(length <= limits::ENCODED_BYTES);
-        out[start..][..LENGTH_BYTES].copy_from_slice(&(length as u32).to_be_bytes());
-        out.extend(crc32fast::hash(&out[start..]).to_be_bytes());
+        close_frame(start, out);
     }
 
     /// Reads one whole frame, of the length that [`frame_length`] gave.
@@ -80,6 +75,19 @@ impl<'a> Message<'a> {
             _ => None,
         }
     }
+}
+
+/// Returns where the frame starts.
+pub(super) fn open_frame(version: Version, out: &mut Vec<u8>) -> usize {
+    out.extend([0, 0, 0, 0, version as u8]);
+    out.len() - LENGTH_BYTES - 1
+}
+
+pub(super) fn close_frame(start: usize, out: &mut Vec<u8>) {
+    let length = out.len() - start - LENGTH_BYTES;
+    debug_assert!(length <= limits::ENCODED_BYTES);
+    out[start..][..LENGTH_BYTES].copy_from_slice(&(length as u32).to_be_bytes());
+    out.extend(crc32fast::hash(&out[start..]).to_be_bytes());
 }
 
 /// The length of the frame at the front of `input`, once all of it is there.

@@ -16,8 +16,10 @@
 //! dialled in. So it speaks version 2 only once every node does.
 
 mod frame;
+mod piece;
 
 pub(crate) use self::frame::frame_length;
+pub(crate) use self::piece::{NO_TIME, OpenPiece, Piece};
 use super::failover::codec::{Field, versioned};
 use super::failover::{History, Identity, NodeState, Report, Runs, Stamp, Term};
 use crate::lsn::Lsn;

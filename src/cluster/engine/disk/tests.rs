@@ -53,8 +53,12 @@ fn no_more_than_the_limit_is_ever_unsynced() {
     let (mut cluster, leader) = Cluster::led("ANY 1 (a, b, c)");
     assert!(cluster.commit(&leader, &vec![b' '; MOST_UNSYNCED_BYTES + 1]).is_ready());
     let limit = MOST_UNSYNCED_BYTES + 4;
-    let (first, second) = (format!("append 4..{limit}"), format!("append {limit}..{}", limit + 1));
-    assert_eq!(cluster.trace("a", CHANGES), [&first, "sync", &second, "sync"]);
+    let steps = cluster.trace("a", CHANGES);
+    let [.., before, first_sync, last, second_sync] = &steps[..] else { panic!() };
+    assert!(
+        before.ends_with(&format!("..{limit}")) && last.starts_with(&format!("append {limit}.."))
+    );
+    assert_eq!([first_sync, second_sync], ["sync"; 2]);
 }
 
 #[test]

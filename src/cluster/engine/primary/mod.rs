@@ -2,26 +2,32 @@
 //!
 //! # Invariants
 //!
-//! - WAL is published, and so sent, only once it is durable here and only up to a record's end.
+//! - WAL is published only up to a record's end. It is sent while it is being synced, and nothing is
+//!   confirmed beyond what has been (rule 11).
 //! - The term ends as soon as the node has promised a later one, whatever its disk is doing. No
 //!   reply is counted after that.
 
 mod admission;
+mod gather;
 mod standby;
+mod tail;
 mod upkeep;
 
+use std::collections::VecDeque;
 use std::task::Waker;
 use std::time::Duration;
 
 use self::admission::Standbys;
+use self::gather::Gather;
+use self::tail::Tail;
 use self::upkeep::Upkeep;
 use super::action::Link;
 use super::local::Local;
-use super::outside::{Deadline, Outside, Yielding};
+use super::outside::{Deadline, Outside};
 use crate::cluster::error::Error;
-use crate::cluster::leader::{Demand, Leader};
+use crate::cluster::leader::{Demand, Leader, Size};
 use crate::cluster::protocol::Hello;
-use crate::coordinator::SyncRep;
+use crate::coordinator::{DurableEnd, SyncRep};
 use crate::level::Level;
 use crate::lsn::Lsn;
 use crate::policy::Policy;
@@ -35,8 +41,11 @@ pub(super) struct Primary {
     leader: Leader,
     standbys: Standbys,
     upkeep: Upkeep,
-    /// The end of the batch that is being written.
-    writing: Option<Lsn>,
+    gather: Gather,
+    tail: Tail,
+    /// The end of each batch that is not synced yet.
+    unsynced: VecDeque<Lsn>,
+    durable_end: DurableEnd,
     invitations_end: Option<Deadline>,
 }
 
@@ -55,10 +64,13 @@ impl Primary {
         );
         let rep = rep.expect("the number of slots was checked");
         Self {
-            leader: Leader::new(rep, state.promised, config.queue_bytes),
+            durable_end: rep.overlap_syncs(),
+            leader: Leader::new(rep, state.promised, config),
             standbys: Standbys::default(),
             upkeep: Upkeep::new(outside, local),
-            writing: None,
+            gather: Gather::default(),
+            tail: Tail::default(),
+            unsynced: VecDeque::new(),
             invitations_end: None,
         }
     }
@@ -79,7 +91,11 @@ impl Primary {
         waker: &Waker,
     ) -> bool {
         local.promise(outside, local.record_term);
-        let demand = self.leader.queue().poll_demand(waker);
+        let (rep, mut synced) = (&self.leader.rep().0, None);
+        while self.unsynced.front().is_some_and(|&end| end <= local.disk.durable()) {
+            synced = self.unsynced.pop_front();
+        }
+        let demand = self.leader.queue().poll_demand(synced.unwrap_or(rep.durable_end()), waker);
         if demand == Demand::Closed
             || local.is_overruled()
             || local.check_promise(self.leader.term()).is_err()
@@ -87,10 +103,9 @@ impl Primary {
             self.end(outside, local);
             return false;
         }
-        let rep = &self.leader.rep().0;
-        if let Some(end) = self.writing.take_if(|end| *end <= local.disk.durable()) {
+        if let Some(end) = synced {
             local.disk.note_record_end(end);
-            rep.advance_wal_end(end);
+            self.durable_end.advance(end);
         }
         self.standbys.each(outside, |standby, outside| standby.listen(outside, local));
         let is_on_roster =
@@ -98,36 +113,61 @@ impl Primary {
         self.standbys.admit(outside, local, rep, is_on_roster);
         self.upkeep.advance(outside, local, &self.leader, &self.standbys, waker);
 
-        let (wal_end, decided) = (rep.wal_end(), (confirmed(rep), rep.is_established()));
+        let decided = (confirmed(rep), rep.is_established());
         local.note_confirmed(decided.0);
-        self.standbys.each(outside, |standby, outside| standby.speak(outside, local, wal_end));
+        self.look_after_latecomers(outside, demand);
+        let queued = self.write(outside, local, demand);
+        let rep = &self.leader.rep().0;
+        self.standbys
+            .each(outside, |standby, outside| standby.speak(outside, local, rep, &self.tail));
         // A standby that has just left catch-up counts with its earlier reply.
         outside.must_repeat |= decided != (confirmed(rep), rep.is_established());
-        self.write(outside, local, demand);
+        let sent = self.standbys.streaming.iter().map(|standby| standby.sent);
+        self.tail.trim(
+            rep.durable_end(),
+            sent,
+            outside.config.queue_bytes.saturating_sub(queued.bytes),
+        );
         true
     }
 
-    fn write(&mut self, outside: &mut Outside, local: &mut Local, demand: Demand) {
-        if self.writing.is_some() || demand != Demand::Latecomers {
+    fn look_after_latecomers(&mut self, outside: &mut Outside, demand: Demand) {
+        if demand != Demand::Latecomers {
             self.invitations_end = None;
-        } else {
-            let end = *self.invitations_end.get_or_insert_with(|| outside.after(INVITATIONS_LAST));
-            if outside.has_passed(end) {
-                self.leader.queue().withdraw_invitations();
-                (self.invitations_end, outside.must_repeat) = (None, true);
-            }
-        }
-        if self.writing.is_some() || demand != Demand::Records {
             return;
         }
-        // The first of the committers that one reply has released wakes us. Without a pause, each
-        // would get a batch of its own, with a write to every standby.
-        if outside.yielding != Yielding::Done {
-            outside.yielding = Yielding::Wanted;
-        } else if local.check_promise(self.leader.term()).is_ok() {
-            local.disk.append(self.leader.queue().take_records());
-            (self.writing, outside.must_repeat) = (Some(local.disk.end()), true);
+        let end = *self.invitations_end.get_or_insert_with(|| outside.after(INVITATIONS_LAST));
+        if outside.has_passed(end) {
+            self.leader.queue().withdraw_invitations();
+            (self.invitations_end, outside.must_repeat) = (None, true);
         }
+    }
+
+    /// Takes a batch from the queue if it is time to. Returns what is left there.
+    fn write(&mut self, outside: &mut Outside, local: &mut Local, demand: Demand) -> Size {
+        let (rep, queued) = (
+            &self.leader.rep().0,
+            if let Demand::Records(size) = demand { size } else { Size::default() },
+        );
+        self.gather.observe(outside.now, rep.durable_end(), local.confirmed, queued);
+        if queued.bytes == 0
+            || !self.gather.is_ready(outside, queued)
+            || local.check_promise(self.leader.term()).is_err()
+        {
+            return queued;
+        }
+        let (pieces, size) = self.leader.queue().take_batch();
+        let end = Lsn::new(local.disk.end().get() + size.bytes as u64);
+        for piece in pieces {
+            let piece =
+                piece.close(local.state().version(), local.disk.end(), end, local.confirmed);
+            local.disk.append(piece.wal());
+            self.tail.push(piece);
+        }
+        self.unsynced.push_back(end);
+        self.gather.taken(outside.now, end, size.commits);
+        rep.advance_wal_end(end);
+        Size::default()
     }
 
     fn end(&mut self, outside: &mut Outside, local: &mut Local) {
@@ -142,7 +182,7 @@ impl Primary {
 
 /// Under an empty policy, all that we have synced is safe: no failover goes on without us.
 fn confirmed(rep: &SyncRep) -> Lsn {
-    if rep.is_policy_empty() { rep.wal_end() } else { rep.watermark(Level::Flush) }
+    if rep.is_policy_empty() { rep.durable_end() } else { rep.watermark(Level::Flush) }
 }
 
 impl Drop for Primary {

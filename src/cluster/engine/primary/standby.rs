@@ -1,16 +1,18 @@
 //! The stream to one standby. Its [`Sender`] decides what is sent, and counts its replies.
 
+use std::ops::Range;
 use std::task::{Poll, Waker};
 use std::time::Instant;
 
+use super::tail::Tail;
 use crate::cluster::engine::action::Link;
 use crate::cluster::engine::local::{Local, refusal_in};
 use crate::cluster::engine::outside::{Deadline, Outside};
-use crate::cluster::engine::reader::{NO_TIME, Read};
+use crate::cluster::engine::reader::Read;
 use crate::cluster::error::Error;
 use crate::cluster::failover::Id;
 use crate::cluster::failover::codec::Version;
-use crate::cluster::protocol::{Hello, Message, Welcome};
+use crate::cluster::protocol::{Hello, Message, NO_TIME, Piece, Welcome};
 use crate::coordinator::SyncRep;
 use crate::level::Level;
 use crate::lsn::Lsn;
@@ -29,7 +31,7 @@ pub(super) struct Standby {
     sender_due: Deadline,
     wal_end: Lsn,
     read: Option<Read>,
-    sent: Lsn,
+    pub(super) sent: Lsn,
     /// How far it has been told that the log is confirmed, and when we last sent it WAL or that.
     told: Lsn,
     told_at: Instant,
@@ -112,13 +114,15 @@ impl Standby {
         &mut self,
         outside: &mut Outside,
         local: &Local,
-        wal_end: Lsn,
+        rep: &SyncRep,
+        tail: &Tail,
     ) -> Result<(), Error> {
+        let wal_end = rep.wal_end();
         if std::mem::replace(&mut self.wal_end, wal_end) < wal_end
             || outside.links.has_news(self.link)
             || outside.has_passed(self.sender_due)
         {
-            self.poll_sender(outside, local)?;
+            self.poll_sender(outside, local, rep, tail)?;
         }
         if let Some(read) = &mut self.read {
             if let Poll::Ready(end) = read.poll_send(outside, &local.disk, self.link)? {
@@ -135,14 +139,28 @@ impl Standby {
         Ok(())
     }
 
-    fn poll_sender(&mut self, outside: &mut Outside, local: &Local) -> Result<(), Error> {
+    fn poll_sender(
+        &mut self,
+        outside: &mut Outside,
+        local: &Local,
+        rep: &SyncRep,
+        tail: &Tail,
+    ) -> Result<(), Error> {
         loop {
             let is_ready = self.read.is_none() && outside.links.is_drained(self.link);
             let output = if is_ready { Output::Ready } else { Output::Blocked };
             // Nothing but the engine publishes WAL, so the sender needs no waker.
             match self.sender.poll(outside.now, output, Waker::noop()) {
-                Step::Send(unsent) => {
-                    self.read = Some(Read::new(outside, unsent, local.disk.generation()))
+                Step::Send(Range { start, .. }) if tail.from(start).next().is_none() => {
+                    self.read =
+                        Some(Read::new(outside, start..rep.durable_end(), local.disk.generation()));
+                }
+                Step::Send(Range { start, .. }) => {
+                    let limit = Lsn::new(start.get() + outside.config.send_bytes as u64);
+                    for piece in tail.from(start).take_while(|piece| piece.span.end <= limit) {
+                        self.send_piece(outside, piece);
+                    }
+                    self.sender.sent(self.sent);
                 }
                 Step::Keepalive { position, reply_requested } => {
                     let keepalive =
@@ -160,6 +178,22 @@ impl Standby {
                 Step::Disconnect(why) => return Err(why.into()),
             }
         }
+    }
+
+    fn send_piece(&mut self, outside: &mut Outside, piece: &Piece) {
+        let Piece { ref span, wal_end, confirmed, version, ref frames } = *piece;
+        if span.start == self.sent && version == outside.links.version(self.link) {
+            outside.links.send_frames(self.link, frames);
+            self.told = self.told.max(confirmed);
+        } else {
+            let (start, data) =
+                (self.sent, &piece.wal()[(self.sent.get() - span.start.get()) as usize..]);
+            outside.links.send(
+                self.link,
+                &Message::Sender(SenderMessage::Wal { start, wal_end, time: NO_TIME, data }),
+            );
+        }
+        (self.sent, self.told_at) = (span.end, outside.now);
     }
 
     fn tell_confirmed(&mut self, outside: &mut Outside, local: &Local) {

@@ -1,16 +1,53 @@
 use std::task::Poll;
 
-use crate::Unconfirmed;
 use crate::cluster::engine::rig::*;
+use crate::{Explanation, Level, Unconfirmed};
 
 #[test]
-fn wal_is_sent_only_once_it_is_durable() {
+fn wal_is_sent_during_the_sync_and_confirmed_only_after_it() {
+    for policy in ["ANY 1 (a, b, c)", ""] {
+        let (mut cluster, leader) = Cluster::led("ANY 1 (a, b, c)");
+        assert!(cluster.set_policy(&leader, policy).is_ready());
+        cluster.node("a").hangs = &["sync"];
+        let Poll::Ready(Ok(end)) = poll_once(leader.append(b"two ")) else { panic!() };
+        let mut waits = Level::ALL.map(|level| leader.rep().wait(end, level));
+        cluster.pass(MOMENT);
+        assert_eq!(cluster.node("b").log, b"one two ");
+        assert!(waits.iter_mut().all(|wait| poll_once(wait).is_pending()));
+        assert_eq!(["a", "b"].map(|name| cluster.engine(name).confirmed().get()), [4; 2]);
+        assert_eq!(leader.rep().explain(end, Level::Flush), Explanation::SyncedUpTo(Lsn::new(4)));
+
+        cluster.heal("a");
+        let expected = if policy.is_empty() { Err(Unconfirmed::NotRequired) } else { Ok(()) };
+        assert_eq!(poll_once(&mut waits[1]).map_ok(drop), Poll::Ready(expected));
+        assert_eq!(cluster.trace("a", &["read"]), [""; 0]);
+    }
+}
+
+#[test]
+fn a_standby_that_comes_during_a_sync_gets_the_rest_from_memory() {
+    let (mut cluster, leader) = Cluster::led("ANY 1 (a, b, c)");
+    cluster.crash("b");
+    assert!(cluster.commit(&leader, b"two ").is_ready());
+    cluster.node("a").hangs = &["sync"];
+    assert!(cluster.commit(&leader, b"three ").is_pending());
+    for (log, reads) in [(&b"one "[..], &["read 4..8"][..]), (b"", &["read 0..8"])] {
+        cluster.node("b").log.truncate(log.len());
+        cluster.open("b");
+        cluster.pass(MOMENT);
+        assert_eq!((&cluster.node("b").log[..]), b"one two three ");
+        assert_eq!(cluster.trace("a", &["read"]), reads);
+    }
+}
+
+#[test]
+fn a_full_message_goes_out_while_an_earlier_batch_is_being_synced() {
     let (mut cluster, leader) = Cluster::led("ANY 1 (a, b, c)");
     cluster.node("a").hangs = &["sync"];
-    assert!(cluster.commit(&leader, b"two ").is_pending());
-    assert_eq!(cluster.node("b").log, b"one ");
-    cluster.heal("a");
-    assert_eq!(cluster.node("b").log, b"one two ");
+    for (bytes, sent) in [(4, 4), (1, 4), (128 * 1024, 5 + 128 * 1024)] {
+        assert!(cluster.commit(&leader, &vec![b' '; bytes]).is_pending());
+        assert_eq!(cluster.node("b").log.len(), 4 + sent);
+    }
 }
 
 #[test]

@@ -1,13 +1,16 @@
-//! The host's log, and how the engine's tasks become calls to it and to the stores.
+//! What a node needs of its log.
 
 use std::io;
 
-#[cfg(feature = "tokio")]
-use crate::cluster::engine::{Answer, Stored, Task};
 use crate::cluster::failover::Store;
 use crate::lsn::Lsn;
 
-/// A node's write-ahead log: bytes at positions, in records of the host's own format.
+pub(super) const LENGTH_BYTES: usize = 4;
+/// What a node puts in front of each record, for a log that [wants it](Log::IS_LENGTH_PREFIXED).
+pub(super) type LengthPrefix = [u8; LENGTH_BYTES];
+
+/// A node's write-ahead log: bytes at positions, in records of the host's own format. Use
+/// [`FileLog`](super::driver::FileLog), or [check](crate::conformance::check_log) your own.
 ///
 /// One call at a time changes it. Reads may overlap each other, appends and syncs, but not a
 /// truncation. A call that may take long should not block the runtime: use `spawn_blocking`.
@@ -18,9 +21,13 @@ use crate::lsn::Lsn;
 /// An error or a panic in anything but a read stops the node.
 ///
 /// ```
-#[doc = include_str!("../../../examples/snippets/memory_log.rs")]
+#[doc = include_str!("../../examples/snippets/memory_log.rs")]
 /// ```
 pub trait Log: Send + Sync + 'static {
+    /// Whether the primary puts each record's length in front of it, in four big-endian bytes, so
+    /// that a record needs no format of its own. All the logs of a cluster must agree on this.
+    const IS_LENGTH_PREFIXED: bool = false;
+
     /// Where the node keeps its promise and its history, such as a
     /// [`FileStore`](crate::failover::FileStore) beside the log. Whatever destroys the log must
     /// destroy this too: that is how a node knows that it has lost WAL. If you find the state
@@ -50,26 +57,4 @@ pub trait Log: Send + Sync + 'static {
 
     /// Fills `buffer` with the bytes from `start` on, which have been synced.
     fn read(&self, start: Lsn, buffer: &mut [u8]) -> impl Future<Output = io::Result<()>> + Send;
-}
-
-/// Does `task` on the log, on its state, or on the store of the cluster record.
-#[cfg(feature = "tokio")]
-pub(super) async fn perform(task: Task, log: &impl Log, store: &impl Store) -> io::Result<Answer> {
-    match task {
-        Task::FindEnd(known) => log.end_of_records(known).await.map(Answer::End),
-        Task::Append(start, data) => log.append(start, &data).await.map(|()| Answer::Done),
-        Task::Truncate(end) => log.truncate(end).await.map(|()| Answer::Done),
-        Task::Sync => log.sync().await.map(|()| Answer::Done),
-        Task::Read(start, length) => {
-            let mut bytes = vec![0; length];
-            log.read(start, &mut bytes).await.map(|()| Answer::Bytes(bytes))
-        }
-        Task::Load(Stored::State) => log.state().load().await.map(Answer::Value),
-        Task::Load(Stored::Record) => store.load().await.map(Answer::Value),
-        Task::Swap { stored, old, new } => match stored {
-            Stored::State => log.state().compare_and_swap(old.as_deref(), &new).await,
-            Stored::Record => store.compare_and_swap(old.as_deref(), &new).await,
-        }
-        .map(Answer::Swapped),
-    }
 }

@@ -1,0 +1,163 @@
+//! All that the log asks of a file system. The tests have one whose power can be cut.
+
+use std::fs;
+use std::io::{self, ErrorKind};
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use crate::stored::{self, Lock, at_path};
+
+/// The name of the node's state, which shares the directory.
+pub(super) const STATE: &str = "state";
+
+pub(super) trait Directory: Send + Sync {
+    /// Of the file called `name`, for messages.
+    fn path(&self, name: &str) -> PathBuf;
+    fn names(&self) -> io::Result<Vec<String>>;
+    fn open(&self, name: &str) -> io::Result<Arc<dyn File>>;
+    fn create(&self, name: &str) -> io::Result<Arc<dyn File>>;
+    fn rename(&self, from: &str, to: &str) -> io::Result<()>;
+    fn remove(&self, name: &str) -> io::Result<()>;
+    fn sync(&self) -> io::Result<()>;
+}
+
+pub(super) trait File: Send + Sync {
+    fn length(&self) -> io::Result<u64>;
+    /// Returns fewer bytes only at the end of the file.
+    fn read(&self, offset: u64, length: usize) -> io::Result<Vec<u8>>;
+    fn write(&self, offset: u64, bytes: &[u8]) -> io::Result<()>;
+    fn shorten(&self, length: u64) -> io::Result<()>;
+    fn sync(&self) -> io::Result<()>;
+}
+
+/// A directory, and what keeps other writers out of it. Readers go on without that.
+pub(super) struct LockedDirectory {
+    pub(super) directory: Arc<dyn Directory>,
+    pub(super) _lock: Option<Lock>,
+}
+
+impl LockedDirectory {
+    pub(super) fn open(path: PathBuf) -> io::Result<Self> {
+        let lock = || {
+            stored::create_directory(&path)?;
+            // Nobody can delete the directory's own lock. Windows has none, nor deletes an open file.
+            let file =
+                if cfg!(unix) { fs::File::open(&path) } else { Lock::file(&path.join("lock")) };
+            Lock::try_on(file?)?
+                .map_err(|_| io::Error::new(ErrorKind::ResourceBusy, "this log is open already"))
+        };
+        let _lock = Some(lock().map_err(at_path(&path))?);
+        Ok(Self { directory: Arc::new(RealDirectory(path)), _lock })
+    }
+}
+
+struct RealDirectory(PathBuf);
+
+impl RealDirectory {
+    fn file(&self, name: &str, is_new: bool) -> io::Result<Arc<dyn File>> {
+        let file = stored::private_file().read(true).create_new(is_new).open(self.path(name));
+        Ok(Arc::new(RealFile {
+            file: file.map_err(at_path(&self.path(name)))?,
+            directory: self.0.clone(),
+        }))
+    }
+}
+
+impl Directory for RealDirectory {
+    fn path(&self, name: &str) -> PathBuf {
+        self.0.join(name)
+    }
+
+    fn names(&self) -> io::Result<Vec<String>> {
+        let name =
+            |entry: io::Result<fs::DirEntry>| Ok(entry?.file_name().to_string_lossy().into());
+        fs::read_dir(&self.0)
+            .and_then(|entries| entries.map(name).collect())
+            .map_err(at_path(&self.0))
+    }
+
+    fn open(&self, name: &str) -> io::Result<Arc<dyn File>> {
+        self.file(name, false)
+    }
+
+    fn create(&self, name: &str) -> io::Result<Arc<dyn File>> {
+        self.file(name, true)
+    }
+
+    fn rename(&self, from: &str, to: &str) -> io::Result<()> {
+        fs::rename(self.path(from), self.path(to)).map_err(at_path(&self.path(to)))
+    }
+
+    fn remove(&self, name: &str) -> io::Result<()> {
+        fs::remove_file(self.path(name)).map_err(at_path(&self.path(name)))
+    }
+
+    fn sync(&self) -> io::Result<()> {
+        stored::sync_directory(&self.0).map_err(at_path(&self.0))
+    }
+}
+
+struct RealFile {
+    file: fs::File,
+    /// For messages. The file's own name changes when a spare becomes a segment.
+    directory: PathBuf,
+}
+
+impl RealFile {
+    fn attempt<T>(&self, call: impl FnOnce(&fs::File) -> io::Result<T>) -> io::Result<T> {
+        call(&self.file).map_err(at_path(&self.directory))
+    }
+}
+
+impl File for RealFile {
+    fn length(&self) -> io::Result<u64> {
+        self.attempt(|file| Ok(file.metadata()?.len()))
+    }
+
+    fn read(&self, offset: u64, length: usize) -> io::Result<Vec<u8>> {
+        let mut bytes = Vec::with_capacity(length);
+        self.attempt(|file| {
+            io::Read::read_to_end(&mut io::Read::take(At(file, offset), length as u64), &mut bytes)
+        })?;
+        Ok(bytes)
+    }
+
+    fn write(&self, offset: u64, bytes: &[u8]) -> io::Result<()> {
+        self.attempt(|file| io::Write::write_all(&mut At(file, offset), bytes))
+    }
+
+    fn shorten(&self, length: u64) -> io::Result<()> {
+        self.attempt(|file| file.set_len(length))
+    }
+
+    fn sync(&self) -> io::Result<()> {
+        self.attempt(fs::File::sync_data)
+    }
+}
+
+/// A file with a position of its own, since the reader and the writer share one.
+struct At<'a>(&'a fs::File, u64);
+
+impl io::Read for At<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        #[cfg(unix)]
+        let read = std::os::unix::fs::FileExt::read_at;
+        #[cfg(windows)]
+        let read = std::os::windows::fs::FileExt::seek_read;
+        read(self.0, buffer, self.1).inspect(|&bytes| self.1 += bytes as u64)
+    }
+}
+
+impl io::Write for At<'_> {
+    fn write(&mut self, buffer: &[u8]) -> io::Result<usize> {
+        #[cfg(unix)]
+        let write = std::os::unix::fs::FileExt::write_at;
+        #[cfg(windows)]
+        let write = std::os::windows::fs::FileExt::seek_write;
+        write(self.0, buffer, self.1).inspect(|&bytes| self.1 += bytes as u64)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}

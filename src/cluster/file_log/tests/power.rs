@@ -1,0 +1,196 @@
+//! A directory in memory. A power cut keeps any of the blocks and names that were not synced.
+
+use std::collections::BTreeMap;
+use std::io::{self, ErrorKind};
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use fastrand::Rng;
+use parking_lot::Mutex;
+
+use crate::cluster::file_log::files::{Directory, File};
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Failure {
+    Everything,
+    /// Of each call that needs room. A write may be made in part.
+    NoRoom,
+}
+
+#[derive(Clone, Default)]
+pub(super) struct Disk(Arc<Mutex<State>>);
+
+#[derive(Clone, Default)]
+struct State {
+    files: Vec<Contents>,
+    names: BTreeMap<String, usize>,
+    synced_names: BTreeMap<String, usize>,
+    /// Each change and each sync is one.
+    steps: u64,
+    failure: Option<(u64, Failure)>,
+}
+
+#[derive(Clone, Default)]
+struct Contents {
+    cached: Vec<u8>,
+    synced: Vec<u8>,
+}
+
+impl State {
+    fn step(&mut self, needs_room: bool) -> io::Result<()> {
+        self.steps += 1;
+        match self.failure.filter(|&(first, _)| self.steps > first) {
+            Some((_, Failure::Everything)) => Err(io::Error::other("no power")),
+            Some((_, Failure::NoRoom)) if needs_room => Err(ErrorKind::StorageFull.into()),
+            _ => Ok(()),
+        }
+    }
+}
+
+impl Disk {
+    pub(super) fn failing_at(step: u64, failure: Failure) -> Self {
+        Self::default().failing_after(step, failure)
+    }
+
+    pub(super) fn failing_after(self, steps: u64, failure: Failure) -> Self {
+        let first = self.steps() + steps;
+        self.0.lock().failure = Some((first, failure));
+        self
+    }
+
+    pub(super) fn steps(&self) -> u64 {
+        self.0.lock().steps
+    }
+
+    pub(super) fn has_failed(&self) -> bool {
+        let state = self.0.lock();
+        state.failure.is_some_and(|(first, _)| state.steps > first)
+    }
+
+    pub(super) fn healed(&self) -> Self {
+        self.0.lock().failure = None;
+        self.clone()
+    }
+
+    /// A copy, as it may be found afterwards.
+    pub(super) fn after_power_cut(&self, rng: &mut Rng) -> Self {
+        let State { mut files, names, synced_names, .. } = self.0.lock().clone();
+        // The smallest is less than any disk writes at once.
+        let (block, odds) =
+            (rng.choice([13, 512, 4096]).unwrap(), rng.choice([0.02, 0.5, 0.98]).unwrap());
+        for Contents { cached, synced } in files.iter_mut().filter(|it| it.cached != it.synced) {
+            synced.resize(
+                rng.usize(synced.len().min(cached.len())..=synced.len().max(cached.len())),
+                0,
+            );
+            for (old, new) in
+                synced.chunks_mut(block).zip(cached.chunks(block)).filter(|_| rng.f64() < odds)
+            {
+                let bytes = old.len().min(new.len());
+                old[..bytes].copy_from_slice(&new[..bytes]);
+            }
+            cached.clone_from(synced);
+        }
+        let (mut kept, is_old) =
+            (BTreeMap::new(), Vec::from_iter(files.iter().map(|_| rng.bool())));
+        kept.extend(synced_names.into_iter().filter(|&(_, file)| is_old[file]));
+        kept.extend(names.into_iter().filter(|&(_, file)| !is_old[file]));
+        Self(Arc::new(Mutex::new(State {
+            files,
+            names: kept.clone(),
+            synced_names: kept,
+            ..State::default()
+        })))
+    }
+
+    pub(super) fn segments(&self) -> Vec<String> {
+        self.names().unwrap().into_iter().filter(|name| name.ends_with(".wal")).collect()
+    }
+
+    pub(super) fn contents(&self, name: &str) -> Vec<u8> {
+        self.open(name).unwrap().read(0, usize::MAX).unwrap()
+    }
+
+    pub(super) fn with_flipped_bit(&self, name: &str, offset: usize) -> Self {
+        let mut state = self.0.lock().clone();
+        state.files[state.names[name]].cached[offset] ^= 1 << (offset % 8);
+        Self(Arc::new(Mutex::new(state)))
+    }
+}
+
+impl Directory for Disk {
+    fn path(&self, name: &str) -> PathBuf {
+        name.into()
+    }
+
+    fn names(&self) -> io::Result<Vec<String>> {
+        Ok(self.0.lock().names.keys().cloned().collect())
+    }
+
+    fn open(&self, name: &str) -> io::Result<Arc<dyn File>> {
+        Ok(Arc::new(Open(self.clone(), *self.0.lock().names.get(name).ok_or(ErrorKind::NotFound)?)))
+    }
+
+    fn create(&self, name: &str) -> io::Result<Arc<dyn File>> {
+        let state = &mut *self.0.lock();
+        state.step(true)?;
+        state.names.insert(name.into(), state.files.len());
+        state.files.push(Contents::default());
+        Ok(Arc::new(Open(self.clone(), state.files.len() - 1)))
+    }
+
+    fn rename(&self, from: &str, to: &str) -> io::Result<()> {
+        let state = &mut *self.0.lock();
+        state.step(true)?;
+        let file = state.names.remove(from).ok_or(ErrorKind::NotFound)?;
+        assert!(state.names.insert(to.into(), file).is_none(), "{to} is replaced");
+        Ok(())
+    }
+
+    fn remove(&self, name: &str) -> io::Result<()> {
+        let state = &mut *self.0.lock();
+        state.step(false).map(|()| _ = state.names.remove(name))
+    }
+
+    fn sync(&self) -> io::Result<()> {
+        let state = &mut *self.0.lock();
+        state.step(false).map(|()| state.synced_names = state.names.clone())
+    }
+}
+
+struct Open(Disk, usize);
+
+impl File for Open {
+    fn length(&self) -> io::Result<u64> {
+        Ok(self.0.0.lock().files[self.1].cached.len() as u64)
+    }
+
+    fn read(&self, offset: u64, length: usize) -> io::Result<Vec<u8>> {
+        let state = self.0.0.lock();
+        let rest = state.files[self.1].cached.get(offset as usize..).unwrap_or_default();
+        Ok(rest[..length.min(rest.len())].to_vec())
+    }
+
+    fn write(&self, offset: u64, bytes: &[u8]) -> io::Result<()> {
+        let (state, offset) = (&mut *self.0.0.lock(), offset as usize);
+        let outcome = state.step(offset + bytes.len() > state.files[self.1].cached.len());
+        let bytes = &bytes[..if outcome.is_ok() { bytes.len() } else { bytes.len() / 2 }];
+        let cached = &mut state.files[self.1].cached;
+        cached.resize(cached.len().max(offset + bytes.len()), 0);
+        cached[offset..][..bytes.len()].copy_from_slice(bytes);
+        outcome
+    }
+
+    fn shorten(&self, length: u64) -> io::Result<()> {
+        let state = &mut *self.0.0.lock();
+        state.step(false).map(|()| state.files[self.1].cached.truncate(length as usize))
+    }
+
+    fn sync(&self) -> io::Result<()> {
+        let state = &mut *self.0.0.lock();
+        state.step(false)?;
+        let Contents { cached, synced } = &mut state.files[self.1];
+        synced.clone_from(cached);
+        Ok(())
+    }
+}
