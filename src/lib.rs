@@ -52,7 +52,7 @@
 //! | --- | --- |
 //! | `blocking`, by default | `blocking`: group commit and both ends of the stream, on std threads and TCP |
 //! | `tokio` | `driver`: a whole node, which keeps every confirmed commit across a change of primary |
-//! | `failover` | `engine`: the same node with no runtime; and `failover`: terms, histories and the cluster record |
+//! | `failover` | `engine`: the same node with no runtime; `driver::FileLog`; `failover`: terms, histories and the cluster record; and `conformance`: checks for your own log or store |
 //! | `replslot` | `replslot`: named, durable replication slots |
 //! | `logical` | `logical`: a reorder buffer, publications and subscriptions |
 //! | `prometheus` | `prometheus`: the status as metrics |
@@ -113,7 +113,7 @@ mod walsnd;
 
 pub use crate::activity::Feedback;
 #[cfg(feature = "failover")]
-pub use crate::cluster::{driver, engine, failover};
+pub use crate::cluster::{conformance, driver, engine, failover};
 pub use crate::coordinator::{
     BeyondWalEnd, Canceller, DurableEnd, Feed, Horizon, QuorumFeed, SenderHandle, StandbyStatus,
     Status, SyncRep, TooManySlots, Wait,

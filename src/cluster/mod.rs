@@ -1,8 +1,10 @@
 //! Everything that involves more than one node's log. Nothing outside this folder knows of it.
 //!
 //! Each part uses only those before it: `failover`, `protocol`, `leader`, `engine`, `driver`.
+//! `file_log` and `conformance` need only `failover` and `log`.
 
 mod config;
+pub mod conformance;
 pub mod driver;
 pub mod engine;
 mod error;

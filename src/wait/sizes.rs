@@ -17,7 +17,7 @@ pub(super) const PASS_STEPS: usize = size(128, 2);
 pub(super) const ABANDONS_BETWEEN_DRAINS: u64 = size(32, 1) as u64;
 
 /// A thread that starts this many waits while their counter stands still gets a shard of its own.
-pub(super) const BULK_WAITS: usize = size(256, 4);
+pub(super) const BULK_WAITS: usize = size(16, 4);
 
 /// The most shards in a queue. Beyond that, busy threads share.
 pub(super) const SHARDS: usize = size(32, 4);

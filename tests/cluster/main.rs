@@ -3,8 +3,10 @@
 //!
 //! Time is paused in most of these, so a sleep ends only once every task has nothing left to do.
 
+mod conformance;
 mod driver;
 mod dropping;
+mod file_log;
 mod history;
 mod in_term;
 mod losses;

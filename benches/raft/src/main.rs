@@ -1,10 +1,10 @@
 //! Whole commits through syncrep, openraft and raft-rs, on the same disks. See docs/performance.md.
 //!
 //! ```text
-//! cargo run --release --manifest-path benches/raft/Cargo.toml [-- [memory|1ms|files].. [CLIENTS].. [NAME]]
+//! cargo run --release --manifest-path benches/raft/Cargo.toml [-- [memory|1ms|files].. [CLIENTS].. [CONTENDER]..]
 //! ```
 //!
-//! With the name of a contender, only that is run, as for a profile. `TMPDIR` says where the files go.
+//! Arguments pick some of the rows and columns. `TMPDIR` says where the files go.
 
 mod disk;
 mod group_commit;
@@ -22,9 +22,9 @@ use crate::disk::{Disk, Files, Memory, Modelled};
 use crate::group_commit::Tuning;
 use crate::measure::{Figures, Trial, run};
 
-const ROUNDS: usize = 9;
-const ROUND: Duration = Duration::from_millis(600);
-const TUNING_ROUND: Duration = Duration::from_millis(150);
+const ROUNDS: usize = 15;
+const ROUND: Duration = Duration::from_millis(300);
+const TUNING_ROUND: Duration = Duration::from_millis(80);
 const CONTENDERS: [&str; 4] = ["syncrep", "openraft", "raft-rs", "limit"];
 
 type Contender = fn(Trial) -> Figures;
@@ -48,57 +48,53 @@ fn main() -> ExitCode {
     ];
     let arguments = Vec::from_iter(std::env::args().skip(1));
     let has = |word: &str| arguments.iter().any(|argument| argument == word);
-    let mut crowds = Vec::from_iter(
-        arguments.iter().filter_map(|it| it.parse::<usize>().ok().filter(|&n| n > 0)),
+    let crowds = Vec::from_iter(
+        arguments.iter().filter_map(|it| it.parse().ok().filter(|&n: &usize| n > 0)),
     );
-    let (wanted, alone) =
-        (disks.iter().filter(|disk| has(disk.0)).count(), CONTENDERS.into_iter().position(has));
-    if crowds.len() + wanted + usize::from(alone.is_some()) != arguments.len() {
+    let (named_disks, named_contenders) = (
+        disks.iter().filter(|it| has(it.0)).count(),
+        CONTENDERS.into_iter().filter(|it| has(it)).count(),
+    );
+    if crowds.len() + named_disks + named_contenders != arguments.len() {
         eprintln!(
-            "expected memory, 1ms or files; numbers of clients; and at most one of {CONTENDERS:?}"
+            "expected any of memory, 1ms and files; of {CONTENDERS:?}; and numbers of clients"
         );
         return ExitCode::from(2);
     }
-    if crowds.is_empty() {
-        crowds = vec![1, 64, 4096];
-    }
 
-    if alone.is_none() {
-        println!(
-            "| Disk | Clients | syncrep | openraft | raft-rs | Limit | Ours over the better rival |"
-        );
-        println!("| --- | ---: | ---: | ---: | ---: | ---: | ---: |");
-    }
-    for (disk, contenders) in disks.into_iter().filter(|disk| wanted == 0 || has(disk.0)) {
-        for &clients in &crowds {
-            match alone {
-                Some(index) => {
-                    let trial = Trial { clients, time: 5 * ROUND, tuning: Tuning::ALL[0] };
-                    println!("{disk}, {clients}: {}", contenders[index](trial));
-                }
-                None => println!("| {disk} | {clients} | {} |", race(contenders, clients)),
-            }
+    println!(
+        "| Disk | Clients | syncrep | openraft | raft-rs | Limit | Ours over the better rival |"
+    );
+    println!("| --- | ---: | ---: | ---: | ---: | ---: | ---: |");
+    for (disk, all) in disks.into_iter().filter(|disk| named_disks == 0 || has(disk.0)) {
+        let contenders = std::array::from_fn(|index| {
+            Some(all[index]).filter(|_| named_contenders == 0 || has(CONTENDERS[index]))
+        });
+        for &clients in if crowds.is_empty() { &[1, 64, 4096] } else { &crowds[..] } {
+            println!("| {disk} | {clients} | {} |", race(contenders, clients));
         }
     }
-    if alone.is_none() {
-        println!("\nEach cell has thousands of commits a second, and the p50 and p99 in µs.");
-    }
+    println!("\nEach cell has thousands of commits a second, and the p50 and p99 in µs.");
     ExitCode::SUCCESS
 }
 
 /// The contenders take turns, and each rival has the tuning that did best in a few short rounds.
-fn race(contenders: [Contender; 4], clients: usize) -> String {
+fn race(contenders: [Option<Contender>; 4], clients: usize) -> String {
+    let run = |index: usize, time, tuning| {
+        contenders[index].map(|run| run(Trial { clients, time, tuning })).unwrap_or_default()
+    };
     let best_tuning = |index: usize| {
-        let rate = |tuning| contenders[index](Trial { clients, time: TUNING_ROUND, tuning }).rate;
-        let rates = Tuning::ALL.map(|tuning| (median([(); 3].map(|()| rate(tuning))), tuning));
-        rates.into_iter().max_by(|a, b| a.0.total_cmp(&b.0)).unwrap().1
+        let rates: [_; 5] = std::array::from_fn(|_| {
+            Tuning::ALL.map(|tuning| run(index, TUNING_ROUND, tuning).rate)
+        });
+        let rate = |&choice: &usize| median(rates.map(|round| round[choice])) as u64;
+        Tuning::ALL[(0..Tuning::ALL.len()).max_by_key(rate).unwrap()]
     };
     let tunings = [Tuning::ALL[0], best_tuning(1), best_tuning(2), Tuning::ALL[0]];
     let rounds: [[Figures; 4]; ROUNDS] = std::array::from_fn(|round| {
         let mut figures = [Figures::default(); 4];
         for index in (0..4).map(|turn| (turn + round) % 4) {
-            figures[index] =
-                contenders[index](Trial { clients, time: ROUND, tuning: tunings[index] });
+            figures[index] = run(index, ROUND, tunings[index]);
         }
         figures
     });
@@ -109,7 +105,7 @@ fn race(contenders: [Contender; 4], clients: usize) -> String {
     });
     let better = if open_raft.rate > raft_rs.rate { 1 } else { 2 };
     let ratio = median(rounds.map(|round| round[0].rate / round[better].rate));
-    format!("{ours} | {open_raft} | {raft_rs} | {:.2} | {ratio:.2}", limit.rate / 1000.0)
+    format!("{ours} | {open_raft} | {raft_rs} | {limit} | {ratio:.2}")
 }
 
 fn median<const N: usize>(mut values: [f64; N]) -> f64 {

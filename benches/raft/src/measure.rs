@@ -29,7 +29,8 @@ pub struct Figures {
 impl fmt::Display for Figures {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let decimals = if self.rate < 10_000.0 { 2 } else { usize::from(self.rate < 100_000.0) };
-        write!(f, "{:.decimals$} ({:.0}, {:.0})", self.rate / 1000.0, self.p50, self.p99)
+        write!(f, "{:.decimals$}", self.rate / 1000.0)?;
+        if self.p50 > 0.0 { write!(f, " ({:.0}, {:.0})", self.p50, self.p99) } else { Ok(()) }
     }
 }
 

@@ -17,11 +17,12 @@ use futures_util::{FutureExt, Stream, StreamExt};
 use openraft::alias::{EntryOf, LogIdOf, SnapshotMetaOf, SnapshotOf, StoredMembershipOf, VoteOf};
 use openraft::errors::{RPCError, ReplicationClosed, StreamingError};
 use openraft::network::{RPCOption, RaftNetworkFactory, v2::RaftNetworkV2};
-use openraft::raft::{AppendError, 
-    AppendEntriesRequest, AppendResult, SnapshotResponse, VoteRequest, VoteResponse,
+use openraft::raft::{
+    AppendEntriesRequest, AppendError, AppendResult, SnapshotResponse, VoteRequest, VoteResponse,
 };
 use openraft::storage::{
-    EntryResponder, IOFlushed, LogState, RaftLogReader, RaftLogStorage, RaftSnapshotBuilder, RaftStateMachine,
+    EntryResponder, IOFlushed, LogState, RaftLogReader, RaftLogStorage, RaftSnapshotBuilder,
+    RaftStateMachine,
 };
 use openraft::{EntryPayload, SnapshotPolicy};
 use parking_lot::Mutex;
@@ -223,7 +224,9 @@ impl RaftStateMachine<Types> for Applied {
         Ok(())
     }
 
-    async fn get_snapshot_builder(&mut self) -> Self { unreachable!("snapshots are off") }
+    async fn get_snapshot_builder(&mut self) -> Self {
+        unreachable!("snapshots are off")
+    }
 
     async fn install_snapshot(&mut self, _: &SnapshotMetaOf<Types>, (): ()) -> io::Result<()> {
         unreachable!("snapshots are off")
@@ -313,7 +316,9 @@ impl RaftNetworkV2<Types> for Peer {
             let [near, far] = Wire::pair().await;
             tokio::spawn(follow(self.0.clone(), far));
             let conflict = |log_id| AppendError::Conflict { log_id, hint: None };
-            Ok(exchange(near, requests).map(move |answer: Result<_, _>| Ok(answer.map_err(conflict))).boxed())
+            Ok(exchange(near, requests)
+                .map(move |answer: Result<_, _>| Ok(answer.map_err(conflict)))
+                .boxed())
         })
     }
 

@@ -22,7 +22,7 @@ use crate::cluster::failover::Store;
 use crate::cluster::log::Log;
 use crate::lsn::Lsn;
 
-const READ_BYTES: usize = 64 * 1024;
+const READ_BYTES: usize = 256 * 1024;
 /// A log and streams that never have to wait would otherwise keep the task's thread for good.
 const ACTIONS_IN_A_ROW: usize = 1024;
 

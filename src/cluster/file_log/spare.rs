@@ -16,7 +16,7 @@ pub(super) const SUFFIX: &str = ".spare";
 /// After larger writes, Linux keeps larger pieces of the file in memory, and syncs each as a whole.
 const WRITE_BYTES: usize = 4096;
 /// A commit's sync may have to wait for one of ours.
-const SYNC_BYTES: u64 = 512 * 1024;
+const SYNC_BYTES: u64 = 128 * 1024;
 
 /// A file that is not a segment yet. Its name is its own, so it can be filled without the lock.
 pub(super) struct Spare {

@@ -25,9 +25,12 @@ use super::worker::Job;
 use crate::cluster::failover::Id;
 use crate::lsn::Lsn;
 
-/// Each spare is twice as large as the last segment became, so a small log takes little room.
+/// Each spare is twice as large as the last segment, so a small log takes little room.
 const LEAST_SEGMENT_BYTES: u64 = if cfg!(test) { 8 << 10 } else { 1 << 20 };
 const MOST_SEGMENT_BYTES: u64 = 64 * LEAST_SEGMENT_BYTES;
+/// Filling doubles what the disk writes, which pays only while batches are smaller than this.
+const SMALL_BATCH_BYTES: u64 = 8192;
+const BATCHES_TO_JUDGE_BY: u64 = if cfg!(test) { 1 } else { 16 };
 const READ_BYTES: u64 = 1 << 20;
 /// The memory that is kept for the next batch, after a larger one.
 const KEPT_BYTES: usize = 4 << 20;
@@ -51,6 +54,7 @@ struct Last {
     end: Place,
     /// How far it was filled ahead of time, or `None` if an earlier writer began it.
     filled: Option<u64>,
+    batches: u64,
 }
 
 impl Writer {
@@ -74,8 +78,13 @@ impl Writer {
 
         let segment = segments[segments.len() - 1];
         let indexed = Indexed::scan(&*directory, &segment)?;
-        let last =
-            Last { segment, file: Arc::clone(&indexed.file), end: indexed.end, filled: None };
+        let last = Last {
+            segment,
+            file: Arc::clone(&indexed.file),
+            end: indexed.end,
+            filled: None,
+            batches: 0,
+        };
         if format::was_synced(&*last.file, segment.header.id, last.end.offset)? {
             return Err(segment.damage(&*directory, last.end.position));
         }
@@ -158,7 +167,21 @@ impl Writer {
         file.sync()?;
         *end = new_end;
         self.catalog.grow(places, new_end);
+        self.order_spare();
         Ok(())
+    }
+
+    /// It looks less and less often, so that a full disk is not tried after every batch.
+    fn order_spare(&mut self) {
+        self.last.batches += 1;
+        let Last { end, filled, batches, .. } = self.last;
+        if batches.is_power_of_two()
+            && batches >= BATCHES_TO_JUDGE_BY
+            && end.offset / batches < SMALL_BATCH_BYTES
+        {
+            let bytes = 2 * end.offset.max(filled.unwrap_or(0));
+            self.spares.order(bytes.clamp(LEAST_SEGMENT_BYTES, MOST_SEGMENT_BYTES));
+        }
     }
 
     /// Begins a segment at `start`, which cuts off whatever the others have beyond that.
@@ -177,8 +200,6 @@ impl Writer {
         // These only give room back.
         let _ = file.shorten(end.offset);
         superseded.iter().for_each(|segment| drop(self.directory.remove(&segment.name())));
-        self.spares
-            .order(end.offset.saturating_mul(2).clamp(LEAST_SEGMENT_BYTES, MOST_SEGMENT_BYTES));
         Ok(())
     }
 }
@@ -203,6 +224,7 @@ fn begin_segment(
         file: spare.file,
         end: Place::first_of(&segment.header),
         filled: Some(spare.bytes),
+        batches: 0,
     })
 }
 

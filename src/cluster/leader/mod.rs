@@ -1,5 +1,6 @@
 //! The primary, as committers see it. Nothing here needs a runtime.
 
+mod lanes;
 mod observer;
 mod queue;
 
@@ -8,6 +9,7 @@ use std::sync::Arc;
 
 use futures_channel::oneshot;
 
+pub(super) use self::lanes::Batch;
 pub use self::observer::Observer;
 pub(super) use self::queue::{Demand, Queue, Size};
 use super::config::Config;
@@ -123,8 +125,8 @@ impl Leader {
     }
 
     async fn push(&self, records: &[impl AsRef<[u8]>]) -> Option<Lsn> {
-        let (bytes, mut turn) = (self.0.queue.bytes_of(records)?, self.0.queue.turn());
-        poll_fn(|cx| turn.poll_push(records, bytes, cx.waker())).await
+        let mut turn = self.0.queue.turn();
+        poll_fn(|cx| turn.poll_push(records, cx.waker())).await
     }
 
     /// Waits until this term's log is confirmed up to `lsn`, at `level`.

@@ -1,52 +1,48 @@
 //! The records that wait for the log, and the committers that wait for room among them.
 //!
-//! This is group commit. A committer copies its record into the queue under a mutex, which gives it
-//! its position. The engine takes all that is there as one batch.
+//! This is group commit. A committer copies its record into the queue, which gives it its position.
+//! The engine takes all that is there as one batch. That counts as queued until it is synced.
 //!
-//! While the queue is full, committers line up. What the engine has taken counts until it is synced.
-//! The engine *invites* as many from the front as
-//! there is room for, so each is woken about once, however many there are.
+//! While the queue is full, committers line up. The engine *invites* as many from the front as there
+//! is room for, so each is woken about once, however many there are.
 //!
 //! # Invariants
 //!
 //! - A record is queued whole or not at all, and records reach the log in the order of their
 //!   positions.
-//! - The engine is woken when the queue or the line stops being empty, when a piece is full, when an
-//!   invitation is given back, and when the queue closes.
+//! - The engine is woken when the queue stops being empty, when it has a whole message, when a
+//!   committer lines up or gives an invitation back, and when it closes. Each of those takes the
+//!   line's mutex afterwards, and the engine looks at the queue under it.
 
 use std::collections::BTreeMap;
 use std::task::{Poll, Waker};
 
+use super::lanes::{Batch, Lanes, Pushed};
 use crate::cluster::config::Config;
-use crate::cluster::log::{LENGTH_BYTES, LengthPrefix};
-use crate::cluster::protocol::OpenPiece;
 use crate::lsn::Lsn;
-use crate::sync::Mutex;
+use crate::sync::{AtomicU64, Mutex, Ordering};
 
 #[derive(Debug)]
 pub(crate) struct Queue {
-    capacity: usize,
-    piece_bytes: usize,
-    is_length_prefixed: bool,
-    state: Mutex<State>,
+    capacity: u64,
+    message_bytes: u64,
+    lanes: Lanes,
+    /// A record that starts before this need not look at the line. Relaxed: it is written under the
+    /// line's mutex, and an older value lets a record in only as it would have then.
+    free_until: AtomicU64,
+    line: Mutex<Line>,
 }
 
 #[derive(Debug, Default)]
-struct State {
-    /// All but the last are full.
-    pieces: Vec<OpenPiece>,
-    size: Size,
-    /// The next batch is likely to have as many bytes as the last.
-    usual_bytes: usize,
-    end: u64,
+struct Line {
     durable_end: u64,
     is_closed: bool,
     engine: Option<Waker>,
     /// By ticket: the size of each committer's record, and its waker.
-    line: BTreeMap<u64, (usize, Waker)>,
+    waiting: BTreeMap<u64, (usize, Waker)>,
     /// By ticket: the room that is kept for each committer that has been woken.
     invited: BTreeMap<u64, usize>,
-    invited_bytes: usize,
+    invited_bytes: u64,
     tickets: u64,
 }
 
@@ -77,154 +73,157 @@ pub(super) struct Turn<'a> {
 impl Queue {
     pub(super) fn new(end: Lsn, config: &Config) -> Self {
         Self {
-            capacity: config.queue_bytes.max(1),
-            piece_bytes: config.send_bytes,
-            is_length_prefixed: config.is_length_prefixed,
-            state: Mutex::new(State { end: end.get(), durable_end: end.get(), ..State::default() }),
+            capacity: config.queue_bytes.max(1) as u64,
+            message_bytes: config.send_bytes as u64,
+            lanes: Lanes::new(end.get(), config.is_length_prefixed),
+            free_until: AtomicU64::new(0),
+            line: Mutex::new(Line { durable_end: end.get(), ..Line::default() }),
         }
     }
 
+    #[inline]
     pub(super) fn turn(&self) -> Turn<'_> {
         Turn { queue: self, ticket: None }
     }
 
+    /// Where the room ends that is not kept for anybody. A record's own size is left out of this:
+    /// otherwise small records could starve a large one.
+    fn end_of_room(&self, line: &Line) -> u64 {
+        line.durable_end.saturating_add(self.capacity).saturating_sub(line.invited_bytes)
+    }
+
     /// Invites the committers that there is room for, and has `waker` woken when there is more to do.
-    pub(crate) fn poll_demand(&self, durable_end: Lsn, waker: &Waker) -> Demand {
-        let (mut state, mut invited) = (self.state.lock(), Vec::new());
-        if state.is_closed {
+    /// The engine has taken the records up to `taken`, and synced them up to `durable_end`.
+    pub(crate) fn poll_demand(&self, taken: Lsn, durable_end: Lsn, waker: &Waker) -> Demand {
+        let (mut line, mut invited) = (self.line.lock(), Vec::new());
+        if line.is_closed {
             return Demand::Closed;
         }
-        state.durable_end = durable_end.get();
-        if state.engine.as_ref().is_none_or(|engine| !engine.will_wake(waker)) {
-            state.engine = Some(waker.clone());
+        if line.engine.as_ref().is_none_or(|engine| !engine.will_wake(waker)) {
+            line.engine = Some(waker.clone());
         }
-        while state.has_room_beside_invited(self.capacity) {
-            let Some((ticket, (bytes, waker))) = state.line.pop_first() else { break };
-            state.invited.insert(ticket, bytes);
-            state.invited_bytes += bytes;
+        let end = self.lanes.end();
+        line.durable_end = durable_end.get();
+        while end < self.end_of_room(&line) {
+            let Some((ticket, (bytes, waker))) = line.waiting.pop_first() else { break };
+            line.invited.insert(ticket, bytes);
+            line.invited_bytes += bytes as u64;
             invited.push(waker);
         }
-        let demand = match *state {
-            State { size: size @ Size { bytes: 1.., .. }, .. } => Demand::Records(size),
-            State { ref line, .. } if !line.is_empty() && state.unsynced() == 0 => {
-                Demand::Latecomers
-            }
-            _ => Demand::Nothing,
+        let free_until = if line.waiting.is_empty() { self.end_of_room(&line) } else { 0 };
+        if self.free_until.load(Ordering::Relaxed) != free_until {
+            self.free_until.store(free_until, Ordering::Relaxed);
+        }
+        let demand = match (end - taken.get()) as usize {
+            0 if end == line.durable_end && !line.waiting.is_empty() => Demand::Latecomers,
+            0 => Demand::Nothing,
+            bytes => Demand::Records(Size { bytes, commits: self.lanes.commits() }),
         };
-        drop(state);
+        drop(line);
         invited.into_iter().for_each(Waker::wake);
         demand
     }
 
-    pub(crate) fn take_batch(&self) -> (Vec<OpenPiece>, Size) {
-        let state = &mut *self.state.lock();
-        state.usual_bytes = state.size.bytes;
-        (std::mem::take(&mut state.pieces), std::mem::take(&mut state.size))
-    }
-
-    /// How many bytes of the log these records take, unless one is too long for its prefix.
-    pub(super) fn bytes_of(&self, records: &[impl AsRef<[u8]>]) -> Option<usize> {
-        let with_prefix = |length: usize| u32::try_from(length).ok().map(|_| LENGTH_BYTES + length);
-        let lengths = records.iter().map(|record| record.as_ref().len());
-        if self.is_length_prefixed { lengths.map(with_prefix).sum() } else { Some(lengths.sum()) }
+    /// Returns how many calls have queued the batch. Once the queue is closed, there is none.
+    pub(crate) fn take(&self, batch: &mut Batch) -> Option<usize> {
+        self.lanes.take(batch)
     }
 
     /// Stops keeping room for invited committers. One whose future is not being polled would
     /// otherwise hold up the whole line.
     pub(crate) fn withdraw_invitations(&self) {
-        let mut state = self.state.lock();
-        (state.invited, state.invited_bytes) = (BTreeMap::new(), 0);
+        let mut line = self.line.lock();
+        (line.invited, line.invited_bytes) = (BTreeMap::new(), 0);
     }
 
     pub(super) fn close(&self) {
-        let closed = State { is_closed: true, ..State::default() };
-        let State { line, engine, .. } = std::mem::replace(&mut *self.state.lock(), closed);
-        line.into_values().map(|(_, waker)| waker).chain(engine).for_each(Waker::wake);
+        self.lanes.close();
+        let closed = Line { is_closed: true, ..Line::default() };
+        let Line { waiting, engine, .. } = std::mem::replace(&mut *self.line.lock(), closed);
+        waiting.into_values().map(|(_, waker)| waker).chain(engine).for_each(Waker::wake);
+    }
+
+    fn wake_engine(&self) {
+        let engine = self.line.lock().engine.take();
+        engine.into_iter().for_each(Waker::wake);
     }
 }
 
-impl State {
-    fn unsynced(&self) -> usize {
-        (self.end - self.durable_end) as usize
-    }
-
-    /// A record's own size is left out of this. Otherwise small records could starve a large one.
-    fn has_room_beside_invited(&self, capacity: usize) -> bool {
-        self.unsynced() + self.invited_bytes < capacity
-    }
-
-    fn push(&mut self, mut wal: &[u8], piece_bytes: usize) {
-        (self.end, self.size.bytes) = (self.end + wal.len() as u64, self.size.bytes + wal.len());
-        loop {
-            wal = self.pieces.last_mut().map_or(wal, |last| last.fill(wal, piece_bytes));
-            if wal.is_empty() {
-                return;
-            }
-            let expected = self.usual_bytes.saturating_sub(self.size.bytes) + wal.len();
-            self.pieces.push(OpenPiece::with_capacity(expected.min(piece_bytes)));
-        }
-    }
-
+impl Line {
     /// Returns whether the ticket had one.
     fn take_invitation(&mut self, ticket: u64) -> bool {
-        self.invited.remove(&ticket).inspect(|bytes| self.invited_bytes -= bytes).is_some()
+        self.invited.remove(&ticket).inspect(|&bytes| self.invited_bytes -= bytes as u64).is_some()
     }
 }
 
 impl Turn<'_> {
-    /// Queues the records, which take `bytes` of the log. Returns their end, or `None` if the queue
-    /// is closed.
+    /// Queues the records and returns their end, or `None` if they are refused.
     pub(super) fn poll_push(
+        &mut self,
+        records: &[impl AsRef<[u8]>],
+        waker: &Waker,
+    ) -> Poll<Option<Lsn>> {
+        let Queue { lanes, free_until, message_bytes, .. } = self.queue;
+        let Some(bytes) = lanes.bytes_of(records) else { return Poll::Ready(None) };
+        let free_until = if self.ticket.is_none() { free_until.load(Ordering::Relaxed) } else { 0 };
+        let pushed = match lanes.push(records, bytes, free_until) {
+            Pushed::NoRoom => self.push_in_turn(records, bytes, waker),
+            pushed => pushed,
+        };
+        match pushed {
+            Pushed::At(span, batch_start) => {
+                if span.contains(&batch_start) || span.contains(&(batch_start + message_bytes - 1))
+                {
+                    self.queue.wake_engine();
+                }
+                Poll::Ready(Some(Lsn::new(span.end)))
+            }
+            Pushed::NoRoom => {
+                self.queue.wake_engine();
+                Poll::Pending
+            }
+            Pushed::Closed => Poll::Ready(None),
+        }
+    }
+
+    /// Lines up if there is no room.
+    fn push_in_turn(
         &mut self,
         records: &[impl AsRef<[u8]>],
         bytes: usize,
         waker: &Waker,
-    ) -> Poll<Option<Lsn>> {
-        let Queue { capacity, piece_bytes, is_length_prefixed, ref state } = *self.queue;
-        let mut state = state.lock();
-        if state.is_closed {
-            return Poll::Ready(None);
-        }
-        let may_go = match self.ticket {
-            None => state.line.is_empty() && state.has_room_beside_invited(capacity),
-            Some(ticket) => {
-                state.take_invitation(ticket);
-                !state.line.contains_key(&ticket) && state.unsynced() < capacity
+    ) -> Pushed {
+        let (queue, mut line) = (self.queue, self.queue.line.lock());
+        let limit = match self.ticket {
+            None if line.waiting.is_empty() => queue.end_of_room(&line),
+            Some(ticket) if !line.waiting.contains_key(&ticket) => {
+                line.take_invitation(ticket);
+                line.durable_end.saturating_add(queue.capacity)
             }
+            _ => 0,
         };
-        let (before, mut replaced) = (state.size.bytes, None);
-        let outcome = if may_go {
+        let pushed = queue.lanes.push(records, bytes, limit);
+        if !matches!(pushed, Pushed::NoRoom) {
             self.ticket = None;
-            for record in records.iter().map(AsRef::as_ref) {
-                if is_length_prefixed {
-                    let prefix: LengthPrefix = (record.len() as u32).to_be_bytes();
-                    state.push(&prefix, piece_bytes);
-                }
-                state.push(record, piece_bytes);
-            }
-            state.size.commits += usize::from(bytes > 0);
-            Poll::Ready(Some(Lsn::new(state.end)))
-        } else {
-            state.tickets += 1;
-            let ticket = *self.ticket.get_or_insert(state.tickets);
-            replaced = state.line.insert(ticket, (bytes, waker.clone()));
-            Poll::Pending
-        };
-        let is_news = before == 0 || (before < piece_bytes && state.size.bytes >= piece_bytes);
-        let engine = state.engine.take_if(|_| is_news);
-        drop((state, replaced));
-        engine.into_iter().for_each(Waker::wake);
-        outcome
+            return pushed;
+        }
+        queue.free_until.store(0, Ordering::Relaxed);
+        line.tickets += 1;
+        let ticket = *self.ticket.get_or_insert(line.tickets);
+        let replaced = line.waiting.insert(ticket, (bytes, waker.clone()));
+        drop((line, replaced));
+        pushed
     }
 }
 
 impl Drop for Turn<'_> {
+    #[inline]
     fn drop(&mut self) {
         let Some(ticket) = self.ticket else { return };
-        let mut state = self.queue.state.lock();
-        let (in_line, was_invited) = (state.line.remove(&ticket), state.take_invitation(ticket));
-        let engine = state.engine.take_if(|_| was_invited);
-        drop((state, in_line));
+        let mut line = self.queue.line.lock();
+        let (waiting, was_invited) = (line.waiting.remove(&ticket), line.take_invitation(ticket));
+        let engine = line.engine.take_if(|_| was_invited);
+        drop((line, waiting));
         engine.into_iter().for_each(Waker::wake);
     }
 }

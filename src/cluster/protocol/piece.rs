@@ -1,5 +1,5 @@
-//! One message's worth of a primary's WAL. Committers copy their records into it, and it is then
-//! framed where it lies. So the log and every standby share one copy, and one checksum.
+//! One message's worth of a primary's WAL, framed where it lies. So the log and every standby share one
+//! copy, and one checksum.
 
 use std::ops::Range;
 
@@ -19,33 +19,34 @@ const HEAD_BYTES: usize = CONFIRMED_BYTES + 30;
 
 /// A [`Piece`] that is still being filled.
 #[derive(Debug)]
-pub(crate) struct OpenPiece(Vec<u8>);
+pub(crate) struct OpenPiece {
+    bytes: Vec<u8>,
+    missing: usize,
+}
 
 impl OpenPiece {
-    pub(crate) fn with_capacity(wal_bytes: usize) -> Self {
+    pub(crate) fn new(wal_bytes: usize) -> Self {
         let mut bytes = Vec::with_capacity(HEAD_BYTES + wal_bytes + CHECKSUM_BYTES);
         bytes.resize(HEAD_BYTES, 0);
-        Self(bytes)
+        Self { bytes, missing: wal_bytes }
     }
 
-    pub(crate) fn len(&self) -> usize {
-        self.0.len() - HEAD_BYTES
+    pub(crate) fn is_full(&self) -> bool {
+        self.missing == 0
     }
 
-    /// Takes what fits within `most` bytes, and returns the rest.
-    pub(crate) fn fill<'a>(&mut self, wal: &'a [u8], most: usize) -> &'a [u8] {
-        let (taken, rest) = wal.split_at(wal.len().min(most - self.len()));
-        if self.0.capacity() - self.0.len() < taken.len() + CHECKSUM_BYTES {
-            let wanted = most.min(2 * (self.len() + taken.len()));
-            self.0.reserve_exact(wanted - self.len() + CHECKSUM_BYTES);
-        }
-        self.0.extend_from_slice(taken);
+    /// Takes what fits, and returns the rest.
+    pub(crate) fn fill<'a>(&mut self, wal: &'a [u8]) -> &'a [u8] {
+        let (taken, rest) = wal.split_at(wal.len().min(self.missing));
+        self.bytes.extend_from_slice(taken);
+        self.missing -= taken.len();
         rest
     }
 
     /// `wal_end` is the end of a record, at or after its own.
     pub(crate) fn close(self, version: Version, start: Lsn, wal_end: Lsn, confirmed: Lsn) -> Piece {
-        let (end, Self(mut bytes)) = (Lsn::new(start.get() + self.len() as u64), self);
+        let (end, mut bytes) =
+            (Lsn::new(start.get() + (self.bytes.len() - HEAD_BYTES) as u64), self.bytes);
         let mut head = Vec::with_capacity(HEAD_BYTES);
         Message::Confirmed(confirmed).encode(version, &mut head);
         open_frame(version, &mut head);

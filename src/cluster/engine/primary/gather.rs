@@ -20,6 +20,8 @@ use crate::lsn::Lsn;
 
 /// Standbys count as near if they confirm within this of our own sync, or within half a sync.
 const NEAR: Duration = Duration::from_micros(200);
+const CHATTY_CYCLE: Duration = Duration::from_micros(80);
+const CHATTY_BYTES: usize = 4096;
 /// Waiting for the next committer keeps a processor busy, so it is never for longer than this.
 const MOST_PATIENCE: Duration = Duration::from_micros(100);
 /// A clock may stand still.
@@ -33,6 +35,7 @@ pub(super) struct Gather {
     flights: VecDeque<Flight>,
     /// How many commits have been under way at once, at most, since the last batch was taken.
     crowd: usize,
+    last: Size,
     /// From taking a batch until it is synced here, and from then until it is confirmed.
     sync: Least,
     lag: Least,
@@ -97,6 +100,17 @@ impl Gather {
         self.crowd = self.crowd.max(commits);
     }
 
+    /// Whether batches have lately been so small and quick that system calls take most of their time.
+    pub(super) fn is_chatty(&self) -> bool {
+        // A clock that stands still shows nothing.
+        self.last.bytes <= CHATTY_BYTES
+            && (Duration::from_nanos(1)..CHATTY_CYCLE).contains(&self.cycle())
+    }
+
+    fn cycle(&self) -> Duration {
+        self.sync.get() + self.lag.get()
+    }
+
     pub(super) fn is_ready(&mut self, outside: &mut Outside, queued: Size) -> bool {
         if queued.bytes >= outside.config.send_bytes {
             return true;
@@ -110,13 +124,13 @@ impl Gather {
     }
 
     fn have_all_come(&mut self, outside: &mut Outside, commits: usize) -> bool {
-        let (now, yields) = (outside.now, outside.yields);
+        let (now, yields, cycle) = (outside.now, outside.yields, self.cycle());
         let waiting =
             self.waiting.get_or_insert(Waiting { since: now, commits, grew_at: now, yields });
         if commits > waiting.commits {
             *waiting = Waiting { since: waiting.since, commits, grew_at: now, yields };
         }
-        let (cycle, idle_yields) = (self.sync.get() + self.lag.get(), yields - waiting.yields);
+        let idle_yields = yields - waiting.yields;
         let has_stopped = idle_yields >= MOST_IDLE_YIELDS
             || (idle_yields > 0 && now >= waiting.grew_at + MOST_PATIENCE.min(cycle / 8));
         let is_ready =
@@ -125,11 +139,12 @@ impl Gather {
         is_ready
     }
 
-    pub(super) fn taken(&mut self, now: Instant, end: Lsn, mut commits: usize) {
+    pub(super) fn taken(&mut self, now: Instant, end: Lsn, size: Size) {
+        let mut commits = size.commits;
         if self.flights.len() == MOST_FLIGHTS {
             commits += self.flights.pop_back().map_or(0, |flight| flight.commits);
         }
         self.flights.push_back(Flight { end, commits, taken_at: now, synced_at: None });
-        (self.crowd, self.waiting) = (0, None);
+        (self.crowd, self.last, self.waiting) = (0, size, None);
     }
 }

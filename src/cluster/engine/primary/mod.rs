@@ -25,8 +25,8 @@ use super::action::Link;
 use super::local::Local;
 use super::outside::{Deadline, Outside};
 use crate::cluster::error::Error;
-use crate::cluster::leader::{Demand, Leader, Size};
-use crate::cluster::protocol::Hello;
+use crate::cluster::leader::{Batch, Demand, Leader, Size};
+use crate::cluster::protocol::{Hello, OpenPiece};
 use crate::coordinator::{DurableEnd, SyncRep};
 use crate::level::Level;
 use crate::lsn::Lsn;
@@ -42,6 +42,7 @@ pub(super) struct Primary {
     standbys: Standbys,
     upkeep: Upkeep,
     gather: Gather,
+    batch: Batch,
     tail: Tail,
     /// The end of each batch that is not synced yet.
     unsynced: VecDeque<Lsn>,
@@ -69,6 +70,7 @@ impl Primary {
             standbys: Standbys::default(),
             upkeep: Upkeep::new(outside, local),
             gather: Gather::default(),
+            batch: Batch::default(),
             tail: Tail::default(),
             unsynced: VecDeque::new(),
             invitations_end: None,
@@ -95,7 +97,11 @@ impl Primary {
         while self.unsynced.front().is_some_and(|&end| end <= local.disk.durable()) {
             synced = self.unsynced.pop_front();
         }
-        let demand = self.leader.queue().poll_demand(synced.unwrap_or(rep.durable_end()), waker);
+        let demand = self.leader.queue().poll_demand(
+            rep.wal_end(),
+            synced.unwrap_or(rep.durable_end()),
+            waker,
+        );
         if demand == Demand::Closed
             || local.is_overruled()
             || local.check_promise(self.leader.term()).is_err()
@@ -117,9 +123,9 @@ impl Primary {
         local.note_confirmed(decided.0);
         self.look_after_latecomers(outside, demand);
         let queued = self.write(outside, local, demand);
-        let rep = &self.leader.rep().0;
+        let (rep, is_chatty) = (&self.leader.rep().0, self.gather.is_chatty());
         self.standbys
-            .each(outside, |standby, outside| standby.speak(outside, local, rep, &self.tail));
+            .each(outside, |standby, outside| standby.speak(outside, local, &self.tail, is_chatty));
         // A standby that has just left catch-up counts with its earlier reply.
         outside.must_repeat |= decided != (confirmed(rep), rep.is_established());
         let sent = self.standbys.streaming.iter().map(|standby| standby.sent);
@@ -156,16 +162,24 @@ impl Primary {
         {
             return queued;
         }
-        let (pieces, size) = self.leader.queue().take_batch();
-        let end = Lsn::new(local.disk.end().get() + size.bytes as u64);
-        for piece in pieces {
-            let piece =
-                piece.close(local.state().version(), local.disk.end(), end, local.confirmed);
-            local.disk.append(piece.wal());
-            self.tail.push(piece);
-        }
+        let Some(commits) = self.leader.queue().take(&mut self.batch) else { return queued };
+        let (end, mut open) = (Lsn::new(self.batch.span.end), None);
+        self.batch.drain(|mut wal| {
+            while !wal.is_empty() {
+                let start = local.disk.end();
+                let bytes =
+                    (end.get() - start.get()).min(outside.config.send_bytes as u64) as usize;
+                wal = open.get_or_insert_with(|| OpenPiece::new(bytes)).fill(wal);
+                if let Some(full) = open.take_if(|piece| piece.is_full()) {
+                    let piece = full.close(local.state().version(), start, end, local.confirmed);
+                    local.disk.append(piece.wal());
+                    self.tail.push(piece);
+                }
+            }
+        });
         self.unsynced.push_back(end);
-        self.gather.taken(outside.now, end, size.commits);
+        let bytes = (end.get() - rep.wal_end().get()) as usize;
+        self.gather.taken(outside.now, end, Size { bytes, commits });
         rep.advance_wal_end(end);
         Size::default()
     }

@@ -1,4 +1,9 @@
 //! The stream to one standby. Its [`Sender`] decides what is sent, and counts its replies.
+//!
+//! Where a commit takes only microseconds, most of that goes on system calls for its messages. A
+//! standby whose last reply came after the commit was confirmed is then *spare*, and gets its WAL in
+//! fewer and larger messages. If the others fall behind, its next reply confirms something, and it is
+//! spare no more.
 
 use std::ops::Range;
 use std::task::{Poll, Waker};
@@ -35,6 +40,7 @@ pub(super) struct Standby {
     /// How far it has been told that the log is confirmed, and when we last sent it WAL or that.
     told: Lsn,
     told_at: Instant,
+    is_spare: bool,
     probes: u64,
     echoed: u64,
 }
@@ -70,6 +76,7 @@ impl Standby {
             sent: start,
             told: Lsn::ZERO,
             told_at: outside.now,
+            is_spare: false,
             probes: 0,
             echoed: 0,
         })
@@ -98,7 +105,12 @@ impl Standby {
                     let latest = Timestamp::from_micros(Version::LATEST as i64);
                     self.speaks_latest_version |=
                         matches!(message, StandbyMessage::Reply { time, .. } if time >= latest);
+                    let (flushed, confirmed) =
+                        (self.flushed(), self.sender.handle().rep().watermark(Level::Flush));
                     self.sender.receive(message, outside.now)?;
+                    if self.flushed() > flushed {
+                        self.is_spare = self.flushed() <= confirmed;
+                    }
                 }
                 Message::Echo(probe) => self.echoed = probe,
                 other => {
@@ -114,15 +126,24 @@ impl Standby {
         &mut self,
         outside: &mut Outside,
         local: &Local,
-        rep: &SyncRep,
         tail: &Tail,
+        is_chatty: bool,
     ) -> Result<(), Error> {
-        let wal_end = rep.wal_end();
+        let wal_end = self.sender.handle().rep().wal_end();
+        let is_little =
+            (1..outside.config.send_bytes as u64).contains(&(wal_end.get() - self.sent.get()));
+        let is_held_back = self.is_spare && is_chatty && is_little && self.read.is_none();
+        if is_held_back
+            && !outside.has_passed(self.told_at.checked_add(outside.config.confirmation_delay))
+        {
+            self.sender_due = Some(outside.now);
+            return Ok(());
+        }
         if std::mem::replace(&mut self.wal_end, wal_end) < wal_end
             || outside.links.has_news(self.link)
             || outside.has_passed(self.sender_due)
         {
-            self.poll_sender(outside, local, rep, tail)?;
+            self.poll_sender(outside, local, tail)?;
         }
         if let Some(read) = &mut self.read {
             if let Poll::Ready(end) = read.poll_send(outside, &local.disk, self.link)? {
@@ -143,7 +164,6 @@ impl Standby {
         &mut self,
         outside: &mut Outside,
         local: &Local,
-        rep: &SyncRep,
         tail: &Tail,
     ) -> Result<(), Error> {
         loop {
@@ -152,8 +172,8 @@ impl Standby {
             // Nothing but the engine publishes WAL, so the sender needs no waker.
             match self.sender.poll(outside.now, output, Waker::noop()) {
                 Step::Send(Range { start, .. }) if tail.from(start).next().is_none() => {
-                    self.read =
-                        Some(Read::new(outside, start..rep.durable_end(), local.disk.generation()));
+                    let synced = start..self.sender.handle().rep().durable_end();
+                    self.read = Some(Read::new(outside, synced, local.disk.generation()));
                 }
                 Step::Send(Range { start, .. }) => {
                     let limit = Lsn::new(start.get() + outside.config.send_bytes as u64);

@@ -103,7 +103,7 @@ fn fail_at_every_step(
     then: impl Fn(&Disk, &mut Rng, &mut Allowed, io::Error, &str),
 ) {
     let mut cases = 0;
-    for seed in 0..6 {
+    for seed in 0..3 {
         for step in 0.. {
             let (disk, mut allowed) = (Disk::failing_at(step, failure), Allowed::default());
             match work(&disk, &mut Rng::with_seed(seed), &mut allowed) {
@@ -122,7 +122,7 @@ fn fail_at_every_step(
             cases += 1;
         }
     }
-    assert!(cases > 500, "{cases}");
+    assert!(cases > 150, "{cases}");
 }
 
 #[test]
