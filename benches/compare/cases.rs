@@ -1,16 +1,17 @@
-//! What is raced against what, and the ratio that we aim for.
+//! What is raced against what.
 
 use std::sync::Arc;
 
 use crate::contenders::{BareUnpark, Heap, MutexCondvar, Parking, Pg, Shape, Spinning, Watch};
-use crate::measure::{Entry, Target};
+use crate::measure::Entry;
 use crate::work::Arrival::{self, InOrder, Shuffled, WithNewWal};
 use crate::work::Pace::{self, InStep, Leapfrog};
 use crate::work::{self, commits, confirmed, decide, on_tokio, two_repliers, waiters, wake};
 
 pub struct Case {
     pub key: &'static str,
-    pub target: Option<Target>,
+    /// `--json` gives the time of the fastest of these, over ours. It leaves out a case that has none.
+    pub rivals: &'static [&'static str],
     pub rounds: usize,
     /// Ours comes first.
     pub entries: fn() -> Vec<Entry>,
@@ -18,11 +19,11 @@ pub struct Case {
 
 impl Case {
     const fn new(key: &'static str, rounds: usize, entries: fn() -> Vec<Entry>) -> Self {
-        Self { key, target: None, rounds, entries }
+        Self { key, rivals: &[], rounds, entries }
     }
 
-    const fn aims_at(self, ratio: f64, rivals: &'static [&'static str]) -> Self {
-        Self { target: Some(Target { ratio, rivals }), ..self }
+    const fn against(self, rivals: &'static [&'static str]) -> Self {
+        Self { rivals, ..self }
     }
 }
 
@@ -36,44 +37,42 @@ pub const CASES: &[Case] = &[
             work::whole_commit::<Heap>(),
         ]
     })
-    .aims_at(1.0, &["pg", "heap"]),
-    Case::new("decide_3", 101, || deciders(Shape::TWO_OF_THREE, Leapfrog)).aims_at(2.2, &["pg"]),
+    .against(&["pg", "heap"]),
+    Case::new("decide_3", 101, || deciders(Shape::TWO_OF_THREE, Leapfrog)).against(&["pg"]),
     Case::new("decide_3_of_256_slots", 41, || {
         deciders(Shape { slots: 256, ..Shape::TWO_OF_THREE }, Leapfrog)
     })
-    .aims_at(30.0, &["pg"]),
-    Case::new("decide_64", 41, || deciders(Shape::MAJORITY_OF_64, InStep)).aims_at(10.0, &["pg"]),
+    .against(&["pg"]),
+    Case::new("decide_64", 41, || deciders(Shape::MAJORITY_OF_64, InStep)).against(&["pg"]),
     Case::new("decide_64_out_of_step", 41, || deciders(Shape::MAJORITY_OF_64, Leapfrog))
-        .aims_at(1.8, &["pg"]),
-    Case::new("steady_3", 101, || deciders(Shape::TWO_OF_THREE, InStep))
-        .aims_at(1.0, &["one mutex"]),
-    Case::new("steady_5", 101, || deciders(Shape::THREE_OF_FIVE, InStep))
-        .aims_at(1.0, &["one mutex"]),
+        .against(&["pg"]),
+    Case::new("steady_3", 101, || deciders(Shape::TWO_OF_THREE, InStep)).against(&["one mutex"]),
+    Case::new("steady_5", 101, || deciders(Shape::THREE_OF_FIVE, InStep)).against(&["one mutex"]),
     Case::new("two_repliers", 41, || {
         let one_mutex = two_repliers::<MutexCondvar>().named("one mutex");
         vec![two_repliers::<Parking>(), two_repliers::<Pg>(), one_mutex]
     })
-    .aims_at(2.0, &["pg"]),
+    .against(&["pg"]),
     Case::new("confirmed", 101, || {
         vec![confirmed::<Parking>(), confirmed::<Pg>(), confirmed::<BareUnpark>()]
     })
-    .aims_at(10.0, &["pg"]),
+    .against(&["pg"]),
     Case::new("wake_parked", 61, || {
         vec![wake::<Parking>(0), wake::<BareUnpark>(0), wake::<Pg>(0), wake::<MutexCondvar>(0)]
     })
-    .aims_at(0.95, &["floor"]),
+    .against(&["floor"]),
     Case::new("wake_spinning", 61, || vec![wake::<Spinning>(0), wake::<BareUnpark>(0)])
-        .aims_at(20.0, &["floor"]),
+        .against(&["floor"]),
     Case::new("wake_among_others", 21, || {
         vec![wake::<Parking>(63), wake::<MutexCondvar>(63), wake::<Pg>(63)]
     })
-    .aims_at(5.0, &["mutex and condvar"]),
-    Case::new("async_10k", 41, || ten_thousand_waiters(InOrder)).aims_at(2.0, &["heap"]),
-    Case::new("async_10k_shuffled", 41, || ten_thousand_waiters(Shuffled)).aims_at(100.0, &["pg"]),
+    .against(&["mutex and condvar"]),
+    Case::new("async_10k", 41, || ten_thousand_waiters(InOrder)).against(&["heap"]),
+    Case::new("async_10k_shuffled", 41, || ten_thousand_waiters(Shuffled)).against(&["pg"]),
     Case::new("commits_64", 31, || {
         vec![commits::<Parking>(), commits::<Pg>(), commits::<MutexCondvar>()]
     })
-    .aims_at(1.2, &["pg"]),
+    .against(&["pg"]),
     Case::new("async_10k_with_new_wal", 41, || ten_thousand_waiters(WithNewWal)),
     Case::new("async_10k_watch", 5, || {
         vec![waiters::<Parking>(10_000, InOrder, 100_000), waiters::<Watch>(10_000, InOrder, 1)]

@@ -36,13 +36,14 @@ fn main() -> Result<(), Box<dyn Error + Send + Sync>> {
     let all = !CASES.iter().any(|case| has(case.key));
     let cases = CASES.iter().filter(|case| all || has(case.key));
     if has("--json") {
-        let ratios = cases.filter_map(|case| {
-            let (target, mut entries) = (case.target?, (case.entries)());
+        let ratios = cases.filter(|case| !case.rivals.is_empty()).map(|case| {
+            let mut entries = (case.entries)();
             let rivals = entries.split_off(1).into_iter();
-            entries.extend(rivals.filter(|entry| target.rivals.contains(&&*entry.name)));
+            entries.extend(rivals.filter(|entry| case.rivals.contains(&&*entry.name)));
             let figures = race(case.rounds, entries);
-            let ratio = measure::best_rival(&figures, target).median / figures[0].median;
-            Some(format!("\"{}\": {ratio:.3}", case.key))
+            let best = figures[1..].iter().map(|figure| figure.median).min_by(f64::total_cmp);
+            let ratio = best.expect("a case's rivals are among its entries") / figures[0].median;
+            format!("\"{}\": {ratio:.3}", case.key)
         });
         println!("{{{}}}", ratios.collect::<Vec<_>>().join(", "));
         return Ok(());
@@ -51,7 +52,7 @@ fn main() -> Result<(), Box<dyn Error + Send + Sync>> {
     let idle = all.then(work::idle_cpu::<Parking>).flatten();
     println!("{}", measure::HEADER);
     for case in cases {
-        measure::print(case.key, &race(case.rounds, (case.entries)()), case.target);
+        measure::print(case.key, &race(case.rounds, (case.entries)()));
     }
     if let Some(used) = idle {
         println!("\nA thread that waited for half a second used {used:?} of processor time.");

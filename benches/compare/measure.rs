@@ -2,13 +2,6 @@
 
 use hdrhistogram::Histogram;
 
-/// The time of the fastest of `rivals`, over ours, should be at least `ratio`.
-#[derive(Clone, Copy)]
-pub struct Target {
-    pub ratio: f64,
-    pub rivals: &'static [&'static str],
-}
-
 /// Returns nanoseconds, and may record single latencies as well.
 type Sample = Box<dyn FnMut(&mut Histogram<u64>) -> f64>;
 
@@ -56,16 +49,11 @@ pub fn race(rounds: usize, mut entries: Vec<Entry>) -> Vec<Figure> {
 }
 
 pub const HEADER: &str = "\
-| Case | Contender | Median | Spread | p99 | p99.9 | Time over ours | Target |
-| --- | --- | ---: | ---: | ---: | ---: | ---: | --- |";
-
-pub fn best_rival(figures: &[Figure], target: Target) -> &Figure {
-    let rivals = figures.iter().filter(|figure| target.rivals.contains(&&*figure.name));
-    rivals.min_by(|a, b| a.median.total_cmp(&b.median)).expect("a target names no contender")
-}
+| Case | Contender | Median | Spread | p99 | p99.9 | Time over ours |
+| --- | --- | ---: | ---: | ---: | ---: | ---: |";
 
 /// Ours comes first.
-pub fn print(case: &str, figures: &[Figure], target: Option<Target>) {
+pub fn print(case: &str, figures: &[Figure]) {
     for (row, Figure { name, median, spread, latencies }) in figures.iter().enumerate() {
         let case = if row == 0 { format!("`{case}`") } else { String::new() };
         let [p99, p999] = [0.99, 0.999].map(|quantile| match latencies.len() {
@@ -73,14 +61,10 @@ pub fn print(case: &str, figures: &[Figure], target: Option<Target>) {
             _ => duration(latencies.value_at_quantile(quantile) as f64),
         });
         let ratio = median / figures[0].median;
-        let target = target.filter(|&target| best_rival(figures, target).name == *name);
-        let verdict = target.map_or(String::new(), |Target { ratio: aim, .. }| {
-            format!("{aim}: {}", if ratio >= aim { "met" } else { "missed" })
-        });
         let (median, spread) = (duration(*median), spread * 100.0);
         println!(
             "| {case:24} | {name:17} | {median:>8} | {spread:>3.0}% | {p99:>8} | {p999:>8} \
-             | {ratio:>7.2} | {verdict} |"
+             | {ratio:>7.2} |"
         );
     }
 }

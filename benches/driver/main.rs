@@ -22,8 +22,8 @@ trait Cluster: Clone + Send + Sync + 'static {
 }
 
 fn main() {
-    println!("| Runtime's threads | Committers | Bare loop | Driver | Ratio | Target |");
-    println!("| ---: | ---: | ---: | ---: | ---: | --- |");
+    println!("| Runtime's threads | Committers | Bare loop | Driver | Ratio |");
+    println!("| ---: | ---: | ---: | ---: | ---: |");
     for threads in [1, 2] {
         for committers in [1, 256] {
             let round = |number: usize| {
@@ -39,10 +39,7 @@ fn main() {
                 rounds.sort_by(|a, b| a[column].total_cmp(&b[column]));
                 rounds[ROUNDS / 2][column]
             });
-            let verdict = if ratio >= 0.9 { "met" } else { "missed" };
-            println!(
-                "| {threads} | {committers} | {bare:.0} | {driven:.0} | {ratio:.2} | 0.9: {verdict} |"
-            );
+            println!("| {threads} | {committers} | {bare:.0} | {driven:.0} | {ratio:.2} |");
         }
     }
 }

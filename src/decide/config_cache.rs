@@ -23,7 +23,7 @@ struct Cached {
 
 impl ConfigCache {
     /// Calls `with` on the current configuration. Returns `None` if that does not list `me`.
-    #[inline(always)]
+    #[inline]
     pub(super) fn with_current<R>(
         &mut self,
         published: &Published<VotingConfig>,

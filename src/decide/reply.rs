@@ -37,7 +37,7 @@ impl Shared {
     ///
     /// In the usual reply, a candidate's positions have only risen. That is not a change in the
     /// sense of `changes.rs`, so it disturbs no other thread's scan.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn reply(
         &self,
         me: &mut SyncRepStandbyData,

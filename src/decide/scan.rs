@@ -26,7 +26,7 @@ impl<'a> Scan<'a> {
     /// The count of `changes` must have been read before `config` was loaded. `me` is the caller's
     /// copy of its own slot, if `config` lists it. Nobody else writes that slot, so it need not be
     /// locked again.
-    #[inline(always)]
+    #[inline]
     pub(super) fn new(
         shared: &'a Shared,
         changes: u64,
@@ -56,11 +56,7 @@ impl<'a> Scan<'a> {
     pub(super) fn in_part(self, wanted: VoterSet) -> Result<Raised, Overtaken> {
         // Under FIRST, leaving a standby out would make the next in line synchronous.
         let wanted = if self.config.is_monotone { wanted } else { VoterSet::ALL };
-        let decision = decide_flat(
-            &self.config.voters,
-            #[inline(always)]
-            |voter| self.copy(voter, wanted),
-        );
+        let decision = decide_flat(&self.config.voters, |voter| self.copy(voter, wanted));
         match decision {
             Ok(decision) => Ok(self.raise(self.validate(decision)?)),
             Err(NeedsTally) => self.in_part_by_groups(wanted),
@@ -70,11 +66,7 @@ impl<'a> Scan<'a> {
     /// This and the next method are not inlined, so that the code for a flat policy stays small.
     #[inline(never)]
     fn in_part_by_groups(self, wanted: VoterSet) -> Result<Raised, Overtaken> {
-        let decision = decide_all_of(
-            &self.config.voters,
-            #[inline(always)]
-            |voter| self.copy(voter, wanted),
-        );
+        let decision = decide_all_of(&self.config.voters, |voter| self.copy(voter, wanted));
         match decision {
             Ok(decision) => Ok(self.raise(self.validate(decision)?)),
             Err(NeedsTally) => self.in_part_by_tally(wanted),
@@ -98,11 +90,7 @@ impl<'a> Scan<'a> {
     #[inline(always)]
     fn tally(self, wanted: VoterSet) -> Option<Positions> {
         let mut tally = spare_tally::take();
-        let decision = tally.decide(
-            &self.config.voters,
-            #[inline(always)]
-            |voter| self.copy(voter, wanted),
-        );
+        let decision = tally.decide(&self.config.voters, |voter| self.copy(voter, wanted));
         spare_tally::put_back(tally);
         decision
     }
@@ -112,7 +100,7 @@ impl<'a> Scan<'a> {
     ///
     /// These loads cannot miss a change that came before a reply that we copied: taking that slot's
     /// mutex made everything before the reply visible to us.
-    #[inline(always)]
+    #[inline]
     fn validate(self, decision: Option<Positions>) -> Result<Option<Positions>, Overtaken> {
         let Shared { queues, changes, config, .. } = self.shared;
         if queues.progress.flags().is_closed {
@@ -124,7 +112,7 @@ impl<'a> Scan<'a> {
         }
     }
 
-    #[inline(always)]
+    #[inline]
     fn raise(self, decision: Option<Positions>) -> Raised {
         match decision {
             Some(decision) => self.shared.queues.progress.raise_watermarks(decision),

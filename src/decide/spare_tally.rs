@@ -9,13 +9,13 @@ use crate::policy::Tally;
 
 thread_local!(static SPARE: Cell<Option<Box<Tally>>> = const { Cell::new(None) });
 
-#[inline(always)]
+#[inline]
 pub(super) fn take() -> Box<Tally> {
     // The thread-local is gone if a sender is dropped by the destructor of another.
     SPARE.try_with(Cell::take).ok().flatten().unwrap_or_else(new)
 }
 
-#[inline(always)]
+#[inline]
 pub(super) fn put_back(tally: Box<Tally>) {
     let _ = SPARE.try_with(|spare| spare.set(Some(tally)));
 }

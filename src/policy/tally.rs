@@ -47,7 +47,7 @@ impl Tally {
     /// The positions that the policy confirms, or `None` if there are too few votes.
     ///
     /// `copy` is asked once for each voter's snapshot, and the result depends on nothing else.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn decide(
         &mut self,
         voters: &Voters,
@@ -80,7 +80,7 @@ impl Tally {
     }
 
     /// Casts the group's own vote, if it has a decision.
-    #[inline(always)]
+    #[inline]
     fn count_group(&mut self, voters: &Voters, index: usize, identity: u32) {
         let tree = voters.policy().tree();
         let (Group { method, count, .. }, sources) = (&tree.groups[index], tree.sources(index));
@@ -97,7 +97,7 @@ impl Tally {
         }
     }
 
-    #[inline(always)]
+    #[inline]
     fn cast_for_group(&mut self, identity: u32, decision: Option<Positions>) {
         if let Some(positions) = decision {
             self.cast.votes.push(Vote { identity, rank: 0, positions });
@@ -110,7 +110,7 @@ impl Tally {
         self.cast_for_group(identity, decision);
     }
 
-    #[inline(always)]
+    #[inline]
     fn decide_by_ballot(&mut self, tree: &Tree, index: usize) -> Option<Positions> {
         let Group { method, count, .. } = tree.groups[index];
         self.ballot(tree, index);
@@ -125,7 +125,7 @@ impl Tally {
     }
 
     /// The highest vote of any member, or `None` if they are all absent.
-    #[inline(always)]
+    #[inline]
     fn highest_member(&self, sources: &[VoteSource]) -> Option<Positions> {
         let (mut highest, mut is_present) = (Positions::default(), false);
         for &source in sources {
@@ -137,7 +137,7 @@ impl Tally {
     }
 
     /// The lowest of the members' best votes, or `None` if one of them is absent.
-    #[inline(always)]
+    #[inline]
     fn lowest_member(&self, sources: &[VoteSource]) -> Option<Positions> {
         let mut lowest = Positions::MAX;
         for &source in sources {
@@ -176,7 +176,7 @@ impl Tally {
 pub(crate) struct NeedsTally;
 
 /// [`Tally::decide`] for the usual reply under a flat policy, without working memory.
-#[inline(always)]
+#[inline]
 pub(crate) fn decide_flat(
     voters: &Voters,
     mut copy: impl FnMut(&Voter) -> Option<SyncRepStandbyData>,
@@ -186,7 +186,7 @@ pub(crate) fn decide_flat(
 }
 
 /// The shortcut for `ALL` over flat groups, whose decision is the lowest of theirs.
-#[inline(always)]
+#[inline]
 pub(crate) fn decide_all_of(
     voters: &Voters,
     mut copy: impl FnMut(&Voter) -> Option<SyncRepStandbyData>,
@@ -208,7 +208,7 @@ pub(crate) fn decide_all_of(
 }
 
 /// The decision of `ANY 1`.
-#[inline(always)]
+#[inline]
 fn highest_of_any(
     voters: &[Voter],
     copy: &mut impl FnMut(&Voter) -> Option<SyncRepStandbyData>,
@@ -227,7 +227,7 @@ fn highest_of_any(
 
 /// With exactly n votes under `ANY n`, or the first n under `FIRST n`, the decision is the lowest
 /// of them.
-#[inline(always)]
+#[inline]
 fn lowest_of_enough(
     Clause { method, count: mut needed, .. }: Clause,
     voters: &[Voter],
@@ -249,7 +249,7 @@ fn lowest_of_enough(
     Ok((needed == 0).then_some(lowest))
 }
 
-#[inline(always)]
+#[inline]
 fn vote_of(voter: &Voter, snapshot: Option<SyncRepStandbyData>) -> Option<Vote> {
     let candidate = snapshot.filter(SyncRepStandbyData::is_candidate)?;
     Some(Vote { identity: voter.identity, rank: 0, positions: candidate.positions })

@@ -19,7 +19,7 @@ pub(super) struct Batch<'a, H> {
 impl<H> Batch<'_, H> {
     /// Lets `fill` collect a batch, and then wakes it. The batch borrows its buffers from this
     /// frame: if it owned them, making it would copy kilobytes.
-    #[inline(always)]
+    #[inline]
     pub(super) fn wake_after<R>(fill: impl FnOnce(&mut Batch<'_, H>) -> R) -> R {
         let mut batch = Batch { tasks: &mut SmallVec::new(), threads: &mut SmallVec::new() };
         let result = fill(&mut batch);

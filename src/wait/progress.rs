@@ -352,7 +352,7 @@ impl Progress {
     ///
     /// Waits are for the counter to get *beyond* a value, so a commit at 100 gives 99. That lets a
     /// feed ask for anything after its last value, even if that was `u64::MAX`.
-    #[inline(always)]
+    #[inline]
     pub(super) fn outcome_now(&self, kind: WaitKind, beyond: u64) -> Option<Outcome> {
         // Read the flags first, so that a confirmation from before they changed still wins.
         let flags = self.flags();
@@ -376,7 +376,7 @@ impl Progress {
     }
 
     /// The outcome of a wait that started in `generation`, or `None` if it is still pending.
-    #[inline(always)]
+    #[inline]
     pub(super) fn outcome(
         &self,
         generation: &Arc<Generation>,

@@ -4,7 +4,7 @@
 //!
 //! - Its shard is *congested*: the combiner has been left more work by another thread. The wait
 //!   goes to the next shard that is not, so that the combiner's work comes to an end.
-//! - It has started 256 waits while the counter stood still. It then keeps a bulk shard of its own,
+//! - It has started 16 waits while the counter stood still. It then keeps a bulk shard of its own,
 //!   so that other threads' commits are not woken behind its backlog.
 //!
 //! Shards are made on first use and never removed, and a release visits all of them. So any choice
@@ -84,7 +84,7 @@ impl ShardedQueue {
         }
     }
 
-    #[inline(always)]
+    #[inline]
     fn usual_shard(&self, last: RecentWaits, kind: WaitKind, counter: u64) -> usize {
         let queue = std::ptr::from_ref(self).addr();
         if last.queue == queue && last.shard != 0 {

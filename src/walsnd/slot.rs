@@ -78,7 +78,7 @@ impl WalSndArray {
     }
 
     /// Copies `slot`, unless `connection` has left it.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn snapshot(
         &self,
         slot: u32,
@@ -113,7 +113,7 @@ impl WalSndArray {
     }
 
     /// Stores a reply of a connection that is a candidate both before and after it.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn store_positions(&self, slot: u32, positions: Positions) {
         self.0[slot as usize].write(positions, |contents| contents.positions = positions);
     }
@@ -132,7 +132,7 @@ impl WalSndArray {
     }
 
     /// Whether the hints of `slot` are beyond `threshold` at any level.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn seems_beyond(&self, slot: u32, threshold: Positions) -> bool {
         let hints = &self.0[slot as usize].hints;
         let is_beyond =

@@ -50,7 +50,7 @@ impl<T> Backlog<T> {
         self.in_order.len() + self.stragglers.len()
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn push(&mut self, beyond: u64, entry: T) {
         let item = Item { beyond, entry };
         match self.in_order.back() {
