@@ -5,12 +5,11 @@
 //! cargo run --release --all-features --example failover
 //! ```
 //!
-//! `server.rs` is all that a host writes to be a node. `storage.rs` is its log, `shell.rs` is how
-//! clients talk to it, and `story.rs` starts four of them, kills one, and checks what is left.
+//! `server.rs` is all that a host writes to be a node. `shell.rs` is how clients talk to it, and
+//! `story.rs` starts four of them, kills one, and checks what is left.
 
 mod server;
 mod shell;
-mod storage;
 mod story;
 
 use std::path::Path;

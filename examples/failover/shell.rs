@@ -34,14 +34,17 @@ async fn serve_client(client: TcpStream, server: Server, peers: AbortHandle) -> 
     while let Some(request) = requests.next_line().await? {
         let outcome = match request.split_once(' ') {
             Some(("commit", text)) => {
-                server.commit(format!("{text}\n").as_bytes()).await.map(|end| end.to_string())
+                server.commit(text.as_bytes()).await.map(|end| end.to_string())
             }
+            Some(("list", "records")) => server.records().await.map(|records| {
+                Vec::from_iter(records.iter().map(|(end, text)| format!("{end} {text}"))).join("\t")
+            }),
             Some(("take", "over")) => server.take_over().await.map(|term| term.to_string()),
             Some(("drop", "peers")) => {
                 peers.abort();
                 Ok("done".into())
             }
-            _ => Err("expected \"commit TEXT\", \"take over\" or \"drop peers\"".into()),
+            _ => Err("expected: commit TEXT, list records, take over, or drop peers".into()),
         };
         let answer = outcome.map_or_else(|why| format!("error {why}\n"), |ok| format!("ok {ok}\n"));
         answers.write_all(answer.as_bytes()).await?;
@@ -52,12 +55,13 @@ async fn serve_client(client: TcpStream, server: Server, peers: AbortHandle) -> 
 /// Takes a free port, and leaves its address in a file for the others.
 async fn listen(cluster: &Path, node: &str, purpose: &str) -> io::Result<TcpListener> {
     let listener = TcpListener::bind("127.0.0.1:0").await?;
-    let (temporary, path) = (cluster.join(node).join("address"), cluster.join(node).join(purpose));
+    let (temporary, path) =
+        (cluster.join(format!("{node}.new")), cluster.join(format!("{node}.{purpose}")));
     fs::write(&temporary, listener.local_addr()?.to_string())?;
     fs::rename(temporary, path)?;
     Ok(listener)
 }
 
 pub fn address_of(cluster: &Path, node: &str, purpose: &str) -> io::Result<SocketAddr> {
-    fs::read_to_string(cluster.join(node).join(purpose))?.parse().map_err(io::Error::other)
+    fs::read_to_string(cluster.join(format!("{node}.{purpose}")))?.parse().map_err(io::Error::other)
 }

@@ -22,8 +22,8 @@ const CLIENTS: usize = 8;
 const COMMITS_IN_EACH_TERM: usize = 500;
 const DOOMED: &str = "a record that only a will ever have";
 
-/// A record, and the position of its end.
-type Acknowledged = (String, Lsn);
+/// The position of its end, and its text.
+type Record = (Lsn, String);
 
 pub async fn tell() -> Result<()> {
     let directory = tempfile::tempdir()?;
@@ -45,17 +45,19 @@ pub async fn tell() -> Result<()> {
 
     let mut client = Client::connect(cluster, "a").await?;
     client.ask("drop peers").await?;
-    until("a still listens", || {
+    until("a still listens", async || {
         Ok(std::net::TcpStream::connect(address_of(cluster, "a", "peers")?).is_err())
     })
     .await?;
     let doomed = tokio::spawn(async move { client.ask(&format!("commit {DOOMED}")).await.is_ok() });
-    until("a writes nothing", || Ok(log_of(cluster, "a")?.contains(DOOMED))).await?;
+    let is_doomed = |(_, text): &Record| text == DOOMED;
+    until("a writes nothing", async || Ok(log_of(cluster, "a").await?.iter().any(is_doomed)))
+        .await?;
+    let old_log = log_of(cluster, "a").await?;
     processes[0].kill().await?;
     while let Some(commit) = commits.recv().await {
         acknowledged.push(commit);
     }
-    let old_log = log_of(cluster, "a")?;
     println!(
         "a acknowledges {} commits, loses its standbys, writes on, and gets kill -9.",
         acknowledged.len()
@@ -78,27 +80,24 @@ pub async fn tell() -> Result<()> {
     println!("b acknowledges {} more.", acknowledged.len() - before);
 
     processes[0] = start(cluster, "a").await?;
-    let log = log_of(cluster, "b")?;
+    let log = log_of(cluster, "b").await?;
     for node in NODES {
-        until("the logs differ", || Ok(log_of(cluster, node)? == log)).await?;
+        until("the logs differ", async || Ok(log_of(cluster, node).await? == log)).await?;
     }
-    let kept = old_log.lines().zip(log.lines()).take_while(|(old, new)| old == new).count();
+    let kept = old_log.iter().zip(&log).take_while(|(old, new)| old == new).count();
     println!(
         "a comes back as a standby, and its last {} records are truncated.",
-        old_log.lines().count() - kept
+        old_log.len() - kept
     );
 
     for mut process in processes {
         process.kill().await?;
     }
-    let is_in_place = |(text, end): &&Acknowledged| {
-        log.get(..end.get() as usize).is_some_and(|log| log.ends_with(&format!("{text}\n")))
-    };
-    match acknowledged.iter().find(|commit| !is_in_place(commit)) {
-        Some((text, end)) => {
+    match acknowledged.iter().find(|commit| !log.contains(commit)) {
+        Some((end, text)) => {
             Err(format!("{text:?}, which was acknowledged at {end}, is lost").into())
         }
-        None if log.contains(DOOMED) => Err("the unconfirmed tail was not truncated".into()),
+        None if log.iter().any(is_doomed) => Err("the unconfirmed tail was not truncated".into()),
         None => {
             let commits = acknowledged.len();
             println!(
@@ -131,7 +130,7 @@ async fn start_clients(
     cluster: &Path,
     node: &'static str,
     each: usize,
-) -> Result<mpsc::UnboundedReceiver<Acknowledged>> {
+) -> Result<mpsc::UnboundedReceiver<Record>> {
     let (acknowledged, commits) = mpsc::unbounded_channel();
     for id in 0..CLIENTS {
         let (mut client, acknowledged) =
@@ -140,7 +139,7 @@ async fn start_clients(
             for number in 0..each {
                 let text = format!("record {number} of client {id} of {node}");
                 let end = client.ask(&format!("commit {text}")).await?.parse()?;
-                acknowledged.send((text, end))?;
+                acknowledged.send((end, text))?;
             }
             Result::Ok(())
         });
@@ -164,13 +163,15 @@ impl Client {
     }
 }
 
-fn log_of(cluster: &Path, node: &str) -> Result<String> {
-    Ok(fs::read_to_string(cluster.join(node).join("log"))?)
+async fn log_of(cluster: &Path, node: &str) -> Result<Vec<Record>> {
+    let list = Client::connect(cluster, node).await?.ask("list records").await?;
+    let records = list.split('\t').filter_map(|record| record.split_once(' '));
+    records.map(|(end, text)| Ok((end.parse()?, text.to_owned()))).collect()
 }
 
-async fn until(failure: &str, mut is_done: impl FnMut() -> Result<bool>) -> Result<()> {
+async fn until(failure: &str, mut is_done: impl AsyncFnMut() -> Result<bool>) -> Result<()> {
     let started = Instant::now();
-    while !is_done()? {
+    while !is_done().await? {
         if started.elapsed() > Duration::from_secs(60) {
             return Err(format!("after a minute, {failure}").into());
         }
