@@ -64,6 +64,9 @@ impl Config {
     ///
     /// A standby that applies only what is confirmed is that much later on an idle log. Zero costs
     /// a message to each standby for every commit.
+    ///
+    /// While commits take only microseconds, WAL also waits up to this long for a standby whose last
+    /// reply was not needed. If a needed standby then stalls, one commit is that much later.
     pub fn confirmation_delay(mut self, delay: Duration) -> Self {
         self.confirmation_delay = delay;
         self

@@ -158,7 +158,8 @@ impl SyncRep {
 
     /// Publishes the end of the WAL. A lower value than before is ignored.
     ///
-    /// They must be synced, unless syncs [overlap](Self::overlap_syncs).
+    /// That WAL must be synced, unless syncs [overlap](Self::overlap_syncs).
+    ///
     /// Call it *before* sending those bytes: a reply beyond the end is [refused](BeyondWalEnd). It
     /// is lock-free. It runs the wakers of [feeds](Self::subscribe_wal_end) that follow the end of
     /// WAL, and does no work for waiting commits.

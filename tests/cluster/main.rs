@@ -10,6 +10,10 @@ mod file_log;
 mod history;
 mod in_term;
 mod losses;
+mod memory;
 mod record;
 mod rig;
 mod stalls;
+
+#[global_allocator]
+static ALLOCATOR: support::counting::Counting = support::counting::Counting;

@@ -4,6 +4,7 @@ mod advice;
 mod api;
 #[cfg(feature = "blocking")]
 mod blocking;
+mod durable_end;
 mod editing;
 mod parsing;
 #[cfg(feature = "prometheus")]

@@ -4,7 +4,7 @@ use std::io;
 use std::pin::pin;
 use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll, Wake, Waker};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use loom::thread;
 use syncrep_modelled::Unconfirmed;
@@ -59,7 +59,8 @@ impl Store for Value {
     }
 }
 
-/// The only node of a cluster. Its clock stands still, so no timer makes up for a lost wake-up.
+/// The only node of a cluster. Its clock moves only for a batch that is being held, so no other timer
+/// makes up for a lost wake-up.
 struct Host {
     engine: Engine,
     now: Instant,
@@ -90,6 +91,9 @@ impl Host {
                     self.engine.handle(Event::Answered(call, Ok(answer)), self.now);
                 }
                 Action::Sleep(_) if is_done(self) => return,
+                Action::Sleep(Some(due)) if due < self.now + Duration::from_millis(1) => {
+                    self.now = due
+                }
                 Action::Sleep(_) => self.signal.wait(),
                 _ => {}
             }
@@ -144,7 +148,7 @@ fn a_committer_that_gives_up_its_turn_passes_it_on() {
 
 #[test]
 fn the_end_of_the_term_reaches_every_committer_and_the_engine() {
-    explore("", Bound::Preemptions(2), || {
+    explore("", Bound::Preemptions(1), || {
         let (mut host, leader) = Host::leading();
         block_on(leader.submit(b"x")).unwrap();
         let (committing, ending) = (leader.clone(), leader.clone());

@@ -4,6 +4,7 @@ mod explore;
 mod quarantine;
 mod world;
 
+mod durable_end;
 mod establishment;
 mod events;
 mod feed;

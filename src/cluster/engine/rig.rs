@@ -237,7 +237,7 @@ impl Cluster {
         self.drive(leader.set_policy(policy.parse().unwrap())).map_ok(drop)
     }
 
-    fn drive<T>(&mut self, future: impl Future<Output = T>) -> Poll<T> {
+    pub(super) fn drive<T>(&mut self, future: impl Future<Output = T>) -> Poll<T> {
         let mut future = pin!(future);
         let outcome = poll_once(future.as_mut());
         self.settle();

@@ -62,6 +62,22 @@ fn a_named_consumer_is_woken_by_a_reply_that_confirms_nothing_without_it() {
 }
 
 #[test]
+fn a_consumer_is_sent_nothing_that_the_primary_has_not_synced() {
+    for text in ["", "cdc", "a", "ALL (a, cdc)"] {
+        let rep = with_wal(text, 10);
+        let durable_end = rep.overlap_syncs();
+        rep.advance_wal_end(Lsn::new(100));
+        let (_a, mut cdc) = (connect_at(&rep, "a", 100), Rig::consumer(&rep, "cdc", 0));
+        cdc.drain(0);
+        let (sent, wakes) = (cdc.sent(), cdc.wakes.count());
+        durable_end.advance(Lsn::new(70));
+        assert!(cdc.wakes.count() > wakes, "{text}");
+        cdc.drain(0);
+        assert_eq!((sent, cdc.sent()), (10, 70), "{text}");
+    }
+}
+
+#[test]
 fn a_consumer_is_held_back_from_the_moment_that_the_policy_drops_it() {
     let rep = with_wal("cdc", 100);
     let mut cdc = Rig::consumer(&rep, "cdc", 0);

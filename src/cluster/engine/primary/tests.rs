@@ -1,6 +1,9 @@
+use std::pin::pin;
 use std::task::Poll;
+use std::time::Duration;
 
 use crate::cluster::engine::rig::*;
+use crate::cluster::leader::Leader;
 use crate::{Explanation, Level, Unconfirmed};
 
 #[test]
@@ -57,6 +60,43 @@ fn the_records_that_come_during_a_sync_share_the_next() {
     (0..4).for_each(|_| assert!(cluster.commit(&leader, b" ").is_pending()));
     cluster.heal("a");
     assert_eq!(cluster.trace("a", &["append"]), ["append 4..5", "append 5..8"]);
+}
+
+#[test]
+fn a_batch_of_records_is_appended_together_and_confirmed_at_its_end() {
+    let (mut cluster, leader) = Cluster::led("ANY 1 (a, b, c)");
+    let confirmed = cluster.drive(leader.commit_batch(&["two ", "three "]));
+    assert_eq!(confirmed.map_ok(|it| it.lsn()), Poll::Ready(Ok(Lsn::new(14))));
+    assert_eq!(cluster.trace("a", &["append", "sync"]), ["append 4..14", "sync"]);
+    assert_eq!(cluster.node("b").log, b"one two three ");
+}
+
+/// Has the standbys sync in this order, a microsecond apart. Returns whether that confirms the commit.
+fn commit_quickly(cluster: &mut Cluster, leader: &Leader, standbys: &[&str]) -> bool {
+    ["b", "c"].into_iter().for_each(|name| cluster.node(name).hangs = &["sync"]);
+    let mut commit = pin!(leader.commit(b" "));
+    assert!(poll_once(commit.as_mut()).is_pending());
+    cluster.settle();
+    for name in standbys {
+        cluster.now += Duration::from_micros(1);
+        cluster.heal(name);
+    }
+    poll_once(commit).is_ready()
+}
+
+#[test]
+fn a_spare_standby_is_sent_wal_later_until_its_reply_is_needed() {
+    let (mut cluster, leader) = Cluster::led("ANY 1 (a, b, c)");
+    let lag = |cluster: &mut Cluster| cluster.node("a").log.len() - cluster.node("c").log.len();
+    (0..50).for_each(|_| assert!(commit_quickly(&mut cluster, &leader, &["b", "c"])));
+    assert!(lag(&mut cluster) > 10);
+
+    // From here on b hangs, which costs one commit the delay.
+    assert!(!commit_quickly(&mut cluster, &leader, &["c"]));
+    cluster.now += Duration::from_millis(5);
+    cluster.settle();
+    assert!(leader.rep().is_confirmed(leader.rep().wal_end(), Level::Flush));
+    (0..50).for_each(|_| assert!(commit_quickly(&mut cluster, &leader, &["c"])));
 }
 
 #[test]
