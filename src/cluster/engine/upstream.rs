@@ -228,7 +228,10 @@ impl Upstream {
             local.disk.note_record_end(end);
             self.ends_ahead.pop_front();
         }
-        local.note_confirmed(self.confirmed.min(durable));
+        // The host must not apply what a term has confirmed while its state shows an earlier one.
+        if local.disk.is_dependable() {
+            local.note_confirmed(self.confirmed.min(durable));
+        }
     }
 
     fn speak(&mut self, outside: &mut Outside, local: &Local) {

@@ -119,6 +119,22 @@ fn it_learns_what_is_confirmed_as_far_as_its_own_durable_log_goes() {
 }
 
 #[test]
+fn what_a_later_term_has_confirmed_is_shown_only_once_that_term_is_stored() {
+    let (mut cluster, peer) = streaming();
+    cluster.say(peer, &wal(4, b"two ", 8));
+    let (end, peer) = (Lsn::new(8), cluster.play("a"));
+    let (welcome, fence) = (Welcome::of(&cluster.state("a"), end, end), cluster.fence("a"));
+    let Fence { term, seen, .. } = *fence;
+    let history = welcome.history.begin(term, end).unwrap();
+    cluster.node("b").hangs = &["store"];
+    cluster.say(peer, &Message::Welcome(Box::new(Welcome { term, seen, history, ..*welcome })));
+    cluster.say(peer, &Message::Confirmed(end));
+    assert_eq!(cluster.engine("b").confirmed().get(), 4);
+    cluster.heal("b");
+    assert_eq!(cluster.engine("b").confirmed(), end);
+}
+
+#[test]
 fn a_silent_primary_is_pinged_and_then_given_up() {
     let (mut cluster, _) = streaming();
     cluster.pass(TIMEOUT - MOMENT);
