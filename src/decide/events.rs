@@ -12,10 +12,15 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use super::{Quorum, Shared};
+use super::Quorum;
 use crate::policy::SyncState;
 use crate::snapshot::{Label, Snapshots};
 use crate::standby::ConnectionId;
+use crate::sync::Published;
+use crate::walsnd::{VotingConfig, WalSndArray};
+
+/// Remembers what the log last said about the quorum and the synchronous standbys.
+pub(super) struct EventLog(Published<LoggedState>);
 
 /// What the log says about a coordinator.
 #[derive(Debug)]
@@ -37,36 +42,40 @@ enum Event {
     QuorumLost,
 }
 
-impl Shared {
-    /// Call this, holding no lock, after the candidates or the policy have changed.
-    #[cold]
-    pub(super) fn log_transitions(&self) {
+impl EventLog {
+    pub(super) fn new() -> Self {
+        Self(Published::new(Arc::default()))
+    }
+
+    /// Logs how the state that `current` gives differs from the last one.
+    pub(super) fn catch_up(&self, name: Option<&str>, current: impl Fn() -> LoggedState) {
         if !tracing::enabled!(tracing::Level::WARN) {
             return;
         }
         // Two tries are enough. If we lose the second as well, its winner read the slots after our
         // change, and logs that for us.
         let swap = |_| {
-            let (before, now) = (self.logged.load(), Arc::new(self.state_to_log()));
-            self.logged.replace_if_current(&before, Arc::clone(&now)).then_some((before, now))
+            let (before, now) = (self.0.load(), Arc::new(current()));
+            self.0.replace_if_current(&before, Arc::clone(&now)).then_some((before, now))
         };
         let Some((before, now)) = (0..2).find_map(swap) else { return };
 
         let mut events = before.transitions_to(&now);
         // A standby that flips during every one of these rounds must not keep us here.
         for _ in 0..3 {
-            events.iter().for_each(|event| event.log(self.name.as_deref()));
+            events.iter().for_each(|event| event.log(name));
             // A later change may have been logged ahead of ours. The last word must be the true
             // one.
-            let latest = self.logged.load();
+            let latest = self.0.load();
             events = events.into_iter().filter_map(|event| latest.correction_of(event)).collect();
         }
     }
+}
 
-    fn state_to_log(&self) -> LoggedState {
-        let config = self.config.load();
+impl LoggedState {
+    pub(super) fn of(config: &VotingConfig, slots: &WalSndArray) -> Self {
         let snapshots = config.labels.iter().filter_map(|(connection, slot, label)| {
-            Some((Arc::clone(label), self.slots.snapshot(*slot, *connection)?))
+            Some((Arc::clone(label), slots.snapshot(*slot, *connection)?))
         });
         let (snapshots, policy) = (Snapshots(snapshots.collect()), config.voters.policy());
         let quorum = match policy.decide(&snapshots) {
@@ -77,11 +86,9 @@ impl Shared {
         let synchronous = (policy.roles(&snapshots).into_iter().zip(snapshots.0))
             .filter(|(role, _)| role.sync_state >= SyncState::Quorum)
             .map(|(_, (label, data))| (data.connection, label));
-        LoggedState { synchronous: synchronous.collect(), quorum }
+        Self { synchronous: synchronous.collect(), quorum }
     }
-}
 
-impl LoggedState {
     fn transitions_to(&self, now: &Self) -> Vec<Event> {
         let gone =
             self.synchronous_but_not_in(now).map(|(id, l)| Event::NoLongerSynchronous(id, l));

@@ -17,6 +17,8 @@
 use std::any::Any;
 use std::sync::{Arc, Weak};
 
+#[cfg(feature = "tracing")]
+use super::events::{EventLog, LoggedState};
 use super::{Changes, View};
 use crate::level::Level;
 use crate::lsn::Lsn;
@@ -37,9 +39,8 @@ pub(crate) struct Shared {
     /// pinned epoch.
     policy_version: AtomicU64,
     pub(crate) registry: Mutex<Registry>,
-    /// What the log last said about the quorum and the synchronous standbys.
     #[cfg(feature = "tracing")]
-    pub(super) logged: Published<super::events::LoggedState>,
+    events: EventLog,
     pub(crate) succession: Option<Box<Succession>>,
 }
 
@@ -74,7 +75,7 @@ impl Shared {
             policy_version: AtomicU64::new(version.get()),
             registry: Mutex::new(registry),
             #[cfg(feature = "tracing")]
-            logged: Published::new(Arc::default()),
+            events: EventLog::new(),
             succession: succession.map(Box::new),
         })
     }
@@ -165,8 +166,13 @@ impl Shared {
         self.succession.as_ref()?.primary.as_deref()
     }
 
-    #[cfg(not(feature = "tracing"))]
-    pub(crate) fn log_transitions(&self) {}
+    /// Call this, holding no lock, after the candidates or the policy have changed.
+    #[cold]
+    pub(super) fn log_transitions(&self) {
+        #[cfg(feature = "tracing")]
+        self.events
+            .catch_up(self.name.as_deref(), || LoggedState::of(&self.config.load(), &self.slots));
+    }
 
     pub(crate) fn view(&self) -> View {
         View::of(&self.registry.lock(), &self.slots)
