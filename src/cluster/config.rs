@@ -53,7 +53,7 @@ impl Config {
     }
 
     /// How much WAL a primary keeps in memory, by default 4 MiB. While that much is not synced,
-    /// committers wait their turn. A record that is larger goes alone.
+    /// committers wait their turn. A record or a batch that starts within the limit is taken whole.
     pub fn queue_bytes(mut self, bytes: usize) -> Self {
         self.queue_bytes = bytes;
         self
@@ -73,7 +73,7 @@ impl Config {
     }
 
     /// For a host of the [engine](crate::engine) whose log [is length-prefixed](super::driver::Log::IS_LENGTH_PREFIXED).
-    /// A `Node` sees to that itself.
+    /// A `Node` turns it on if its log asks for it.
     pub fn length_prefixed(mut self) -> Self {
         self.is_length_prefixed = true;
         self

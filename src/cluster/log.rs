@@ -5,9 +5,27 @@ use std::io;
 use crate::cluster::failover::Store;
 use crate::lsn::Lsn;
 
-pub(super) const LENGTH_BYTES: usize = 4;
 /// What a node puts in front of each record, for a log that [wants it](Log::IS_LENGTH_PREFIXED).
-pub(super) type LengthPrefix = [u8; LENGTH_BYTES];
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Prefix(pub(super) [u8; Self::BYTES]);
+
+impl Prefix {
+    pub(super) const BYTES: usize = 6;
+    /// No text starts with this, so a log can refuse a record that comes without a prefix.
+    const MARK: [u8; 2] = [0xF5, 0x52];
+
+    #[inline]
+    pub(super) fn of(length: u32) -> Self {
+        let ([a, b], [c, d, e, f]) = (Self::MARK, length.to_be_bytes());
+        Self([a, b, c, d, e, f])
+    }
+
+    /// How many bytes of the log the record takes with its prefix, or `None` if this is not one.
+    pub(super) fn record_bytes(self) -> Option<u64> {
+        let Self([a, b, length @ ..]) = self;
+        ([a, b] == Self::MARK).then(|| Self::BYTES as u64 + u64::from(u32::from_be_bytes(length)))
+    }
+}
 
 /// A node's write-ahead log: bytes at positions, in records of the host's own format. Use
 /// [`FileLog`](super::driver::FileLog), or [check](crate::conformance::check_log) your own.
@@ -24,8 +42,9 @@ pub(super) type LengthPrefix = [u8; LENGTH_BYTES];
 #[doc = include_str!("../../examples/snippets/memory_log.rs")]
 /// ```
 pub trait Log: Send + Sync + 'static {
-    /// Whether the primary puts each record's length in front of it, in four big-endian bytes, so
-    /// that a record needs no format of its own. All the logs of a cluster must agree on this.
+    /// Whether the primary puts a prefix in front of each record, so that a record needs no format of
+    /// its own. That is the bytes `F5 52`, and the record's length in four big-endian bytes. All the
+    /// logs of a cluster must agree on this. A `FileLog` refuses a record that has no prefix.
     const IS_LENGTH_PREFIXED: bool = false;
 
     /// Where the node keeps its promise and its history, such as a

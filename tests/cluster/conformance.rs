@@ -30,10 +30,13 @@ enum Flaw {
     IgnoresWhereToSearchFrom,
     OnlyMovesItsEnd,
     TruncatesToARecord,
+    KeepsBufferedAppends,
     SharesOneCursor,
     HasASmallState,
     ForgetsItsState,
     NeverSyncs,
+    SyncsWhenDropped,
+    SyncsItsStateWithTheLog,
     DoesNotSyncATruncation,
     SyncsOnlyItsOwnWrites,
     EndsAtDamage,
@@ -131,6 +134,7 @@ async fn each_flaw_of_a_store_is_found() {
 struct Platter {
     cached: Vec<u8>,
     synced: Vec<u8>,
+    state_at_sync: Option<Vec<u8>>,
     is_lost: bool,
 }
 
@@ -161,8 +165,13 @@ impl LogOnTrial for Machine {
     }
 
     fn cut_power(&mut self) -> bool {
-        let platter = &mut *self.1.lock().unwrap();
-        platter.cached.clone_from(&platter.synced);
+        let Platter { synced, state_at_sync, .. } = std::mem::take(&mut *self.1.lock().unwrap());
+        if self.0 == Flaw::SyncsItsStateWithTheLog {
+            self.2.value().clone_from(&state_at_sync);
+        }
+        // The log that is open keeps the old one.
+        let platter = Platter { cached: synced.clone(), synced, state_at_sync, is_lost: false };
+        self.1 = Arc::new(platter.into());
         true
     }
 
@@ -174,6 +183,15 @@ impl LogOnTrial for Machine {
     fn lose_log(&mut self) -> bool {
         *self.1.lock().unwrap() = Platter { is_lost: true, ..Platter::default() };
         true
+    }
+}
+
+impl Drop for FlawedLog {
+    fn drop(&mut self) {
+        if self.flaw == Flaw::SyncsWhenDropped {
+            let Platter { cached, synced, .. } = &mut *self.platter();
+            synced.clone_from(cached);
+        }
     }
 }
 
@@ -225,8 +243,9 @@ impl Log for FlawedLog {
     }
 
     async fn truncate(&self, end: Lsn) -> io::Result<()> {
-        let (log, end) = (&mut self.platter().cached, end.get() as usize);
+        let (Platter { cached: log, synced, .. }, end) = (&mut *self.platter(), end.get() as usize);
         log.truncate(match self.flaw {
+            Flaw::KeepsBufferedAppends if log.len() > synced.len() => log.len(),
             Flaw::OnlyMovesItsEnd => log.len(),
             Flaw::TruncatesToARecord => last_line_end(&log[..end]),
             _ => end,
@@ -235,9 +254,10 @@ impl Log for FlawedLog {
     }
 
     async fn sync(&self) -> io::Result<()> {
-        let Platter { cached, synced, .. } = &mut *self.platter();
+        let Platter { cached, synced, state_at_sync, .. } = &mut *self.platter();
+        state_at_sync.clone_from(&self.state.value.value());
         match self.flaw {
-            Flaw::NeverSyncs => {}
+            Flaw::NeverSyncs | Flaw::SyncsWhenDropped => {}
             Flaw::DoesNotSyncATruncation if cached.len() < synced.len() => {}
             Flaw::SyncsOnlyItsOwnWrites if !*self.has_appended.lock().unwrap() => {}
             _ => synced.clone_from(cached),
@@ -267,9 +287,12 @@ async fn each_flaw_of_a_log_is_found() {
         (Flaw::IgnoresWhereToSearchFrom, "the last whole one"),
         (Flaw::OnlyMovesItsEnd, "a truncation removes"),
         (Flaw::TruncatesToARecord, "a truncation removes"),
+        (Flaw::KeepsBufferedAppends, "a truncation removes"),
         (Flaw::SharesOneCursor, "reads may overlap"),
         (Flaw::ForgetsItsState, "is opened again"),
         (Flaw::NeverSyncs, "every append and truncation"),
+        (Flaw::SyncsWhenDropped, "every append and truncation"),
+        (Flaw::SyncsItsStateWithTheLog, "a swap of the state is durable"),
         (Flaw::DoesNotSyncATruncation, "every append and truncation"),
         (Flaw::SyncsOnlyItsOwnWrites, "an earlier process"),
         (Flaw::EndsAtDamage, "damage"),

@@ -3,6 +3,7 @@
 use std::fs;
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use support::child;
 use support::memory::MemoryStore;
@@ -21,7 +22,7 @@ fn segments(directory: &Path) -> Vec<PathBuf> {
 }
 
 fn record(payload: &[u8]) -> Vec<u8> {
-    [&(payload.len() as u32).to_be_bytes(), payload].concat()
+    [&[0xF5, 0x52], &(payload.len() as u32).to_be_bytes()[..], payload].concat()
 }
 
 async fn commit(log: &FileLog, payload: &[u8]) {
@@ -69,12 +70,11 @@ async fn it_conforms() {
     let directory = tempfile::tempdir().unwrap();
     assert_eq!(
         check_log(Files(directory.path().join("new/log"))).await.unwrap().promises().len(),
-        2
+        3
     );
 }
 
-async fn leading(directory: &Path, store: &MemoryStore) -> (Node<FileLog, MemoryStore>, Leader) {
-    let log = FileLog::open(directory).await.unwrap();
+async fn leading<L: Log>(log: L, store: &MemoryStore) -> (Node<L, MemoryStore>, Leader) {
     let node = Node::open("a", log, store.clone(), Config::default()).await.unwrap();
     let leader = node
         .take_over(|_| async { Err::<tokio::io::DuplexStream, _>(ErrorKind::NotFound.into()) })
@@ -90,12 +90,108 @@ async fn any_bytes_are_a_record_and_the_log_opens_again_as_soon_as_its_node_is_g
         (tempfile::tempdir().unwrap(), MemoryStore::default(), Vec::new());
     ClusterRecord::create(&store, "test", policy("a")).await.unwrap();
     for round in 0..30 {
-        let (node, leader) = leading(directory.path(), &store).await;
+        let (node, leader) = leading(FileLog::open(directory.path()).await.unwrap(), &store).await;
         let batch = [vec![], vec![0; 4], vec![0xff; if round == 7 { 3 << 20 } else { round }]];
         assert_eq!(leader.commit_batch(&batch).await, Err(Unconfirmed::NotRequired));
         all.extend(batch);
         assert!(round % 10 != 9 || payloads(node.log()).await == all);
         node.shut_down().await;
+    }
+}
+
+#[tokio::test]
+async fn a_record_that_changes_while_it_is_queued_harms_no_other() {
+    struct Growing(AtomicBool);
+
+    impl AsRef<[u8]> for Growing {
+        fn as_ref(&self) -> &[u8] {
+            if self.0.swap(true, Ordering::Relaxed) { b"much longer" } else { b"short" }
+        }
+    }
+
+    let (directory, store) = (tempfile::tempdir().unwrap(), MemoryStore::default());
+    ClusterRecord::create(&store, "test", policy("a")).await.unwrap();
+    let (node, leader) = leading(FileLog::open(directory.path()).await.unwrap(), &store).await;
+    let growing = [Growing(false.into())];
+    let _ = tokio::join!(biased; leader.commit_batch(&growing), leader.commit(b"other"));
+    assert_eq!(payloads(node.log()).await, [b"short", b"other"]);
+}
+
+/// It passes on all but `IS_LENGTH_PREFIXED`.
+struct Wrapped(FileLog);
+
+impl Log for Wrapped {
+    fn state(&self) -> &impl Store {
+        self.0.state()
+    }
+
+    async fn end_of_records(&self, known: Lsn) -> io::Result<Lsn> {
+        self.0.end_of_records(known).await
+    }
+
+    async fn append(&self, start: Lsn, data: &[u8]) -> io::Result<()> {
+        self.0.append(start, data).await
+    }
+
+    async fn truncate(&self, end: Lsn) -> io::Result<()> {
+        self.0.truncate(end).await
+    }
+
+    async fn sync(&self) -> io::Result<()> {
+        self.0.sync().await
+    }
+
+    async fn read(&self, start: Lsn, buffer: &mut [u8]) -> io::Result<()> {
+        self.0.read(start, buffer).await
+    }
+}
+
+#[tokio::test]
+async fn a_record_without_its_prefix_is_never_acknowledged() {
+    let (directory, store) = (tempfile::tempdir().unwrap(), MemoryStore::default());
+    ClusterRecord::create(&store, "test", policy("a")).await.unwrap();
+    let log = Wrapped(FileLog::open(directory.path()).await.unwrap());
+    let (node, leader) = leading(log, &store).await;
+    assert_eq!(leader.commit(b"x").await, Err(Unconfirmed::Closed));
+    let why = node.stopped().await.to_string();
+    assert!(why.contains("IS_LENGTH_PREFIXED"), "{why}");
+}
+
+#[tokio::test]
+async fn without_the_last_segment_what_was_truncated_does_not_come_back() {
+    let directory = tempfile::tempdir().unwrap();
+    let log = FileLog::open(directory.path()).await.unwrap();
+    for payload in ["kept", "cut off", "cut off"] {
+        commit(&log, payload.as_bytes()).await;
+    }
+    log.truncate(Lsn::new(record(b"kept").len() as u64)).await.unwrap();
+    commit(&log, b"new").await;
+    drop(log);
+    let last = segments(directory.path()).pop().unwrap();
+    fs::remove_file(&last).unwrap();
+    let refusal = FileLog::open(directory.path()).await.unwrap_err().to_string();
+    assert!(
+        refusal.ends_with("the last segment, with the log from 0/A on, is missing"),
+        "{refusal}"
+    );
+
+    fs::remove_file(directory.path().join("head")).unwrap();
+    let refusal = FileLog::open(directory.path()).await.unwrap_err().to_string();
+    assert!(refusal.ends_with("head is missing or old"), "{refusal}");
+}
+
+#[tokio::test]
+async fn a_segment_of_another_log_is_refused_and_nothing_is_removed() {
+    let [ours, theirs] = [(); 2].map(|()| tempfile::tempdir().unwrap());
+    for directory in [&ours, &ours, &theirs] {
+        commit(&FileLog::open(directory.path()).await.unwrap(), b"one").await;
+    }
+    for name in ["0000000000000009.wal", "0000000000000003.wal"] {
+        fs::copy(&segments(theirs.path())[0], ours.path().join(name)).unwrap();
+        let before = segments(ours.path());
+        assert_eq!(FileLog::open(ours.path()).await.unwrap_err().kind(), ErrorKind::InvalidData);
+        assert_eq!(segments(ours.path()), before);
+        fs::remove_file(ours.path().join(name)).unwrap();
     }
 }
 
@@ -125,12 +221,14 @@ async fn only_whole_records_are_read_and_only_where_they_are_synced() {
         ErrorKind::UnexpectedEof
     );
     log.sync().await.unwrap();
-    for (start, end, expected) in [(0, 14, 14), (0, 13, 7), (7, 13, 7), (7, 9, 7), (7, 0, 7)] {
+    for (start, end, expected) in [(0, 18, 18), (0, 17, 9), (9, 17, 9), (9, 11, 9), (9, 0, 9)] {
         let records = log.records(Lsn::new(start)..Lsn::new(end)).await.unwrap();
         assert_eq!((records.end().get(), records.is_empty()), (expected, expected == start));
     }
+    let in_mid_record = log.records(Lsn::new(3)..Lsn::new(18)).await.unwrap_err();
+    assert_eq!(in_mid_record.to_string(), "no record starts at 0/3");
     assert_eq!(log.append(Lsn::new(3), b"x").await.unwrap_err().kind(), ErrorKind::InvalidInput);
-    assert_eq!(log.truncate(Lsn::new(15)).await.unwrap_err().kind(), ErrorKind::InvalidInput);
+    assert_eq!(log.truncate(Lsn::new(19)).await.unwrap_err().kind(), ErrorKind::InvalidInput);
 }
 
 #[tokio::test]
@@ -139,8 +237,9 @@ async fn a_missing_segment_and_a_later_version_are_refused_by_name_and_strays_ar
     for _ in 0..3 {
         commit(&FileLog::open(directory.path()).await.unwrap(), b"one").await;
     }
-    let (stray, all) = (directory.path().join("copy of 1.wal"), segments(directory.path()));
-    fs::write(&stray, "not ours").unwrap();
+    let all = segments(directory.path());
+    let strays = ["copy of 1.wal", "notes.spare"].map(|name| directory.path().join(name));
+    strays.iter().for_each(|stray| fs::write(stray, "not ours").unwrap());
     let refusal = async || FileLog::open(directory.path()).await.unwrap_err().to_string();
 
     let middle = fs::read(&all[1]).unwrap();
@@ -148,7 +247,7 @@ async fn a_missing_segment_and_a_later_version_are_refused_by_name_and_strays_ar
     assert!(
         refusal()
             .await
-            .ends_with(".wal\": the segment before this one, with the log up to 0/E, is missing")
+            .ends_with(".wal\": the segment before this one, with the log up to 0/12, is missing")
     );
     let later = support::with_right_checksum([&middle[..11], &[2], &middle[12..48]].concat());
     fs::write(&all[1], later).unwrap();
@@ -156,7 +255,7 @@ async fn a_missing_segment_and_a_later_version_are_refused_by_name_and_strays_ar
 
     fs::write(&all[1], middle).unwrap();
     assert_eq!(payloads(&FileLog::open(directory.path()).await.unwrap()).await.len(), 3);
-    assert!(stray.exists());
+    assert!(strays.iter().all(|stray| stray.exists()));
     #[cfg(unix)]
     assert_eq!(
         std::os::unix::fs::PermissionsExt::mode(&all[0].metadata().unwrap().permissions()) & 0o077,
@@ -168,7 +267,7 @@ async fn a_missing_segment_and_a_later_version_are_refused_by_name_and_strays_ar
 async fn the_sample_of_version_1_is_read_whole() {
     let (directory, sample) =
         (tempfile::tempdir().unwrap(), Path::new("tests/data/formats/file-log-v1"));
-    for path in segments(sample) {
+    for path in segments(sample).into_iter().chain([sample.join("head")]) {
         fs::copy(&path, directory.path().join(path.file_name().unwrap())).unwrap();
     }
     let log = FileLog::open(directory.path()).await.unwrap();

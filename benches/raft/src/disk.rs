@@ -134,7 +134,7 @@ impl<D: Disk> Counted<D> {
     /// Appends each of `parts` as a record, and syncs.
     pub async fn persist(self, parts: Vec<Bytes>) {
         for part in parts {
-            for bytes in [&(part.len() as u32).to_be_bytes(), &part[..]] {
+            for bytes in [&[0xF5, 0x52], &(part.len() as u32).to_be_bytes()[..], &part[..]] {
                 self.append(self.0.1.load(Ordering::Relaxed).into(), bytes).await.unwrap();
             }
         }

@@ -4,6 +4,7 @@ use std::io;
 
 use super::store::{check_clients, require_value};
 use super::{Broken, Promise, noise, overlapping};
+use crate::cluster::failover::Store;
 use crate::cluster::log::Log;
 use crate::limits;
 use crate::lsn::Lsn;
@@ -17,14 +18,14 @@ const REOPENS: Promise = Promise("a log that is opened again has what was synced
 const SYNCS: Promise = Promise("a sync makes every append and truncation so far durable");
 const SYNCS_EARLIER: Promise =
     Promise("a sync also makes durable what an earlier process has left");
+const KEEPS_STATE: Promise = Promise("a swap of the state is durable when it returns");
 const SEES_DAMAGE: Promise =
     Promise("damage to what was synced is an error, not the end of the log");
 const SEES_LOSS: Promise = Promise("a state without its log is an error, not an empty log");
 
 /// Your log, and the place where it is kept. That must be empty at first.
 ///
-/// The last three methods make faults. Each says whether it could, and by default cannot. Every log
-/// that was opened has been dropped when one of them is called.
+/// The last three methods make faults. Each says whether it could, and by default cannot.
 ///
 /// ```
 /// # use std::{io, path::PathBuf};
@@ -39,14 +40,14 @@ const SEES_LOSS: Promise = Promise("a state without its log is an error, not an 
 ///     }
 ///
 ///     fn record(&self, text: &str) -> Vec<u8> {
-///         [&(text.len() as u32).to_be_bytes(), text.as_bytes()].concat()
+///         [&[0xF5, 0x52], &(text.len() as u32).to_be_bytes()[..], text.as_bytes()].concat()
 ///     }
 /// }
 ///
 /// # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
 /// # let directory = tempfile::tempdir()?;
 /// let untried = check_log(Files(directory.path().into())).await?;
-/// assert_eq!(untried.promises().len(), 4, "no fault was made");
+/// assert_eq!(untried.promises().len(), 5, "no fault was made");
 /// # Ok(()) }
 /// ```
 pub trait LogOnTrial {
@@ -59,17 +60,18 @@ pub trait LogOnTrial {
     /// A whole record as it lies in the log, which holds `text`. That has only ASCII letters.
     fn record(&self, text: &str) -> Vec<u8>;
 
-    /// Takes back all that was not synced.
+    /// Takes back all that was not synced, of the log and its state. The log is still open, and is
+    /// dropped next. Nothing that it writes then may last.
     fn cut_power(&mut self) -> bool {
         false
     }
 
-    /// Changes a stored byte of the first record.
+    /// Changes a stored byte of the first record. The log is not open.
     fn damage_first_record(&mut self) -> bool {
         false
     }
 
-    /// Removes the log, and leaves its state.
+    /// Removes the log, which is not open, and leaves its state.
     fn lose_log(&mut self) -> bool {
         false
     }
@@ -106,7 +108,7 @@ pub async fn check_log(mut on_trial: impl LogOnTrial) -> Result<Untried, Broken>
 
     let mut untried = Vec::new();
     if !trial.check_power_cuts().await? {
-        untried.extend([SYNCS.0, SYNCS_EARLIER.0]);
+        untried.extend([SYNCS.0, KEEPS_STATE.0, SYNCS_EARLIER.0]);
     }
     if trial.on_trial.damage_first_record() {
         trial.check_damage().await?;
@@ -245,7 +247,14 @@ impl<T: LogOnTrial> Trial<T> {
             self.commit(TRUNCATES, log, 12).await?;
             self.require_all(TRUNCATES, log).await?;
         }
-        Ok(())
+
+        // A node that is fenced cuts off what it has just appended, with no sync in between.
+        let unsynced = self.record(40);
+        self.append(TRUNCATES, log, &unsynced).await?;
+        self.truncate(TRUNCATES, log, self.record_end()).await?;
+        self.require_all(TRUNCATES, log).await?;
+        self.commit(TRUNCATES, log, 12).await?;
+        self.require_all(TRUNCATES, log).await
     }
 
     async fn check_overlapping_reads(&mut self, log: &T::Log) -> Result<(), Broken> {
@@ -275,17 +284,19 @@ impl<T: LogOnTrial> Trial<T> {
 
     /// Returns whether the power could be cut. If not, this still checks openings.
     async fn check_power_cuts(&mut self) -> Result<bool, Broken> {
-        let mut can_cut = false;
         let mut log = self.reopen(REOPENS).await?;
         for truncates in [false, true] {
             self.commit(REOPENS, &log, 30).await?;
             if truncates {
                 self.truncate(REOPENS, &log, self.ends[3] - 1).await?;
             }
-            drop(log);
-            can_cut = self.on_trial.cut_power();
-            log = self.reopen(if can_cut { SYNCS } else { REOPENS }).await?;
+            (log, _) = self.cut_power(SYNCS, log).await?;
         }
+        let old = std::mem::replace(&mut self.state, b"the last state".into());
+        let is_swapped =
+            REOPENS.call(log.state().compare_and_swap(Some(&old), &self.state).await)?;
+        REOPENS.require(is_swapped, || "A swap of its state was refused.".into())?;
+        (log, _) = self.cut_power(KEEPS_STATE, log).await?;
 
         // A process that is killed may or may not leave what it had not synced.
         let (record, start) = (self.record(30), self.bytes.len());
@@ -297,9 +308,15 @@ impl<T: LogOnTrial> Trial<T> {
             self.ends.push(self.bytes.len());
         }
         REOPENS.call(log.sync().await)?;
+        self.cut_power(SYNCS_EARLIER, log).await.map(|(_, is_cut)| is_cut)
+    }
+
+    /// Opens the log again, and says whether the power could be cut before that.
+    async fn cut_power(&mut self, promise: Promise, log: T::Log) -> Result<(T::Log, bool), Broken> {
+        // In this order, since a power cut runs no destructor.
+        let is_cut = self.on_trial.cut_power();
         drop(log);
-        let promise = if self.on_trial.cut_power() { SYNCS_EARLIER } else { REOPENS };
-        self.reopen(promise).await.map(|_| can_cut)
+        self.reopen(if is_cut { promise } else { REOPENS }).await.map(|log| (log, is_cut))
     }
 
     async fn end_on_opening(&mut self) -> io::Result<(T::Log, Lsn)> {

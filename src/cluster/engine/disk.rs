@@ -5,7 +5,8 @@
 //!
 //! # Invariants
 //!
-//! - Each run of appends and each truncation is followed by a sync, before any other change.
+//! - Each run of appends and each truncation is followed by a sync, or by a truncation that takes
+//!   it back, before any other change.
 //! - At most [`MOST_UNSYNCED_BYTES`] are ever written and not synced.
 //! - The log does not change while the state has an *urgent* change to store. So the stored mark
 //!   of what is synced is lowered before the log is cut, and a history is stored before its WAL.

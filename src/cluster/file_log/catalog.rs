@@ -9,11 +9,12 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use super::files::{Directory, File};
+use super::files::{self, Directory, File};
 use super::format::{self, HEADER_BYTES, Header, Place};
 use crate::lsn::Lsn;
 use crate::stored::at_path;
 
+const SUFFIX: &str = ".wal";
 /// An index has a frame about every so many bytes.
 const INDEX_STRIDE: u64 = 16 * 1024;
 /// How many of the earlier segments stay open, with their indexes.
@@ -28,7 +29,7 @@ pub(super) struct Segment {
 
 impl Segment {
     fn name_of(number: u64) -> String {
-        format!("{number:016x}.wal")
+        files::numbered(number, SUFFIX)
     }
 
     pub(super) fn name(&self) -> String {
@@ -37,19 +38,21 @@ impl Segment {
 
     /// Returns `None` if `name` is not that of a segment.
     pub(super) fn number_in(name: &str) -> Option<u64> {
-        let number = u64::from_str_radix(name.strip_suffix(".wal")?, 16).ok()?;
-        (number < u64::MAX / 2 && name == Self::name_of(number)).then_some(number)
+        files::number_in(name, SUFFIX).filter(|&number| number < u64::MAX / 2)
     }
 
     pub(super) fn load(directory: &dyn Directory, number: u64) -> io::Result<Self> {
-        let name = Self::name_of(number);
-        let header = Header::decode(&directory.open(&name)?.read(0, HEADER_BYTES as usize)?);
-        Ok(Self { number, header: header.map_err(|error| invalid(directory, &name, error))? })
+        Ok(Self { number, header: load_header(directory, &Self::name_of(number))? })
     }
 
     pub(super) fn damage(&self, directory: &dyn Directory, position: u64) -> io::Error {
         invalid(directory, &self.name(), format!("the log is damaged at {}", Lsn::new(position)))
     }
+}
+
+pub(super) fn load_header(directory: &dyn Directory, name: &str) -> io::Result<Header> {
+    Header::decode(&directory.open(name)?.read(0, HEADER_BYTES as usize)?)
+        .map_err(|error| invalid(directory, name, error))
 }
 
 pub(super) fn invalid(

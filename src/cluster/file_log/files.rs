@@ -10,6 +10,17 @@ use crate::stored::{self, Lock, at_path};
 /// The name of the node's state, which shares the directory.
 pub(super) const STATE: &str = "state";
 
+/// The name of a segment or a spare.
+pub(super) fn numbered(number: u64, suffix: &str) -> String {
+    format!("{number:016x}{suffix}")
+}
+
+/// Returns `None` unless [`numbered`] gives exactly that `name`.
+pub(super) fn number_in(name: &str, suffix: &str) -> Option<u64> {
+    let number = u64::from_str_radix(name.strip_suffix(suffix)?, 16).ok()?;
+    (name == numbered(number, suffix)).then_some(number)
+}
+
 pub(super) trait Directory: Send + Sync {
     /// Of the file called `name`, for messages.
     fn path(&self, name: &str) -> PathBuf;

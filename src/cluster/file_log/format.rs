@@ -5,7 +5,8 @@
 //! The frames of one write are a *batch*. A power cut can leave holes anywhere in the last batch,
 //! with good frames after them. So each frame says where its batch starts, and all before that was
 //! synced when it was written. A bad frame is damage if a good one says that it had been synced.
-//! Damage in the very last batch cannot be told from a torn write.
+//! Damage that leaves no later batch to say so cannot be told from a torn write. The node then
+//! has only the mark in its state to go by.
 //!
 //! A frame's checksum covers its offset and a random number of its segment. So a record that
 //! happens to hold a frame, or old bytes that a file system shows, cannot pass for one.
@@ -229,14 +230,13 @@ pub(super) fn seal(
     frames: &mut [u8],
     id: u64,
     batch: Place,
-    mut visit: impl FnMut(Place, &[u8]),
-) -> Place {
-    frames.chunks_mut(FRAME_BYTES).fold(batch, |place, frame| {
+    mut visit: impl FnMut(Place, &[u8]) -> io::Result<()>,
+) -> io::Result<Place> {
+    frames.chunks_mut(FRAME_BYTES).try_fold(batch, |place, frame| {
         let (blank, payload) = frame.split_at_mut(FRAME_HEADER_BYTES);
         let (length, payload_checksum) = (payload.len() as u32, crc32fast::hash(payload));
         let header = FrameHeader { length, payload_checksum, batch_offset: batch.offset };
         blank.copy_from_slice(&header.encode(id, place.offset));
-        visit(place, payload);
-        place.after(payload.len())
+        visit(place, payload).map(|()| place.after(payload.len()))
     })
 }

@@ -8,13 +8,15 @@
 //! | File | Its job |
 //! | --- | --- |
 //! | `format.rs` | Headers, frames, and the search that tells a torn tail from damage |
-//! | `catalog.rs` | Which segments there are, and reading from them |
+//! | `chain.rs` | Which of the directory's segments make up the log |
+//! | `catalog.rs` | Reading from them |
 //! | `writer.rs` | Recovery, writing, and going on to the next segment |
 //! | `spare.rs` | Filling that segment ahead of time |
 //! | `records.rs` | Where the records end |
 //! | `files.rs`, `worker.rs` | The file system, and the threads that wait for it |
 
 mod catalog;
+mod chain;
 mod files;
 mod format;
 mod records;
@@ -93,8 +95,8 @@ impl FileLog {
     /// # Errors
     ///
     /// [`ResourceBusy`](ErrorKind::ResourceBusy) if it is open already, in this process or another.
-    /// [`InvalidData`](ErrorKind::InvalidData) if it is damaged, lacks a file, or is from a later
-    /// release. Nothing has then been changed.
+    /// [`InvalidData`](ErrorKind::InvalidData) if it is damaged, lacks a file, has another log's, or is
+    /// from a later release. Nothing has then been changed.
     ///
     /// # Cancel safety
     ///
@@ -122,7 +124,7 @@ impl FileLog {
     ///
     /// # Errors
     ///
-    /// If the range has not been synced, is damaged, or cannot be read.
+    /// If the range has not been synced, starts elsewhere, is damaged, or cannot be read.
     ///
     /// # Cancel safety
     ///

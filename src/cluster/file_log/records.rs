@@ -1,11 +1,11 @@
-//! Records in a log's bytes: each is four bytes with its length, and then that many.
+//! Records in a log's bytes: each is a prefix with its length, and then that many bytes.
 
 use std::fmt;
-use std::io;
+use std::io::{self, ErrorKind};
 use std::ops::Range;
 
 use super::catalog::Catalog;
-use crate::cluster::log::{LENGTH_BYTES, LengthPrefix};
+use crate::cluster::log::Prefix;
 use crate::lsn::Lsn;
 
 /// Some whole records of a [`FileLog`](super::FileLog), in order.
@@ -19,13 +19,13 @@ impl Records {
     pub(super) fn read(catalog: &Catalog, range: Range<Lsn>, usual_bytes: u64) -> io::Result<Self> {
         let (start, there) = (range.start.get(), range.end.get().saturating_sub(range.start.get()));
         let mut bytes = catalog.read(start, there.min(usual_bytes) as usize)?;
-        let first = bytes.first_chunk().map_or(0, |&prefix| with_prefix(prefix));
+        let first = first_record_bytes(&bytes).unwrap_or(0);
         if (bytes.len() as u64 + 1..=there).contains(&first) {
             bytes = catalog.read(start, first as usize)?;
         }
-        let mut ends = RecordEnds::new(0);
-        ends.pass(&bytes);
-        bytes.truncate(ends.last() as usize);
+        let mut ends = RecordEnds::new(start);
+        ends.pass(&bytes)?;
+        bytes.truncate((ends.last() - start) as usize);
         Ok(Self { start, bytes })
     }
 
@@ -34,8 +34,8 @@ impl Records {
         let mut rest = &self.bytes[..];
         std::iter::from_fn(move || {
             let record;
-            (record, rest) = rest.split_at(with_prefix(*rest.first_chunk()?) as usize);
-            Some((Lsn::new(self.end().get() - rest.len() as u64), &record[LENGTH_BYTES..]))
+            (record, rest) = rest.split_at(first_record_bytes(rest)? as usize);
+            Some((Lsn::new(self.end().get() - rest.len() as u64), &record[Prefix::BYTES..]))
         })
     }
 
@@ -56,9 +56,8 @@ impl fmt::Debug for Records {
     }
 }
 
-/// How many bytes of the log a record takes.
-fn with_prefix(prefix: LengthPrefix) -> u64 {
-    LENGTH_BYTES as u64 + u64::from(u32::from_be_bytes(prefix))
+fn first_record_bytes(bytes: &[u8]) -> Option<u64> {
+    Prefix(*bytes.first_chunk()?).record_bytes()
 }
 
 /// Follows where records end, in bytes that come in pieces of any size.
@@ -67,30 +66,38 @@ pub(super) struct RecordEnds {
     last: u64,
     /// How many bytes have come since, and the first of them.
     since: u64,
-    prefix: LengthPrefix,
+    prefix: Prefix,
 }
 
 impl RecordEnds {
     /// The next byte is at `end`, where a record ends.
     pub(super) fn new(end: u64) -> Self {
-        Self { last: end, since: 0, prefix: LengthPrefix::default() }
+        Self { last: end, since: 0, prefix: Prefix::of(0) }
     }
 
     pub(super) fn last(&self) -> u64 {
         self.last
     }
 
-    pub(super) fn pass(&mut self, mut bytes: &[u8]) {
+    /// Fails at the first byte that should begin a prefix, and does not.
+    pub(super) fn pass(&mut self, mut bytes: &[u8]) -> io::Result<()> {
         while !bytes.is_empty() {
-            let missing = self.prefix.iter_mut().skip(self.since.min(LENGTH_BYTES as u64) as usize);
-            missing.zip(bytes).for_each(|(missing, &byte)| *missing = byte);
+            let known = self.since.min(Prefix::BYTES as u64) as usize;
+            self.prefix.0[known..]
+                .iter_mut()
+                .zip(bytes)
+                .for_each(|(missing, &byte)| *missing = byte);
             // While the prefix is incomplete this is wrong, but the bytes run out before it matters.
-            let length = with_prefix(self.prefix);
+            let length = self.prefix.record_bytes().ok_or_else(|| {
+                let why = format!("no record starts at {}", Lsn::new(self.last));
+                io::Error::new(ErrorKind::InvalidInput, why)
+            })?;
             let taken = (length - self.since).min(bytes.len() as u64);
             (self.since, bytes) = (self.since + taken, &bytes[taken as usize..]);
             if self.since == length {
                 *self = Self::new(self.last + length);
             }
         }
+        Ok(())
     }
 }

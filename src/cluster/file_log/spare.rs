@@ -8,11 +8,11 @@ use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
 
-use super::files::{Directory, File};
+use super::files::{self, Directory, File};
 use super::worker::Job;
 use crate::cluster::failover::Id;
 
-pub(super) const SUFFIX: &str = ".spare";
+const SUFFIX: &str = ".spare";
 /// After larger writes, Linux keeps larger pieces of the file in memory, and syncs each as a whole.
 const WRITE_BYTES: usize = 4096;
 /// A commit's sync may have to wait for one of ours.
@@ -26,8 +26,12 @@ pub(super) struct Spare {
 }
 
 impl Spare {
+    pub(super) fn has_name(name: &str) -> bool {
+        files::number_in(name, SUFFIX).is_some()
+    }
+
     pub(super) fn empty(directory: &dyn Directory) -> io::Result<Self> {
-        let name = format!("{:016x}{SUFFIX}", Id::random().get());
+        let name = files::numbered(Id::random().get(), SUFFIX);
         Ok(Self { file: directory.create(&name)?, name, bytes: 0 })
     }
 }
@@ -58,12 +62,17 @@ impl Spares {
 
     pub(super) fn take(&self) -> io::Result<Spare> {
         let mut stock = self.stock.lock();
-        match std::mem::replace(&mut *stock, Stock::None) {
-            Stock::Ready(spare) => return Ok(spare),
-            other => *stock = other,
-        }
+        let ready = match std::mem::replace(&mut *stock, Stock::None) {
+            Stock::Ready(spare) => Some(spare),
+            other => {
+                *stock = other;
+                None
+            }
+        };
         drop(stock);
-        Spare::empty(&*self.directory)
+        // An operator who is short of room may have deleted it.
+        let ready = ready.filter(|spare| self.directory.open(&spare.name).is_ok());
+        ready.map_or_else(|| Spare::empty(&*self.directory), Ok)
     }
 
     /// Does nothing if one is ready, or on its way.

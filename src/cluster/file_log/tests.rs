@@ -5,10 +5,11 @@ mod power;
 use fastrand::Rng;
 
 use self::power::{Disk, Failure};
+use super::files::Directory;
 use super::*;
 
 fn record(payload: &[u8]) -> Vec<u8> {
-    [&(payload.len() as u32).to_be_bytes(), payload].concat()
+    [&[0xF5, 0x52], &(payload.len() as u32).to_be_bytes()[..], payload].concat()
 }
 
 /// The synchronous part of a [`FileLog`]. Spares are filled at once.
@@ -71,8 +72,9 @@ fn work(disk: &Disk, rng: &mut Rng, allowed: &mut Allowed) -> io::Result<()> {
 }
 
 fn end_of_records(log: &[u8]) -> usize {
-    let next =
-        |&at: &usize| Some(at + 4 + u32::from_be_bytes(*log.get(at..)?.first_chunk()?) as usize);
+    let next = |&at: &usize| {
+        Some(at + 6 + u32::from_be_bytes(*log.get(at + 2..)?.first_chunk()?) as usize)
+    };
     std::iter::successors(Some(0), next).take_while(|&end| end <= log.len()).last().unwrap()
 }
 
@@ -80,12 +82,10 @@ fn end_of_records(log: &[u8]) -> usize {
 fn extend_with_records(stream: &mut Vec<u8>, end: usize, rng: &mut Rng) {
     while end_of_records(stream) < end {
         let start = end_of_records(stream);
-        stream.extend(
-            &rng.u32(..(end - start).min(20_000) as u32 + 9).to_be_bytes()
-                [(stream.len() - start).min(4)..],
-        );
-        let length = u32::from_be_bytes(*stream[start..].first_chunk().unwrap()) as usize;
-        stream.resize(start + 4 + length, rng.u8(..));
+        let fresh = record(&vec![0; rng.usize(..(end - start).min(20_000) + 9)]);
+        stream.extend(&fresh[(stream.len() - start).min(6)..6]);
+        let length = u32::from_be_bytes(*stream[start + 2..].first_chunk().unwrap()) as usize;
+        stream.resize(start + 6 + length, rng.u8(..));
     }
 }
 
@@ -188,13 +188,13 @@ fn a_flipped_bit_is_an_error_unless_it_is_in_the_last_batch() {
     }
     let files = disk.segments();
     // A header, three frames, and their records.
-    let (used, last_batch) = (48 + 3 * 20 + 23, 20 + 9);
+    let (used, last_batch) = (48 + 3 * 20 + 29, 20 + 11);
     for (index, name) in files.iter().enumerate() {
         for offset in 0..used {
             let outcome =
                 Opened::on(&disk.with_flipped_bit(name, offset)).and_then(|log| log.bytes());
             if index == files.len() - 1 && offset >= used - last_batch {
-                assert_eq!(outcome.unwrap(), bytes[..bytes.len() - 9]);
+                assert_eq!(outcome.unwrap(), bytes[..bytes.len() - 11]);
             } else {
                 let error = outcome.unwrap_err();
                 assert!(
@@ -237,4 +237,14 @@ fn any_stretch_is_read_back_across_more_segments_than_stay_open() {
         assert!(log.0.catalog().read(start as u64, length).unwrap() == bytes[start..][..length]);
     }
     assert_eq!(log.0.catalog().read(1, bytes.len()).unwrap_err().kind(), ErrorKind::UnexpectedEof);
+}
+
+#[test]
+fn a_spare_may_be_deleted_at_any_time() {
+    let disk = Disk::default();
+    let mut log = Opened::on(&disk).unwrap();
+    let spare = disk.names().unwrap().into_iter().find(|name| name.ends_with(".spare")).unwrap();
+    disk.remove(&spare).unwrap();
+    log.commit(&record(b"one")).unwrap();
+    assert_eq!(Opened::on(&disk).unwrap().bytes().unwrap(), record(b"one"));
 }

@@ -2,25 +2,26 @@
 //!
 //! # Invariants
 //!
-//! - A segment has its header, durably, before it has its name. That name is durable before any
-//!   frame is written.
+//! - A segment has its header, durably, before it has its name. That name is durable before the
+//!   head leads to it, and the head is durable before any frame is written.
 //! - Only a segment that this writer began gets frames. An earlier writer's may have the remains of a
 //!   torn batch, which could line up with new frames.
 //! - A batch is synced before the next is written.
 //! - After one failure, nothing more is written or synced. A sync that was tried again could succeed
 //!   without the bytes that the first one lost.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::io::{self, ErrorKind};
 use std::sync::Arc;
 
 use parking_lot::Mutex;
 
 use super::catalog::{Catalog, Indexed, Segment, invalid};
+use super::chain::{self, HEAD};
 use super::files::{Directory, File, LockedDirectory, STATE};
 use super::format::{self, Batch, Header, Place};
 use super::records::RecordEnds;
-use super::spare::{self, Spares};
+use super::spare::{Spare, Spares};
 use super::worker::Job;
 use crate::cluster::failover::Id;
 use crate::lsn::Lsn;
@@ -67,7 +68,7 @@ impl Writer {
         directory.sync()?;
         let (names, spares) =
             (directory.names()?, Spares::new(Arc::clone(&directory), in_background));
-        let mut segments = chain(&*directory, &names)?;
+        let mut segments = chain::load(&*directory, &names)?;
         if segments.is_empty() {
             if names.iter().any(|name| name == STATE) {
                 let why = "the node's state is here, but its log is gone: remove the directory to wipe the node";
@@ -91,7 +92,7 @@ impl Writer {
         last.file.sync()?;
         let needed = BTreeSet::from_iter(segments.iter().map(|segment| segment.number));
         let is_left_over = |name: &&String| {
-            name.ends_with(spare::SUFFIX)
+            Spare::has_name(name)
                 || Segment::number_in(name).is_some_and(|it| !needed.contains(&it))
         };
         let catalog = Arc::new(Catalog::new(Arc::clone(&directory), segments, indexed));
@@ -161,8 +162,12 @@ impl Writer {
         let (Last { segment, file, end, .. }, mut places) = (&mut self.last, Vec::new());
         let new_end = format::seal(frames, segment.header.id, *end, |place, payload| {
             places.push(place);
-            self.record_ends.pass(payload);
-        });
+            self.record_ends.pass(payload).map_err(|error| {
+                let why =
+                    format!("{error}: every `Log` of this cluster needs `IS_LENGTH_PREFIXED`");
+                io::Error::new(error.kind(), why)
+            })
+        })?;
         file.write(end.offset, frames)?;
         file.sync()?;
         *end = new_end;
@@ -215,10 +220,14 @@ fn begin_segment(
     let (id, previous) = (Id::random().get().max(1), previous.map_or(0, |it| it.header.id));
     let (segment, spare) =
         (Segment { number, header: Header { id, previous, start, record_end } }, spares.take()?);
-    spare.file.write(0, &segment.header.encode())?;
-    spare.file.sync()?;
-    directory.rename(&spare.name, &segment.name())?;
-    directory.sync()?;
+    let publish = |file: &Spare, name: &str| {
+        file.file.write(0, &segment.header.encode())?;
+        file.file.sync()?;
+        directory.rename(&file.name, name)?;
+        directory.sync()
+    };
+    publish(&spare, &segment.name())?;
+    publish(&Spare::empty(directory)?, HEAD)?;
     Ok(Last {
         segment,
         file: spare.file,
@@ -228,34 +237,11 @@ fn begin_segment(
     })
 }
 
-/// The segment with the highest number, and those that lead up to it, in order.
-fn chain(directory: &dyn Directory, names: &[String]) -> io::Result<Vec<Segment>> {
-    let numbers = names.iter().filter_map(|name| Segment::number_in(name));
-    let all =
-        numbers.map(|number| Segment::load(directory, number)).collect::<io::Result<Vec<_>>>()?;
-    let by_id = BTreeMap::from_iter(all.iter().map(|segment| (segment.header.id, *segment)));
-    let mut chain = Vec::from_iter(all.iter().max_by_key(|segment| segment.number).copied());
-    while let Some(&segment @ Segment { header: Header { previous, start: start @ 1.., .. }, .. }) =
-        chain.last()
-    {
-        let why = || {
-            format!(
-                "the segment before this one, with the log up to {}, is missing",
-                Lsn::new(start)
-            )
-        };
-        let previous = by_id.get(&previous).filter(|previous| previous.header.start < start);
-        chain.push(*previous.ok_or_else(|| invalid(directory, &segment.name(), why()))?);
-    }
-    chain.reverse();
-    Ok(chain)
-}
-
 fn record_ends_at(catalog: &Catalog, end: u64) -> io::Result<RecordEnds> {
     let start = catalog.before(end).map_or(0, |segment| segment.header.record_end);
     let mut ends = RecordEnds::new(start);
     for start in (start..end).step_by(READ_BYTES as usize) {
-        ends.pass(&catalog.read(start, (end - start).min(READ_BYTES) as usize)?);
+        ends.pass(&catalog.read(start, (end - start).min(READ_BYTES) as usize)?)?;
     }
     Ok(ends)
 }

@@ -14,7 +14,7 @@ use std::ops::Range;
 
 use crossbeam_utils::CachePadded;
 
-use crate::cluster::log::LengthPrefix;
+use crate::cluster::log::Prefix;
 use crate::sync::{AtomicU64, AtomicUsize, IS_MODELLED, Mutex, Ordering, thread_local};
 
 /// Further threads share.
@@ -90,15 +90,15 @@ impl Lanes {
 
     /// How many bytes of the log these records take, unless one is too long for its prefix.
     #[inline]
-    pub(super) fn bytes_of(&self, records: &[impl AsRef<[u8]>]) -> Option<usize> {
+    pub(super) fn bytes_of(&self, records: &[&[u8]]) -> Option<usize> {
         let with_prefix =
-            |length: usize| u32::try_from(length).ok().map(|_| size_of::<LengthPrefix>() + length);
-        let lengths = records.iter().map(|record| record.as_ref().len());
+            |length: usize| u32::try_from(length).ok().map(|_| Prefix::BYTES + length);
+        let lengths = records.iter().map(|record| record.len());
         if self.is_length_prefixed { lengths.map(with_prefix).sum() } else { Some(lengths.sum()) }
     }
 
     /// The records take `bytes` of the log, and must start before `limit`.
-    pub(super) fn push(&self, records: &[impl AsRef<[u8]>], bytes: usize, limit: u64) -> Pushed {
+    pub(super) fn push(&self, records: &[&[u8]], bytes: usize, limit: u64) -> Pushed {
         let (mut lane, (end, commits)) = (self.own_lane().lock(), &*self.counts);
         if lane.is_closed {
             return Pushed::Closed;
@@ -154,11 +154,11 @@ impl Lanes {
 }
 
 impl Records {
-    fn push(&mut self, records: &[impl AsRef<[u8]>], span: Range<u64>, is_length_prefixed: bool) {
+    fn push(&mut self, records: &[&[u8]], span: Range<u64>, is_length_prefixed: bool) {
         self.bytes.reserve((span.end - span.start) as usize);
-        for record in records.iter().map(AsRef::as_ref) {
+        for record in records {
             if is_length_prefixed {
-                self.bytes.extend_from_slice(&(record.len() as u32).to_be_bytes());
+                self.bytes.extend_from_slice(&Prefix::of(record.len() as u32).0);
             }
             self.bytes.extend_from_slice(record);
         }

@@ -72,7 +72,8 @@ impl Leader {
     ///
     /// If the future is dropped, the record is either not in the log, or there whole.
     pub async fn commit(&self, record: &[u8]) -> Result<Confirmed, Unconfirmed> {
-        self.commit_batch(&[record]).await
+        let end = self.push(&[record]).await.ok_or(Unconfirmed::NotAppended)?;
+        self.confirm(end, Level::Flush).await
     }
 
     /// Like [`commit`](Self::commit), for many records with one wait. They follow each other in the
@@ -90,7 +91,9 @@ impl Leader {
         &self,
         records: &[impl AsRef<[u8]>],
     ) -> Result<Confirmed, Unconfirmed> {
-        let end = self.push(records).await.ok_or(Unconfirmed::NotAppended)?;
+        // The host's `as_ref` need not give the same twice, and must not run under our locks.
+        let records = Vec::from_iter(records.iter().map(AsRef::as_ref));
+        let end = self.push(&records).await.ok_or(Unconfirmed::NotAppended)?;
         self.confirm(end, Level::Flush).await
     }
 
@@ -124,7 +127,7 @@ impl Leader {
         self.push(&[record]).await.ok_or(Unconfirmed::Closed)
     }
 
-    async fn push(&self, records: &[impl AsRef<[u8]>]) -> Option<Lsn> {
+    async fn push(&self, records: &[&[u8]]) -> Option<Lsn> {
         let mut turn = self.0.queue.turn();
         poll_fn(|cx| turn.poll_push(records, cx.waker())).await
     }

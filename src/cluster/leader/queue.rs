@@ -158,11 +158,7 @@ impl Line {
 
 impl Turn<'_> {
     /// Queues the records and returns their end, or `None` if they are refused.
-    pub(super) fn poll_push(
-        &mut self,
-        records: &[impl AsRef<[u8]>],
-        waker: &Waker,
-    ) -> Poll<Option<Lsn>> {
+    pub(super) fn poll_push(&mut self, records: &[&[u8]], waker: &Waker) -> Poll<Option<Lsn>> {
         let Queue { lanes, free_until, message_bytes, .. } = self.queue;
         let Some(bytes) = lanes.bytes_of(records) else { return Poll::Ready(None) };
         let free_until = if self.ticket.is_none() { free_until.load(Ordering::Relaxed) } else { 0 };
@@ -187,12 +183,7 @@ impl Turn<'_> {
     }
 
     /// Lines up if there is no room.
-    fn push_in_turn(
-        &mut self,
-        records: &[impl AsRef<[u8]>],
-        bytes: usize,
-        waker: &Waker,
-    ) -> Pushed {
+    fn push_in_turn(&mut self, records: &[&[u8]], bytes: usize, waker: &Waker) -> Pushed {
         let (queue, mut line) = (self.queue, self.queue.line.lock());
         let limit = match self.ticket {
             None if line.waiting.is_empty() => queue.end_of_room(&line),

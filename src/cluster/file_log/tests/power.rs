@@ -93,7 +93,9 @@ impl Disk {
         }
         let (mut kept, is_old) =
             (BTreeMap::new(), Vec::from_iter(files.iter().map(|_| rng.bool())));
-        kept.extend(synced_names.into_iter().filter(|&(_, file)| is_old[file]));
+        // A name that was given to another file has the one or the other.
+        let stays = |(name, file): &(String, usize)| is_old[*file] || names.contains_key(name);
+        kept.extend(synced_names.into_iter().filter(stays));
         kept.extend(names.into_iter().filter(|&(_, file)| !is_old[file]));
         Self(Arc::new(Mutex::new(State {
             files,
@@ -143,7 +145,10 @@ impl Directory for Disk {
         let state = &mut *self.0.lock();
         state.step(true)?;
         let file = state.names.remove(from).ok_or(ErrorKind::NotFound)?;
-        assert!(state.names.insert(to.into(), file).is_none(), "{to} is replaced");
+        if let Some(replaced) = state.names.insert(to.into(), file) {
+            let mut frames = state.files[replaced].cached.iter().skip(48);
+            assert!(frames.all(|&byte| byte == 0), "{to} is replaced");
+        }
         Ok(())
     }
 
