@@ -255,7 +255,8 @@ impl Disk {
         self.progress.syncs > earlier.syncs && self.progress.stores > earlier.stores
     }
 
-    /// Takes the answers that have come. After an error, no further call may be begun.
+    /// Takes the answers that have come, and goes on writing the log. After an error, no further
+    /// call may be begun.
     pub(super) fn collect(&mut self, outside: &mut Outside) -> io::Result<()> {
         self.collect_state(outside)?;
         self.collect_log(outside)?;
@@ -309,7 +310,10 @@ impl Disk {
             Change::Append { end, .. } => self.begin(outside, Change::Sync(end), Task::Sync),
             Change::Truncate => self.begin(outside, Change::Sync(self.durable), Task::Sync),
             Change::Sync(end) => {
-                (self.durable, self.progress.syncs) = (end, self.progress.syncs + 1)
+                (self.durable, self.progress.syncs) = (end, self.progress.syncs + 1);
+                if self.durable < self.end && !self.has_urgent_work() {
+                    self.change_log(outside);
+                }
             }
             Change::FindEnd => {}
         }

@@ -244,6 +244,13 @@ impl Engine {
             return action;
         }
         self.outside.now = now;
+        if let (None, Some(local)) = (&self.stop, &mut self.local) {
+            local.disk.collect(&mut self.outside).unwrap_or_else(|it| self.stop(Error::disk(it)));
+        }
+        // The log's next call goes first, or the disk would stand idle while committers are woken.
+        if let Some(action) = self.outside.next_action() {
+            return action;
+        }
         self.outside.must_repeat = true;
         while std::mem::take(&mut self.outside.must_repeat) {
             (self.outside.wake_at, self.outside.wants_yield) = (None, false);
@@ -267,33 +274,31 @@ impl Engine {
 
     fn advance(&mut self, waker: &Waker) {
         let outside = &mut self.outside;
-        let outcome = match (&mut self.stop, &mut self.opening, &mut self.local) {
+        match (&mut self.stop, &mut self.opening, &mut self.local) {
             (Some(stop), _, local) => {
                 let Stop { may_store, deadline, is_complete, .. } = stop;
                 *is_complete = *is_complete
                     || local
                         .as_mut()
                         .is_none_or(|it| it.disk.wind_down(outside, may_store, *deadline));
-                return outside.abandon_all(|_| *is_complete);
+                outside.abandon_all(|_| *is_complete);
             }
-            (None, Some(opening), _) => {
-                let Poll::Ready(disk) = opening.advance(outside) else { return };
-                disk.map(|disk| {
+            (None, Some(opening), _) => match opening.advance(outside) {
+                Poll::Pending => {}
+                Poll::Ready(Ok(disk)) => {
                     (self.opening, self.local) = (None, Some(Local::new(disk)));
                     outside.act(Action::Opened);
-                })
-            }
-            (None, None, None) => return,
+                }
+                Poll::Ready(Err(why)) => {
+                    self.stop(why);
+                    self.outside.must_repeat = true;
+                }
+            },
+            (None, None, None) => {}
             (None, None, Some(local)) => {
-                local.disk.collect(outside).map_err(Error::disk).map(|()| {
-                    self.roles.advance(outside, local, waker);
-                    local.disk.work(outside);
-                })
+                self.roles.advance(outside, local, waker);
+                local.disk.work(outside);
             }
-        };
-        if let Err(why) = outcome {
-            self.stop(why);
-            self.outside.must_repeat = true;
         }
     }
 }

@@ -1,10 +1,12 @@
 use std::pin::pin;
-use std::task::Poll;
+use std::task::{Poll, Waker};
 use std::time::Duration;
 
 use crate::cluster::engine::rig::*;
+use crate::cluster::engine::{Action, Answer, Event, Task};
 use crate::cluster::leader::Leader;
-use crate::{Explanation, Level, Unconfirmed};
+use crate::sender::StandbyMessage;
+use crate::{Explanation, Level, Positions, Unconfirmed};
 
 #[test]
 fn wal_is_sent_during_the_sync_and_confirmed_only_after_it() {
@@ -51,6 +53,45 @@ fn a_full_message_goes_out_while_an_earlier_batch_is_being_synced() {
         assert!(cluster.commit(&leader, &vec![b' '; bytes]).is_pending());
         assert_eq!(cluster.node("b").log.len(), 4 + sent);
     }
+}
+
+#[test]
+fn the_next_sync_begins_before_the_committers_of_the_last_are_woken() {
+    let (mut cluster, leader) = Cluster::led("ANY 1 (a, b, c)");
+    cluster.node("a").hangs = &["sync"];
+    assert!(cluster.commit(&leader, b"two ").is_pending());
+    assert!(cluster.commit(&leader, &vec![b' '; 128 * 1024]).is_pending());
+    let mut wait = leader.rep().wait(Lsn::new(8), Level::Flush);
+
+    let (now, (mut call, mut task)) = (cluster.now, cluster.node("a").held.remove(0));
+    for next_is_sync in [false, true] {
+        cluster.engine("a").handle(Event::Answered(call, Ok(Answer::Done)), now);
+        let action = cluster.engine("a").poll(now, Waker::noop());
+        let Action::Call(next, next_task) = action else { panic!("{action:?} after {task:?}") };
+        (call, task) = (next, next_task);
+        assert_eq!(task == Task::Sync, next_is_sync);
+        assert!(poll_once(&mut wait).is_pending());
+    }
+    cluster.settle();
+    assert!(matches!(poll_once(&mut wait), Poll::Ready(Ok(_))));
+}
+
+#[test]
+fn a_message_that_comes_together_with_the_logs_answer_is_acted_on() {
+    let (mut cluster, leader) = Cluster::led("ANY 1 (a, b, c)");
+    let hello = Message::Hello(cluster.hello("b"));
+    cluster.crash("b");
+    let peer = cluster.call("a", &hello);
+    cluster.node("a").hangs = &["append"];
+    assert!(cluster.commit(&leader, b"two ").is_pending());
+    cluster.heard(peer);
+
+    cluster.node("a").is_cut_off = true;
+    let (positions, time) = (Positions::all(Lsn::new(4)), Default::default());
+    let first_reply = StandbyMessage::Reply { positions, time, reply_requested: false };
+    cluster.say(peer, &Message::Standby(first_reply));
+    cluster.heal("a");
+    assert!(cluster.heard(peer).contains(&wal(4, b"two ", 8)));
 }
 
 #[test]
