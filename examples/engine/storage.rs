@@ -30,9 +30,10 @@ impl Storage {
                 return block_on(store(stored).compare_and_swap(old.as_deref(), &new))
                     .map(Answer::Swapped);
             }
+            Task::FindStart => return Ok(Answer::Position(Lsn::ZERO)),
             Task::FindEnd(_) => {
                 let last_line_end = log().iter().rposition(|&byte| byte == b'\n');
-                return Ok(Answer::End(Lsn::new(last_line_end.map_or(0, |at| at as u64 + 1))));
+                return Ok(Answer::Position(Lsn::new(last_line_end.map_or(0, |at| at as u64 + 1))));
             }
             Task::Read(start, length) => {
                 return Ok(Answer::Bytes(log()[start.get() as usize..][..length].into()));

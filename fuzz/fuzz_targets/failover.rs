@@ -35,7 +35,8 @@ fn serve(frame: &[u8]) {
         let answer = match task {
             Task::Load(_) => Answer::Value(Some(STATE.into())),
             Task::Swap { .. } => Answer::Swapped(true),
-            Task::FindEnd(_) => Answer::End(4.into()),
+            Task::FindStart => Answer::Position(0.into()),
+            Task::FindEnd(_) => Answer::Position(4.into()),
             Task::Read(_, length) => Answer::Bytes(vec![0; length]),
             _ => Answer::Done,
         };

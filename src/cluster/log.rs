@@ -36,7 +36,7 @@ impl Prefix {
 /// An append or a truncation is never dropped, unless the runtime shuts down. A read is dropped when
 /// nobody needs it any more, and any other call if it hangs while the node opens or stops.
 ///
-/// An error or a panic in anything but a read stops the node.
+/// An error or a panic stops the node, except in a read for a peer.
 ///
 /// ```
 #[doc = include_str!("../../examples/snippets/memory_log.rs")]
@@ -52,6 +52,12 @@ pub trait Log: Send + Sync + 'static {
     /// destroy this too: that is how a node knows that it has lost WAL. If you find the state
     /// without the log, fail rather than create an empty log, or a failover can lose commits.
     fn state(&self) -> &impl Store;
+
+    /// The position of the oldest WAL that it still has. A log that removes old WAL must implement
+    /// this, and may remove only what is confirmed.
+    fn start(&self) -> impl Future<Output = io::Result<Lsn>> + Send {
+        async { Ok(Lsn::ZERO) }
+    }
 
     /// The end of the last whole record. What follows it is truncated. Unless `known` is zero, a
     /// record ends there, and the search may start from it.

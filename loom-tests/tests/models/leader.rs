@@ -107,7 +107,7 @@ impl Host {
             }
             Task::Load(Stored::State) => return Answer::Value(None),
             Task::Swap { .. } => return Answer::Swapped(true),
-            Task::FindEnd(known) => return Answer::End(known),
+            Task::FindEnd(known) => return Answer::Position(known),
             Task::Append(_, data) => self.log.extend(&*data),
             _ => {}
         }

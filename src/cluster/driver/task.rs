@@ -209,7 +209,8 @@ impl<L: Log, S: Store + 'static> NodeTask<L, S> {
 /// Does `task` on the log, on its state, or on the store of the cluster record.
 async fn perform(task: Task, log: &impl Log, store: &impl Store) -> io::Result<Answer> {
     match task {
-        Task::FindEnd(known) => log.end_of_records(known).await.map(Answer::End),
+        Task::FindStart => log.start().await.map(Answer::Position),
+        Task::FindEnd(known) => log.end_of_records(known).await.map(Answer::Position),
         Task::Append(start, data) => log.append(start, &data).await.map(|()| Answer::Done),
         Task::Truncate(end) => log.truncate(end).await.map(|()| Answer::Done),
         Task::Sync => log.sync().await.map(|()| Answer::Done),

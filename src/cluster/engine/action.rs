@@ -64,11 +64,13 @@ pub enum Action {
 
 /// A call to the node's disk or to the cluster's store.
 ///
-/// The first five are the methods of a [`Log`](crate::driver::Log), and come with its promises. The
+/// The first six are the methods of a [`Log`](crate::driver::Log), and come with its promises. The
 /// others are those of a [`Store`](crate::failover::Store).
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Task {
-    /// Gives the [`End`](Answer::End) of the last whole record, from this known one.
+    /// Gives the [`Position`](Answer::Position) of the oldest WAL that has not been removed.
+    FindStart,
+    /// Gives the [`Position`](Answer::Position) at which the last whole record ends, from this known end.
     FindEnd(Lsn),
     /// Writes these bytes at this position, and gives [`Done`](Answer::Done).
     Append(Lsn, SharedBytes),
@@ -105,8 +107,8 @@ pub enum Stored {
 pub enum Answer {
     /// For an append, a truncation or a sync.
     Done,
-    /// For [`Task::FindEnd`].
-    End(Lsn),
+    /// For [`Task::FindStart`] and [`Task::FindEnd`].
+    Position(Lsn),
     /// For [`Task::Read`].
     Bytes(Vec<u8>),
     /// For [`Task::Load`].
@@ -148,7 +150,7 @@ macro_rules! from_answer {
 
 from_answer! {
     (): Answer::Done => (),
-    Lsn: Answer::End(end) => end,
+    Lsn: Answer::Position(lsn) => lsn,
     Vec<u8>: Answer::Bytes(bytes) => bytes,
     Option<Vec<u8>>: Answer::Value(value) => value,
     bool: Answer::Swapped(is_swapped) => is_swapped,

@@ -34,7 +34,7 @@
 //!             *(if stored == Stored::State { &mut state } else { &mut record }) = Some(new);
 //!             Answer::Swapped(true)
 //!         }
-//!         Task::FindEnd(known) => Answer::End(known),
+//!         Task::FindEnd(known) => Answer::Position(known),
 //!         _ => Answer::Done,
 //!     };
 //!     engine.handle(Event::Answered(call, Ok(answer)), Instant::now());

@@ -11,6 +11,7 @@
 //! middle finds it.
 
 use std::io;
+use std::ops::Range;
 use std::task::{Poll, ready};
 use std::time::Instant;
 
@@ -35,23 +36,16 @@ pub(super) struct Opening {
     tries: u32,
 }
 
-/// What the call is for. Each position is the end of the log's last whole record.
+/// What the call is for. Each position, and each range's end, is that of the log's last whole record.
 #[derive(Clone, Debug)]
 enum Step {
     LoadState,
     LoadRecord,
     FindEnd(NodeState),
     Sync(NodeState, Lsn),
-    ReadTail(NodeState, Lsn, Search),
+    FindStart(NodeState, Lsn),
+    ReadTail(NodeState, Range<Lsn>),
     StoreState(NodeState, Lsn),
-}
-
-/// For the longest tail that can be read. The host may have trimmed its start, but then that was
-/// confirmed, and so synced.
-#[derive(Clone, Copy, Debug)]
-struct Search {
-    trying: usize,
-    too_long: usize,
 }
 
 impl Opening {
@@ -91,25 +85,25 @@ impl Opening {
             }
             Step::Sync(state, end) => {
                 ready!(outside.answer::<()>(self.call)).map_err(Error::disk)?;
-                // A node stops at its first failed sync, so only the last can be in doubt.
-                let bytes =
-                    (end.get() - state.synced.get()).min(MOST_UNSYNCED_BYTES as u64) as usize;
-                read_tail(state, end, Search { trying: bytes, too_long: bytes + 1 })
+                (Step::FindStart(state, end), Task::FindStart)
             }
-            Step::ReadTail(mut state, end, Search { trying, mut too_long }) => {
-                match ready!(outside.answer::<Vec<u8>>(self.call)) {
-                    Ok(tail) if tail.len() == trying => {
-                        state.rewriting = Some((Lsn::new(end.get() - trying as u64), tail.into()));
-                    }
-                    _ => too_long = trying,
-                }
-                let longest = state.rewriting.as_ref().map_or(0, |(_, tail)| tail.len());
-                match (longest + too_long) / 2 {
-                    trying if trying > longest => {
-                        read_tail(state, end, Search { trying, too_long })
+            Step::FindStart(state, end) => {
+                // WAL that the host has removed was confirmed, and so synced.
+                let oldest: Lsn = ready!(outside.answer(self.call)).map_err(Error::disk)?;
+                // A node stops at its first failed sync, so only the last can be in doubt.
+                let last_sync = Lsn::new(end.get().saturating_sub(MOST_UNSYNCED_BYTES as u64));
+                match state.synced.max(oldest).max(last_sync) {
+                    start if start < end => {
+                        let length = (end.get() - start.get()) as usize;
+                        (Step::ReadTail(state, start..end), Task::Read(start, length))
                     }
                     _ => self.store(state, end),
                 }
+            }
+            Step::ReadTail(mut state, range) => {
+                let tail = whole_tail(&range, ready!(outside.answer(self.call)))?;
+                state.rewriting = Some((range.start, tail.into()));
+                self.store(state, range.end)
             }
             Step::StoreState(state, end) => {
                 if ready!(outside.answer(self.call)).map_err(Error::disk)? {
@@ -142,9 +136,18 @@ fn find_end(state: NodeState) -> (Step, Task) {
     (Step::FindEnd(state), Task::FindEnd(Lsn::ZERO))
 }
 
-fn read_tail(state: NodeState, end: Lsn, search: Search) -> (Step, Task) {
-    let task = Task::Read(Lsn::new(end.get() - search.trying as u64), search.trying);
-    (Step::ReadTail(state, end, search), task)
+/// Without all of the tail, the node would go on from WAL that may not be on its disk.
+fn whole_tail(range: &Range<Lsn>, read: io::Result<Vec<u8>>) -> Result<Vec<u8>, Error> {
+    let Range { start, end } = range;
+    let error = match read {
+        Ok(tail) if tail.len() as u64 == end.get() - start.get() => return Ok(tail),
+        Ok(_) => io::ErrorKind::UnexpectedEof.into(),
+        Err(error) => error,
+    };
+    let message = format!(
+        "the log cannot be read from {start} to {end}: {error}. If that WAL was removed, `Log::start` must say so"
+    );
+    Err(Error::disk(io::Error::new(error.kind(), message)))
 }
 
 #[cfg(test)]

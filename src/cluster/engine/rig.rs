@@ -39,6 +39,8 @@ pub(super) struct Cluster {
 pub(super) struct Node {
     pub(super) engine: Option<Engine>,
     pub(super) log: Vec<u8>,
+    /// The host says that it has removed the WAL before this.
+    pub(super) log_start: Lsn,
     pub(super) state: Option<Vec<u8>>,
     /// What it has done, in order, as [`describe`] words it.
     pub(super) trace: Vec<String>,
@@ -82,6 +84,7 @@ pub(super) fn wal(start: u64, data: &[u8], wal_end: u64) -> Message<'_> {
 
 fn describe(task: &Task) -> String {
     match task {
+        Task::FindStart => "find start".into(),
         Task::FindEnd(_) => "find end".into(),
         Task::Append(start, data) => {
             format!("append {}..{}", start.get(), start.get() + data.len() as u64)
@@ -427,10 +430,11 @@ impl Cluster {
 impl Node {
     fn perform(&mut self, task: Task, record: &mut Vec<u8>) -> Answer {
         match task {
+            Task::FindStart => return Answer::Position(self.log_start),
             Task::FindEnd(_) => {
                 let end =
                     self.log.iter().rposition(|&byte| byte == b' ').map_or(0, |last| last + 1);
-                return Answer::End(Lsn::new(end as u64));
+                return Answer::Position(Lsn::new(end as u64));
             }
             Task::Append(start, data) => {
                 assert_eq!(start.get(), self.log.len() as u64);

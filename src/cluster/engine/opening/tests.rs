@@ -83,7 +83,17 @@ fn a_state_of_version_1_keeps_all_that_it_says() {
 #[test]
 fn what_the_host_has_trimmed_of_that_tail_is_left_out() {
     let mut cluster = with_a_doubtful_tail();
-    cluster.node("b").fails = &["read 4", "read 5"];
+    cluster.node("b").log_start = Lsn::new(6);
     cluster.open("b");
-    assert_eq!(cluster.trace("b", &["truncate", "append"]), ["truncate 6", "append 6..8"]);
+    let steps = cluster.trace("b", &["read", "truncate", "append"]);
+    assert_eq!(steps, ["read 6..8", "truncate 6", "append 6..8"]);
+}
+
+#[test]
+fn a_node_that_cannot_read_that_tail_does_not_open() {
+    let mut cluster = with_a_doubtful_tail();
+    cluster.node("b").fails = &["read 4"];
+    cluster.open("b");
+    assert!(matches!(cluster.node("b").stopped, Some(Error::Disk(_))));
+    assert_eq!(cluster.node("b").log, b"one two th");
 }
