@@ -12,7 +12,14 @@ use syncrep_modelled::driver::{Config, Error, Leader};
 use syncrep_modelled::engine::{Action, Answer, Engine, Event, Stored, Task};
 use syncrep_modelled::failover::{ClusterRecord, Store};
 
-use crate::explore::{Bound, explore};
+use crate::explore::Bound;
+
+/// Unoptimised, an engine does not fit on the stack that loom gives its first thread.
+fn explore(case: &str, bound: Bound, model: impl Fn() + Copy + Send + Sync + 'static) {
+    crate::explore::explore(case, bound, move || {
+        thread::Builder::new().stack_size(1 << 15).spawn(model).unwrap().join().unwrap();
+    });
+}
 
 /// Unlike loom's own, it never wakes for no reason, which could hide a lost wake-up.
 #[derive(Default)]
@@ -160,6 +167,17 @@ fn the_end_of_the_term_reaches_every_committer_and_the_engine() {
             Err(Unconfirmed::NotAppended) => assert!(!host.log.contains(&b'y')),
             outcome => assert_eq!(outcome.map(drop), Err(Unconfirmed::Closed)),
         }
+    });
+}
+
+#[test]
+fn the_end_of_the_term_empties_the_line_with_no_help_from_the_engine() {
+    explore("", Bound::Exhaustive, || {
+        let (_host, leader) = Host::leading();
+        block_on(leader.submit(b"x")).unwrap();
+        let lining_up = submitting(&leader, b'y');
+        leader.step_down();
+        assert_eq!(lining_up.join().unwrap(), Err(Unconfirmed::NotAppended));
     });
 }
 

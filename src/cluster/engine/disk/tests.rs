@@ -33,19 +33,20 @@ fn a_cut_is_durable_before_the_history_is_stored_and_after_the_mark_is() {
 
 #[test]
 fn a_truncation_waits_for_a_read() {
-    let mut cluster = with_a_dead_tail();
-    (cluster.node("a").is_cut_off, cluster.node("a").hangs) = (false, &["read"]);
-    let poll = Message::Poll(cluster.hello("c"));
-    cluster.node("b").is_cut_off = true;
-    cluster.pass(MOMENT);
-    cluster.call("a", &poll);
-    assert_eq!(cluster.trace("a", &["read"]), ["read 4..5"]);
+    let (mut cluster, leader) = Cluster::led("ANY 1 (a, b, c)");
+    cluster.node("b").hangs = &["sync", "read"];
+    assert!(cluster.commit(&leader, b"two ").is_ready());
+    let mut behind = cluster.hello("c");
+    behind.flushed = Lsn::ZERO;
+    cluster.call("b", &Message::Poll(behind));
+    let fence = Message::Fence(cluster.fence("c"));
+    cluster.call("b", &fence);
+
+    cluster.node("b").hangs = &["read"];
+    cluster.settle();
+    assert_eq!(cluster.trace("b", &["read", "truncate"]), ["read 0..1"]);
     cluster.heal("b");
-    cluster.open("c");
-    cluster.pass(2 * TIMEOUT);
-    // The rig would panic if the read were still there to be done.
-    cluster.heal("a");
-    assert_eq!(cluster.node("a").log, b"one ");
+    assert_eq!(cluster.trace("b", &["read", "truncate"]), ["truncate 4"]);
 }
 
 #[test]
