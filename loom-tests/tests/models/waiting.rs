@@ -158,6 +158,20 @@ fn closing_ends_a_new_wait() {
 }
 
 #[test]
+fn closing_ends_a_wait_in_the_backlog() {
+    explore("", Bound::Preemptions(2), || {
+        let world = World::hinted("a");
+        let a = world.connect_at("a", 10);
+        let mut commit = Task::new(world.wait(100));
+        // This moves it from the inbox to the backlog.
+        let replying = a.replying(20).replying_meanwhile(30);
+        world.rep.close();
+        let _a = replying.join().unwrap();
+        assert_eq!(commit.outcome(), Some(Err(Unconfirmed::Closed)));
+    });
+}
+
+#[test]
 fn a_confirmation_before_closing_wins() {
     type End = fn(&World);
     for end in [(|world| world.rep.close()) as End, |world| _ = world.set_policy("")] {
