@@ -13,6 +13,7 @@ pub struct Config {
     pub(super) slots: usize,
     pub(super) send_bytes: usize,
     pub(super) queue_bytes: usize,
+    pub(super) retained_bytes: u64,
     pub(super) confirmation_delay: Duration,
     pub(super) is_length_prefixed: bool,
 }
@@ -24,6 +25,7 @@ impl Default for Config {
             slots: 64,
             send_bytes: 128 * 1024,
             queue_bytes: 4 * 1024 * 1024,
+            retained_bytes: 256 * 1024 * 1024,
             confirmation_delay: Duration::from_millis(5),
             is_length_prefixed: false,
         }
@@ -59,6 +61,13 @@ impl Config {
         self
     }
 
+    /// How much applied WAL a node with a state machine keeps, by default 256 MiB. A standby that has
+    /// been away for more than that gets a base. A node without one never trims, and refuses this.
+    pub fn retained_bytes(mut self, bytes: u64) -> Self {
+        self.retained_bytes = bytes;
+        self
+    }
+
     /// How long news of what is confirmed waits for WAL to travel with, before it gets a message of
     /// its own. By default 5 ms.
     ///
@@ -79,13 +88,17 @@ impl Config {
         self
     }
 
-    pub(super) fn check(&self) -> Result<(), Error> {
+    pub(super) fn check(&self, has_machine: bool) -> Result<(), Error> {
         if self.timeout.is_zero() {
             Err(Error::Config("the timeout cannot be zero"))
         } else if self.slots > limits::WALSND_SLOTS {
             Err(Error::Config("there can be at most 16,384 slots"))
         } else if !(1..=limits::ENCODED_BYTES / 2).contains(&self.send_bytes) {
             Err(Error::Config("send_bytes must be from 1 byte to 4 MiB"))
+        } else if !has_machine && self.retained_bytes != Self::default().retained_bytes {
+            Err(Error::Config(
+                "retained_bytes needs a state machine, since only that trims the log",
+            ))
         } else {
             Ok(())
         }
@@ -101,6 +114,14 @@ impl Config {
     /// How long to wait for one that makes us safer.
     pub(super) fn grace(&self) -> Duration {
         self.timeout / 10
+    }
+
+    /// How far a connected peer, or the state machine, may fall behind while it takes a base of this
+    /// size. One that needs more is slower than the log grows, and would never catch up.
+    pub(super) fn most_backlog(&self, base_bytes: u64) -> u64 {
+        let usual =
+            self.retained_bytes.saturating_mul(2).max((self.queue_bytes as u64).saturating_mul(16));
+        usual.saturating_add(base_bytes.saturating_mul(4))
     }
 
     pub(super) fn for_sender(&self) -> sender::Config {

@@ -3,8 +3,10 @@
 use std::io;
 use std::sync::Arc;
 
+use super::damage::Damage;
 use super::failover::{FormatError, HistoryError, RecordError, Refusal, Term};
 use crate::lsn::Lsn;
+use crate::policy::InvalidPolicy;
 use crate::sender;
 use crate::walsnd::RegisterError;
 
@@ -21,6 +23,42 @@ pub enum Error {
     /// right.
     #[error("the node has stopped, since its disk failed: {0}")]
     Disk(#[source] Arc<io::Error>),
+    /// The state machine failed or panicked, or its base could not be saved. The node has stopped.
+    #[error("the node has stopped, since its state machine failed: {0}")]
+    Machine(#[source] Arc<io::Error>),
+    /// This node has found damage in its log or its base. It repairs that as soon as it can follow a
+    /// primary. If it was the primary, its term has ended.
+    #[error("this node must be repaired from its peers: {0}")]
+    Damaged(#[source] Damage),
+    /// This node's state machine cannot be brought up to its log, for this reason. It gets a base as
+    /// soon as it can follow a primary.
+    #[error("the state before {log_start} is gone from this node: {why}")]
+    #[non_exhaustive]
+    StateLost {
+        /// The WAL before this is trimmed.
+        log_start: Lsn,
+        /// What was found.
+        why: String,
+    },
+    /// WAL was asked for that is no longer kept. If both nodes have a state machine, the next
+    /// connection brings a base.
+    #[error("the WAL from {needed} is needed, but the log has been trimmed up to {start}")]
+    #[non_exhaustive]
+    Trimmed {
+        /// Where it was asked for from.
+        needed: Lsn,
+        /// Where the log starts.
+        start: Lsn,
+    },
+    /// The state machine could not write a base for a peer. The node goes on.
+    #[error("the state machine could not write a base: {0}")]
+    Base(#[source] io::Error),
+    /// A node cannot be added, replaced or removed, for this reason.
+    #[error("{0}")]
+    Membership(&'static str),
+    /// The policy cannot be changed in that way.
+    #[error(transparent)]
+    Policy(#[from] InvalidPolicy),
     /// The node's own disk has not answered within the timeout. The node goes on waiting for it.
     #[error("this node's disk does not answer")]
     DiskStalled,
@@ -151,9 +189,17 @@ impl Error {
         Self::Disk(Arc::new(error))
     }
 
+    pub(super) fn machine(error: io::Error) -> Self {
+        Self::Machine(Arc::new(error))
+    }
+
     /// What to tell each caller of a node that has stopped for this reason.
     pub(super) fn for_stopped_node(&self) -> Self {
-        if let Self::Disk(error) = self { Self::Disk(Arc::clone(error)) } else { Self::Stopped }
+        match self {
+            Self::Disk(error) => Self::Disk(Arc::clone(error)),
+            Self::Machine(error) => Self::Machine(Arc::clone(error)),
+            _ => Self::Stopped,
+        }
     }
 }
 

@@ -36,7 +36,8 @@ impl Prefix {
 /// An append or a truncation is never dropped, unless the runtime shuts down. A read is dropped when
 /// nobody needs it any more, and any other call if it hangs while the node opens or stops.
 ///
-/// An error or a panic stops the node, except in a read for a peer.
+/// An error or a panic stops the node, except in a read for a peer. [`Damage`](super::driver::Damage)
+/// has the log repaired.
 ///
 /// ```
 #[doc = include_str!("../../examples/snippets/memory_log.rs")]
@@ -50,7 +51,8 @@ pub trait Log: Send + Sync + 'static {
     /// Where the node keeps its promise and its history, such as a
     /// [`FileStore`](crate::failover::FileStore) beside the log. Whatever destroys the log must
     /// destroy this too: that is how a node knows that it has lost WAL. If you find the state
-    /// without the log, fail rather than create an empty log, or a failover can lose commits.
+    /// without the log, report [`Damage`](super::driver::Damage) rather than an empty log, or a failover
+    /// can lose commits.
     fn state(&self) -> &impl Store;
 
     /// The position of the oldest WAL that it still has. A log that removes old WAL must implement
@@ -66,8 +68,9 @@ pub trait Log: Send + Sync + 'static {
     /// node leads, when the old primary's stream may have broken off in mid-record.
     ///
     /// **Damage to what was synced is an error, not the end.** The node notices a log that has become
-    /// shorter, but only down to a mark that it stores about once a second. If a bad record has good
-    /// ones after it, fail, and let an operator wipe the node.
+    /// shorter, but only down to a mark that it stores about once a second. So if a bad record has good
+    /// ones after it, fail with [`Damage`](super::driver::Damage). The node then asks again with that
+    /// mark, which the log may no longer reach. Pass over damage before `known` if you can.
     fn end_of_records(&self, known: Lsn) -> impl Future<Output = io::Result<Lsn>> + Send;
 
     /// Writes `data` at `start`, which is the end of the log. On a standby it can begin or end in

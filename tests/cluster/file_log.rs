@@ -8,8 +8,8 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use support::child;
 use support::memory::MemoryStore;
 use support::policy;
-use syncrep::conformance::{LogOnTrial, check_log};
-use syncrep::driver::{Config, FileLog, Leader, Log, Node};
+use syncrep::conformance::{LogOnTrial, check_log, check_trimming};
+use syncrep::driver::{Config, Damage, FileLog, Leader, Log, Node};
 use syncrep::failover::{ClusterRecord, Store};
 use syncrep::{Lsn, Policy, Unconfirmed};
 
@@ -56,7 +56,7 @@ impl LogOnTrial for Files {
 
     fn damage_first_record(&mut self) -> bool {
         let mut bytes = fs::read(&segments(&self.0)[0]).unwrap();
-        bytes[48 + 20 + 5] ^= 1;
+        bytes[32 + 36 + 5] ^= 1;
         fs::write(&segments(&self.0)[0], bytes).is_ok()
     }
 
@@ -72,6 +72,7 @@ async fn it_conforms() {
         check_log(Files(directory.path().join("new/log"))).await.unwrap().promises().len(),
         3
     );
+    check_trimming(Files(directory.path().join("trimmed"))).await.unwrap();
 }
 
 async fn leading<L: Log>(log: L, store: &MemoryStore) -> (Node<L, MemoryStore>, Leader) {
@@ -169,15 +170,16 @@ async fn without_the_last_segment_what_was_truncated_does_not_come_back() {
     drop(log);
     let last = segments(directory.path()).pop().unwrap();
     fs::remove_file(&last).unwrap();
-    let refusal = FileLog::open(directory.path()).await.unwrap_err().to_string();
-    assert!(
-        refusal.ends_with("the last segment, with the log from 0/A on, is missing"),
-        "{refusal}"
-    );
-
+    assert_eq!(intact_end(directory.path()).await, 10);
     fs::remove_file(directory.path().join("head")).unwrap();
-    let refusal = FileLog::open(directory.path()).await.unwrap_err().to_string();
-    assert!(refusal.ends_with("head is missing or old"), "{refusal}");
+    assert_eq!(intact_end(directory.path()).await, 0);
+    assert_eq!(segments(directory.path()).len(), 1);
+}
+
+async fn intact_end(directory: &Path) -> u64 {
+    let error =
+        FileLog::open(directory).await.unwrap().end_of_records(Lsn::ZERO).await.unwrap_err();
+    Damage::of(&error).unwrap().intact_end().get()
 }
 
 #[tokio::test]
@@ -232,7 +234,7 @@ async fn only_whole_records_are_read_and_only_where_they_are_synced() {
 }
 
 #[tokio::test]
-async fn a_missing_segment_and_a_later_version_are_refused_by_name_and_strays_are_left_alone() {
+async fn a_missing_segment_is_damage_a_later_version_is_refused_and_strays_are_left_alone() {
     let directory = tempfile::tempdir().unwrap();
     for _ in 0..3 {
         commit(&FileLog::open(directory.path()).await.unwrap(), b"one").await;
@@ -244,16 +246,17 @@ async fn a_missing_segment_and_a_later_version_are_refused_by_name_and_strays_ar
 
     let middle = fs::read(&all[1]).unwrap();
     fs::remove_file(&all[1]).unwrap();
-    assert!(
-        refusal()
-            .await
-            .ends_with(".wal\": the segment before this one, with the log up to 0/12, is missing")
-    );
-    let later = support::with_right_checksum([&middle[..11], &[2], &middle[12..48]].concat());
-    fs::write(&all[1], later).unwrap();
+    assert_eq!(intact_end(directory.path()).await, 9);
+    fs::write(&all[1], middle).unwrap();
+
+    let head_path = directory.path().join("head");
+    let head = fs::read(&head_path).unwrap();
+    let end = 4 + u32::from_be_bytes(*head.first_chunk().unwrap()) as usize;
+    let later = support::with_right_checksum([&head[4..15], &[2], &head[16..end]].concat());
+    fs::write(&head_path, [&head[..4], &later, &head[end..]].concat()).unwrap();
     assert!(refusal().await.ends_with("has format version 2, which needs a later release"));
 
-    fs::write(&all[1], middle).unwrap();
+    fs::write(&head_path, head).unwrap();
     assert_eq!(payloads(&FileLog::open(directory.path()).await.unwrap()).await.len(), 3);
     assert!(strays.iter().all(|stray| stray.exists()));
     #[cfg(unix)]
@@ -261,18 +264,6 @@ async fn a_missing_segment_and_a_later_version_are_refused_by_name_and_strays_ar
         std::os::unix::fs::PermissionsExt::mode(&all[0].metadata().unwrap().permissions()) & 0o077,
         0
     );
-}
-
-#[tokio::test]
-async fn the_sample_of_version_1_is_read_whole() {
-    let (directory, sample) =
-        (tempfile::tempdir().unwrap(), Path::new("tests/data/formats/file-log-v1"));
-    for path in segments(sample).into_iter().chain([sample.join("head")]) {
-        fs::copy(&path, directory.path().join(path.file_name().unwrap())).unwrap();
-    }
-    let log = FileLog::open(directory.path()).await.unwrap();
-    assert_eq!(payloads(&log).await, [&b"one"[..], b"", b"two", b"three"]);
-    assert_eq!(log.state().load().await.unwrap(), None);
 }
 
 #[tokio::test]

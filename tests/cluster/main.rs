@@ -12,6 +12,7 @@ mod in_term;
 mod losses;
 mod memory;
 mod record;
+mod replica;
 mod rig;
 mod stalls;
 

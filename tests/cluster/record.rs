@@ -1,6 +1,6 @@
 //! The cluster record, and the store in a file.
 
-use syncrep::failover::{ClusterRecord, FileStore, NodeState, RecordError, Store, Term};
+use syncrep::failover::{ClusterRecord, FileStore, RecordError, Store, Term};
 
 use crate::rig::*;
 
@@ -16,7 +16,6 @@ fn a_record_is_created_once_and_names_its_nodes() {
 
     let record = create("test", "a").unwrap();
     assert_eq!((record.cluster(), record.term(), record.primary()), ("test", Term::FIRST, None));
-    assert!(matches!(NodeState::new("", &record), Err(RecordError::InvalidName(_))));
     assert!(matches!(create("other", "b"), Err(RecordError::AlreadyExists)));
     assert_eq!(record_in(&store), record);
 }

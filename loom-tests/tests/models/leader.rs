@@ -114,7 +114,7 @@ impl Host {
             }
             Task::Load(Stored::State) => return Answer::Value(None),
             Task::Swap { .. } => return Answer::Swapped(true),
-            Task::FindEnd(known) => return Answer::Position(known),
+            Task::FindStart | Task::FindEnd(_) => return Answer::Position(0.into()),
             Task::Append(_, data) => self.log.extend(&*data),
             _ => {}
         }

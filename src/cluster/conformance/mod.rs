@@ -9,11 +9,12 @@
 //! # Ok(()) }
 //! ```
 //!
-//! Both checks write to what they are given, so give them nothing that a cluster uses. Neither has a
+//! The checks write to what they are given, so give them nothing that a cluster uses. None has a
 //! timeout. If a future is dropped, the check just ends.
 
 mod log;
 mod store;
+mod trimming;
 
 use std::future::poll_fn;
 use std::io;
@@ -21,6 +22,7 @@ use std::task::Poll;
 
 pub use self::log::{LogOnTrial, Untried, check_log};
 pub use self::store::check_store;
+pub use self::trimming::check_trimming;
 
 /// A promise was not kept.
 #[derive(Debug, thiserror::Error)]

@@ -1,7 +1,8 @@
 //! Runs a node of a cluster on tokio: as a standby, as the primary, and through failovers.
 //!
 //! The host brings its [`Log`], a [`Store`](crate::failover::Store) for the cluster record, and
-//! connections of any kind. It decides when to fail over, and `Node` does the rest. That alone needs
+//! connections of any kind. It decides when to fail over, and `Node` does the rest. A `Replica` is
+//! a node that also drives a `StateMachine`, and so can trim its log and seed its peers. Those three need
 //! the `tokio` feature: the other types here also serve a host of the [engine](crate::engine).
 //!
 //! Here three nodes share one process, each with the `MemoryLog` that [`Log`] shows. The primary is
@@ -75,20 +76,31 @@
 //! here leaves a change half made when it is dropped, and each says what may still happen.
 
 #[cfg(feature = "tokio")]
+mod hosted;
+#[cfg(feature = "tokio")]
+mod machine_calls;
+#[cfg(feature = "tokio")]
 mod node;
+#[cfg(feature = "tokio")]
+mod replica;
 #[cfg(feature = "tokio")]
 mod shared;
 #[cfg(feature = "tokio")]
 mod socket;
+#[cfg(feature = "tokio")]
+mod state_machine;
 #[cfg(feature = "tokio")]
 mod task;
 #[cfg(feature = "tokio")]
 mod timer;
 
 #[cfg(feature = "tokio")]
-pub use self::node::Node;
+pub use self::{node::Node, replica::Replica, state_machine::StateMachine};
 pub use super::config::Config;
+pub use super::damage::Damage;
 pub use super::error::Error;
-pub use super::file_log::{FileLog, Records};
+pub use super::file_log::{BaseStore, FileLog, Records, TrimmableLog};
+#[doc(hidden)]
+pub use super::file_log::{Directory, File};
 pub use super::leader::{Leader, Observer, Submitted};
 pub use super::log::Log;

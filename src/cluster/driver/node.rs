@@ -2,8 +2,9 @@
 
 use std::fmt;
 use std::future::poll_fn;
-use std::io;
+use std::io::{self, ErrorKind};
 use std::marker::PhantomData;
+use std::ops::Range;
 use std::pin::pin;
 use std::sync::Arc;
 use std::task::Poll;
@@ -15,9 +16,11 @@ use super::shared::{Ask, Command, Notice, Shared};
 use super::socket::{Socket, contain_panic};
 use super::task::NodeTask;
 use crate::cluster::config::Config;
+use crate::cluster::damage::Damage;
 use crate::cluster::engine::Link;
 use crate::cluster::error::Error;
 use crate::cluster::failover::{NodeState, Store};
+use crate::cluster::file_log::{FileLog, Records};
 use crate::cluster::leader::Leader;
 use crate::cluster::log::Log;
 use crate::lsn::Lsn;
@@ -65,29 +68,31 @@ impl<L: Log, S: Store + 'static> Node<L, S> {
     /// [cluster record](crate::failover::ClusterRecord::create). Only one `Node` may have a log open
     /// at a time: wait until the last has [stopped](Self::stopped).
     ///
-    /// A node whose log has no state is [new](NodeState::new), and needs the store at once.
+    /// A node whose log has no state is new, and needs the store at once.
     /// After a crash, the node goes on to write the last of its log again. So read no more of the
     /// log than is [confirmed](Self::confirmed_beyond).
     ///
     /// # Errors
     ///
     /// If an option is out of range, the log cannot be read, or its state is damaged or another
-    /// node's. For a new node, also if the record cannot be read.
+    /// node's. A log that reports [`Damage`] opens, and is repaired from its peers. For a new node, also if the record cannot be read.
     ///
     /// # Cancel safety
     ///
     /// If the future is dropped, the log has not been changed and nothing goes on running. The node
     /// may be opened again at once.
     pub async fn open(name: &str, log: L, store: S, config: Config) -> Result<Self, Error> {
-        let log = Arc::new(log);
-        let mut task = NodeTask::new(name, Arc::clone(&log), store, config)?;
+        Self::run(NodeTask::new(name, Arc::new(log), store, None, config)?).await
+    }
+
+    pub(super) async fn run(mut task: NodeTask<L, S>) -> Result<Self, Error> {
         poll_fn(|cx| match task.poll(cx) {
             Poll::Ready(why) => Poll::Ready(Err(why)),
             Poll::Pending if task.has_opened() => Poll::Ready(Ok(())),
             Poll::Pending => Poll::Pending,
         })
         .await?;
-        let handle = Arc::new(Handle(task.shared()));
+        let (handle, log) = (Arc::new(Handle(task.shared())), Arc::clone(&task.log));
         tokio::spawn(poll_fn(move |cx| task.poll(cx).map(drop)));
         Ok(Self { handle, log, store: PhantomData })
     }
@@ -264,11 +269,22 @@ impl<L: Log, S: Store + 'static> Node<L, S> {
     ///
     /// Dropping the future changes nothing.
     pub async fn confirmed_beyond(&self, lsn: Lsn) -> Result<Lsn, Error> {
-        let news = self.shared().wait_for(|view| match &view.why_stopped {
-            Some(why) => Some(Err(why.for_stopped_node())),
-            None => (view.confirmed > lsn).then_some(Ok(view.confirmed)),
-        });
-        news.await
+        self.shared().wait_unless_stopped(|view| Some(view.confirmed).filter(|&it| it > lsn)).await
+    }
+
+    /// Reads this `range` of the log, so that any [`Damage`] there is found and repaired. Call it if a
+    /// read of your own has met some, or now and then to look for it.
+    ///
+    /// # Errors
+    ///
+    /// If the range is trimmed, not synced, or cannot be read. [`Error::LogChanged`] if it was found
+    /// damaged: the repair has then begun.
+    ///
+    /// # Cancel safety
+    ///
+    /// Dropping the future ends the search, but not a repair.
+    pub async fn scrub(&self, range: Range<Lsn>) -> Result<(), Error> {
+        Pending::begin(self.shared(), Ask::Scrub(range)).finish().await
     }
 
     /// Says that the host has applied the log up to `lsn`, for commits that wait at
@@ -277,12 +293,15 @@ impl<L: Log, S: Store + 'static> Node<L, S> {
     ///
     /// # Errors
     ///
-    /// If the node has stopped.
+    /// If the node has stopped, or is a [replica](super::Replica)'s, which knows for itself.
     ///
     /// # Cancel safety
     ///
     /// It never waits.
     pub async fn applied(&self, lsn: Lsn) -> Result<(), Error> {
+        if self.shared().has_machine {
+            return Err(Error::Config("a replica reports what its state machine has applied"));
+        }
         self.shared().post(Command::Applied(lsn))
     }
 
@@ -297,8 +316,8 @@ impl<L: Log, S: Store + 'static> Node<L, S> {
         self.stopped().await;
     }
 
-    /// Waits until the node has stopped, and says why: [`Error::Disk`] or [`Error::Stopped`]. Its log
-    /// may then be opened again.
+    /// Waits until the node has stopped, and says why: [`Error::Disk`], [`Error::Machine`] or
+    /// [`Error::Stopped`]. Its log may then be opened again.
     ///
     /// So this waits for an append or a truncation that is under way, however long that hangs. It
     /// gives any other call a tenth of the [timeout](Config::timeout).
@@ -312,8 +331,39 @@ impl<L: Log, S: Store + 'static> Node<L, S> {
     }
 }
 
+impl<S: Store + 'static> Node<FileLog, S> {
+    /// Like [`FileLog::records`], once all of `range` is [confirmed](Self::confirmed_beyond). If it
+    /// meets damage, it waits until that has been repaired from a peer.
+    ///
+    /// # Errors
+    ///
+    /// If the node has stopped, or the range is trimmed, starts inside a record, or cannot be read.
+    ///
+    /// # Cancel safety
+    ///
+    /// Dropping the future changes nothing, except that a repair goes on.
+    pub async fn records(&self, range: Range<Lsn>) -> Result<Records, Error> {
+        loop {
+            self.shared()
+                .wait_unless_stopped(|view| (view.confirmed >= range.end).then_some(()))
+                .await?;
+            match self.log.records(range.clone()).await {
+                // A log that is being repaired may end before the range does.
+                Err(error)
+                    if Damage::of(&error).is_some() || error.kind() == ErrorKind::UnexpectedEof => {
+                }
+                outcome => return outcome.map_err(Error::Read),
+            }
+            match self.scrub(range.clone()).await {
+                Ok(()) | Err(Error::LogChanged) => {}
+                Err(error) => return Err(error),
+            }
+        }
+    }
+}
+
 impl<L, S> Node<L, S> {
-    fn shared(&self) -> &Arc<Shared> {
+    pub(super) fn shared(&self) -> &Arc<Shared> {
         &self.handle.0
     }
 
@@ -355,6 +405,15 @@ impl Pending {
         self.is_finished = matches!(notice, Notice::Finished(_));
         notice
     }
+
+    /// For a request that dials nobody.
+    async fn finish(mut self) -> Result<(), Error> {
+        loop {
+            if let Notice::Finished(outcome) = self.next().await {
+                return outcome.map(drop);
+            }
+        }
+    }
 }
 
 impl Drop for Pending {
@@ -367,12 +426,7 @@ impl Drop for Pending {
 }
 
 async fn serve(shared: Arc<Shared>, peer: Option<String>, socket: Socket) -> Result<(), Error> {
-    let mut request = Pending::begin(&shared, Ask::Serve(peer, socket));
-    loop {
-        if let Notice::Finished(outcome) = request.next().await {
-            return outcome.map(drop);
-        }
-    }
+    Pending::begin(&shared, Ask::Serve(peer, socket)).finish().await
 }
 
 /// Gives the node's task the stream, unless it stops wanting that first.

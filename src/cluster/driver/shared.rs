@@ -4,7 +4,9 @@
 //! a handle registers with a `Notify` first and looks second, so it misses none.
 
 use std::io;
+use std::ops::Range;
 use std::pin::pin;
+use std::sync::Arc;
 
 use parking_lot::Mutex;
 use tokio::sync::{Notify, mpsc, oneshot};
@@ -30,6 +32,7 @@ pub(super) enum Ask {
     Follow,
     TakeOver,
     CheckTakeOver,
+    Scrub(Range<Lsn>),
     Serve(Option<String>, Socket),
 }
 
@@ -42,6 +45,7 @@ pub(super) enum Notice {
 
 pub(super) struct Shared {
     pub(super) commands: Mailbox<Command>,
+    pub(super) has_machine: bool,
     view: Mutex<View>,
     view_changed: Notify,
 }
@@ -51,17 +55,32 @@ pub(super) struct View {
     /// `None` until the node has opened.
     pub(super) state: Option<NodeState>,
     pub(super) confirmed: Lsn,
+    pub(super) is_machine_ready: bool,
     /// The handle of the last term in which the node took office. That term may have ended.
     pub(super) leader: Option<Leader>,
     /// It is set before any request fails for that reason.
     pub(super) why_stopped: Option<Error>,
-    /// Whether the log is no longer being changed.
+    /// Whether the log and the state machine are no longer being changed.
     pub(super) has_stopped: bool,
 }
 
+/// Each task of a node has this. The node has stopped when the last has let go.
+pub(super) struct Running(pub(super) Arc<Shared>);
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        self.0.change_view(|view| view.has_stopped = true);
+    }
+}
+
 impl Shared {
-    pub(super) fn new() -> Self {
-        Self { commands: Mailbox::new(), view: Mutex::default(), view_changed: Notify::new() }
+    pub(super) fn new(has_machine: bool) -> Self {
+        Self {
+            commands: Mailbox::new(),
+            has_machine,
+            view: Mutex::default(),
+            view_changed: Notify::new(),
+        }
     }
 
     pub(super) fn post(&self, command: Command) -> Result<(), Error> {
@@ -80,6 +99,17 @@ impl Shared {
         let result = change(&mut self.view.lock());
         self.view_changed.notify_waiters();
         result
+    }
+
+    pub(super) async fn wait_unless_stopped<R>(
+        &self,
+        mut look: impl FnMut(&View) -> Option<R>,
+    ) -> Result<R, Error> {
+        let look = |view: &View| match &view.why_stopped {
+            Some(why) => Some(Err(why.for_stopped_node())),
+            None => look(view).map(Ok),
+        };
+        self.wait_for(look).await
     }
 
     pub(super) async fn wait_for<R>(&self, mut look: impl FnMut(&View) -> Option<R>) -> R {

@@ -12,11 +12,13 @@ use std::time::{Duration, Instant};
 
 use tokio::sync::{mpsc, oneshot};
 
-use super::shared::{Ask, Command, Notice, Shared};
+use super::shared::{Ask, Command, Notice, Running, Shared};
 use super::socket::{Socket, contain_panic};
 use super::timer::{Timer, now};
 use crate::cluster::config::Config;
-use crate::cluster::engine::{Action, Answer, Call, Engine, Event, Link, Request, Stored, Task};
+use crate::cluster::engine::{
+    Action, Answer, Call, Engine, Event, Link, MachineTask, Request, Stored, Task,
+};
 use crate::cluster::error::Error;
 use crate::cluster::failover::Store;
 use crate::cluster::log::Log;
@@ -26,12 +28,21 @@ const READ_BYTES: usize = 256 * 1024;
 /// A log and streams that never have to wait would otherwise keep the task's thread for good.
 const ACTIONS_IN_A_ROW: usize = 1024;
 
-type Calling = Pin<Box<dyn Future<Output = io::Result<Answer>> + Send>>;
+pub(super) type Calling = Pin<Box<dyn Future<Output = io::Result<Answer>> + Send>>;
+
+/// A state machine, of whatever type.
+pub(super) trait Machine: Send {
+    fn begin(&mut self, task: MachineTask, running: &Arc<Running>) -> Calling;
+
+    /// Nothing more will be applied.
+    fn stop(&mut self);
+}
 
 pub(super) struct NodeTask<L, S> {
     engine: Engine,
-    log: Arc<L>,
+    pub(super) log: Arc<L>,
     store: Arc<S>,
+    machine: Option<Box<dyn Machine>>,
     timeout: Duration,
     calls: Vec<(Call, Calling)>,
     sockets: BTreeMap<Link, Socket>,
@@ -40,30 +51,47 @@ pub(super) struct NodeTask<L, S> {
     callers: BTreeMap<Request, mpsc::UnboundedSender<Notice>>,
     buffer: Box<[u8]>,
     timer: Timer,
-    /// The revision of the state, the confirmed position and whether it is stopping, as in the view.
-    published: (Option<u64>, Lsn, bool),
+    /// As in the view: the revision of the state, the confirmed position, whether the state machine is
+    /// ready, and whether the node is stopping.
+    published: (Option<u64>, Lsn, bool, bool),
+    shared: StoppingOnDrop,
     /// Last, so that the node has stopped only once the engine, its calls and its log are dropped.
-    shared: StoppedOnDrop,
+    running: Arc<Running>,
 }
 
-struct StoppedOnDrop(Arc<Shared>);
+struct StoppingOnDrop(Arc<Shared>);
 
 impl<L: Log, S: Store + 'static> NodeTask<L, S> {
-    pub(super) fn new(name: &str, log: Arc<L>, store: S, config: Config) -> Result<Self, Error> {
+    /// A `machine` comes with what it has made durable.
+    pub(super) fn new(
+        name: &str,
+        log: Arc<L>,
+        store: S,
+        machine: Option<(Box<dyn Machine>, Option<Lsn>)>,
+        config: Config,
+    ) -> Result<Self, Error> {
         let config = if L::IS_LENGTH_PREFIXED { config.length_prefixed() } else { config };
+        let ((machine, durable), timeout) = (machine.unzip(), config.timeout);
+        let engine = match durable {
+            Some(durable) => Engine::with_machine(name, durable, config, now())?,
+            None => Engine::new(name, config, now())?,
+        };
+        let shared = Arc::new(Shared::new(machine.is_some()));
         Ok(Self {
-            timeout: config.timeout,
-            engine: Engine::new(name, config, now())?,
+            timeout,
+            engine,
             log,
             store: Arc::new(store),
-            shared: StoppedOnDrop(Arc::new(Shared::new())),
+            machine,
+            running: Arc::new(Running(Arc::clone(&shared))),
+            shared: StoppingOnDrop(shared),
             calls: Vec::new(),
             sockets: BTreeMap::new(),
             dials: BTreeMap::new(),
             callers: BTreeMap::new(),
             buffer: vec![0; READ_BYTES].into(),
             timer: Timer::new(),
-            published: (None, Lsn::ZERO, false),
+            published: (None, Lsn::ZERO, false, false),
         })
     }
 
@@ -114,6 +142,7 @@ impl<L: Log, S: Store + 'static> NodeTask<L, S> {
                     Ask::Follow => self.engine.follow(),
                     Ask::TakeOver => self.engine.take_over(),
                     Ask::CheckTakeOver => self.engine.check_take_over(),
+                    Ask::Scrub(range) => self.engine.scrub(range),
                     Ask::Serve(peer, socket) => {
                         let (request, link) = self.engine.serve(peer.as_deref(), now);
                         self.sockets.insert(link, socket);
@@ -141,9 +170,13 @@ impl<L: Log, S: Store + 'static> NodeTask<L, S> {
     fn carry_out(&mut self, action: Action, cx: &mut Context<'_>, now: Instant) {
         match action {
             Action::Call(call, task) => {
-                let (log, store) = (Arc::clone(&self.log), Arc::clone(&self.store));
-                let mut future: Calling =
-                    Box::pin(async move { perform(task, &*log, &*store).await });
+                let mut future: Calling = match (task, &mut self.machine) {
+                    (Task::Machine(task), Some(machine)) => machine.begin(task, &self.running),
+                    (task, _) => {
+                        let (log, store) = (Arc::clone(&self.log), Arc::clone(&self.store));
+                        Box::pin(async move { perform(task, &*log, &*store).await })
+                    }
+                };
                 if poll_call(&mut self.engine, call, &mut future, cx, now) {
                     self.calls.push((call, future));
                 }
@@ -193,14 +226,17 @@ impl<L: Log, S: Store + 'static> NodeTask<L, S> {
 
     fn publish(&mut self) {
         let (state, why_stopped) = (self.engine.state(), self.engine.why_stopped());
-        let latest = (state.map(|it| it.revision), self.engine.confirmed(), why_stopped.is_some());
+        let (confirmed, is_ready) = (self.engine.confirmed(), self.engine.is_machine_ready());
+        let latest = (state.map(|it| it.revision), confirmed, is_ready, why_stopped.is_some());
         let before = std::mem::replace(&mut self.published, latest);
         if latest != before {
+            self.machine.iter_mut().filter(|_| why_stopped.is_some()).for_each(|it| it.stop());
             self.shared.0.change_view(|view| {
                 if latest.0 != before.0 {
                     view.state = state.cloned();
                 }
-                (view.confirmed, view.why_stopped) = (latest.1, why_stopped);
+                (view.confirmed, view.is_machine_ready, view.why_stopped) =
+                    (confirmed, is_ready, why_stopped);
             });
         }
     }
@@ -225,6 +261,7 @@ async fn perform(task: Task, log: &impl Log, store: &impl Store) -> io::Result<A
             Stored::Record => store.compare_and_swap(old.as_deref(), &new).await,
         }
         .map(Answer::Swapped),
+        Task::Machine(_) => Err(io::Error::other("the node has no state machine")),
     }
 }
 
@@ -263,12 +300,9 @@ fn poll_socket(
 }
 
 /// Tells the handles, also if it is the runtime that has shut down.
-impl Drop for StoppedOnDrop {
+impl Drop for StoppingOnDrop {
     fn drop(&mut self) {
-        self.0.change_view(|view| {
-            view.why_stopped.get_or_insert(Error::Stopped);
-            view.has_stopped = true;
-        });
+        self.0.change_view(|view| _ = view.why_stopped.get_or_insert(Error::Stopped));
         self.0.commands.close();
     }
 }

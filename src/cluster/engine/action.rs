@@ -29,8 +29,7 @@ pub struct Call(pub(super) u64);
 pub enum Action {
     /// Do this, and then give [`Event::Answered`].
     Call(Call, Task),
-    /// Nobody waits for this call any more, so it may be dropped. It is never an append or a
-    /// truncation.
+    /// Nobody waits for this call any more, so it may be dropped. It never changes the log.
     Abandon(Call),
     /// Connect to a node, and then give [`Event::Connected`].
     Dial {
@@ -65,7 +64,7 @@ pub enum Action {
 /// A call to the node's disk or to the cluster's store.
 ///
 /// The first six are the methods of a [`Log`](crate::driver::Log), and come with its promises. The
-/// others are those of a [`Store`](crate::failover::Store).
+/// next two are those of a [`Store`](crate::failover::Store).
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Task {
     /// Gives the [`Position`](Answer::Position) of the oldest WAL that has not been removed.
@@ -91,6 +90,56 @@ pub enum Task {
         /// What it becomes.
         new: Vec<u8>,
     },
+    /// Only an engine [with a state machine](super::Engine::with_machine) asks for these.
+    Machine(MachineTask),
+}
+
+/// A call to the state machine, to the bases that are kept for it, or to a log that can be
+/// [trimmed](crate::driver::TrimmableLog). Each gives [`Done`](Answer::Done), unless it says otherwise.
+///
+/// A base is known by a random number. Of `Apply` and `Load`, one is under way at a time. The others
+/// may overlap those, and must see the machine between two records.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum MachineTask {
+    /// Applies the whole records in this WAL, and gives the [`Position`](Answer::Position) of the last
+    /// one's end. It starts where the last WAL ended, which may be inside a record, or else at that end.
+    Apply(Lsn, SharedBytes),
+    /// Gives the [`Position`](Answer::Position) up to which a machine with a disk of its own is durable.
+    Persist,
+    /// Durably keeps a base of a machine that lives in memory, and gives [`Saved`](Answer::Saved).
+    Save(u64),
+    /// Replaces the machine's state with a base that is kept. It fails with
+    /// [`Damage`](crate::driver::Damage) if that is not as it was written.
+    Load {
+        /// Which base.
+        id: u64,
+        /// What it has applied.
+        position: Lsn,
+        /// Its size.
+        bytes: u64,
+    },
+    /// Has the machine begin a base for a peer, and gives its [`Position`](Answer::Position).
+    BeginStream(u64),
+    /// Gives its next [`Bytes`](Answer::Bytes): at most 4 MiB, and none at the end.
+    ReadStream(u64),
+    /// Gives it up, finished or not. Nobody waits for the answer.
+    EndStream(u64),
+    /// Adds these bytes to a base that is arriving from a peer.
+    Write(u64, SharedBytes),
+    /// Durably keeps that base, which may be empty.
+    Finish(u64),
+    /// Removes every base but this one, finished or not.
+    Prune(Option<u64>),
+    /// As [`TrimmableLog::trim`](crate::driver::TrimmableLog::trim).
+    Trim(Lsn),
+    /// As [`TrimmableLog::restart`](crate::driver::TrimmableLog::restart).
+    Restart(Lsn),
+}
+
+impl From<MachineTask> for Task {
+    fn from(task: MachineTask) -> Self {
+        Self::Machine(task)
+    }
 }
 
 /// One of the two values that a node loads and swaps.
@@ -105,7 +154,7 @@ pub enum Stored {
 /// What a [`Task`] gave.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Answer {
-    /// For an append, a truncation or a sync.
+    /// For a task that has nothing more to say.
     Done,
     /// For [`Task::FindStart`] and [`Task::FindEnd`].
     Position(Lsn),
@@ -115,6 +164,8 @@ pub enum Answer {
     Value(Option<Vec<u8>>),
     /// For [`Task::Swap`].
     Swapped(bool),
+    /// For [`MachineTask::Save`]: what the base has applied, and its size.
+    Saved(Lsn, u64),
 }
 
 /// How an [`Action`] ended. It may come at any later time, or never.
@@ -154,4 +205,5 @@ from_answer! {
     Vec<u8>: Answer::Bytes(bytes) => bytes,
     Option<Vec<u8>>: Answer::Value(value) => value,
     bool: Answer::Swapped(is_swapped) => is_swapped,
+    (Lsn, u64): Answer::Saved(position, bytes) => (position, bytes),
 }

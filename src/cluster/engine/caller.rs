@@ -1,15 +1,17 @@
 //! A connection that another node has made, until it is clear what becomes of it.
 //!
 //! Polls and fences are answered here. A standby is passed to the primary, and a fetch to a
-//! [`HandOn`].
+//! [`HandOn`]. If either needs a base first, it gets that here.
 
 use std::task::Poll;
 
 use super::action::Link;
+use super::base_sender::BaseSender;
 use super::hand_on::HandOn;
 use super::local::{FencedBy, Local, refusal_in};
 use super::outside::Outside;
 use super::reader::Read;
+use super::replica::Supply;
 use crate::cluster::error::Error;
 use crate::cluster::failover::{Report, Term};
 use crate::cluster::protocol::{Fence, Hello, Message};
@@ -34,6 +36,7 @@ pub(super) struct Caller {
     asked: Option<Asked>,
     /// Whether we could give a candidate that has polled us the WAL that it lacks.
     trial: Option<Trial>,
+    base: Option<BaseSender>,
 }
 
 #[derive(Debug)]
@@ -51,6 +54,7 @@ enum Asked {
 #[derive(Debug)]
 enum Trial {
     Reading(Read),
+    NeedsBase,
     Over(Result<(), String>),
 }
 
@@ -62,7 +66,7 @@ pub(super) enum Outcome {
 
 impl Caller {
     pub(super) fn new(link: Link, peer: Option<&str>) -> Self {
-        Self { link, peer: peer.map(String::from), asked: None, trial: None }
+        Self { link, peer: peer.map(String::from), asked: None, trial: None, base: None }
     }
 
     pub(super) fn advance(
@@ -75,6 +79,7 @@ impl Caller {
         if let (Poll::Ready(_), Some(Trial::Reading(read))) = (&outcome, &self.trial) {
             read.abandon(outside);
         }
+        self.base.take_if(|_| outcome.is_ready()).inspect(|base| base.abandon(outside));
         // A candidate that has polled us need not go on.
         let has_only_polled = self.trial.is_some() && self.asked.is_none();
         outcome.map(|outcome| match outcome {
@@ -94,7 +99,8 @@ impl Caller {
             if let Some(outcome) = self.answer(outside, local, role)? {
                 return Poll::Ready(Ok(outcome));
             }
-            let is_free = self.asked.is_none();
+            let is_free =
+                self.asked.is_none() && self.base.as_ref().is_none_or(BaseSender::is_complete);
             let asked = match outside.links.next_message(self.link)? {
                 None => break,
                 Some(Message::Hello(hello)) if is_free => Asked::Hello(self.checked(local, hello)?),
@@ -114,7 +120,11 @@ impl Caller {
                     return Poll::Ready(Err(local.heed(outside, refused)));
                 }
             };
-            self.asked = Some(asked);
+            (self.asked, self.base) = (Some(asked), None);
+        }
+        if let Some(base) = &mut self.base {
+            base.advance(outside, local)?;
+            return Poll::Pending;
         }
         match (outside.check_timeout(outside.links.heard_at(self.link)), &self.asked) {
             (Ok(()), _) => Poll::Pending,
@@ -153,15 +163,24 @@ impl Caller {
             Some(Asked::Hello(hello)) => match role {
                 Role::Standby => Err(Error::NotPrimary),
                 Role::Candidate => Ok(None),
-                Role::Primary => Ok(Some(Outcome::Standby(hello.clone()))),
+                // It will be refused.
+                Role::Primary if hello.promised > local.promised() => {
+                    Ok(Some(Outcome::Standby(hello.clone())))
+                }
+                Role::Primary => {
+                    let hello = hello.clone();
+                    Ok(self.supply(outside, local, &hello)?.then_some(Outcome::Standby(hello)))
+                }
             },
             Some(Asked::Fetch(hello)) => {
                 local.check_promise(hello.promised)?;
                 if hello.promised != local.promised() || role == Role::Primary {
                     return Err(Error::LogChanged);
                 }
-                Ok(may_report
-                    .then(|| Outcome::HandOn(HandOn::begin(outside, local, self.link, hello))))
+                let hello = hello.clone();
+                let is_ready = may_report && self.supply(outside, local, &hello)?;
+                Ok(is_ready
+                    .then(|| Outcome::HandOn(HandOn::begin(outside, local, self.link, &hello))))
             }
             Some(Asked::Fence { fence, has_asked_the_store }) => {
                 local.check_promise(fence.term)?;
@@ -194,15 +213,32 @@ impl Caller {
         }
     }
 
+    /// Returns whether the peer can go on with WAL alone. If not, its base is begun.
+    fn supply(
+        &mut self,
+        outside: &Outside,
+        local: &mut Local,
+        hello: &Hello,
+    ) -> Result<bool, Error> {
+        let Supply::Wal(start) = local.supply_for(hello)? else {
+            (self.asked, self.base) = (None, Some(BaseSender::new(outside, local, self.link)));
+            return Ok(false);
+        };
+        local.hold(outside, self.link, start, 0);
+        Ok(true)
+    }
+
     /// Reads the first byte that the candidate lacks, since that may be trimmed, or unreadable.
     fn begin_trial(&mut self, outside: &mut Outside, local: &Local, hello: &Hello) {
-        let end = local.disk.durable();
-        let start = local.state().history.common_prefix(end, &hello.history, hello.flushed);
-        if start < end {
-            let byte = start..Lsn::new(start.get() + 1);
-            self.trial = Some(Trial::Reading(Read::new(outside, byte, local.disk.generation())));
-        } else {
-            self.end_trial(outside, local, Ok(()));
+        match local.supply_for(hello) {
+            Ok(Supply::Wal(start)) if start < local.disk.durable() => {
+                let byte = start..Lsn::new(start.get() + 1);
+                self.trial =
+                    Some(Trial::Reading(Read::new(outside, byte, local.disk.generation())));
+            }
+            Ok(Supply::Wal(_)) => self.end_trial(outside, local, Trial::Over(Ok(()))),
+            Ok(Supply::Base) => self.end_trial(outside, local, Trial::NeedsBase),
+            Err(error) => self.end_trial(outside, local, Trial::Over(Err(error.to_string()))),
         }
     }
 
@@ -210,17 +246,25 @@ impl Caller {
         let Some(Trial::Reading(read)) = &mut self.trial else { return };
         let Poll::Ready(outcome) = read.poll(outside, &local.disk) else { return };
         read.abandon(outside);
-        self.end_trial(outside, local, outcome.map(drop).map_err(|error| error.to_string()));
+        let trial = match outcome {
+            Err(Error::Trimmed { .. }) if local.machine.is_some() => Trial::NeedsBase,
+            // The read has found damage, and our report now leaves that WAL out.
+            Err(Error::LogChanged) if local.disk.has_set_aside() => Trial::Over(Ok(())),
+            outcome => Trial::Over(outcome.map(drop).map_err(|error| error.to_string())),
+        };
+        self.end_trial(outside, local, trial);
     }
 
-    fn end_trial(&mut self, outside: &mut Outside, local: &Local, outcome: Result<(), String>) {
-        self.trial = Some(Trial::Over(outcome));
+    fn end_trial(&mut self, outside: &mut Outside, local: &Local, outcome: Trial) {
+        self.trial = Some(outcome);
         outside.links.send(self.link, &Message::Polled(self.report(local)));
     }
 
     fn report(&self, local: &Local) -> Box<Report> {
         Box::new(match &self.trial {
-            Some(Trial::Reading(_)) => Report { is_slow: true, ..local.report() },
+            Some(Trial::Reading(_) | Trial::NeedsBase) => {
+                Report { is_slow: true, ..local.report() }
+            }
             Some(Trial::Over(Err(why))) => {
                 Report { unreadable: Some(why.clone()), ..local.report() }
             }

@@ -41,6 +41,8 @@ pub(super) struct Candidate {
     disk_before: Progress,
     /// `None` until it has been raised.
     term: Option<Term>,
+    /// How often the node had found damage when we began. More would make our own report untrue.
+    damages: u64,
 }
 
 #[derive(Debug)]
@@ -76,7 +78,15 @@ impl Candidate {
     ) -> Self {
         let (phase, disk_before) =
             (Phase::Loading(Load::begin(outside, local)), local.disk.exercise(outside.now));
-        Self { request, goal, phase, canvass: None, disk_before, term: None }
+        Self {
+            request,
+            goal,
+            phase,
+            canvass: None,
+            disk_before,
+            term: None,
+            damages: local.damages.0,
+        }
     }
 
     pub(super) fn has_raised_the_term(&self) -> bool {
@@ -104,6 +114,7 @@ impl Candidate {
         local: &mut Local,
     ) -> Poll<Result<Option<Outcome>, Error>> {
         self.term.map_or(Ok(()), |term| local.check_promise(term))?;
+        local.check_undamaged(self.damages)?;
         if local.disk.busy_since().is_some_and(|since| outside.check_timeout(since).is_err()) {
             return Poll::Ready(Err(Error::DiskStalled));
         }
@@ -151,7 +162,7 @@ impl Candidate {
                 return Poll::Pending;
             }
             Phase::Reporting => {
-                canvass.add(local.report());
+                canvass.add_own(local);
                 Phase::Fencing(None)
             }
             Phase::Fencing(grace) => {
@@ -269,7 +280,7 @@ fn poll_is_favourable(canvass: &mut Canvass, local: &Local) -> Poll<Result<(), E
         Some(_) => ready!(canvass.choice()?.map_or(Poll::Pending, Poll::Ready)).source.clone(),
     };
     if let Some(history) = &source.history {
-        history.begin(Term::new(u64::MAX), source.log.flushed)?;
+        local.next_history(history, Term::new(u64::MAX), source.log.flushed)?;
     }
     Poll::Ready(Ok(()))
 }
@@ -280,6 +291,13 @@ fn begin_term(local: &mut Local) -> Poll<Result<(), Error>> {
         return Poll::Pending;
     };
     let (state, durable) = (local.state(), local.disk.durable());
+    // After an accepted loss, the best log may lack what the host has applied.
+    if durable < local.applied {
+        return Poll::Ready(Err(Error::WouldCutConfirmed {
+            start: durable,
+            confirmed: local.applied,
+        }));
+    }
     // Terms start between records, so no part of a record reaches back into an earlier term.
     if !(local.applied.max(state.synced)..=durable).contains(&end)
         || state.history.last_term(end) != state.history.last_term(durable)
@@ -287,7 +305,7 @@ fn begin_term(local: &mut Local) -> Poll<Result<(), Error>> {
         return Poll::Ready(Err(Error::NotARecordEnd(end)));
     }
     let (history, confirmed) =
-        (state.history.begin(state.promised, end)?, state.confirmed.min(end));
+        (local.next_history(&state.history, state.promised, end)?, state.confirmed.min(end));
     local.accept_history(end, history, confirmed, true);
     local.disk.note_record_end(end);
     Poll::Ready(Ok(()))

@@ -60,7 +60,15 @@ impl Canvass {
 
     pub(super) fn poll_all(&mut self, outside: &mut Outside, local: &Local) {
         self.ask_all(outside, local, &Message::Poll(local.hello()));
-        self.add(local.report());
+        self.add_own(local);
+    }
+
+    /// A candidate whose state machine is lost cannot go on from its own log.
+    pub(super) fn add_own(&mut self, local: &Local) {
+        match local.check_machine() {
+            Ok(()) => self.add(local.report()),
+            Err(why) => self.rule_out(local.report(), why.with_peer(&local.state().name)),
+        }
     }
 
     /// `record` is the one in which we have raised the term. The poll's answers count no more.
@@ -92,7 +100,7 @@ impl Canvass {
         (self.unanswered, self.since) = (self.links.keys().copied().collect(), outside.now);
     }
 
-    pub(super) fn add(&mut self, mut report: Report) {
+    fn add(&mut self, mut report: Report) {
         // In a poll the logs are still growing, so one node's mark may be beyond another's end.
         if self.fenced_for.is_none() {
             report.confirmed = Lsn::ZERO;

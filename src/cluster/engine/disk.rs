@@ -12,14 +12,19 @@
 //!   of what is synced is lowered before the log is cut, and a history is stored before its WAL.
 //! - A new history is stored only once the cut that goes with it is durable (rule 6).
 //! - No read overlaps a truncation.
+//! - WAL that is *set aside*, as damaged or as replaced by a base, stays on the disk until a history is
+//!   taken. So if no peer has a copy, an operator still finds all that was there.
 
 use std::collections::VecDeque;
 use std::io;
+use std::ops::Range;
 use std::task::Poll;
 use std::time::Instant;
 
-use super::action::{Call, Stored, Task};
+use super::action::{Call, MachineTask, Stored, Task};
 use super::outside::{Deadline, Outside};
+use super::recent::Recent;
+use crate::cluster::damage::Damage;
 use crate::cluster::failover::{History, NodeState, next_revision};
 use crate::cluster::shared_bytes::SharedBytes;
 use crate::lsn::Lsn;
@@ -41,6 +46,8 @@ pub(super) struct Disk {
     /// When the marks are to be stored, if they have moved.
     marks_due: Option<Deadline>,
 
+    /// Nothing before this may be read, though it may still be on the disk.
+    start: Lsn,
     /// The log is synced up to here, and is not about to be cut below it.
     durable: Lsn,
     /// Where it will end, once all has been written.
@@ -55,12 +62,16 @@ pub(super) struct Disk {
     is_recovering: bool,
     wants_sync: bool,
     wants_end: bool,
+    wants_trim: Option<Lsn>,
     /// It is kept until the log changes, since a search can outlast the failover that wanted it.
     found_end: Option<Lsn>,
     changing: Option<(Call, Change, Instant)>,
+    /// Whether that was begun on WAL which has since been set aside.
+    is_change_void: bool,
     /// Rises whenever durable WAL is cut. Within one generation, the byte at a position is fixed.
     generation: u64,
     progress: Progress,
+    pub(super) recent: Recent,
 }
 
 #[derive(Debug)]
@@ -88,6 +99,7 @@ enum Change {
     Truncate,
     Sync(Lsn),
     FindEnd,
+    Trim,
 }
 
 /// How many syncs of the log and writes of the state have succeeded.
@@ -98,8 +110,10 @@ pub(super) struct Progress {
 }
 
 impl Disk {
-    /// For a log whose last whole record ends at `end`, and a state that is stored as `bytes`.
-    pub(super) fn new(state: NodeState, bytes: Vec<u8>, end: Lsn) -> Self {
+    /// For a log whose whole records are in `log`, and a state that is stored as `bytes`.
+    pub(super) fn new(state: NodeState, bytes: Vec<u8>, log: Range<Lsn>) -> Self {
+        let Range { start, end } = log;
+        let must_cut = state.cut.is_none();
         let (durable, tail) = state.rewriting.clone().unwrap_or((end, [].into()));
         Self {
             stored: state.clone(),
@@ -108,18 +122,22 @@ impl Disk {
             storing: None,
             has_urgent_change: false,
             marks_due: None,
+            start,
             durable,
             end: Lsn::new(durable.get() + tail.len() as u64),
             unwritten: VecDeque::from_iter((!tail.is_empty()).then(|| tail.to_vec().into())),
-            must_cut: true,
+            must_cut,
             new_history: None,
             is_recovering: true,
             wants_sync: false,
             wants_end: false,
+            wants_trim: None,
             found_end: None,
             changing: None,
+            is_change_void: false,
             generation: 0,
             progress: Progress::default(),
+            recent: Recent::default(),
         }
     }
 
@@ -142,6 +160,16 @@ impl Disk {
         &mut self.state
     }
 
+    /// For one that holds nothing up, but that something waits for.
+    pub(super) fn soon(&mut self, now: Instant) -> &mut NodeState {
+        self.marks_due = Some(Some(now));
+        &mut self.state
+    }
+
+    pub(super) fn start(&self) -> Lsn {
+        self.start
+    }
+
     pub(super) fn durable(&self) -> Lsn {
         self.durable
     }
@@ -152,6 +180,11 @@ impl Disk {
 
     pub(super) fn generation(&self) -> u64 {
         self.generation
+    }
+
+    /// The end of all that this node may have voted for.
+    pub(super) fn voted_end(&self) -> Lsn {
+        if self.is_recovering { self.end } else { self.durable }
     }
 
     /// Whether a crash could not take back the state, nor the log up to [`durable`](Self::durable).
@@ -220,6 +253,7 @@ impl Disk {
     /// Cuts the log back to `start`, and then takes `history`.
     pub(super) fn take_history(&mut self, start: Lsn, history: History, ends_rebuilding: bool) {
         debug_assert!(self.durable == self.end && !self.must_cut);
+        self.must_cut = self.state.cut.is_some();
         self.cut(start);
         self.new_history = Some(NewHistory { history, ends_rebuilding });
     }
@@ -228,11 +262,44 @@ impl Disk {
         debug_assert!(end <= self.durable);
         self.must_cut |= end < self.end;
         self.generation += u64::from(end < self.durable);
-        (self.durable, self.end) = (end, end);
+        (self.start, self.durable, self.end) = (self.start.min(end), end, end);
+        self.wants_trim.take_if(|position| *position > end);
         self.unwritten.clear();
+        self.recent.clear();
         if end < self.state.synced {
             self.urgently().synced = end;
         }
+    }
+
+    /// For a `change` that gives the state a cut.
+    pub(super) fn set_aside(&mut self, change: impl FnOnce(&mut NodeState)) {
+        change(self.urgently());
+        let cut = self.state.cut.expect("the change makes one");
+        self.start = if cut.is_total { cut.end } else { self.start.min(cut.end) };
+        (self.durable, self.end, self.generation) = (cut.end, cut.end, self.generation + 1);
+        (self.must_cut, self.new_history, self.found_end, self.wants_trim) =
+            (false, None, None, None);
+        (self.wants_end, self.wants_sync) = (false, self.wants_sync || self.changing.is_some());
+        self.is_change_void = self.changing.is_some();
+        self.unwritten.clear();
+        self.recent.clear();
+    }
+
+    /// Whether some WAL has been set aside, and no history has been taken since.
+    pub(super) fn has_set_aside(&self) -> bool {
+        self.state.cut.is_some() && self.new_history.is_none()
+    }
+
+    /// Has the log trimmed up to `start`, unless some of it is set aside.
+    pub(super) fn trim(&mut self, start: Lsn) {
+        if self.state.cut.is_none() && start <= self.durable {
+            self.stop_reading_before(start);
+            self.wants_trim = Some(start);
+        }
+    }
+
+    pub(super) fn stop_reading_before(&mut self, start: Lsn) {
+        self.start = self.start.max(start.min(self.durable));
     }
 
     /// Asks the host where the last whole record ends, unless that is known.
@@ -276,8 +343,9 @@ impl Disk {
             self.urgently().history = history;
         }
         if ends_rebuilding {
-            self.urgently().rebuilding_since = None;
+            self.urgently().end_rebuilding();
         }
+        self.has_urgent_change |= self.state.cut.take().is_some();
     }
 
     fn collect_state(&mut self, outside: &mut Outside) -> io::Result<()> {
@@ -302,10 +370,17 @@ impl Disk {
         };
         let Poll::Ready(outcome) = answer else { return Ok(()) };
         self.changing = None;
-        outcome?;
+        if let Err(error) = outcome {
+            // Finding where records end takes a read.
+            let is_read = matches!(change, Change::FindEnd | Change::Truncate);
+            let damage = Damage::of(&error).filter(|it| is_read && it.intact_end() < self.durable);
+            outside.damage.push((Lsn::MAX, damage.cloned().ok_or(error)?));
+            // Nothing may build on this log until the damage has been taken in.
+            self.must_cut = true;
+        }
         match change {
             // What this wrote is about to be cut off again.
-            _ if self.must_cut => {}
+            _ if std::mem::take(&mut self.is_change_void) || self.must_cut => {}
             Change::Append { end, goal } if end < goal => self.append_next(outside, end, goal),
             Change::Append { end, .. } => self.begin(outside, Change::Sync(end), Task::Sync),
             Change::Truncate => self.begin(outside, Change::Sync(self.durable), Task::Sync),
@@ -315,7 +390,7 @@ impl Disk {
                     self.change_log(outside);
                 }
             }
-            Change::FindEnd => {}
+            Change::FindEnd | Change::Trim => {}
         }
         Ok(())
     }
@@ -346,7 +421,7 @@ impl Disk {
     }
 
     fn have_marks_moved(&self) -> bool {
-        let marks = |it: &NodeState| (it.synced, it.confirmed, it.losses, it.identity);
+        let marks = |it: &NodeState| (it.synced, it.confirmed, it.losses, it.identity, it.base);
         marks(&self.state) != marks(&self.stored)
             || (&self.state.seen, &self.state.runs) != (&self.stored.seen, &self.stored.runs)
     }
@@ -366,8 +441,14 @@ impl Disk {
             if !outside.is_reading() {
                 debug_assert!(self.stored.synced <= self.durable);
                 self.must_cut = false;
-                self.begin(outside, Change::Truncate, Task::Truncate(self.durable));
+                let task = match self.state.cut {
+                    Some(cut) if cut.is_total => MachineTask::Restart(self.durable).into(),
+                    _ => Task::Truncate(self.durable),
+                };
+                self.begin(outside, Change::Truncate, task);
             }
+        } else if let Some(position) = self.wants_trim.take() {
+            self.begin(outside, Change::Trim, MachineTask::Trim(position).into());
         } else if self.durable < self.end {
             debug_assert!(self.new_history.is_none());
             let most = Lsn::new(self.durable.get().saturating_add(MOST_UNSYNCED_BYTES as u64));
@@ -387,6 +468,7 @@ impl Disk {
             bytes = bytes.slice(0..room);
         }
         let end = Lsn::new(start.get() + bytes.len() as u64);
+        self.recent.push(start, &bytes);
         self.begin(outside, Change::Append { end, goal }, Task::Append(start, bytes));
     }
 
@@ -415,7 +497,7 @@ impl Disk {
             self.store(outside);
         }
         match self.changing {
-            Some((_, Change::Append { .. } | Change::Truncate, _)) => false,
+            Some((_, Change::Append { .. } | Change::Truncate | Change::Trim, _)) => false,
             _ => !has_time || self.busy_since().is_none(),
         }
     }

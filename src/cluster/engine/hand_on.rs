@@ -43,6 +43,10 @@ impl HandOn {
         }
     }
 
+    pub(super) fn sent(&self) -> (Link, Lsn) {
+        (self.link, self.unsent.start)
+    }
+
     /// Returns whether it goes on.
     pub(super) fn advance(&mut self, outside: &mut Outside, local: &mut Local) -> bool {
         let Err(error) = self.exchange(outside, local) else { return true };

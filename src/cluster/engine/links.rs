@@ -113,6 +113,10 @@ impl Links {
         &self.news
     }
 
+    pub(super) fn is_open(&self, link: Link) -> bool {
+        self.by_link.contains_key(&link)
+    }
+
     pub(super) fn has_news(&self, link: Link) -> bool {
         self.by_link[&link].has_news
     }

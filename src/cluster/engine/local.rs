@@ -3,7 +3,9 @@
 use std::sync::Arc;
 
 use super::disk::Disk;
+use super::machine::{Machine, Unopened};
 use super::outside::Outside;
+use crate::cluster::damage::Damage;
 use crate::cluster::error::Error;
 use crate::cluster::failover::{
     ClusterRecord, History, Identity, NodeState, RecordError, Report, Runs, Stamp, Term,
@@ -21,7 +23,11 @@ pub(super) struct Local {
     pub(super) disk: Disk,
     /// How far the host has been told that the log is confirmed.
     pub(super) confirmed: Lsn,
+    /// By the host, or by its state machine once that has loaded its base.
     pub(super) applied: Lsn,
+    pub(super) machine: Option<Machine>,
+    /// Since the node opened, and the last of them.
+    pub(super) damages: (u64, Option<Damage>),
     pub(super) record: Option<KnownRecord>,
     /// The highest term of any record of this cluster that has been read, even one that went back.
     pub(super) record_term: Term,
@@ -51,12 +57,15 @@ pub(super) struct FencedBy {
 }
 
 impl Local {
-    pub(super) fn new(disk: Disk) -> Self {
+    pub(super) fn new(mut disk: Disk, machine: Option<Unopened>) -> Self {
+        let (machine, applied) = machine.map(|it| Machine::open(it, &mut disk)).unzip();
         Self {
             record_term: disk.state().seen.term,
             disk,
             confirmed: Lsn::ZERO,
-            applied: Lsn::ZERO,
+            applied: applied.unwrap_or(Lsn::ZERO),
+            machine,
+            damages: (0, None),
             record: None,
             rumour: None,
             claimed_term: Term::FIRST,
@@ -82,7 +91,8 @@ impl Local {
     }
 
     pub(super) fn hello(&self) -> Box<Hello> {
-        Hello::of(self.state(), self.disk.durable())
+        let applied = self.machine.as_ref().map(|it| it.claim(self.state(), self.applied));
+        Hello::of(self.state(), self.disk.durable(), applied)
     }
 
     pub(super) fn report(&self) -> Report {
@@ -141,15 +151,27 @@ impl Local {
         confirmed: Lsn,
         is_own: bool,
     ) {
-        debug_assert!(self.applied <= start);
+        self.accept_marks(start, confirmed);
+        self.disk.take_history(start, history, is_own);
+    }
+
+    /// For a log that is about to end at `end`, with a history that is `confirmed` so far.
+    pub(super) fn accept_marks(&mut self, end: Lsn, confirmed: Lsn) {
         // Only after an operator has accepted a loss can these be lower than they were.
-        self.confirmed = self.confirmed.min(start);
+        self.confirmed = self.confirmed.min(end);
         let state = self.state();
         if (confirmed, state.seen.losses) != (state.confirmed, state.losses) {
             let state = self.disk.urgently();
             (state.confirmed, state.losses) = (confirmed, state.seen.losses);
         }
-        self.disk.take_history(start, history, is_own);
+    }
+
+    /// Fails if damage has been found since there had been `so_many`.
+    pub(super) fn check_undamaged(&self, so_many: u64) -> Result<(), Error> {
+        match &self.damages {
+            (count, Some(damage)) if *count > so_many => Err(Error::Damaged(damage.clone())),
+            _ => Ok(()),
+        }
     }
 
     /// Refuses a peer of another cluster, or one whose record cannot be squared with ours.
@@ -238,8 +260,8 @@ impl Local {
 
     /// Stops vouching for the node's name until it has caught up.
     pub(super) fn rebuild(&mut self) {
-        if !self.state().is_rebuilding() {
-            self.disk.urgently().rebuilding_since = Some(self.promised());
+        if self.state().knows_its_votes() {
+            self.disk.urgently().forget_its_votes();
         }
     }
 

@@ -34,7 +34,7 @@
 //!             *(if stored == Stored::State { &mut state } else { &mut record }) = Some(new);
 //!             Answer::Swapped(true)
 //!         }
-//!         Task::FindEnd(known) => Answer::Position(known),
+//!         Task::FindStart | Task::FindEnd(_) => Answer::Position(syncrep::Lsn::ZERO),
 //!         _ => Answer::Done,
 //!     };
 //!     engine.handle(Event::Answered(call, Ok(answer)), Instant::now());
@@ -48,32 +48,44 @@
 // does no harm. One that changes what an earlier part must act on asks for another round.
 
 mod action;
+mod applier;
+mod base_receiver;
+mod base_sender;
 mod caller;
 mod candidate;
 mod canvass;
+mod checkpointer;
 mod disk;
 mod follow;
 mod hand_on;
 mod links;
 mod local;
+mod machine;
 mod opening;
 mod outside;
 mod primary;
 mod reader;
+mod recent;
 mod record;
+mod repair;
+mod replica;
 #[cfg(test)]
 mod rig;
 mod roles;
+mod scrub;
+mod trimmer;
 mod upstream;
 mod watch;
 
+use std::ops::Range;
 use std::task::{Poll, Waker};
 use std::time::Instant;
 
-pub use self::action::{Action, Answer, Call, Event, Link, Request, Stored, Task};
+pub use self::action::{Action, Answer, Call, Event, Link, MachineTask, Request, Stored, Task};
 use self::caller::Caller;
 use self::candidate::Goal;
 use self::local::Local;
+use self::machine::Unopened;
 use self::opening::Opening;
 use self::outside::{Deadline, Outside};
 use self::roles::Roles;
@@ -107,8 +119,8 @@ struct Stop {
 }
 
 impl Engine {
-    /// Begins to open the node called `name`. One whose log has no state is [new](NodeState::new),
-    /// and needs the cluster record at once. Only one engine may have a log open at a time.
+    /// Begins to open the node called `name`. One whose log has no state is new, and
+    /// needs the cluster record at once. Only one engine may have a log open at a time.
     ///
     /// Until it has [opened](Action::Opened) it does not change the log, and may just be dropped.
     ///
@@ -116,9 +128,36 @@ impl Engine {
     ///
     /// If an option is out of range.
     pub fn new(name: &str, config: Config, now: Instant) -> Result<Self, Error> {
-        config.check()?;
+        Self::open(name, None, config, now)
+    }
+
+    /// Like [`new`](Self::new), for a host with a state machine. The engine then also applies, trims
+    /// and seeds, through [`MachineTask`]s.
+    ///
+    /// `durable` is how far a machine with a disk of its own has durably applied the log, and must be
+    /// where it now stands. One that lives in memory gives `None`, and must be empty.
+    ///
+    /// # Errors
+    ///
+    /// If an option is out of range.
+    pub fn with_machine(
+        name: &str,
+        durable: Option<Lsn>,
+        config: Config,
+        now: Instant,
+    ) -> Result<Self, Error> {
+        Self::open(name, Some(Unopened { persisted: durable }), config, now)
+    }
+
+    fn open(
+        name: &str,
+        machine: Option<Unopened>,
+        config: Config,
+        now: Instant,
+    ) -> Result<Self, Error> {
+        config.check(machine.is_some())?;
         let mut outside = Outside::new(config, now);
-        let opening = Some(Opening::new(name, &mut outside));
+        let opening = Some(Opening::new(name, machine, &mut outside));
         Ok(Self { outside, opening, local: None, roles: Roles::default(), stop: None })
     }
 
@@ -144,6 +183,12 @@ impl Engine {
     /// disk and the store must answer, enough nodes too, and the best of their logs must be readable.
     pub fn check_take_over(&mut self) -> Request {
         self.request(|roles, _, request| roles.stand(request, Goal::Check))
+    }
+
+    /// Reads this `range` of the durable log, so that any damage there is found and repaired. It
+    /// finishes with the first error.
+    pub fn scrub(&mut self, range: Range<Lsn>) -> Request {
+        self.request(|roles, _, request| roles.scrub(request, range))
     }
 
     fn request(&mut self, begin: impl FnOnce(&mut Roles, &mut Outside, Request)) -> Request {
@@ -173,10 +218,10 @@ impl Engine {
         self.roles.cancel(&mut self.outside, request);
     }
 
-    /// Says that the host has applied the log up to `lsn`, for commits that wait at that level. The
-    /// log is never truncated below it, so never apply beyond what is [confirmed](Self::confirmed).
+    /// Says that a host with no state machine has applied the log up to `lsn`, for commits that wait at
+    /// that level. No other log is taken below it, so never apply beyond what is [confirmed](Self::confirmed).
     pub fn applied(&mut self, lsn: Lsn) {
-        if let Some(local) = &mut self.local {
+        if let Some(local) = self.local.as_mut().filter(|local| local.machine.is_none()) {
             local.applied = local.applied.max(lsn.min(local.disk.durable()));
         }
     }
@@ -218,9 +263,18 @@ impl Engine {
 
     /// How far this node's own durable log is known to be confirmed. No failover can take away a
     /// record that ends at or before it, so those may be applied. It starts at zero, and on a
-    /// standby it can be inside a record whose rest is on its way.
+    /// standby it can be inside a record whose rest is on its way. It goes back while damage is being
+    /// repaired.
     pub fn confirmed(&self) -> Lsn {
         self.local.as_ref().map_or(Lsn::ZERO, |local| local.confirmed)
+    }
+
+    /// Whether the state machine may be read: it is whole, and has replayed all that the node knew to be
+    /// confirmed when it opened.
+    pub fn is_machine_ready(&self) -> bool {
+        let is_ready =
+            |it: &Local| it.machine.as_ref().is_some_and(|machine| machine.has_replayed(&it.disk));
+        self.stop.is_none() && self.local.as_ref().is_some_and(is_ready)
     }
 
     /// Takes the end of an action. Give all that have ended before polling again, so that WAL
@@ -255,6 +309,10 @@ impl Engine {
         while std::mem::take(&mut self.outside.must_repeat) {
             (self.outside.wake_at, self.outside.wants_yield) = (None, false);
             self.advance(waker);
+            if let Some(why) = self.outside.failure.take() {
+                self.stop(why);
+                self.outside.must_repeat = true;
+            }
         }
         self.outside.links.flush();
 
@@ -286,19 +344,17 @@ impl Engine {
             (None, Some(opening), _) => match opening.advance(outside) {
                 Poll::Pending => {}
                 Poll::Ready(Ok(disk)) => {
-                    (self.opening, self.local) = (None, Some(Local::new(disk)));
+                    self.local = Some(Local::new(disk, opening.machine));
+                    (self.opening, outside.must_repeat) = (None, true);
                     outside.act(Action::Opened);
                 }
-                Poll::Ready(Err(why)) => {
-                    self.stop(why);
-                    self.outside.must_repeat = true;
-                }
+                Poll::Ready(Err(why)) => outside.failure = Some(why),
             },
             (None, None, None) => {}
-            (None, None, Some(local)) => {
-                self.roles.advance(outside, local, waker);
-                local.disk.work(outside);
-            }
+            (None, None, Some(local)) => match self.roles.advance(outside, local, waker) {
+                Ok(()) => local.disk.work(outside),
+                Err(why) => outside.failure = Some(why),
+            },
         }
     }
 }

@@ -9,6 +9,11 @@
 //! without writing them. So whatever lies beyond the stored mark of what is synced is written
 //! again. It may have been voted for, so it is copied into the state first, where a crash in the
 //! middle finds it.
+//!
+//! # Damage
+//!
+//! A log that reports damage, or is shorter than that mark, is set aside from there on. The node is
+//! rebuilding from the same write of its state (rule 12).
 
 use std::io;
 use std::ops::Range;
@@ -17,9 +22,11 @@ use std::time::Instant;
 
 use super::action::{Call, Stored, Task};
 use super::disk::{Disk, MOST_UNSYNCED_BYTES};
+use super::machine::Unopened;
 use super::outside::Outside;
+use crate::cluster::damage::Damage;
 use crate::cluster::error::Error;
-use crate::cluster::failover::{ClusterRecord, NodeState, RecordError, next_revision};
+use crate::cluster::failover::{ClusterRecord, NodeState, RecordError, Term, next_revision};
 use crate::lsn::Lsn;
 
 /// Each try that fails means that the swap of an earlier opening has landed meanwhile.
@@ -28,6 +35,9 @@ const TRIES: u32 = 8;
 #[derive(Debug)]
 pub(super) struct Opening {
     name: String,
+    pub(super) machine: Option<Unopened>,
+    /// Where the log starts, once that is known.
+    start: Lsn,
     call: Call,
     since: Instant,
     step: Step,
@@ -41,17 +51,27 @@ pub(super) struct Opening {
 enum Step {
     LoadState,
     LoadRecord,
+    FindStart(NodeState),
     FindEnd(NodeState),
+    /// Here the position is where the log stops being intact.
+    FindEndBeyondDamage(NodeState, Lsn),
     Sync(NodeState, Lsn),
-    FindStart(NodeState, Lsn),
     ReadTail(NodeState, Range<Lsn>),
     StoreState(NodeState, Lsn),
 }
 
 impl Opening {
-    pub(super) fn new(name: &str, outside: &mut Outside) -> Self {
-        let (call, since) = (outside.call(Task::Load(Stored::State)), outside.now);
-        Self { name: name.to_owned(), call, since, step: Step::LoadState, loaded: None, tries: 1 }
+    pub(super) fn new(name: &str, machine: Option<Unopened>, outside: &mut Outside) -> Self {
+        Self {
+            name: name.to_owned(),
+            machine,
+            start: Lsn::ZERO,
+            call: outside.call(Task::Load(Stored::State)),
+            since: outside.now,
+            step: Step::LoadState,
+            loaded: None,
+            tries: 1,
+        }
     }
 
     pub(super) fn advance(&mut self, outside: &mut Outside) -> Poll<Result<Disk, Error>> {
@@ -60,7 +80,9 @@ impl Opening {
                 self.loaded = ready!(outside.answer(self.call)).map_err(Error::disk)?;
                 match self.loaded.as_deref().map(NodeState::decode).transpose()? {
                     None => (Step::LoadRecord, Task::Load(Stored::Record)),
-                    Some(state) if state.name.eq_ignore_ascii_case(&self.name) => find_end(state),
+                    Some(state) if state.name.eq_ignore_ascii_case(&self.name) => {
+                        (Step::FindStart(state), Task::FindStart)
+                    }
                     Some(state) => return Poll::Ready(Err(Error::OtherNode(state.name))),
                 }
             }
@@ -68,31 +90,50 @@ impl Opening {
                 let bytes: io::Result<Option<Vec<u8>>> =
                     ready!(outside.answer_in_time(self.call, self.since));
                 let bytes = bytes.map_err(RecordError::Store)?.ok_or(RecordError::Missing)?;
-                find_end(NodeState::new(&self.name, &ClusterRecord::decode(&bytes)?)?)
+                let state = NodeState::new(&self.name, &ClusterRecord::decode(&bytes)?)?;
+                (Step::FindStart(state), Task::FindStart)
             }
-            Step::FindEnd(mut state) => {
-                let end = ready!(outside.answer(self.call)).map_err(Error::disk)?;
-                if end < state.synced {
-                    // It has lost WAL that it may have voted for.
-                    state.rebuilding_since.get_or_insert(state.promised);
-                    (state.synced, state.rewriting) = (end, None);
+            Step::FindStart(state) => {
+                self.start = ready!(outside.answer(self.call)).map_err(Error::disk)?;
+                match state.cut {
+                    Some(cut) if cut.is_total => {
+                        self.start = cut.end;
+                        self.store(state, cut.end)
+                    }
+                    _ => (Step::FindEnd(state), Task::FindEnd(Lsn::ZERO)),
                 }
-                if end > state.synced && state.rewriting.is_none() {
-                    (Step::Sync(state, end), Task::Sync)
-                } else {
-                    self.store(state, end)
+            }
+            Step::FindEnd(state) => match (ready!(self.answer(outside))?, state.cut) {
+                (Ok(end) | Err(end), Some(cut)) if end >= cut.end => self.store(state, cut.end),
+                (Ok(end) | Err(end), Some(_)) => self.store_damaged(state, end, Some(end)),
+                (Ok(end), None) => self.go_on(state, end)?,
+                (Err(intact_end), None) => match state.rewriting.clone() {
+                    // The state has a copy of all that is damaged.
+                    Some((start, _)) if start <= intact_end => self.store(state, intact_end),
+                    _ => {
+                        let known = state.synced.max(self.applied(&state));
+                        (Step::FindEndBeyondDamage(state, intact_end), Task::FindEnd(known))
+                    }
+                },
+            },
+            Step::FindEndBeyondDamage(state, intact_end) => {
+                let applied = self.applied(&state);
+                let end = ready!(self.answer(outside))?.ok();
+                match end.filter(|&end| end >= state.synced.max(applied)) {
+                    // The state machine has all that the log had there.
+                    Some(end) if intact_end < applied => {
+                        self.start = applied;
+                        self.go_on(state, end)?
+                    }
+                    end => self.store_damaged(state, intact_end, end),
                 }
             }
             Step::Sync(state, end) => {
                 ready!(outside.answer::<()>(self.call)).map_err(Error::disk)?;
-                (Step::FindStart(state, end), Task::FindStart)
-            }
-            Step::FindStart(state, end) => {
-                // WAL that the host has removed was confirmed, and so synced.
-                let oldest: Lsn = ready!(outside.answer(self.call)).map_err(Error::disk)?;
                 // A node stops at its first failed sync, so only the last can be in doubt.
                 let last_sync = Lsn::new(end.get().saturating_sub(MOST_UNSYNCED_BYTES as u64));
-                match state.synced.max(oldest).max(last_sync) {
+                // WAL that has been removed was confirmed, and so synced.
+                match state.synced.max(self.start).max(last_sync) {
                     start if start < end => {
                         let length = (end.get() - start.get()) as usize;
                         (Step::ReadTail(state, start..end), Task::Read(start, length))
@@ -101,14 +142,19 @@ impl Opening {
                 }
             }
             Step::ReadTail(mut state, range) => {
-                let tail = whole_tail(&range, ready!(outside.answer(self.call)))?;
-                state.rewriting = Some((range.start, tail.into()));
-                self.store(state, range.end)
+                let read = ready!(outside.answer(self.call));
+                if let Some((_, damage)) = outside.damage.pop() {
+                    self.store_damaged(state, damage.intact_end(), Some(range.end))
+                } else {
+                    let tail = whole_tail(&range, read)?;
+                    state.rewriting = Some((range.start, tail.into()));
+                    self.store(state, range.end)
+                }
             }
             Step::StoreState(state, end) => {
                 if ready!(outside.answer(self.call)).map_err(Error::disk)? {
                     let bytes = state.encode();
-                    return Poll::Ready(Ok(Disk::new(state, bytes, end)));
+                    return Poll::Ready(Ok(Disk::new(state, bytes, self.start.min(end)..end)));
                 }
                 self.tries += 1;
                 if self.tries > TRIES {
@@ -122,6 +168,48 @@ impl Opening {
         Poll::Pending
     }
 
+    /// The end of the log, or else where it stops being intact.
+    fn answer(&self, outside: &mut Outside) -> Poll<Result<Result<Lsn, Lsn>, Error>> {
+        outside.answer(self.call).map(|answer| match answer {
+            Ok(end) => Ok(Ok(end)),
+            Err(error) => {
+                Damage::of(&error).map(|it| Err(it.intact_end())).ok_or(Error::disk(error))
+            }
+        })
+    }
+
+    fn applied(&self, state: &NodeState) -> Lsn {
+        self.machine.map_or(Lsn::ZERO, |machine| machine.position(state))
+    }
+
+    /// For a log that reports no damage up to `end`.
+    fn go_on(&mut self, state: NodeState, end: Lsn) -> Result<(Step, Task), Error> {
+        Ok(if state.seen.term == Term::FIRST && self.applied(&state) > end {
+            // Its first primary would seed it with nothing.
+            return Err(Error::Config(
+                "the cluster is new, but the state machine has applied records",
+            ));
+        } else if end < state.synced {
+            self.store_damaged(state, end, None)
+        } else if end > state.synced && state.rewriting.is_none() {
+            (Step::Sync(state, end), Task::Sync)
+        } else {
+            self.store(state, end)
+        })
+    }
+
+    /// The log has lost WAL that it may have voted for. It had reached `end`, if that is known.
+    fn store_damaged(
+        &mut self,
+        mut state: NodeState,
+        intact_end: Lsn,
+        end: Option<Lsn>,
+    ) -> (Step, Task) {
+        let is_exact = end.is_some() && state.rewriting.is_none();
+        state.note_damage(intact_end, end.unwrap_or(state.synced), is_exact);
+        self.store(state, intact_end)
+    }
+
     /// It writes even if nothing has changed, so that no swap from an earlier opening can succeed.
     fn store(&mut self, mut state: NodeState, end: Lsn) -> (Step, Task) {
         state.runs.begin_another();
@@ -130,10 +218,6 @@ impl Opening {
             Task::Swap { stored: Stored::State, old: self.loaded.take(), new: state.encode() };
         (Step::StoreState(state, end), swap)
     }
-}
-
-fn find_end(state: NodeState) -> (Step, Task) {
-    (Step::FindEnd(state), Task::FindEnd(Lsn::ZERO))
 }
 
 /// Without all of the tail, the node would go on from WAL that may not be on its disk.

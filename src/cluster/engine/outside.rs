@@ -8,9 +8,14 @@ use std::time::{Duration, Instant};
 use super::action::{Action, Answer, Call, FromAnswer, Link, Request, Task};
 use super::links::Links;
 use crate::cluster::config::Config;
+use crate::cluster::damage::Damage;
 use crate::cluster::error::Error;
 use crate::cluster::failover::codec::Version;
 use crate::cluster::leader::Leader;
+use crate::lsn::Lsn;
+
+/// A state machine may need a while to begin a base, and a peer to sync one.
+const TIMEOUTS_FOR_A_BASE: u32 = 10;
 
 /// A moment, or `None` for one that is too far away ever to come.
 pub(super) type Deadline = Option<Instant>;
@@ -33,12 +38,17 @@ pub(super) struct Outside {
     pub(super) wants_yield: bool,
     /// How often the host has been asked to.
     pub(super) yields: u64,
+    /// What the log has reported, whoever asked, each with the position that was asked about.
+    pub(super) damage: Vec<(Lsn, Damage)>,
+    /// A part has met an error that must stop the node.
+    pub(super) failure: Option<Error>,
 }
 
 #[derive(Debug)]
 struct Pending {
     call: Call,
-    is_read: bool,
+    /// Where it starts, if it is a read of the log.
+    read: Option<Lsn>,
     answer: Option<io::Result<Answer>>,
 }
 
@@ -56,6 +66,8 @@ impl Outside {
             must_repeat: false,
             wants_yield: false,
             yields: 0,
+            damage: Vec::new(),
+            failure: None,
         }
     }
 
@@ -99,19 +111,40 @@ impl Outside {
         }
     }
 
+    /// Fails once a base has not moved for several timeouts since `start`.
+    pub(super) fn check_base_timeout(&mut self, start: Instant) -> io::Result<()> {
+        let time = self.config.timeout.saturating_mul(TIMEOUTS_FOR_A_BASE);
+        if self.has_passed(start.checked_add(time)) {
+            Err(io::Error::new(ErrorKind::TimedOut, format!("the base has not moved in {time:?}")))
+        } else {
+            Ok(())
+        }
+    }
+
     pub(super) fn timed_out(&self) -> io::Error {
         io::Error::new(ErrorKind::TimedOut, format!("no answer in {:?}", self.config.timeout))
     }
 
-    pub(super) fn call(&mut self, task: Task) -> Call {
+    pub(super) fn call(&mut self, task: impl Into<Task>) -> Call {
+        let task = task.into();
+        let read = if let Task::Read(start, _) = task { Some(start) } else { None };
+        let call = self.tell(task);
+        self.calls.push(Pending { call, read, answer: None });
+        call
+    }
+
+    /// Like [`call`](Self::call), but the answer is ignored.
+    pub(super) fn tell(&mut self, task: impl Into<Task>) -> Call {
         let call = Call(self.next_number());
-        self.calls.push(Pending { call, is_read: matches!(task, Task::Read(..)), answer: None });
-        self.act(Action::Call(call, task));
+        self.act(Action::Call(call, task.into()));
         call
     }
 
     pub(super) fn answered(&mut self, call: Call, answer: io::Result<Answer>) {
         if let Some(pending) = self.calls.iter_mut().find(|pending| pending.call == call) {
+            if let (Some(start), Err(error)) = (pending.read, &answer) {
+                self.damage.extend(Damage::of(error).map(|damage| (start, damage.clone())));
+            }
             pending.answer.get_or_insert(answer);
         }
     }
@@ -151,7 +184,7 @@ impl Outside {
     }
 
     pub(super) fn is_reading(&self) -> bool {
-        self.calls.iter().any(|pending| pending.is_read && pending.answer.is_none())
+        self.calls.iter().any(|pending| pending.read.is_some() && pending.answer.is_none())
     }
 
     pub(super) fn new_request(&mut self) -> Request {

@@ -1,4 +1,4 @@
-//! Reads the log for one peer, a message at a time. A slow peer so costs a bounded amount of memory.
+//! Reads the log for one peer or for the state machine, a message at a time. A slow peer so costs a bounded amount of memory.
 
 use std::io::{self, ErrorKind};
 use std::ops::Range;
@@ -39,6 +39,9 @@ impl Read {
             return Poll::Ready(Err(Error::LogChanged));
         }
         let Range { start, end } = self.unsent;
+        if start < disk.start() {
+            return Poll::Ready(Err(Error::Trimmed { needed: start, start: disk.start() }));
+        }
         debug_assert!(start < end && end <= disk.durable());
         let length = (end.get() - start.get()).min(outside.config.send_bytes as u64) as usize;
         if self.call.is_none() && disk.may_read() {

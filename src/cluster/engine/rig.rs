@@ -9,7 +9,12 @@ use std::pin::pin;
 use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
 
-use super::{Action, Answer, Call, Engine, Event, Link, Request, Stored, Task};
+mod machine;
+
+pub(super) use self::machine::Machine;
+use super::{Action, Answer, Call, Engine, Event, Link, MachineTask, Request, Stored, Task};
+pub(super) use crate::cluster::config::Config;
+use crate::cluster::damage::Damage;
 pub(super) use crate::cluster::error::Error;
 use crate::cluster::failover::codec::Version;
 pub(super) use crate::cluster::failover::{ClusterRecord, NodeState, RecordError, Term};
@@ -30,6 +35,7 @@ pub(super) type Outcome = Result<Option<Leader>, Error>;
 pub(super) struct Cluster {
     pub(super) now: Instant,
     pub(super) record: Vec<u8>,
+    pub(super) config: Config,
     nodes: BTreeMap<String, Node>,
     /// In pairs: the other end of number `n` is `n ^ 1`.
     ends: Vec<End>,
@@ -41,6 +47,11 @@ pub(super) struct Node {
     pub(super) log: Vec<u8>,
     /// The host says that it has removed the WAL before this.
     pub(super) log_start: Lsn,
+    /// The byte of the log that is damaged, if one is.
+    pub(super) damaged: Option<usize>,
+    /// Whether that is found only by reading it.
+    pub(super) is_damage_latent: bool,
+    pub(super) machine: Option<Machine>,
     pub(super) state: Option<Vec<u8>>,
     /// What it has done, in order, as [`describe`] words it.
     pub(super) trace: Vec<String>,
@@ -94,6 +105,7 @@ fn describe(task: &Task) -> String {
         Task::Read(start, length) => {
             format!("read {}..{}", start.get(), start.get() + *length as u64)
         }
+        Task::Machine(task) => machine::describe(task),
         Task::Load(Stored::State) => "load state".into(),
         Task::Load(Stored::Record) => "record load".into(),
         Task::Swap { stored: Stored::Record, .. } => "record swap".into(),
@@ -135,8 +147,13 @@ impl Cluster {
 
     pub(super) fn with_record(record: &ClusterRecord, names: &[&str]) -> Self {
         let record = record.encode().unwrap();
-        let mut cluster =
-            Self { now: Instant::now(), record, nodes: BTreeMap::new(), ends: Vec::new() };
+        let mut cluster = Self {
+            now: Instant::now(),
+            record,
+            config: Config::default(),
+            nodes: BTreeMap::new(),
+            ends: Vec::new(),
+        };
         names.iter().for_each(|name| cluster.open(name));
         cluster
     }
@@ -153,6 +170,43 @@ impl Cluster {
             .values_mut()
             .for_each(|node| (node.trace, node.unfollowed) = Default::default());
         (cluster, leader)
+    }
+
+    /// Like [`led`](Self::led), with a state machine in memory on each, and 40 bytes retained.
+    pub(super) fn of_replicas(policy: &str) -> (Self, Leader) {
+        let mut cluster = Self::new(policy, &[]);
+        cluster.config = Config::default().retained_bytes(40).send_bytes(16);
+        ["a", "b", "c"].iter().for_each(|name| cluster.open_replica(name, Machine::default()));
+        let leader = cluster.take_over("a").unwrap();
+        cluster.pass(MOMENT);
+        cluster.commit_many(&leader, 1);
+        (cluster, leader)
+    }
+
+    pub(super) fn open_replica(&mut self, name: &str, machine: Machine) {
+        self.node(name).machine = Some(machine);
+        self.open(name);
+    }
+
+    /// Commits records of four bytes that differ, and lets every node hear and store that.
+    pub(super) fn commit_many(&mut self, leader: &Leader, count: usize) {
+        for _ in 0..count {
+            let record = format!("{:03} ", leader.rep().wal_end().get() / 4 % 1000);
+            assert_eq!(self.commit(leader, record.as_bytes()), Poll::Ready(Ok(())));
+        }
+        self.pass(TIMEOUT / 5);
+    }
+
+    pub(super) fn machine(&mut self, name: &str) -> &mut Machine {
+        self.node(name).machine.as_mut().unwrap()
+    }
+
+    /// Whether the node's state machine has just what [`commit_many`](Self::commit_many) gave `leader`.
+    pub(super) fn has_applied_all(&mut self, name: &str, leader: &Leader) -> bool {
+        let all =
+            (0..leader.rep().wal_end().get() / 4).map(|number| format!("{:03} ", number % 1000));
+        self.engine(name).is_machine_ready()
+            && self.machine(name).applied == String::from_iter(all).as_bytes()
     }
 
     pub(super) fn node(&mut self, name: &str) -> &mut Node {
@@ -193,7 +247,13 @@ impl Cluster {
     /// A machine called "b2" runs a node called "b", and nobody dials it.
     pub(super) fn open(&mut self, name: &str) {
         self.crash(name);
-        let engine = Engine::new(name.trim_end_matches('2'), Default::default(), self.now).unwrap();
+        let (own_name, config, now) = (name.trim_end_matches('2'), self.config.clone(), self.now);
+        let engine = match &mut self.node(name).machine {
+            Some(machine) => {
+                Engine::with_machine(own_name, machine.restart(), config, now).unwrap()
+            }
+            None => Engine::new(own_name, config, now).unwrap(),
+        };
         (self.node(name).engine, self.node(name).stopped) = (Some(engine), None);
         self.settle();
     }
@@ -207,7 +267,9 @@ impl Cluster {
     }
 
     pub(super) fn wipe(&mut self, name: &str) {
-        (self.node(name).log, self.node(name).state) = Default::default();
+        let node = self.node(name);
+        (node.log, node.log_start, node.damaged, node.state) = Default::default();
+        node.machine.iter_mut().for_each(|machine| *machine = Machine::default());
         self.open(name);
     }
 
@@ -361,7 +423,7 @@ impl Cluster {
             } else if is_among(node.fails) {
                 Err(io::Error::other("on purpose"))
             } else {
-                Ok(node.perform(task, &mut self.record))
+                node.perform(task, &mut self.record)
             };
             node.engine.as_mut().unwrap().handle(Event::Answered(call, answer), self.now);
         }
@@ -379,6 +441,10 @@ impl Cluster {
             Action::Abandon(call) => {
                 let task = node.held.iter().find(|(held, _)| *held == call).map(|(_, task)| task);
                 assert!(!matches!(task, Some(Task::Append(..) | Task::Truncate(_))));
+                assert!(!matches!(
+                    task,
+                    Some(Task::Machine(MachineTask::Trim(_) | MachineTask::Restart(_)))
+                ));
                 node.held.retain(|(held, _)| *held != call);
             }
             Action::Dial { link, node: peer, .. } => {
@@ -428,36 +494,64 @@ impl Cluster {
 }
 
 impl Node {
-    fn perform(&mut self, task: Task, record: &mut Vec<u8>) -> Answer {
+    fn end_of_records(&self, end: usize) -> Lsn {
+        let end = self.log[..end].iter().rposition(|&byte| byte == b' ').map_or(0, |last| last + 1);
+        Lsn::new(end as u64).max(self.log_start.min(Lsn::new(self.log.len() as u64)))
+    }
+
+    fn check_intact(&self, range: std::ops::Range<usize>) -> io::Result<()> {
+        let damaged =
+            self.damaged.filter(|it| range.contains(it) && *it as u64 >= self.log_start.get());
+        damaged
+            .map_or(Ok(()), |at| Err(Damage::new(self.end_of_records(at), "a flipped bit").into()))
+    }
+
+    fn perform(&mut self, task: Task, record: &mut Vec<u8>) -> io::Result<Answer> {
         match task {
-            Task::FindStart => return Answer::Position(self.log_start),
-            Task::FindEnd(_) => {
-                let end =
-                    self.log.iter().rposition(|&byte| byte == b' ').map_or(0, |last| last + 1);
-                return Answer::Position(Lsn::new(end as u64));
+            Task::FindStart => return Ok(Answer::Position(self.log_start)),
+            Task::FindEnd(known) => {
+                self.check_intact(
+                    known.get() as usize..if self.is_damage_latent { 0 } else { usize::MAX },
+                )?;
+                return Ok(Answer::Position(self.end_of_records(self.log.len())));
             }
             Task::Append(start, data) => {
                 assert_eq!(start.get(), self.log.len() as u64);
                 self.log.extend(&*data);
             }
-            Task::Truncate(end) => drop(self.log.split_off(end.get() as usize)),
+            Task::Truncate(end) => {
+                drop(self.log.split_off(end.get() as usize));
+                self.damaged.take_if(|at| *at >= self.log.len());
+            }
             Task::Sync => {}
             Task::Read(start, length) => {
-                return Answer::Bytes(self.log[start.get() as usize..][..length].into());
+                assert!(start >= self.log_start);
+                let range = start.get() as usize..start.get() as usize + length;
+                return self
+                    .check_intact(range.clone())
+                    .map(|()| Answer::Bytes(self.log[range].into()));
             }
-            Task::Load(Stored::State) => return Answer::Value(self.state.clone()),
-            Task::Load(Stored::Record) => return Answer::Value(Some(record.clone())),
+            Task::Load(Stored::State) => return Ok(Answer::Value(self.state.clone())),
+            Task::Load(Stored::Record) => return Ok(Answer::Value(Some(record.clone()))),
             Task::Swap { stored: Stored::State, old, new } => {
-                return Answer::Swapped(
+                return Ok(Answer::Swapped(
                     (self.state == old).then(|| self.state = Some(new)).is_some(),
-                );
+                ));
             }
             Task::Swap { old, new, .. } => {
-                return Answer::Swapped(
+                return Ok(Answer::Swapped(
                     (Some(&*record) == old.as_ref()).then(|| *record = new).is_some(),
-                );
+                ));
             }
+            Task::Machine(MachineTask::Trim(position)) => {
+                self.log_start = self.end_of_records(position.get() as usize);
+            }
+            Task::Machine(MachineTask::Restart(start)) => {
+                (self.log, self.log_start, self.damaged) =
+                    (vec![b'?'; start.get() as usize], start, None);
+            }
+            Task::Machine(task) => return self.machine.as_mut().unwrap().perform(task),
         }
-        Answer::Done
+        Ok(Answer::Done)
     }
 }

@@ -2,9 +2,10 @@
 
 use std::collections::VecDeque;
 use std::io;
+use std::ops::Range;
 use std::task::{Poll, Waker};
 
-use super::action::Request;
+use super::action::{Link, Request};
 use super::caller::{self, Caller, Role};
 use super::candidate::{self, Candidate, Goal};
 use super::canvass::Canvass;
@@ -13,9 +14,11 @@ use super::hand_on::HandOn;
 use super::local::Local;
 use super::outside::Outside;
 use super::primary::Primary;
+use super::scrub::Scrub;
 use super::watch::{Alertness, Watch};
 use crate::cluster::error::Error;
 use crate::cluster::leader::Leader;
+use crate::lsn::Lsn;
 
 #[derive(Debug, Default)]
 pub(super) struct Roles {
@@ -29,6 +32,7 @@ pub(super) struct Roles {
     primary: Option<Primary>,
     callers: Vec<Caller>,
     hand_ons: Vec<HandOn>,
+    scrubs: Vec<Scrub>,
 }
 
 impl Roles {
@@ -51,12 +55,17 @@ impl Roles {
         self.callers.push(caller);
     }
 
+    pub(super) fn scrub(&mut self, request: Request, range: Range<Lsn>) {
+        self.scrubs.push(Scrub::new(request, range));
+    }
+
     pub(super) fn cancel(&mut self, outside: &mut Outside, request: Request) {
         let link = outside.forget(request);
         outside.links.broken(link, io::ErrorKind::Interrupted.into());
         self.follow.take_if(|it| it.request == request).inspect(|it| it.abandon(outside));
         self.candidate.take_if(|it| it.request == request).inspect(|it| it.abandon(outside));
         self.candidacies.retain(|&(waiting, _)| waiting != request);
+        self.scrubs.retain(|it| (it.request == request).then(|| it.abandon(outside)).is_none());
     }
 
     fn role(&self) -> Role {
@@ -67,8 +76,15 @@ impl Roles {
         }
     }
 
-    /// Gives each part one turn.
-    pub(super) fn advance(&mut self, outside: &mut Outside, local: &mut Local, waker: &Waker) {
+    /// Gives each part one turn. An error must stop the node.
+    pub(super) fn advance(
+        &mut self,
+        outside: &mut Outside,
+        local: &mut Local,
+        waker: &Waker,
+    ) -> Result<(), Error> {
+        local.repair(outside);
+        local.run_machine(outside, self.sent())?;
         self.advance_candidate(outside, local);
         self.late_fences.retain_mut(|canvass| {
             let goes_on = canvass.collect(outside, local).is_ok() && !canvass.is_over();
@@ -94,6 +110,19 @@ impl Roles {
             None => Alertness::Idle,
         };
         self.watch.advance(outside, local, alertness);
+        self.scrubs.retain_mut(|scrub| {
+            let Poll::Ready(outcome) = scrub.advance(outside, local) else { return true };
+            scrub.abandon(outside);
+            outside.finish(scrub.request, outcome.map(|()| None));
+            false
+        });
+        // More may have been confirmed just now.
+        local.run_machine(outside, self.sent())
+    }
+
+    /// How far each peer has been sent WAL.
+    fn sent(&self) -> impl Iterator<Item = (Link, Lsn)> {
+        self.primary.iter().flat_map(Primary::sent).chain(self.hand_ons.iter().map(HandOn::sent))
     }
 
     fn advance_candidate(&mut self, outside: &mut Outside, local: &mut Local) {

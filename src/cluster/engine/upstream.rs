@@ -1,4 +1,5 @@
 //! Takes WAL from another node: as a standby from its primary, or as a candidate from the best log.
+//! If WAL alone will not do, a base comes first.
 //!
 //! # Invariants
 //!
@@ -13,6 +14,7 @@ use std::task::Poll;
 use std::time::Instant;
 
 use super::action::{Link, Request};
+use super::base_receiver::BaseReceiver;
 use super::local::{Local, refusal_in};
 use super::outside::Outside;
 use crate::cluster::error::Error;
@@ -36,6 +38,10 @@ pub(super) struct Upstream {
     /// The log that a candidate is fetching. `None` for a standby.
     fetching: Option<LogEnd>,
     phase: Phase,
+    /// While it awaits its welcome.
+    base: Option<BaseReceiver>,
+    /// How often the node had found damage when the link began.
+    damages: u64,
     /// When the peer was last heard, or we last were too busy to listen.
     heard_at: Instant,
     has_pinged: bool,
@@ -74,6 +80,8 @@ impl Upstream {
             term: local.promised(),
             fetching,
             phase: Phase::OwesHello,
+            base: None,
+            damages: local.damages.0,
             heard_at: outside.now,
             has_pinged: false,
             owes_answer: false,
@@ -102,27 +110,33 @@ impl Upstream {
         outside: &mut Outside,
         outcome: Result<(), Error>,
     ) -> Result<(), Error> {
+        self.base.iter().for_each(|base| base.abandon(outside));
         outside.links.close(self.link, outcome.as_ref().err());
         outcome.map_err(|error| error.with_peer(&self.peer))
     }
 
     fn exchange(&mut self, outside: &mut Outside, local: &mut Local) -> Poll<Result<(), Error>> {
         local.check_promise(self.term)?;
+        local.check_undamaged(self.damages)?;
         // The cluster has been upgraded, and the primary should learn which disk this is.
         if self.fetching.is_none() && outside.links.version(self.link) < local.state().version() {
             return Poll::Ready(Err(Error::Replaced));
         }
         self.listen(outside, local)?;
+        if self.base.as_mut().map_or(Poll::Pending, |base| base.advance(outside, local))?.is_ready()
+        {
+            (self.base, self.phase) = (None, Phase::OwesHello);
+        }
         if let Phase::Streaming { inherited } = self.phase {
             self.note_durable_progress(local);
             if local.disk.durable() >= inherited && local.disk.is_dependable() {
                 if self.fetching.is_some() {
                     return Poll::Ready(Ok(()));
                 }
-                // The node now has all that the primary had when it connected. That includes any
-                // WAL that was voted for under its name before.
-                if local.state().is_rebuilding() && self.is_streaming() {
-                    local.disk.urgently().rebuilding_since = None;
+                // The node now has all that the primary had sent when it connected (rule 13). That
+                // includes any WAL that was voted for under its name before.
+                if local.state().is_rebuilding() {
+                    local.disk.urgently().end_rebuilding();
                 }
             }
         }
@@ -135,9 +149,10 @@ impl Upstream {
         if outside.links.heard_at(self.link) > self.heard_at {
             (self.heard_at, self.has_pinged) = (outside.links.heard_at(self.link), false);
         }
-        while local.disk.has_room() {
+        while self.has_room(outside, local) {
             let Some(message) = outside.links.next_message(self.link)? else { return Ok(()) };
             let has_welcome = matches!(self.phase, Phase::Streaming { .. });
+            let may_be_welcomed = self.phase == Phase::AwaitsWelcome && self.base.is_none();
             match message {
                 Message::Sender(SenderMessage::Wal { start, wal_end, data, .. })
                     if self.is_streaming()
@@ -154,9 +169,17 @@ impl Upstream {
                 }
                 Message::Confirmed(lsn) if has_welcome => self.confirmed = self.confirmed.max(lsn),
                 Message::Probe(number) => outside.links.send(self.link, &Message::Echo(number)),
-                Message::Welcome(welcome) if self.phase == Phase::AwaitsWelcome => {
-                    self.welcomed(outside, local, *welcome)?;
+                Message::Welcome(welcome) if may_be_welcomed => {
+                    self.welcomed(outside, local, *welcome)?
                 }
+                Message::Base(offer) if may_be_welcomed && local.machine.is_some() => {
+                    self.check_offer(local, &offer)?;
+                    self.accept_offer(outside, local, &offer);
+                    self.base = Some(BaseReceiver::new(outside, offer));
+                }
+                Message::Chunk(_, []) if !has_welcome => {}
+                Message::Chunk(offset, chunk) => self.base()?.receive(offset, Some(chunk))?,
+                Message::BaseEnd(bytes) => self.base()?.receive(bytes, None)?,
                 other => {
                     let refused = refusal_in(other)?;
                     // A standby that is streaming has the name. It is only being told of the other.
@@ -171,43 +194,72 @@ impl Upstream {
         Ok(())
     }
 
-    fn welcomed(
-        &mut self,
-        outside: &mut Outside,
-        local: &mut Local,
-        welcome: Welcome,
-    ) -> Result<(), Error> {
-        let Welcome { cluster, term, history, start, wal_end, identity, seen } = welcome;
-        local.check_peer(&cluster, identity, &seen)?;
+    fn has_room(&self, outside: &Outside, local: &Local) -> bool {
+        // A failover does not wait for a state machine.
+        let must_apply_first =
+            self.is_streaming() && self.fetching.is_none() && local.is_machine_behind(outside);
+        local.disk.has_room()
+            && self.base.as_ref().is_none_or(BaseReceiver::has_room)
+            && !must_apply_first
+    }
+
+    fn base(&mut self) -> Result<&mut BaseReceiver, Error> {
+        self.base.as_mut().ok_or(Error::Unexpected)
+    }
+
+    /// For WAL or a base. Returns how much the peer has of what we know was confirmed.
+    fn check_offer(&self, local: &Local, offer: &Welcome) -> Result<Lsn, Error> {
+        let Welcome { ref cluster, term, ref history, start, wal_end, identity, ref seen } = *offer;
+        local.check_peer(cluster, identity, seen)?;
         local.check_promise(term)?;
         match self.fetching {
-            Some(chosen) if LogEnd::of(&history, wal_end) != chosen || term != self.term => {
+            Some(chosen) if LogEnd::of(history, wal_end) != chosen || term != self.term => {
                 return Err(Error::LogChanged);
             }
             None if history.term() != term => return Err(Error::Unexpected),
+            _ if start > wal_end => return Err(Error::Unexpected),
             _ => {}
         }
         let state = local.state();
         if seen.losses < state.seen.losses {
             return Err(Error::NoPrimary);
         }
-        if start != state.history.common_prefix(local.disk.durable(), &history, wal_end) {
+        // The mark may be beyond our own log, if that has lost WAL.
+        let kept = state.history.confirmed_in(state.confirmed, history, wal_end);
+        let is_loss_accepted = seen.losses > state.losses;
+        if kept < state.confirmed && !is_loss_accepted {
+            return Err(Error::WouldCutConfirmed { start: kept, confirmed: state.confirmed });
+        }
+        Ok(kept)
+    }
+
+    fn accept_offer(&mut self, outside: &mut Outside, local: &mut Local, offer: &Welcome) {
+        self.term = offer.term;
+        local.promise(outside, offer.term);
+        local.note_stamp(&offer.seen);
+    }
+
+    fn welcomed(
+        &mut self,
+        outside: &mut Outside,
+        local: &mut Local,
+        welcome: Welcome,
+    ) -> Result<(), Error> {
+        let kept = self.check_offer(local, &welcome)?;
+        let Welcome { ref history, start, wal_end, .. } = welcome;
+        let ours = &local.state().history;
+        if start != ours.common_prefix(local.disk.durable(), history, wal_end) {
             return Err(Error::Unexpected);
         }
-        // The mark may be beyond our own log, if that has lost WAL.
-        let kept = state.history.common_prefix(state.confirmed, &history, wal_end);
-        let is_loss_accepted = seen.losses > state.losses;
-        if (kept < state.confirmed && !is_loss_accepted) || start < local.applied {
-            return Err(Error::WouldCutConfirmed {
-                start,
-                confirmed: state.confirmed.max(local.applied),
-            });
+        // A peer with a state machine would have sent a base.
+        local.check_machine()?;
+        if ours.common_prefix(local.applied, history, wal_end) < local.applied {
+            let confirmed = local.state().confirmed.max(local.applied);
+            return Err(Error::WouldCutConfirmed { start, confirmed });
         }
 
-        self.term = term;
-        local.promise(outside, term);
-        local.note_stamp(&seen);
-        local.accept_history(start, history, kept, false);
+        self.accept_offer(outside, local, &welcome);
+        local.accept_history(start, welcome.history, kept, false);
         self.phase = Phase::Streaming { inherited: wal_end };
         self.note_published_end(wal_end);
         Ok(())
@@ -242,7 +294,10 @@ impl Upstream {
                 outside.links.send(self.link, &greeting(local.hello()));
                 self.phase = Phase::AwaitsWelcome;
             }
-            Phase::Streaming { .. } if outside.links.is_drained(self.link) => {
+            // So a primary that hears that we have caught up knows that a failover can count on us.
+            Phase::Streaming { .. }
+                if outside.links.is_drained(self.link) && local.disk.is_dependable() =>
+            {
                 self.reply(outside, local)
             }
             _ => {}
@@ -252,7 +307,9 @@ impl Upstream {
     fn reply(&mut self, outside: &mut Outside, local: &Local) {
         // A new primary removes a record that it has only part of, and writes others in its place.
         // So a flush inside a record would vouch for bytes that may still change.
-        let positions = Positions::new(local.disk.durable(), local.state().synced, local.applied);
+        let applied = if local.is_machine_whole() { local.applied } else { Lsn::ZERO };
+        let (written, flushed) = (local.disk.durable(), local.state().synced);
+        let positions = Positions::new(written, flushed, applied.min(written));
         let (timeout, is_idle) = (outside.config.timeout, local.disk.is_settled());
         let is_standby = self.fetching.is_none();
         let (is_due, ping) = match self.replied {

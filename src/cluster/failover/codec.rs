@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use super::{History, Term};
+use super::{History, LogEnd, Term};
 use crate::limits;
 use crate::lsn::Lsn;
 use crate::policy::Policy;
@@ -232,11 +232,11 @@ impl Field for String {
 
 impl<T: Field + Clone> Field for BTreeMap<String, T> {
     fn put(&self, out: &mut Vec<u8>) {
-        put_list(&Vec::from_iter(self.clone()), out);
+        Vec::from_iter(self.clone()).put(out);
     }
 
     fn take(input: &mut &[u8]) -> Option<Self> {
-        take_list(input, usize::MAX).map(Self::from_iter)
+        Vec::take(input).map(Self::from_iter)
     }
 }
 
@@ -257,6 +257,18 @@ impl Field for History {
 
     fn take(input: &mut &[u8]) -> Option<Self> {
         Self::from_terms(take_list(input, limits::HISTORY_TERMS)?)
+    }
+}
+
+fields!(LogEnd { last_term, flushed });
+
+impl<T: Field> Field for Vec<T> {
+    fn put(&self, out: &mut Vec<u8>) {
+        put_list(self, out);
+    }
+
+    fn take(input: &mut &[u8]) -> Option<Self> {
+        take_list(input, usize::MAX)
     }
 }
 

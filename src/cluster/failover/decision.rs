@@ -17,13 +17,17 @@
 //! The best log may be of no use: it cannot be read, or it lacks what another node knows was
 //! confirmed, because some disk has lost WAL. It is then *passed over*, and its node counts as not
 //! fenced. The argument holds for the nodes that are left.
+//!
+//! A node that has found damage does not count as fenced either (rule 12), with one exception. If it
+//! knows where its log ended before, the argument holds for that log, though it cannot be read.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
+use std::ops::Range;
 
-use super::codec::{fields, versioned};
-use super::{ClusterRecord, Entry, History, NodeState, Runs, Stamp, Term};
+use super::codec::versioned;
+use super::{ClusterRecord, Entry, FormerEnd, History, LogEnd, NodeState, Runs, Stamp, Term};
 use crate::lsn::Lsn;
 use crate::policy::Policy;
 use crate::text::Inert;
@@ -39,17 +43,18 @@ pub(crate) struct Report {
     pub(crate) runs: Runs,
     pub(crate) seen: Stamp,
     pub(crate) history: Option<History>,
-    /// These two are as in its [`NodeState`].
+    /// These three are as in its [`NodeState`].
     pub(crate) confirmed: Lsn,
     pub(crate) losses: u64,
+    pub(crate) former_end: Option<FormerEnd>,
     /// Why it could not read the WAL that the asker lacks.
     pub(crate) unreadable: Option<String>,
-    /// Whether that read has yet to finish.
+    /// Whether that read has yet to finish, or the asker would need a base.
     pub(crate) is_slow: bool,
 }
 
 versioned!(Report { cluster, promised, name, log, is_rebuilding } and {
-    runs, seen, history, confirmed, losses, unreadable, is_slow
+    runs, seen, history, confirmed, losses, unreadable, is_slow, former_end
 });
 
 impl Report {
@@ -65,32 +70,16 @@ impl Report {
             history: Some(state.history.clone()),
             confirmed: state.confirmed,
             losses: state.losses,
+            former_end: state.former_end,
             unreadable: None,
             is_slow: false,
         }
     }
 
-    /// Whether its log has all that `other` knows was confirmed. Version 1 cannot tell.
-    fn has_confirmed_of(&self, other: &Self) -> bool {
-        self.history.as_ref().zip(other.history.as_ref()).is_none_or(|(ours, theirs)| {
-            theirs.common_prefix(other.confirmed, ours, self.log.flushed) == other.confirmed
-        })
-    }
-}
-
-/// Where a log ends, and in which term. Two logs that agree on this are equal. The term is compared
-/// first, so term 3 at 100 beats term 2 at 900.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct LogEnd {
-    pub(crate) last_term: Term,
-    pub(crate) flushed: Lsn,
-}
-
-fields!(LogEnd { last_term, flushed });
-
-impl LogEnd {
-    pub(crate) fn of(history: &History, flushed: Lsn) -> Self {
-        Self { last_term: history.last_term(flushed), flushed }
+    /// What its log lacks of that of `other`, up to `end`. Version 1 cannot tell.
+    fn lacks_of(&self, other: &Self, end: Lsn) -> Option<Range<Lsn>> {
+        let (ours, theirs) = self.history.as_ref().zip(other.history.as_ref())?;
+        Some(theirs.confirmed_in(end, ours, self.log.flushed)..end).filter(|it| !it.is_empty())
     }
 }
 
@@ -155,13 +144,18 @@ impl Reports {
             (Reverse(report.log), *name != self.candidate, Some(name) == old_primary.as_ref())
         });
         let marks = self.by_name.values().filter(|report| counts(report));
-        let lacks = |report: &Report| marks.clone().find(|other| !report.has_confirmed_of(other));
+        let lacks = |report: &Report| {
+            let missing = |other: &Report| report.lacks_of(other, other.confirmed);
+            let other =
+                marks.clone().filter(|it| missing(it).is_some()).max_by_key(|it| it.confirmed)?;
+            Some(Refusal::ConfirmedWalMissing {
+                node: other.name.clone(),
+                missing: missing(other)?,
+            })
+        };
         let mut usable = ranked.iter().map(|&(_, report)| report).filter(|it| is_usable(it));
         let Some(source) = usable.clone().find(|report| lacks(report).is_none()) else {
-            let node = usable.next().and_then(lacks);
-            let (node, confirmed) =
-                node.map(|it| (it.name.clone(), it.confirmed)).unwrap_or_default();
-            return Err(Refusal::ConfirmedWalMissing { node, confirmed });
+            return Err(usable.next().and_then(lacks).unwrap_or(Refusal::NoUsableLog));
         };
 
         let has_reported = |name: &str| {
@@ -172,24 +166,27 @@ impl Reports {
         let is_fenced = |name: &str| {
             self.by_name
                 .get(name)
-                .is_some_and(|report| report.log <= source.log && self.vouches(report))
+                .is_some_and(|report| report.log <= source.log && self.vouches(report, source))
         };
-        self.check(&has_reported, &is_fenced)?;
+        self.check(source, &has_reported, &is_fenced)?;
         let mut entries = self.record.entries().iter();
         let has_enough_standbys =
             entries.all(|entry| still_needed(entry, &has_reported, &is_fenced).is_none());
         Ok(Choice { source: source.clone(), has_enough_standbys })
     }
 
-    /// Whether the node has all that was voted for under its name.
-    fn vouches(&self, report: &Report) -> bool {
-        !report.is_rebuilding && !self.record.has_other_disk(&report.name, &report.runs)
+    /// Whether the node, or else `source`, has all that was voted for under its name.
+    fn vouches(&self, report: &Report, source: &Report) -> bool {
+        let is_covered = report.former_end.is_some_and(|it| it.is_exact && it.log <= source.log);
+        (!report.is_rebuilding || is_covered)
+            && !self.record.has_other_disk(&report.name, &report.runs)
     }
 
     /// Refuses if the nodes that are not fenced could have confirmed a commit by themselves, under
     /// any policy in the record (rules 2 and 3).
     fn check(
         &self,
+        source: &Report,
         has_reported: &dyn Fn(&str) -> bool,
         is_fenced: &dyn Fn(&str) -> bool,
     ) -> Result<(), Refusal> {
@@ -210,10 +207,16 @@ impl Reports {
         if policies.is_empty() {
             return Ok(());
         }
-        let is_rebuilding =
-            |name: &&String| self.by_name.get(*name).is_some_and(|it| !self.vouches(it));
-        let rebuilding = nodes.iter().filter(is_rebuilding).cloned().collect();
-        Err(Refusal::Unfenced { nodes: nodes.into_iter().collect(), rebuilding, policies })
+        let reports = nodes.iter().filter_map(|name| self.by_name.get(name));
+        let rebuilding = reports.filter(|report| !self.vouches(report, source));
+        let lost = rebuilding.clone().filter_map(|report| Some((report.former_end?.log, report)));
+        let missing = lost.filter(|(log, _)| *log > source.log).max_by_key(|(log, _)| *log);
+        Err(Refusal::Unfenced {
+            missing: missing.and_then(|(log, report)| source.lacks_of(report, log.flushed)),
+            rebuilding: rebuilding.map(|report| report.name.to_ascii_lowercase()).collect(),
+            nodes: nodes.into_iter().collect(),
+            policies,
+        })
     }
 }
 
@@ -256,28 +259,35 @@ pub enum Refusal {
         rebuilding: Vec<String>,
         /// The policies under which they could have confirmed a commit by themselves.
         policies: Vec<Policy>,
+        /// WAL that one of them has lost to damage, and that no node which answered has.
+        missing: Option<Range<Lsn>>,
     },
     /// None of the logs that can be read has all that the nodes know was confirmed.
     #[non_exhaustive]
     ConfirmedWalMissing {
         /// A node whose confirmed WAL the best of those logs lacks.
         node: String,
-        /// How far that node knows its history to be confirmed.
-        confirmed: Lsn,
+        /// That WAL.
+        missing: Range<Lsn>,
     },
+    /// No node that answered can be gone on from.
+    NoUsableLog,
 }
 
 impl fmt::Display for Refusal {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (nodes, rebuilding, policies) = match self {
-            Self::Unfenced { nodes, rebuilding, policies } => (nodes, rebuilding, policies),
-            Self::ConfirmedWalMissing { node, confirmed } => {
+        let (nodes, rebuilding, policies, missing) = match self {
+            Self::Unfenced { nodes, rebuilding, policies, missing } => {
+                (nodes, rebuilding, policies, missing)
+            }
+            Self::ConfirmedWalMissing { node, missing: Range { start, end } } => {
                 return write!(
                     f,
-                    "no log that can be read has all that was confirmed: {node:?} knows of \
-                     commits up to {confirmed} that the best one lacks"
+                    "no log that can be read has the WAL from {start} to {end}, which {node:?} knows \
+                     was confirmed"
                 );
             }
+            Self::NoUsableLog => return write!(f, "no node has a log that can be gone on from"),
         };
         write!(f, "more of {nodes:?} must be fenced: they alone may hold commits made")?;
         for (index, policy) in policies.iter().enumerate() {
@@ -289,7 +299,13 @@ impl fmt::Display for Refusal {
             }
         }
         if !rebuilding.is_empty() {
-            write!(f, "; {rebuilding:?} answered, but have not caught up since they were new")?;
+            write!(
+                f,
+                "; {rebuilding:?} answered, but have not caught up since they were new or damaged"
+            )?;
+        }
+        if let Some(Range { start, end }) = missing {
+            write!(f, "; the WAL from {start} to {end} is gone from every node that answered")?;
         }
         Ok(())
     }

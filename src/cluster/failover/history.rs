@@ -37,7 +37,8 @@ impl fmt::Display for Term {
 /// Each term of a log, with the position at which it starts. Cheap to clone.
 ///
 /// Terms that wrote nothing stay in it. A standby takes its primary's whole history before any WAL,
-/// so a history may name terms that start beyond the end of its log.
+/// so a history may name terms that start beyond the end of its log. A cluster's node forgets those
+/// whose WAL is trimmed, so there the first may start beyond zero.
 ///
 /// ```
 /// use syncrep::Lsn;
@@ -54,7 +55,7 @@ impl fmt::Display for Term {
 /// ```
 #[derive(Clone, PartialEq, Eq)]
 pub struct History(
-    /// Never empty. The first starts at zero, the terms rise, and the starts never fall.
+    /// Never empty. The terms rise, and the starts never fall.
     Arc<[(Term, Lsn)]>,
 );
 
@@ -73,8 +74,7 @@ impl History {
 
     /// Returns `None` unless they make a history.
     pub(crate) fn from_terms(terms: Vec<(Term, Lsn)>) -> Option<Self> {
-        let is_valid = terms.first()?.1 == Lsn::ZERO
-            && terms.len() <= limits::HISTORY_TERMS
+        let is_valid = (1..=limits::HISTORY_TERMS).contains(&terms.len())
             && terms.is_sorted_by(|earlier, later| earlier.0 < later.0 && earlier.1 <= later.1);
         is_valid.then(|| Self(terms.into()))
     }
@@ -94,14 +94,14 @@ impl History {
         self.0.iter().copied()
     }
 
-    /// The terms that a log ending at `end` has reached. The first term is always one of them.
+    /// The terms that a log ending at `end` has reached.
     fn reached(&self, end: Lsn) -> &[(Term, Lsn)] {
         &self.0[..self.0.partition_point(|&(_, start)| start <= end)]
     }
 
-    /// The latest term that starts at or before `end`.
+    /// The latest term that starts at or before `end`. If that is forgotten, the [first](Term::FIRST).
     pub fn last_term(&self, end: Lsn) -> Term {
-        self.0[self.reached(end).len() - 1].0
+        self.reached(end).last().map_or(Term::FIRST, |&(term, _)| term)
     }
 
     /// The history of a primary that begins `term` with a log that ends at `start`. Terms which
@@ -122,14 +122,57 @@ impl History {
     /// How far a log with this history, which ends at `end`, is certain to equal another.
     ///
     /// It is the lowest of their ends and, for each, the start of its first term that the other
-    /// lacks.
+    /// lacks. If one has forgotten every term that they share, it is zero.
     pub fn common_prefix(&self, end: Lsn, other: &Self, other_end: Lsn) -> Lsn {
         // Starts are compared too: two PostgreSQL standbys can each be promoted to the same
         // timeline.
-        let shared =
-            self.iter().zip(other.iter()).take_while(|(ours, theirs)| ours == theirs).count();
-        let fork = |history: &Self| history.0.get(shared).map_or(Lsn::MAX, |&(_, start)| start);
-        end.min(other_end).min(fork(self)).min(fork(other))
+        let first = self.0[0].max(other.0[0]);
+        let [Some(ours), Some(theirs)] =
+            [self, other].map(|it| it.0.binary_search(&first).ok().map(|index| &it.0[index..]))
+        else {
+            return Lsn::ZERO;
+        };
+        let shared = ours.iter().zip(theirs).take_while(|(ours, theirs)| ours == theirs).count();
+        let fork = |terms: &[(Term, Lsn)]| terms.get(shared).map_or(Lsn::MAX, |&(_, start)| start);
+        end.min(other_end).min(fork(ours)).min(fork(theirs))
+    }
+
+    /// How much of what is `confirmed` of this history another log has, or has trimmed.
+    pub(crate) fn confirmed_in(&self, confirmed: Lsn, other: &Self, other_end: Lsn) -> Lsn {
+        // It has forgotten only terms that were confirmed, and no two such differ.
+        let forgotten = confirmed.min(other.0[0].1).min(other_end);
+        self.common_prefix(confirmed, other, other_end).max(forgotten)
+    }
+
+    /// Without the terms that end before `position`, which must be confirmed.
+    pub(crate) fn forget_before(&self, position: Lsn) -> Self {
+        let begun = self.0.partition_point(|&(_, start)| start < position);
+        Self(self.0[begun.saturating_sub(1)..].into())
+    }
+
+    /// Without a term that starts at `end`, and any later. Whatever begins there next parts from it
+    /// at that same position, so no common prefix changes.
+    pub(crate) fn forget_empty_term(&self, end: Lsn) -> Self {
+        match self.reached(end) {
+            [earlier @ .., (_, start)] if *start == end && !earlier.is_empty() => {
+                Self(earlier.into())
+            }
+            _ => self.clone(),
+        }
+    }
+}
+
+/// Where a log ends, and in which term. Two logs that agree on this are equal. The term is compared
+/// first, so term 3 at 100 beats term 2 at 900.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct LogEnd {
+    pub(crate) last_term: Term,
+    pub(crate) flushed: Lsn,
+}
+
+impl LogEnd {
+    pub(crate) fn of(history: &History, flushed: Lsn) -> Self {
+        Self { last_term: history.last_term(flushed), flushed }
     }
 }
 

@@ -28,12 +28,14 @@ mod store;
 
 pub use self::codec::FormatError;
 pub use self::decision::Refusal;
-pub(crate) use self::decision::{Choice, LogEnd, Report, Reports};
+pub(crate) use self::decision::{Choice, Report, Reports};
 pub use self::file_store::FileStore;
+pub(crate) use self::history::LogEnd;
 pub use self::history::{History, HistoryError, Term};
 pub(crate) use self::identity::{Id, Identity, Runs, next_revision};
 pub use self::node::NodeState;
+pub(crate) use self::node::{Base, FormerEnd};
 pub use self::record::{ClusterRecord, RecordError};
-pub(crate) use self::record::{Entry, SWAP_ATTEMPTS};
+pub(crate) use self::record::{Entry, SWAP_ATTEMPTS, check_name};
 pub(crate) use self::stamp::Stamp;
 pub use self::store::Store;

@@ -2,9 +2,11 @@
 
 use std::sync::Arc;
 
-use super::codec::{Stored, Version, versioned};
+use super::codec::{Stored, Version, fields, versioned};
 use super::record::check_name;
-use super::{ClusterRecord, FormatError, History, Identity, RecordError, Runs, Stamp, Term};
+use super::{
+    ClusterRecord, FormatError, History, Identity, LogEnd, RecordError, Runs, Stamp, Term,
+};
 use crate::lsn::Lsn;
 
 /// A node's name, its promise, the history of its log, and how far that is known to be safe.
@@ -32,10 +34,45 @@ pub struct NodeState {
     pub(crate) losses: u64,
     /// The tail of the log and where that starts, while it is being written again.
     pub(crate) rewriting: Option<(Lsn, Arc<[u8]>)>,
+    /// Where its log counts as ending, while what is beyond that is still on the disk.
+    pub(crate) cut: Option<Cut>,
+    /// While it is rebuilding after damage.
+    pub(crate) former_end: Option<FormerEnd>,
+    /// What its state machine starts from, whatever else that holds.
+    pub(crate) base: Option<Base>,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Cut {
+    pub(crate) end: Lsn,
+    /// Whether nothing on the disk counts, so that the log also starts there.
+    pub(crate) is_total: bool,
+}
+
+fields!(Cut { end, is_total });
+
+/// Where a log ended before it was damaged.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct FormerEnd {
+    pub(crate) log: LogEnd,
+    /// If not, more may have been voted for under the node's name.
+    pub(crate) is_exact: bool,
+}
+
+fields!(FormerEnd { log, is_exact });
+
+/// A state machine's state at a confirmed position, as it is kept beside the log.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Base {
+    pub(crate) id: u64,
+    pub(crate) position: Lsn,
+    pub(crate) bytes: u64,
+}
+
+fields!(Base { id, position, bytes });
+
 versioned!(NodeState { cluster, name, promised, history, rebuilding_since } and {
-    revision, identity, runs, seen, synced, confirmed, losses, rewriting
+    revision, identity, runs, seen, synced, confirmed, losses, rewriting, cut, former_end, base
 });
 
 impl Stored for NodeState {
@@ -49,11 +86,7 @@ impl NodeState {
     /// Nothing tells a new node from one that has lost its disk, and with it its promises and WAL
     /// that it voted for. So it promises the record's term, which is at least any that it forgot,
     /// and starts out [rebuilding](Self::is_rebuilding).
-    ///
-    /// # Errors
-    ///
-    /// If the name is empty or too long.
-    pub fn new(name: &str, record: &ClusterRecord) -> Result<Self, RecordError> {
+    pub(crate) fn new(name: &str, record: &ClusterRecord) -> Result<Self, RecordError> {
         check_name(name)?;
         Ok(Self {
             cluster: record.cluster().to_owned(),
@@ -69,13 +102,42 @@ impl NodeState {
             confirmed: Lsn::ZERO,
             losses: record.stamp().losses,
             rewriting: None,
+            cut: None,
+            former_end: None,
+            base: None,
         })
     }
 
-    /// For a new node whose log was copied from another: `history` is that one's.
-    #[must_use]
-    pub fn with_history(self, history: History) -> Self {
-        Self { promised: self.promised.max(history.term()), history, ..self }
+    /// Gives up the log beyond `intact_end`. It had reached `end`, or if that is not exact, at least that.
+    ///
+    /// It rebuilds from the same write on (rule 12), so no crash can leave it short and trusted.
+    pub(crate) fn note_damage(&mut self, intact_end: Lsn, end: Lsn, is_exact: bool) {
+        let log = LogEnd::of(&self.history, end.max(intact_end));
+        self.former_end = Some(FormerEnd {
+            log: self.former_end.map_or(log, |former| former.log.max(log)),
+            is_exact: is_exact && self.knows_its_votes(),
+        });
+        self.rebuilding_since.get_or_insert(self.promised);
+        self.cut_at(intact_end, self.cut.is_some_and(|cut| cut.is_total));
+    }
+
+    pub(crate) fn cut_at(&mut self, end: Lsn, is_total: bool) {
+        (self.cut, self.synced, self.rewriting) = (Some(Cut { end, is_total }), end, None);
+    }
+
+    /// Whether it can say how far its name has voted, by its log or by where that once ended.
+    pub(crate) fn knows_its_votes(&self) -> bool {
+        !self.is_rebuilding() || self.former_end.is_some_and(|former| former.is_exact)
+    }
+
+    /// From now on it does not.
+    pub(crate) fn forget_its_votes(&mut self) {
+        self.rebuilding_since.get_or_insert(self.promised);
+        self.former_end.iter_mut().for_each(|former| former.is_exact = false);
+    }
+
+    pub(crate) fn end_rebuilding(&mut self) {
+        (self.rebuilding_since, self.former_end) = (None, None);
     }
 
     /// The node's name, as policies list it. No two nodes may share one, whatever its case.
@@ -94,8 +156,7 @@ impl NodeState {
     }
 
     /// Whether it has yet to catch up with a primary, since it was new or was found to have lost
-    /// WAL. Until then it may lack what its name has voted for, so a failover does not count it as
-    /// fenced.
+    /// WAL. Until then it may lack what its name has voted for, so a failover cannot rely on its log.
     pub fn is_rebuilding(&self) -> bool {
         self.rebuilding_since.is_some()
     }

@@ -346,7 +346,7 @@ impl ClusterRecord {
     }
 }
 
-pub(super) fn check_name(name: &str) -> Result<(), RecordError> {
+pub(crate) fn check_name(name: &str) -> Result<(), RecordError> {
     let is_valid = (1..=limits::NAME_BYTES).contains(&name.len());
     if is_valid { Ok(()) } else { Err(RecordError::InvalidName(excerpt(name))) }
 }

@@ -1,7 +1,5 @@
-//! The segments that make up the log, and reading from them. The writer and the reader share it.
-//!
-//! A segment holds the log from its own start to that of the next. Any frames beyond that have been
-//! truncated. Nothing is read or written under the mutex.
+//! Reads the log from its segments. The writer and the reader share it, and nothing is read or
+//! written under its mutex.
 
 use std::collections::VecDeque;
 use std::io::{self, ErrorKind};
@@ -9,102 +7,17 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use super::files::{self, Directory, File};
-use super::format::{self, HEADER_BYTES, Header, Place};
+use super::files::{self, Directory};
+use super::format::{self, Frame, Place};
+use super::head::{HEAD, Head, Segment};
+use super::index::{Index, Stretch};
+use super::records::RecordEnds;
+use crate::cluster::damage::Damage;
 use crate::lsn::Lsn;
-use crate::stored::at_path;
 
-const SUFFIX: &str = ".wal";
-/// An index has a frame about every so many bytes.
-const INDEX_STRIDE: u64 = 16 * 1024;
 /// How many of the earlier segments stay open, with their indexes.
 const OPEN_SEGMENTS: usize = 16;
-
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Segment {
-    /// It rises with each, and names the file.
-    pub(super) number: u64,
-    pub(super) header: Header,
-}
-
-impl Segment {
-    fn name_of(number: u64) -> String {
-        files::numbered(number, SUFFIX)
-    }
-
-    pub(super) fn name(&self) -> String {
-        Self::name_of(self.number)
-    }
-
-    /// Returns `None` if `name` is not that of a segment.
-    pub(super) fn number_in(name: &str) -> Option<u64> {
-        files::number_in(name, SUFFIX).filter(|&number| number < u64::MAX / 2)
-    }
-
-    pub(super) fn load(directory: &dyn Directory, number: u64) -> io::Result<Self> {
-        Ok(Self { number, header: load_header(directory, &Self::name_of(number))? })
-    }
-
-    pub(super) fn damage(&self, directory: &dyn Directory, position: u64) -> io::Error {
-        invalid(directory, &self.name(), format!("the log is damaged at {}", Lsn::new(position)))
-    }
-}
-
-pub(super) fn load_header(directory: &dyn Directory, name: &str) -> io::Result<Header> {
-    Header::decode(&directory.open(name)?.read(0, HEADER_BYTES as usize)?)
-        .map_err(|error| invalid(directory, name, error))
-}
-
-pub(super) fn invalid(
-    directory: &dyn Directory,
-    name: &str,
-    why: impl Into<Box<dyn std::error::Error + Send + Sync>>,
-) -> io::Error {
-    at_path(&directory.path(name))(io::Error::new(ErrorKind::InvalidData, why))
-}
-
-/// A segment's file, and where its frames are.
-pub(super) struct Indexed {
-    number: u64,
-    pub(super) file: Arc<dyn File>,
-    places: Vec<Place>,
-    /// After the last frame that is good, and synced.
-    pub(super) end: Place,
-}
-
-impl Indexed {
-    pub(super) fn empty(segment: &Segment, file: Arc<dyn File>) -> Self {
-        let end = Place::first_of(&segment.header);
-        Self { number: segment.number, file, places: vec![end], end }
-    }
-
-    pub(super) fn scan(directory: &dyn Directory, segment: &Segment) -> io::Result<Self> {
-        let file = directory.open(&segment.name())?;
-        let mut indexed = Self::empty(segment, Arc::clone(&file));
-        indexed.end = format::scan(&*file, &segment.header, |place| indexed.note(place))?;
-        Ok(indexed)
-    }
-
-    fn note(&mut self, place: Place) {
-        if self.places.last().is_none_or(|last| place.offset >= last.offset + INDEX_STRIDE) {
-            self.places.push(place);
-        }
-    }
-
-    /// The frames that hold `start..end`, and a few more.
-    fn stretch(&self, start: u64, end: u64) -> Stretch {
-        let first = self.places[self.places.partition_point(|place| place.position <= start) - 1];
-        let beyond = self.places.get(self.places.partition_point(|place| place.position < end));
-        let bytes = (beyond.unwrap_or(&self.end).offset - first.offset) as usize;
-        Stretch { file: Arc::clone(&self.file), first, bytes }
-    }
-}
-
-struct Stretch {
-    file: Arc<dyn File>,
-    first: Place,
-    bytes: usize,
-}
+const READ_BYTES: u64 = 1 << 20;
 
 pub(super) struct Catalog {
     directory: Arc<dyn Directory>,
@@ -112,103 +25,195 @@ pub(super) struct Catalog {
 }
 
 struct State {
-    /// In order, with rising starts, and never empty.
-    segments: Vec<Segment>,
-    last: Indexed,
+    head: Head,
+    /// How far the log is synced.
+    end: u64,
+    /// Of the segment that is being written.
+    growing: Option<Index>,
     /// The one that was read last comes first.
-    earlier: VecDeque<Indexed>,
+    earlier: VecDeque<Index>,
+}
+
+enum Failure {
+    /// The frames are good up to this position, and the next is not.
+    Hole(u64),
+    Other(io::Error),
+}
+
+impl From<io::Error> for Failure {
+    fn from(error: io::Error) -> Self {
+        Self::Other(error)
+    }
 }
 
 impl Catalog {
-    pub(super) fn new(
-        directory: Arc<dyn Directory>,
-        segments: Vec<Segment>,
-        last: Indexed,
-    ) -> Self {
-        Self { directory, state: Mutex::new(State { segments, last, earlier: VecDeque::new() }) }
+    pub(super) fn new(directory: Arc<dyn Directory>, head: Head, last: Option<Index>) -> Self {
+        let last_start = head.segments.last().map_or(0, |segment| segment.header.start);
+        let end = last.as_ref().map_or(last_start, |last| last.end.position).max(head.start);
+        let state = State { head, end, growing: None, earlier: VecDeque::from_iter(last) };
+        Self { directory, state: Mutex::new(state) }
     }
 
-    /// The segment that holds the byte before `position`.
-    pub(super) fn before(&self, position: u64) -> Option<Segment> {
-        self.state.lock().segments.iter().rfind(|it| it.header.start < position).copied()
+    pub(super) fn head(&self) -> Head {
+        self.state.lock().head.clone()
     }
 
-    /// Makes `segment` the last, and returns those that it leaves nothing of.
-    pub(super) fn push(&self, segment: Segment, file: Arc<dyn File>) -> Vec<Segment> {
+    pub(super) fn start(&self) -> u64 {
+        self.state.lock().head.start
+    }
+
+    pub(super) fn end(&self) -> u64 {
+        self.state.lock().end
+    }
+
+    /// Goes by `head` from now on, in a log that ends at `end`.
+    pub(super) fn replace(&self, head: Head, end: u64, new_segment: Option<Index>) {
         let state = &mut *self.state.lock();
-        let kept = state.segments.partition_point(|it| it.header.start < segment.header.start);
-        let superseded = state.segments.split_off(kept);
-        state.segments.push(segment);
-        let earlier = std::mem::replace(&mut state.last, Indexed::empty(&segment, file));
-        state.keep_open(earlier);
-        state.earlier.retain(|open| superseded.iter().all(|gone| gone.number != open.number));
-        superseded
+        if let Some(finished) = new_segment.and_then(|index| state.growing.replace(index)) {
+            state.keep_open(finished);
+        }
+        state.growing.take_if(|index| !head.has(index.number));
+        state.earlier.retain(|index| head.has(index.number));
+        (state.head, state.end) = (head, end);
     }
 
-    /// The last segment has new frames at these places, which are synced up to `end`.
+    /// The growing segment has new frames at these places, which are synced up to `end`.
     pub(super) fn grow(&self, places: impl IntoIterator<Item = Place>, end: Place) {
-        let last = &mut self.state.lock().last;
-        places.into_iter().for_each(|place| last.note(place));
-        last.end = end;
+        let state = &mut *self.state.lock();
+        let index = state.growing.as_mut().expect("frames go only into a new segment");
+        places.into_iter().for_each(|place| index.note(place));
+        (index.end, state.end) = (end, end.position);
     }
 
     pub(super) fn read(&self, start: u64, length: usize) -> io::Result<Vec<u8>> {
-        let (end, synced) =
-            (start.saturating_add(length as u64), self.state.lock().last.end.position);
-        if end > synced {
-            let why = format!("the log is synced only up to {}", Lsn::new(synced));
-            return Err(io::Error::new(ErrorKind::UnexpectedEof, why));
-        }
-        let mut bytes = Vec::with_capacity(length);
-        while bytes.len() < length {
-            self.read_in_one_segment(start + bytes.len() as u64, end, &mut bytes)?;
-        }
-        Ok(bytes)
+        let (mut bytes, end) = (Vec::with_capacity(length), start.saturating_add(length as u64));
+        let read = self.visit(start, end, &mut |_, part| bytes.extend_from_slice(part));
+        read.map_err(|failure| self.explain(failure)).map(|()| bytes)
     }
 
-    fn read_in_one_segment(&self, mut start: u64, end: u64, out: &mut Vec<u8>) -> io::Result<()> {
-        let mut state = self.state.lock();
-        let next = state.segments.partition_point(|it| it.header.start <= start);
-        let segment = state.segments[next - 1];
-        let end = state.segments.get(next).map_or(end, |next| end.min(next.header.start));
-        let known = state.find(segment.number).map(|indexed| indexed.stretch(start, end));
-        drop(state);
+    /// Where the records end, in a log that is cut off at `end`.
+    pub(super) fn record_ends_at(&self, end: u64) -> io::Result<RecordEnds> {
+        self.follow_records(end).map_err(|failure| self.explain(failure))
+    }
+
+    /// The error for a log whose frames are good only up to `hole`.
+    pub(super) fn damage(&self, hole: u64) -> io::Error {
+        let segment = self.state.lock().head.holding(hole);
+        let path = self.directory.path(&segment.map_or(HEAD.name.into(), |(it, _)| it.name()));
+        let cause = format!("{path:?}: the log is damaged or missing at {}", Lsn::new(hole));
+        let mut good_end = hole;
+        loop {
+            match self.follow_records(good_end) {
+                Ok(ends) => return Damage::new(Lsn::new(ends.last()), cause).into(),
+                Err(Failure::Hole(earlier)) => good_end = earlier,
+                Err(Failure::Other(error)) => return error,
+            }
+        }
+    }
+
+    fn explain(&self, failure: Failure) -> io::Error {
+        match failure {
+            Failure::Hole(position) => self.damage(position),
+            Failure::Other(error) => error,
+        }
+    }
+
+    fn follow_records(&self, end: u64) -> Result<RecordEnds, Failure> {
+        let mut from = self.start();
+        if end > from {
+            self.visit(end - 1, end, &mut |frame, _| from = from.max(frame.record_end))?;
+        }
+        let (mut ends, mut outcome) = (RecordEnds::new(from), Ok(()));
+        for start in (from..end).step_by(READ_BYTES as usize) {
+            self.visit(start, end.min(start + READ_BYTES), &mut |_, part| {
+                if outcome.is_ok() {
+                    outcome = ends.pass(part);
+                }
+            })?;
+        }
+        Ok(outcome.map(|()| ends)?)
+    }
+
+    /// Calls `visit` with each frame that has some of `start..end`, and with that part of it.
+    fn visit(
+        &self,
+        mut start: u64,
+        end: u64,
+        visit: &mut dyn FnMut(&Frame<'_>, &[u8]),
+    ) -> Result<(), Failure> {
+        while start < end {
+            let (segment, next) = self.segment_for(start, end)?;
+            let part_end = next.map_or(end, |next| end.min(next));
+            if let Err(failure) = self.visit_segment(&segment, start, part_end, visit) {
+                // A file that has just been trimmed is not damage.
+                self.segment_for(start, end)?;
+                return Err(failure);
+            }
+            start = part_end;
+        }
+        Ok(())
+    }
+
+    fn segment_for(&self, start: u64, end: u64) -> io::Result<(Segment, Option<u64>)> {
+        let State { head, end: synced, .. } = &*self.state.lock();
+        if end > *synced {
+            let why = format!("the log is synced only up to {}", Lsn::new(*synced));
+            return Err(io::Error::new(ErrorKind::UnexpectedEof, why));
+        }
+        head.holding(start).filter(|_| start >= head.start).ok_or_else(|| {
+            let why = format!("the log before {} has been trimmed", Lsn::new(head.start));
+            io::Error::new(ErrorKind::NotFound, why)
+        })
+    }
+
+    fn visit_segment(
+        &self,
+        segment: &Segment,
+        mut start: u64,
+        end: u64,
+        visit: &mut dyn FnMut(&Frame<'_>, &[u8]),
+    ) -> Result<(), Failure> {
+        let known = self.state.lock().find(segment.number).map(|index| index.stretch(start, end));
         let Stretch { file, first, bytes } = match known {
             Some(stretch) => stretch,
             None => {
-                let indexed = Indexed::scan(&*self.directory, &segment)?;
-                let stretch = indexed.stretch(start, end);
-                self.state.lock().keep_open(indexed);
+                let scan = Index::scan(&*self.directory, segment)?;
+                let index = scan.ok_or(Failure::Hole(segment.header.start))?.index;
+                let stretch = index.stretch(start, end);
+                self.state.lock().keep_open(index);
                 stretch
             }
         };
-
-        let bytes = file.read(first.offset, bytes)?;
-        for frame in format::frames(&bytes, segment.header.id, first) {
-            let (from, to) =
-                (frame.place.position, end.min(frame.place.position + frame.length as u64));
+        let bytes = files::salvage(&*file, first.offset, bytes)?.bytes;
+        let mut good_end = first.position;
+        for frame in format::frames(&bytes, segment.header.id, first.offset) {
+            let (from, to) = (frame.place.position, end.min(frame.end().position));
             if start < to {
-                let Some(payload) = frame.payload() else { break };
-                out.extend_from_slice(&payload[(start - from) as usize..(to - from) as usize]);
+                let Some(payload) = frame.payload().filter(|_| from <= start) else { break };
+                visit(&frame, &payload[(start - from) as usize..(to - from) as usize]);
                 start = to;
             }
+            good_end = to;
         }
-        if start == end { Ok(()) } else { Err(segment.damage(&*self.directory, start)) }
+        if start == end { Ok(()) } else { Err(Failure::Hole(good_end)) }
     }
 }
 
 impl State {
-    fn find(&mut self, number: u64) -> Option<&Indexed> {
-        if self.last.number == number {
-            return Some(&self.last);
+    fn find(&mut self, number: u64) -> Option<&Index> {
+        if self.growing.as_ref().is_some_and(|index| index.number == number) {
+            return self.growing.as_ref();
         }
         let found = self.earlier.remove(self.earlier.iter().position(|it| it.number == number)?)?;
         self.earlier.push_front(found);
         self.earlier.front()
     }
 
-    fn keep_open(&mut self, indexed: Indexed) {
-        self.earlier.truncate(OPEN_SEGMENTS - 1);
-        self.earlier.push_front(indexed);
+    fn keep_open(&mut self, index: Index) {
+        // An open file would keep its room on the disk.
+        if self.head.has(index.number) {
+            self.earlier.truncate(OPEN_SEGMENTS - 1);
+            self.earlier.push_front(index);
+        }
     }
 }

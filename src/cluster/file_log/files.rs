@@ -7,10 +7,10 @@ use std::sync::Arc;
 
 use crate::stored::{self, Lock, at_path};
 
-/// The name of the node's state, which shares the directory.
-pub(super) const STATE: &str = "state";
+/// What a bad sector makes unreadable.
+pub(super) const PAGE_BYTES: usize = 4096;
 
-/// The name of a segment or a spare.
+/// The name of a segment, a spare or a base.
 pub(super) fn numbered(number: u64, suffix: &str) -> String {
     format!("{number:016x}{suffix}")
 }
@@ -21,7 +21,46 @@ pub(super) fn number_in(name: &str, suffix: &str) -> Option<u64> {
     (name == numbered(number, suffix)).then_some(number)
 }
 
-pub(super) trait Directory: Send + Sync {
+pub(super) fn invalid(
+    directory: &dyn Directory,
+    name: &str,
+    why: impl Into<Box<dyn std::error::Error + Send + Sync>>,
+) -> io::Error {
+    at_path(&directory.path(name))(io::Error::new(ErrorKind::InvalidData, why))
+}
+
+pub(super) struct Salvaged {
+    pub(super) bytes: Vec<u8>,
+    /// Where the last one ends in the file.
+    pub(super) last_bad_sector: Option<u64>,
+}
+
+/// Reads what can be read, with zeros for each bad sector. The checksums then find those as they
+/// find any other damage.
+pub(super) fn salvage(file: &dyn File, offset: u64, length: usize) -> io::Result<Salvaged> {
+    let read = |offset, length| match file.read(offset, length) {
+        Err(error) if error.kind() == ErrorKind::InvalidData => Ok(None),
+        bytes => bytes.map(Some),
+    };
+    if let Some(bytes) = read(offset, length)? {
+        return Ok(Salvaged { bytes, last_bad_sector: None });
+    }
+    let (mut bytes, mut last_bad_sector) = (Vec::new(), None);
+    let (mut start, end) = (offset, file.length()?.min(offset + length as u64));
+    while start < end {
+        let next = end.min((start + 1).next_multiple_of(PAGE_BYTES as u64));
+        match read(start, (next - start) as usize)? {
+            Some(page) => bytes.extend(page),
+            None => last_bad_sector = Some(next),
+        }
+        bytes.resize((next - offset) as usize, 0);
+        start = next;
+    }
+    Ok(Salvaged { bytes, last_bad_sector })
+}
+
+#[doc(hidden)]
+pub trait Directory: Send + Sync {
     /// Of the file called `name`, for messages.
     fn path(&self, name: &str) -> PathBuf;
     fn names(&self) -> io::Result<Vec<String>>;
@@ -32,9 +71,11 @@ pub(super) trait Directory: Send + Sync {
     fn sync(&self) -> io::Result<()>;
 }
 
-pub(super) trait File: Send + Sync {
+#[doc(hidden)]
+pub trait File: Send + Sync {
     fn length(&self) -> io::Result<u64>;
-    /// Returns fewer bytes only at the end of the file.
+    /// Returns fewer bytes only at the end of the file. A bad sector is an error of the kind
+    /// [`InvalidData`](ErrorKind::InvalidData).
     fn read(&self, offset: u64, length: usize) -> io::Result<Vec<u8>>;
     fn write(&self, offset: u64, bytes: &[u8]) -> io::Result<()>;
     fn shorten(&self, length: u64) -> io::Result<()>;
@@ -62,7 +103,7 @@ impl LockedDirectory {
     }
 }
 
-struct RealDirectory(PathBuf);
+pub(super) struct RealDirectory(pub(super) PathBuf);
 
 impl RealDirectory {
     fn file(&self, name: &str, is_new: bool) -> io::Result<Arc<dyn File>> {
@@ -108,6 +149,9 @@ impl Directory for RealDirectory {
     }
 }
 
+/// `ERROR_CRC`, or `EIO`.
+const BAD_SECTOR: i32 = if cfg!(windows) { 23 } else { 5 };
+
 struct RealFile {
     file: fs::File,
     /// For messages. The file's own name changes when a spare becomes a segment.
@@ -128,7 +172,13 @@ impl File for RealFile {
     fn read(&self, offset: u64, length: usize) -> io::Result<Vec<u8>> {
         let mut bytes = Vec::with_capacity(length);
         self.attempt(|file| {
-            io::Read::read_to_end(&mut io::Read::take(At(file, offset), length as u64), &mut bytes)
+            let mut part = io::Read::take(At(file, offset), length as u64);
+            io::Read::read_to_end(&mut part, &mut bytes).map_err(|error| {
+                match error.raw_os_error() {
+                    Some(BAD_SECTOR) => io::Error::new(ErrorKind::InvalidData, error),
+                    _ => error,
+                }
+            })
         })?;
         Ok(bytes)
     }

@@ -1,46 +1,33 @@
 //! The bytes of a segment.
 //!
-//! # A torn tail, or damage
-//!
-//! The frames of one write are a *batch*. A power cut can leave holes anywhere in the last batch,
-//! with good frames after them. So each frame says where its batch starts, and all before that was
-//! synced when it was written. A bad frame is damage if a good one says that it had been synced.
-//! Damage that leaves no later batch to say so cannot be told from a torn write. The node then
-//! has only the mark in its state to go by.
-//!
 //! A frame's checksum covers its offset and a random number of its segment. So a record that
-//! happens to hold a frame, or old bytes that a file system shows, cannot pass for one.
+//! happens to hold a frame, or old bytes that a file system shows, cannot pass for one. And it
+//! says where it lies in the log, so the frames after a damaged one can still be read.
 
 use std::io;
 
-use super::files::File;
-use crate::cluster::failover::FormatError;
+use super::files::{self, File, PAGE_BYTES};
 use crate::cluster::failover::codec::{Field, fields};
-use crate::stored::{self, Unsealed};
+use crate::stored;
 
 const MAGIC: &[u8; 8] = b"SYNCWLOG";
+/// A later one comes with a later version of the head, which is read first.
 const VERSION: u32 = 1;
-const WHAT: &str = "segment's header";
 
-/// The same in every version.
-pub(super) const HEADER_BYTES: u64 = 48;
-const FRAME_HEADER_BYTES: usize = 20;
+pub(super) const HEADER_BYTES: u64 = 32;
+const FRAME_HEADER_BYTES: usize = 36;
 /// A read checks whole frames.
 const MOST_PAYLOAD_BYTES: usize = 64 * 1024;
-const SCAN_BYTES: usize = 4 * MOST_PAYLOAD_BYTES;
+const SCAN_BYTES: usize = 16 * MOST_PAYLOAD_BYTES;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Header {
-    /// Random, and never zero.
+    /// Random.
     pub(super) id: u64,
-    /// The id of the segment that holds the byte before `start`, or zero.
-    pub(super) previous: u64,
     pub(super) start: u64,
-    /// Where the last record before `start` ends.
-    pub(super) record_end: u64,
 }
 
-fields!(Header { id, previous, start, record_end });
+fields!(Header { id, start });
 
 impl Header {
     pub(super) fn encode(&self) -> Vec<u8> {
@@ -49,17 +36,8 @@ impl Header {
         stored::seal(MAGIC, VERSION, &body)
     }
 
-    pub(super) fn decode(bytes: &[u8]) -> Result<Self, FormatError> {
-        let header = match stored::unseal(MAGIC, bytes) {
-            Some(Unsealed { version: VERSION, body }) => Self::from_whole(body),
-            Some(Unsealed { version, .. }) => {
-                return Err(FormatError::UnknownVersion { what: WHAT, version });
-            }
-            None => None,
-        };
-        header
-            .filter(|it| it.record_end <= it.start && it.start <= u64::MAX / 2)
-            .ok_or(FormatError::Damaged(WHAT))
+    pub(super) fn decode(bytes: &[u8]) -> Option<Self> {
+        Self::from_whole(stored::unseal(MAGIC, bytes).filter(|it| it.version == VERSION)?.body)
     }
 }
 
@@ -84,106 +62,94 @@ impl Place {
     }
 }
 
-struct FrameHeader {
-    length: u32,
-    payload_checksum: u32,
-    batch_offset: u64,
-}
-
-impl FrameHeader {
-    fn encode(&self, id: u64, offset: u64) -> [u8; FRAME_HEADER_BYTES] {
-        let mut salted = [0; 16 + FRAME_HEADER_BYTES];
-        salted[..8].copy_from_slice(&id.to_be_bytes());
-        salted[8..16].copy_from_slice(&offset.to_be_bytes());
-        salted[16..20].copy_from_slice(&self.length.to_be_bytes());
-        salted[20..24].copy_from_slice(&self.payload_checksum.to_be_bytes());
-        salted[24..32].copy_from_slice(&self.batch_offset.to_be_bytes());
-        let checksum = crc32fast::hash(&salted[..32]);
-        salted[32..].copy_from_slice(&checksum.to_be_bytes());
-        std::array::from_fn(|index| salted[16 + index])
-    }
-
-    /// Reads the one at the front of `bytes`, if it was written at that `offset` of the segment `id`.
-    fn decode(bytes: &[u8], id: u64, offset: u64) -> Option<Self> {
-        let (length, rest) = bytes.split_first_chunk()?;
-        let (payload_checksum, rest) = rest.split_first_chunk()?;
-        let header = Self {
-            length: u32::from_be_bytes(*length),
-            payload_checksum: u32::from_be_bytes(*payload_checksum),
-            batch_offset: u64::from_be_bytes(*rest.first_chunk()?),
-        };
-        let is_plausible = (1..=MOST_PAYLOAD_BYTES).contains(&(header.length as usize))
-            && (HEADER_BYTES..=offset).contains(&header.batch_offset);
-        (is_plausible && bytes.starts_with(&header.encode(id, offset))).then_some(header)
-    }
-}
-
 /// A frame whose header is good.
 pub(super) struct Frame<'a> {
     pub(super) place: Place,
-    pub(super) length: usize,
+    /// Where in the file the write began that it was part of. All before that had been synced.
+    pub(super) batch_offset: u64,
+    /// The end of the last record before it.
+    pub(super) record_end: u64,
     payload: &'a [u8],
-    checksum: u32,
+    payload_checksum: u32,
 }
 
 impl<'a> Frame<'a> {
+    /// Returns `None` if it is damaged.
     pub(super) fn payload(&self) -> Option<&'a [u8]> {
-        Some(self.payload).filter(|payload| crc32fast::hash(payload) == self.checksum)
+        Some(self.payload).filter(|payload| crc32fast::hash(payload) == self.payload_checksum)
+    }
+
+    pub(super) fn end(&self) -> Place {
+        self.place.after(self.payload.len())
+    }
+
+    /// For the segment `id`.
+    fn header(&self, id: u64) -> [u8; FRAME_HEADER_BYTES] {
+        let Self { place: Place { position, offset }, batch_offset, record_end, .. } = *self;
+        let lengths = (self.payload.len() as u64) << 32 | u64::from(self.payload_checksum);
+        let numbers = [id, offset, lengths, batch_offset, position, record_end];
+        let salted = numbers.map(u64::to_be_bytes);
+        let mut header = [0; FRAME_HEADER_BYTES];
+        header[..32].copy_from_slice(salted[2..].as_flattened());
+        header[32..].copy_from_slice(&crc32fast::hash(salted.as_flattened()).to_be_bytes());
+        header
+    }
+
+    /// Reads the one at the front of `bytes`, if it was written at that `offset` of the segment `id`.
+    fn decode(bytes: &'a [u8], id: u64, offset: u64) -> Option<Self> {
+        let (header, rest) = bytes.split_first_chunk::<FRAME_HEADER_BYTES>()?;
+        let number = |index: usize| u64::take(&mut &header[8 * index..]);
+        let length =
+            Some((number(0)? >> 32) as usize).filter(|it| (1..=MOST_PAYLOAD_BYTES).contains(it))?;
+        let frame = Self {
+            place: Place { position: number(2).filter(|&it| it <= u64::MAX / 2)?, offset },
+            batch_offset: number(1).filter(|it| (HEADER_BYTES..=offset).contains(it))?,
+            record_end: number(3)?,
+            payload: rest.get(..length)?,
+            payload_checksum: number(0)? as u32,
+        };
+        (frame.header(id) == *header).then_some(frame)
     }
 }
 
-/// The frames in `bytes`, which were read from `place`, up to the first that is bad or not all there.
-pub(super) fn frames(
-    mut bytes: &[u8],
-    id: u64,
-    mut place: Place,
-) -> impl Iterator<Item = Frame<'_>> {
+/// The frames in `bytes`, which were read from `offset`. Whatever lies between them is passed over.
+pub(super) fn frames(bytes: &[u8], id: u64, offset: u64) -> impl Iterator<Item = Frame<'_>> {
+    static ZEROS: [u8; PAGE_BYTES] = [0; PAGE_BYTES];
+    let mut at = 0;
     std::iter::from_fn(move || {
-        let header = FrameHeader::decode(bytes, id, place.offset)?;
-        let length = header.length as usize;
-        let payload;
-        (payload, bytes) = bytes[FRAME_HEADER_BYTES..].split_at_checked(length)?;
-        let frame = Frame { place, length, payload, checksum: header.payload_checksum };
-        place = place.after(length);
-        Some(frame)
+        while at < bytes.len() {
+            if let Some(frame) = Frame::decode(&bytes[at..], id, offset + at as u64) {
+                at += FRAME_HEADER_BYTES + frame.payload.len();
+                return Some(frame);
+            }
+            // Most of a spare is still zeros. A header has some other byte among its first four.
+            at += if bytes[at..].starts_with(&ZEROS) { PAGE_BYTES - 3 } else { 1 };
+        }
+        None
     })
 }
 
-/// Calls `visit` with each good frame, and returns the place of the first that is not.
+/// Calls `visit` with each good frame. Returns where the last sector ends that cannot be read.
 pub(super) fn scan(
     file: &dyn File,
-    header: &Header,
-    mut visit: impl FnMut(Place),
-) -> io::Result<Place> {
-    let mut place = Place::first_of(header);
-    loop {
-        let (bytes, before) = (file.read(place.offset, SCAN_BYTES)?, place);
-        for frame in frames(&bytes, header.id, place).take_while(|frame| frame.payload().is_some())
-        {
-            visit(place);
-            place = place.after(frame.length);
+    id: u64,
+    mut visit: impl FnMut(&Frame<'_>),
+) -> io::Result<Option<u64>> {
+    let (mut offset, length, mut last_bad_sector) = (HEADER_BYTES, file.length()?, None);
+    while offset < length {
+        // Each frame that starts before `next` is all in these bytes.
+        let (read, mut next) =
+            (files::salvage(file, offset, SCAN_BYTES + FRAME_BYTES)?, offset + SCAN_BYTES as u64);
+        for frame in frames(&read.bytes, id, offset).filter(|frame| frame.payload().is_some()) {
+            visit(&frame);
+            if frame.end().offset >= next {
+                next = frame.end().offset;
+                break;
+            }
         }
-        if place == before {
-            return Ok(place);
-        }
+        (offset, last_bad_sector) = (next, read.last_bad_sector.or(last_bad_sector));
     }
-}
-
-/// Whether some later frame says that the bytes at `offset` had been synced.
-pub(super) fn was_synced(file: &dyn File, id: u64, offset: u64) -> io::Result<bool> {
-    static ZEROS: [u8; SCAN_BYTES + FRAME_HEADER_BYTES] = [0; SCAN_BYTES + FRAME_HEADER_BYTES];
-    for start in (offset..file.length()?).step_by(SCAN_BYTES) {
-        let bytes = file.read(start, ZEROS.len())?;
-        let is_later = |(at, bytes)| {
-            FrameHeader::decode(bytes, id, at).is_some_and(|it| it.batch_offset > offset)
-        };
-        if !ZEROS.starts_with(&bytes)
-            && (start..).zip(bytes.windows(FRAME_HEADER_BYTES)).any(is_later)
-        {
-            return Ok(true);
-        }
-    }
-    Ok(false)
+    Ok(last_bad_sector)
 }
 
 /// Appended bytes, laid out as frames whose headers are still blank.
@@ -224,19 +190,20 @@ impl Batch {
     }
 }
 
-/// Fills in the headers of a batch's frames, for that place of the segment `id`. Calls `visit` with
-/// each, and returns the place after them.
+/// Fills in the headers of a batch's frames, for that place of the segment `id`, and returns the
+/// place after them. `visit` is given each, and says where the last record before it ends.
 pub(super) fn seal(
     frames: &mut [u8],
     id: u64,
     batch: Place,
-    mut visit: impl FnMut(Place, &[u8]) -> io::Result<()>,
+    mut visit: impl FnMut(Place, &[u8]) -> io::Result<u64>,
 ) -> io::Result<Place> {
     frames.chunks_mut(FRAME_BYTES).try_fold(batch, |place, frame| {
         let (blank, payload) = frame.split_at_mut(FRAME_HEADER_BYTES);
-        let (length, payload_checksum) = (payload.len() as u32, crc32fast::hash(payload));
-        let header = FrameHeader { length, payload_checksum, batch_offset: batch.offset };
-        blank.copy_from_slice(&header.encode(id, place.offset));
-        visit(place, payload).map(|()| place.after(payload.len()))
+        let (record_end, payload_checksum) = (visit(place, payload)?, crc32fast::hash(payload));
+        let frame =
+            Frame { place, batch_offset: batch.offset, record_end, payload, payload_checksum };
+        blank.copy_from_slice(&frame.header(id));
+        Ok(frame.end())
     })
 }

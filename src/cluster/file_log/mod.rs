@@ -1,28 +1,39 @@
 //! A durable log in a directory of files. docs/formats.md gives the layouts.
 //!
-//! The log is a chain of *segments*. Each has a header with the position at which it starts, and
+//! The log is a list of *segments*. Each has a header with the position at which it starts, and
 //! then *frames*, which hold the log's bytes under a checksum. Bytes that have been synced are never
 //! written again, so no power cut can harm them: a truncation, and the first write after opening,
 //! each begin a new segment.
 //!
 //! | File | Its job |
 //! | --- | --- |
-//! | `format.rs` | Headers, frames, and the search that tells a torn tail from damage |
-//! | `chain.rs` | Which of the directory's segments make up the log |
-//! | `catalog.rs` | Reading from them |
-//! | `writer.rs` | Recovery, writing, and going on to the next segment |
+//! | `format.rs` | Headers and frames |
+//! | `head.rs` | Where the log starts, and which segments make it up |
+//! | `index.rs` | Where a segment's frames are, and what tells a torn tail from damage |
+//! | `catalog.rs` | Reading |
+//! | `recovery.rs` | What is found at an opening |
+//! | `writer.rs` | Writing, trimming, and going on to the next segment |
 //! | `spare.rs` | Filling that segment ahead of time |
 //! | `records.rs` | Where the records end |
+//! | `state.rs`, `bases.rs` | The node's state and its bases, which share the directory |
+//! | `trimmable.rs` | What a log needs for a state machine |
+//! | `mirrored.rs` | Keeping the head and the state twice |
 //! | `files.rs`, `worker.rs` | The file system, and the threads that wait for it |
 
+mod bases;
 mod catalog;
-mod chain;
 mod files;
 mod format;
+mod head;
+mod index;
+mod mirrored;
 mod records;
+mod recovery;
 mod spare;
+mod state;
 #[cfg(test)]
 mod tests;
+mod trimmable;
 mod worker;
 mod writer;
 
@@ -34,25 +45,30 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
+pub use self::bases::BaseStore;
 use self::catalog::Catalog;
-use self::files::{LockedDirectory, STATE};
+use self::files::LockedDirectory;
+pub use self::files::{Directory, File};
 use self::format::Batch;
 pub use self::records::Records;
+use self::state::StateFile;
+pub use self::trimmable::TrimmableLog;
 use self::worker::Worker;
 use self::writer::Writer;
-use super::failover::{FileStore, Store};
+use super::failover::Store;
 use super::log::Log;
 use crate::lsn::Lsn;
 
 /// About the most that [`FileLog::records`] reads at once.
 const RECORDS_BYTES: u64 = 1 << 20;
+const LEAST_SEGMENT_BYTES: u64 = 1 << 20;
 
 /// A [`Log`] that survives a power cut, with the node's state beside it.
 ///
 /// A record is any bytes that a [`Leader`](super::driver::Leader) is given. The node puts its length
-/// in front, and [`records`](Self::records) reads it back. Every read is checked, so damage is an
-/// error of the kind [`InvalidData`](ErrorKind::InvalidData), never wrong bytes. After a write or a
-/// sync has failed, as on a full disk, so does every later one. Open it again to go on.
+/// in front, and [`records`](Self::records) reads it back. Every read is checked, so a flipped bit, a
+/// bad sector or a lost file gives [`Damage`](super::driver::Damage), never wrong bytes. After a write
+/// or a sync has failed, as on a full disk, so does every later one. Open it again to go on.
 ///
 /// It has threads of its own, so it works with any executor and blocks none.
 ///
@@ -70,12 +86,13 @@ const RECORDS_BYTES: u64 = 1 << 20;
 /// leader.submit(b"any bytes").await?;
 ///
 /// let confirmed = node.confirmed_beyond(Lsn::ZERO).await?;
-/// let records = node.log().records(Lsn::ZERO..confirmed).await?;
+/// let records = node.records(Lsn::ZERO..confirmed).await?;
 /// assert_eq!(records.iter().collect::<Vec<_>>(), [(confirmed, &b"any bytes"[..])]);
 /// # Ok(()) }
 /// ```
 pub struct FileLog {
-    state: FileStore,
+    state: StateFile,
+    bases: BaseStore,
     catalog: Arc<Catalog>,
     unwritten: Arc<Mutex<Batch>>,
     /// It holds the directory's lock. So does each job that has a reference to it.
@@ -95,43 +112,65 @@ impl FileLog {
     /// # Errors
     ///
     /// [`ResourceBusy`](ErrorKind::ResourceBusy) if it is open already, in this process or another.
-    /// [`InvalidData`](ErrorKind::InvalidData) if it is damaged, lacks a file, has another log's, or is
-    /// from a later release. Nothing has then been changed.
+    /// [`InvalidData`](ErrorKind::InvalidData) if it has another log's segment, or is from a later
+    /// release. Nothing has then been changed. One that is damaged opens, so that it can be repaired.
     ///
     /// # Cancel safety
     ///
     /// If the future is dropped, the directory stays locked until the opening has ended.
     pub async fn open(directory: impl AsRef<Path>) -> io::Result<Self> {
         let path = std::path::absolute(directory)?;
-        let (state, writing) = (FileStore::new(path.join(STATE)), Worker::spawn("syncrep-write")?);
-        let filling = Worker::spawn("syncrep-fill")?;
+        Self::open_with(|| LockedDirectory::open(path), LEAST_SEGMENT_BYTES, Worker::spawn).await
+    }
+
+    /// For our own simulation: on its file system, with small segments, and with no threads.
+    #[doc(hidden)]
+    pub async fn simulated(directory: Arc<dyn Directory>, segment_bytes: u64) -> io::Result<Self> {
+        let locked = || Ok(LockedDirectory { directory, _lock: None });
+        Self::open_with(locked, segment_bytes, |_| Ok(Worker::INLINE)).await
+    }
+
+    async fn open_with(
+        lock: impl FnOnce() -> io::Result<LockedDirectory> + Send + 'static,
+        least_segment_bytes: u64,
+        spawn: fn(&str) -> io::Result<Worker>,
+    ) -> io::Result<Self> {
+        let (writing, background) = (spawn("syncrep-write")?, spawn("syncrep-fill")?);
         let open = move || {
-            Writer::open(LockedDirectory::open(path)?, Box::new(move |job| filling.begin(job)))
+            let locked = Arc::new(lock()?);
+            Ok((Writer::open(Arc::clone(&locked), least_segment_bytes, background)?, locked))
         };
-        let writer = writing.run(open).await?;
+        let (writer, locked) = writing.run(open).await?;
         Ok(Self {
-            state,
+            bases: BaseStore::new(Arc::clone(&locked.directory), spawn("syncrep-base")?),
+            state: StateFile { locked, worker: spawn("syncrep-state")? },
             catalog: writer.catalog(),
             unwritten: Arc::new(Mutex::new(Batch::new(writer.end()))),
             writer: Arc::new(Mutex::new(writer)),
             writing,
-            reading: Worker::spawn("syncrep-read")?,
+            reading: spawn("syncrep-read")?,
         })
     }
 
     /// Reads the first of the records that lie wholly in `range`: about a megabyte of them, but at
     /// least one if there is one. The range must start where a record does, such as at zero.
     ///
+    /// Under a running node, call `Node::records`, which has damage repaired.
+    ///
     /// # Errors
     ///
-    /// If the range has not been synced, starts elsewhere, is damaged, or cannot be read.
+    /// If the range has not been synced or has been trimmed, starts elsewhere, is damaged, or cannot be read.
     ///
     /// # Cancel safety
     ///
     /// It changes nothing.
     pub async fn records(&self, range: Range<Lsn>) -> io::Result<Records> {
         let catalog = Arc::clone(&self.catalog);
-        self.reading.run(move || Records::read(&catalog, range, RECORDS_BYTES)).await
+        self.reading
+            .run(move || {
+                Records::read(|start, length| catalog.read(start, length), range, RECORDS_BYTES)
+            })
+            .await
     }
 
     /// Writes and syncs all that has been appended, and then calls `then`.
@@ -147,6 +186,18 @@ impl FileLog {
         };
         self.writing.run(job).await
     }
+
+    /// Like [`flush_and`](Self::flush_and), for a `change` that moves the end of the log.
+    async fn move_end(
+        &self,
+        change: impl FnOnce(&mut Writer) -> io::Result<()> + Send + 'static,
+    ) -> io::Result<()> {
+        let unwritten = Arc::clone(&self.unwritten);
+        self.flush_and(move |writer| {
+            change(writer).map(|()| *unwritten.lock() = Batch::new(writer.end()))
+        })
+        .await
+    }
 }
 
 impl Log for FileLog {
@@ -156,8 +207,12 @@ impl Log for FileLog {
         &self.state
     }
 
-    async fn end_of_records(&self, _known: Lsn) -> io::Result<Lsn> {
-        self.flush_and(|writer| Ok(writer.end_of_records().into())).await
+    async fn start(&self) -> io::Result<Lsn> {
+        Ok(self.catalog.start().into())
+    }
+
+    async fn end_of_records(&self, known: Lsn) -> io::Result<Lsn> {
+        self.flush_and(move |writer| writer.end_of_records(known.get()).map(Lsn::new)).await
     }
 
     async fn append(&self, start: Lsn, data: &[u8]) -> io::Result<()> {
@@ -174,11 +229,7 @@ impl Log for FileLog {
     }
 
     async fn truncate(&self, end: Lsn) -> io::Result<()> {
-        let unwritten = Arc::clone(&self.unwritten);
-        self.flush_and(move |writer| {
-            writer.truncate(end.get()).map(|()| *unwritten.lock() = Batch::new(end.get()))
-        })
-        .await
+        self.move_end(move |writer| writer.truncate(end.get())).await
     }
 
     async fn sync(&self) -> io::Result<()> {
@@ -193,8 +244,22 @@ impl Log for FileLog {
     }
 }
 
+impl TrimmableLog for FileLog {
+    fn bases(&self) -> &BaseStore {
+        &self.bases
+    }
+
+    async fn trim(&self, position: Lsn) -> io::Result<()> {
+        self.flush_and(move |writer| writer.trim(position.get())).await
+    }
+
+    async fn restart(&self, start: Lsn) -> io::Result<()> {
+        self.move_end(move |writer| writer.restart(start.get())).await
+    }
+}
+
 impl fmt::Debug for FileLog {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("FileLog").field("state", &self.state).finish_non_exhaustive()
+        f.debug_tuple("FileLog").field(&self.state.locked.directory.path("")).finish()
     }
 }

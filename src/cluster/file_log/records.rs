@@ -4,7 +4,6 @@ use std::fmt;
 use std::io::{self, ErrorKind};
 use std::ops::Range;
 
-use super::catalog::Catalog;
 use crate::cluster::log::Prefix;
 use crate::lsn::Lsn;
 
@@ -16,12 +15,17 @@ pub struct Records {
 }
 
 impl Records {
-    pub(super) fn read(catalog: &Catalog, range: Range<Lsn>, usual_bytes: u64) -> io::Result<Self> {
+    /// `read` gives so many bytes of the log, from a position.
+    pub(super) fn read(
+        read: impl Fn(u64, usize) -> io::Result<Vec<u8>>,
+        range: Range<Lsn>,
+        usual_bytes: u64,
+    ) -> io::Result<Self> {
         let (start, there) = (range.start.get(), range.end.get().saturating_sub(range.start.get()));
-        let mut bytes = catalog.read(start, there.min(usual_bytes) as usize)?;
+        let mut bytes = read(start, there.min(usual_bytes) as usize)?;
         let first = first_record_bytes(&bytes).unwrap_or(0);
         if (bytes.len() as u64 + 1..=there).contains(&first) {
-            bytes = catalog.read(start, first as usize)?;
+            bytes = read(start, first as usize)?;
         }
         let mut ends = RecordEnds::new(start);
         ends.pass(&bytes)?;

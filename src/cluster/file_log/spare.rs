@@ -9,7 +9,7 @@ use std::sync::{Arc, Weak};
 use parking_lot::Mutex;
 
 use super::files::{self, Directory, File};
-use super::worker::Job;
+use super::worker::Worker;
 use crate::cluster::failover::Id;
 
 const SUFFIX: &str = ".spare";
@@ -31,9 +31,26 @@ impl Spare {
     }
 
     pub(super) fn empty(directory: &dyn Directory) -> io::Result<Self> {
-        let name = files::numbered(Id::random().get(), SUFFIX);
+        let name = new_name();
         Ok(Self { file: directory.create(&name)?, name, bytes: 0 })
     }
+
+    /// Has it begin with `bytes`, and then gives it `name`, both durably.
+    pub(super) fn publish(
+        &self,
+        directory: &dyn Directory,
+        name: &str,
+        bytes: &[u8],
+    ) -> io::Result<()> {
+        self.file.write(0, bytes)?;
+        self.file.sync()?;
+        directory.rename(&self.name, name)?;
+        directory.sync()
+    }
+}
+
+fn new_name() -> String {
+    files::numbered(Id::random().get(), SUFFIX)
 }
 
 enum Stock {
@@ -45,15 +62,21 @@ enum Stock {
 pub(super) struct Spares {
     directory: Arc<dyn Directory>,
     stock: Arc<Mutex<Stock>>,
-    in_background: Box<dyn Fn(Job) + Send>,
+    background: Worker,
 }
 
 impl Spares {
-    pub(super) fn new(
-        directory: Arc<dyn Directory>,
-        in_background: Box<dyn Fn(Job) + Send>,
-    ) -> Self {
-        Self { directory, stock: Arc::new(Mutex::new(Stock::None)), in_background }
+    pub(super) fn new(directory: Arc<dyn Directory>, background: Worker) -> Self {
+        Self { directory, stock: Arc::new(Mutex::new(Stock::None)), background }
+    }
+
+    /// Removes a segment that the log no longer has. That can take longer than many commits, so it is
+    /// done in the background, under a spare's name. One that stays goes at the next opening.
+    pub(super) fn discard(&self, segment: &str) {
+        let (directory, name) = (Arc::clone(&self.directory), new_name());
+        if directory.rename(segment, &name).is_ok() {
+            self.background.begin(Box::new(move || drop(directory.remove(&name))));
+        }
     }
 
     pub(super) fn is_ready(&self) -> bool {
@@ -84,7 +107,7 @@ impl Spares {
         *stock = Stock::Ordered;
         drop(stock);
         let (directory, stock) = (Arc::clone(&self.directory), Arc::downgrade(&self.stock));
-        (self.in_background)(Box::new(move || {
+        self.background.begin(Box::new(move || {
             let spare = fill(&*directory, bytes, &stock);
             stock
                 .upgrade()

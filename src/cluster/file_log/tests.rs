@@ -5,8 +5,8 @@ mod power;
 use fastrand::Rng;
 
 use self::power::{Disk, Failure};
-use super::files::Directory;
 use super::*;
+use crate::cluster::damage::Damage;
 
 fn record(payload: &[u8]) -> Vec<u8> {
     [&[0xF5, 0x52], &(payload.len() as u32).to_be_bytes()[..], payload].concat()
@@ -18,7 +18,7 @@ struct Opened(Writer, Mutex<Batch>);
 impl Opened {
     fn on(disk: &Disk) -> io::Result<Self> {
         let locked = LockedDirectory { directory: Arc::new(disk.clone()), _lock: None };
-        let writer = Writer::open(locked, Box::new(|job| job()))?;
+        let writer = Writer::open(Arc::new(locked), 8 << 10, Worker::INLINE)?;
         let unwritten = Mutex::new(Batch::new(writer.end()));
         Ok(Self(writer, unwritten))
     }
@@ -28,8 +28,15 @@ impl Opened {
         self.0.flush(&self.1)
     }
 
+    /// Each trimmed byte reads as it is in `trimmed`.
+    fn bytes_after(&self, trimmed: &[u8]) -> io::Result<Vec<u8>> {
+        let start = self.0.end_of_records(0).map(|_| self.0.catalog().start())?;
+        let kept = self.0.catalog().read(start, (self.0.end() - start) as usize)?;
+        Ok([&trimmed[..start as usize], &kept].concat())
+    }
+
     fn bytes(&self) -> io::Result<Vec<u8>> {
-        self.0.catalog().read(0, self.0.end() as usize)
+        self.bytes_after(&[])
     }
 }
 
@@ -39,23 +46,33 @@ impl Opened {
 struct Allowed {
     least: Vec<u8>,
     most: Vec<u8>,
+    /// It may have been trimmed up to here.
+    start: usize,
 }
 
-/// Appends, truncates and opens again. The log ends in mid-record half of the time.
+/// Appends, truncates, trims and opens again. The log ends in mid-record half of the time.
 fn work(disk: &Disk, rng: &mut Rng, allowed: &mut Allowed) -> io::Result<()> {
     let mut log = Opened::on(disk)?;
-    allowed.least = log.bytes()?;
+    allowed.least = log.bytes_after(&allowed.least)?;
     // The log, and the rest of its last record.
     let mut stream = allowed.least.clone();
     for _ in 0..12 {
         let end = allowed.least.len();
-        match rng.u8(..8) {
+        match rng.u8(..9) {
             0 => log = Opened::on(disk)?,
             1 => {
-                allowed.least.truncate(rng.usize(..=end));
+                allowed.least.truncate(rng.usize(allowed.start..=end));
                 log.0.truncate(allowed.least.len() as u64)?;
                 log.1 = Mutex::new(Batch::new(log.0.end()));
                 stream.clone_from(&allowed.least);
+            }
+            2 => {
+                allowed.start = rng.usize(allowed.start..=end);
+                log.0.trim(allowed.start as u64)?;
+                assert_eq!(
+                    log.0.catalog().start(),
+                    end_of_records(&allowed.least[..allowed.start]) as u64
+                );
             }
             _ => {
                 let most = rng.choice([40, 3000, 3000, 140_000]).unwrap();
@@ -91,10 +108,11 @@ fn extend_with_records(stream: &mut Vec<u8>, end: usize, rng: &mut Rng) {
 
 fn check(disk: &Disk, allowed: &Allowed, case: &str) {
     let log = Opened::on(disk).unwrap_or_else(|error| panic!("{case}: {error}"));
-    let bytes = log.bytes().unwrap_or_else(|error| panic!("{case}: {error}"));
+    assert!(log.0.catalog().start() <= allowed.start as u64, "{case}: too much is trimmed");
+    let bytes = log.bytes_after(&allowed.least).unwrap_or_else(|error| panic!("{case}: {error}"));
     assert!(bytes.starts_with(&allowed.least), "{case}: synced bytes are lost");
     assert!(allowed.most.starts_with(&bytes), "{case}: it has bytes that it should not");
-    assert_eq!(log.0.end_of_records(), end_of_records(&bytes) as u64, "{case}");
+    assert_eq!(log.0.end_of_records(0).unwrap(), end_of_records(&bytes) as u64, "{case}");
 }
 
 /// Has each step of a few seeds' work in turn be the first to fail.
@@ -141,8 +159,12 @@ fn what_is_found_after_a_kill_survives_a_power_cut() {
     fail_at_every_step(Failure::Everything, |disk, rng, allowed, _, case| {
         let disk = disk.healed();
         check(&disk, allowed, case);
-        let found = Opened::on(&disk).unwrap().bytes().unwrap();
-        check(&disk.after_power_cut(rng), &Allowed { least: found.clone(), most: found }, case);
+        let found = Opened::on(&disk).unwrap().bytes_after(&allowed.least).unwrap();
+        check(
+            &disk.after_power_cut(rng),
+            &Allowed { least: found.clone(), most: found, ..*allowed },
+            case,
+        );
     });
 }
 
@@ -176,35 +198,143 @@ fn after_a_failed_sync_nothing_more_is_written_or_synced() {
     assert_eq!(disk.steps(), steps);
 }
 
-#[test]
-fn a_flipped_bit_is_an_error_unless_it_is_in_the_last_batch() {
+/// Three segments, each with three batches of one record.
+fn three_segments() -> (Disk, Vec<u8>) {
     let (disk, mut bytes) = (Disk::default(), Vec::new());
     for _ in 0..3 {
         let mut log = Opened::on(&disk).unwrap();
-        for payload in ["one", "two", "three"].map(|text| record(text.as_bytes())) {
+        for payload in ["one", "two", "six"].map(|text| record(text.as_bytes())) {
             log.commit(&payload).unwrap();
             bytes.extend(payload);
         }
     }
-    let files = disk.segments();
-    // A header, three frames, and their records.
-    let (used, last_batch) = (48 + 3 * 20 + 29, 20 + 11);
-    for (index, name) in files.iter().enumerate() {
-        for offset in 0..used {
-            let outcome =
-                Opened::on(&disk.with_flipped_bit(name, offset)).and_then(|log| log.bytes());
-            if index == files.len() - 1 && offset >= used - last_batch {
-                assert_eq!(outcome.unwrap(), bytes[..bytes.len() - 11]);
-            } else {
-                let error = outcome.unwrap_err();
-                assert!(
-                    error.kind() == ErrorKind::InvalidData && error.to_string().contains(name),
-                    "{error}"
-                );
+    assert_eq!(disk.segments().len(), 3);
+    (disk, bytes)
+}
+
+const HEADER: usize = 32;
+const RECORD: usize = 9;
+const FRAME: usize = 36 + RECORD;
+
+/// Requires the log to report damage from `intact_end` on, and to go on once it is cut there.
+fn check_damage(disk: &Disk, bytes: &[u8], intact_end: usize, culprit: &str) {
+    let before = disk.segments();
+    let mut log = Opened::on(disk).unwrap();
+    let error = log.bytes().unwrap_err();
+    assert_eq!(
+        Damage::of(&error).map(|it| it.intact_end().get()),
+        Some(intact_end as u64),
+        "{error}"
+    );
+    assert!(error.to_string().contains(culprit), "{error}");
+    assert_eq!(disk.segments(), before);
+
+    log.0.truncate(intact_end as u64).unwrap();
+    log.1 = Mutex::new(Batch::new(log.0.end()));
+    log.commit(&bytes[intact_end..]).unwrap();
+    assert_eq!(Opened::on(disk).unwrap().bytes().unwrap(), bytes);
+}
+
+#[test]
+fn a_flipped_bit_is_damage_unless_it_is_in_the_last_batch() {
+    let (disk, bytes) = three_segments();
+    for (index, name) in disk.segments().iter().enumerate() {
+        for offset in 0..HEADER + 3 * FRAME {
+            let flipped = disk.with_flipped_bit(name, offset);
+            match offset.checked_sub(HEADER).map(|offset| 3 * index + offset / FRAME) {
+                None => assert_eq!(Opened::on(&flipped).unwrap().bytes().unwrap(), bytes),
+                Some(8) => {
+                    assert_eq!(Opened::on(&flipped).unwrap().bytes().unwrap(), bytes[..8 * RECORD])
+                }
+                Some(frame) => check_damage(&flipped, &bytes, frame * RECORD, name),
             }
         }
     }
-    assert_eq!(files.len(), 3);
+}
+
+#[test]
+fn what_follows_damage_can_still_be_read_and_trimmed_to() {
+    let (disk, bytes) = three_segments();
+    let disk = disk.with_flipped_bit(&disk.segments()[2], HEADER + 1);
+    let (mut log, after) = (Opened::on(&disk).unwrap(), 7 * RECORD);
+    assert_eq!(log.0.end_of_records(after as u64).unwrap(), bytes.len() as u64);
+    assert_eq!(log.0.catalog().read(after as u64, 2 * RECORD).unwrap(), bytes[after..]);
+    log.0.trim((after + RECORD) as u64).unwrap();
+    assert_eq!(Opened::on(&disk).unwrap().bytes_after(&bytes).unwrap(), bytes);
+    assert_eq!(disk.segments().len(), 1);
+}
+
+#[test]
+fn a_lost_file_or_a_bad_sector_is_damage_even_at_the_end() {
+    let (disk, bytes) = three_segments();
+    for (index, name) in disk.segments().iter().enumerate() {
+        let [lost, spoilt] = [disk.copy(), disk.copy()];
+        lost.lose(name);
+        spoilt.spoil_sector(name, HEADER + 2 * FRAME);
+        [lost, spoilt].iter().for_each(|disk| check_damage(disk, &bytes, 3 * index * RECORD, name));
+    }
+    disk.lose("head");
+    check_damage(&disk, &bytes, 0, "head");
+    assert_eq!(disk.segments().len(), 1);
+}
+
+#[test]
+fn nothing_is_appended_to_a_log_whose_end_is_lost() {
+    let (disk, _) = three_segments();
+    disk.lose(&disk.segments()[2]);
+    assert!(Damage::of(&Opened::on(&disk).unwrap().commit(&record(b"x")).unwrap_err()).is_some());
+}
+
+#[test]
+fn one_good_copy_of_the_head_is_enough() {
+    let (disk, bytes) = three_segments();
+    let half = disk.contents("head").len() / 2;
+    for offset in (0..120).chain(half..half + 120) {
+        assert_eq!(
+            Opened::on(&disk.with_flipped_bit("head", offset)).unwrap().bytes().unwrap(),
+            bytes
+        );
+    }
+    disk.spoil_sector("head", 0);
+    assert_eq!(Opened::on(&disk).unwrap().bytes().unwrap(), bytes);
+    check_damage(&disk.with_flipped_bit("head", half + 9), &bytes, 0, "head");
+}
+
+#[test]
+fn a_restart_is_made_whole_or_not_at_all() {
+    let ((before, bytes), mut rng, mut outcomes) = (three_segments(), Rng::with_seed(0), [0, 0]);
+    for step in (0..12).flat_map(|step| [step; 10]) {
+        let disk = before.copy();
+        let mut log = Opened::on(&disk).unwrap();
+        disk.clone().failing_after(step, Failure::Everything);
+        let is_done = log.0.restart(1000).is_ok();
+        let log = Opened::on(&disk.after_power_cut(&mut rng)).unwrap();
+        let is_made = (log.0.catalog().start(), log.0.end()) == (1000, 1000);
+        assert!(is_made || (!is_done && log.bytes().unwrap() == bytes));
+        outcomes[usize::from(is_made)] += 1;
+    }
+    assert!(outcomes.iter().all(|&count| count > 0));
+}
+
+#[test]
+fn a_log_that_is_trimmed_takes_room_in_proportion_to_what_it_keeps() {
+    const KEPT: u64 = 200_000;
+    for payload in [&[7; 500][..], &[7; 20_000]] {
+        let disk = Disk::default();
+        let mut log = Opened::on(&disk).unwrap();
+        while log.0.end() < 10 * KEPT {
+            log.commit(&record(payload)).unwrap();
+            let position = log.0.end().saturating_sub(KEPT);
+            if position > log.0.catalog().start() + KEPT / 4 {
+                log.0.trim(position).unwrap();
+            }
+            assert!(
+                log.0.end() < 4 * KEPT || disk.bytes_used() < 2 * KEPT as usize,
+                "{}",
+                disk.bytes_used()
+            );
+        }
+    }
 }
 
 #[test]
@@ -215,7 +345,7 @@ fn a_record_that_holds_a_copy_of_the_log_is_not_taken_for_frames() {
     let (name, synced) = (&disk.segments()[0], log.bytes().unwrap());
     let mut log = Opened::on(&disk).unwrap();
     log.commit(&record(&disk.contents(name))).unwrap();
-    let torn = disk.with_flipped_bit(&disk.segments()[1], 48);
+    let torn = disk.with_flipped_bit(&disk.segments()[1], HEADER);
     assert_eq!(Opened::on(&torn).unwrap().bytes().unwrap(), synced);
 }
 

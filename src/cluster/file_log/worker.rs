@@ -1,4 +1,4 @@
-//! A thread that does jobs in order. It ends once its handle is dropped and its jobs are done.
+//! A thread that does jobs in order. It ends once its handles are dropped and its jobs are done.
 
 use std::io;
 use std::sync::mpsc;
@@ -6,22 +6,29 @@ use std::thread;
 
 use futures_channel::oneshot;
 
-pub(super) type Job = Box<dyn FnOnce() + Send>;
+type Job = Box<dyn FnOnce() + Send>;
 
-pub(super) struct Worker(mpsc::Sender<Job>);
+#[derive(Clone)]
+pub(super) struct Worker(Option<mpsc::Sender<Job>>);
 
 impl Worker {
+    /// It has no thread, and does each job at once. A simulation needs that to be repeatable.
+    pub(super) const INLINE: Self = Self(None);
+
     pub(super) fn spawn(name: &str) -> io::Result<Self> {
         let (sender, jobs) = mpsc::channel::<Job>();
         thread::Builder::new()
             .name(name.into())
             .spawn(|| jobs.into_iter().for_each(|job| job()))?;
-        Ok(Self(sender))
+        Ok(Self(Some(sender)))
     }
 
     pub(super) fn begin(&self, job: Job) {
-        // If the thread has panicked, the job is dropped, which its caller sees.
-        let _ = self.0.send(job);
+        match &self.0 {
+            // If the thread has panicked, the job is dropped, which its caller sees.
+            Some(jobs) => drop(jobs.send(job)),
+            None => job(),
+        }
     }
 
     /// What `job` has captured is dropped before this returns. It is done even if the future is dropped.

@@ -1,38 +1,42 @@
-//! Finds the end of the log when it is opened, and makes every change to it. Each call blocks.
+//! Makes every change to the log. Each call blocks.
 //!
 //! # Invariants
 //!
 //! - A segment has its header, durably, before it has its name. That name is durable before the
-//!   head leads to it, and the head is durable before any frame is written.
+//!   head lists it, and the head is durable before any frame is written or any segment removed.
 //! - Only a segment that this writer began gets frames. An earlier writer's may have the remains of a
 //!   torn batch, which could line up with new frames.
 //! - A batch is synced before the next is written.
 //! - After one failure, nothing more is written or synced. A sync that was tried again could succeed
 //!   without the bytes that the first one lost.
 
-use std::collections::BTreeSet;
 use std::io::{self, ErrorKind};
+use std::ops::Range;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use super::catalog::{Catalog, Indexed, Segment, invalid};
-use super::chain::{self, HEAD};
-use super::files::{Directory, File, LockedDirectory, STATE};
+use super::catalog::Catalog;
+use super::files::{Directory, File, LockedDirectory};
 use super::format::{self, Batch, Header, Place};
+use super::head::{Head, Segment};
+use super::index::Index;
 use super::records::RecordEnds;
-use super::spare::{Spare, Spares};
-use super::worker::Job;
+use super::recovery::{Recovered, UNKNOWN_END, recover};
+use super::spare::Spares;
+use super::worker::Worker;
+use crate::cluster::damage::Damage;
 use crate::cluster::failover::Id;
 use crate::lsn::Lsn;
 
-/// Each spare is twice as large as the last segment, so a small log takes little room.
-const LEAST_SEGMENT_BYTES: u64 = if cfg!(test) { 8 << 10 } else { 1 << 20 };
-const MOST_SEGMENT_BYTES: u64 = 64 * LEAST_SEGMENT_BYTES;
+/// The largest segment is this many times the smallest. Each spare is twice as large as the last
+/// segment, so a small log takes little room.
+const SEGMENT_RANGE: u64 = 64;
+/// A log that is trimmed has at least about this many, since only whole ones give their room back.
+const SEGMENTS_WHILE_TRIMMED: u64 = 8;
 /// Filling doubles what the disk writes, which pays only while batches are smaller than this.
 const SMALL_BATCH_BYTES: u64 = 8192;
 const BATCHES_TO_JUDGE_BY: u64 = if cfg!(test) { 1 } else { 16 };
-const READ_BYTES: u64 = 1 << 20;
 /// The memory that is kept for the next batch, after a larger one.
 const KEPT_BYTES: usize = 4 << 20;
 
@@ -40,69 +44,58 @@ pub(super) struct Writer {
     directory: Arc<dyn Directory>,
     catalog: Arc<Catalog>,
     spares: Spares,
-    last: Last,
+    least_segment_bytes: u64,
+    /// `None` until this writer has begun one.
+    growing: Option<Growing>,
+    /// Of no use while a hole reaches the end.
     record_ends: RecordEnds,
+    /// These two are as they were [`Recovered`], less what has been removed since.
+    holes: Vec<Range<u64>>,
+    orphans: Vec<String>,
     buffer: Vec<u8>,
     failure: Option<(ErrorKind, String)>,
     /// Last, so that the lock outlives the rest.
-    _locked: LockedDirectory,
+    _locked: Arc<LockedDirectory>,
 }
 
 /// The last segment.
-struct Last {
-    segment: Segment,
+struct Growing {
+    id: u64,
     file: Arc<dyn File>,
     end: Place,
-    /// How far it was filled ahead of time, or `None` if an earlier writer began it.
-    filled: Option<u64>,
+    /// How far it was filled ahead of time.
+    filled: u64,
     batches: u64,
 }
 
 impl Writer {
     pub(super) fn open(
-        locked: LockedDirectory,
-        in_background: Box<dyn Fn(Job) + Send>,
+        locked: Arc<LockedDirectory>,
+        least_segment_bytes: u64,
+        background: Worker,
     ) -> io::Result<Self> {
         let directory = Arc::clone(&locked.directory);
-        // The last writer may have died between a rename and its sync.
-        directory.sync()?;
-        let (names, spares) =
-            (directory.names()?, Spares::new(Arc::clone(&directory), in_background));
-        let mut segments = chain::load(&*directory, &names)?;
-        if segments.is_empty() {
-            if names.iter().any(|name| name == STATE) {
-                let why = "the node's state is here, but its log is gone: remove the directory to wipe the node";
-                return Err(invalid(&*directory, "", why));
-            }
-            segments.push(begin_segment(&*directory, &spares, 1, None, 0, 0)?.segment);
-        }
-
-        let segment = segments[segments.len() - 1];
-        let indexed = Indexed::scan(&*directory, &segment)?;
-        let last = Last {
-            segment,
-            file: Arc::clone(&indexed.file),
-            end: indexed.end,
-            filled: None,
-            batches: 0,
-        };
-        if format::was_synced(&*last.file, segment.header.id, last.end.offset)? {
-            return Err(segment.damage(&*directory, last.end.position));
-        }
-        last.file.sync()?;
-        let needed = BTreeSet::from_iter(segments.iter().map(|segment| segment.number));
-        let is_left_over = |name: &&String| {
-            Spare::has_name(name)
-                || Segment::number_in(name).is_some_and(|it| !needed.contains(&it))
-        };
-        let catalog = Arc::new(Catalog::new(Arc::clone(&directory), segments, indexed));
-        let record_ends = record_ends_at(&catalog, last.end.position)?;
-
-        // One that stays does no harm, and is tried again at the next opening.
-        names.iter().filter(is_left_over).for_each(|name| drop(directory.remove(name)));
-        spares.order(LEAST_SEGMENT_BYTES);
-        let (buffer, failure) = (Vec::new(), None);
-        Ok(Self { directory, catalog, spares, last, record_ends, buffer, failure, _locked: locked })
+        let Recovered { catalog, mut holes, orphans } = recover(&directory)?;
+        let record_ends = catalog.record_ends_at(catalog.end()).or_else(|error| {
+            let intact_end = Damage::of(&error).map(Damage::intact_end).ok_or(error)?.get();
+            holes.push(intact_end..UNKNOWN_END);
+            io::Result::Ok(RecordEnds::new(intact_end))
+        })?;
+        let spares = Spares::new(Arc::clone(&directory), background);
+        spares.order(least_segment_bytes);
+        Ok(Self {
+            directory,
+            catalog: Arc::new(catalog),
+            spares,
+            least_segment_bytes,
+            growing: None,
+            record_ends,
+            holes,
+            orphans,
+            buffer: Vec::new(),
+            failure: None,
+            _locked: locked,
+        })
     }
 
     pub(super) fn catalog(&self) -> Arc<Catalog> {
@@ -110,11 +103,18 @@ impl Writer {
     }
 
     pub(super) fn end(&self) -> u64 {
-        self.last.end.position
+        self.catalog.end()
     }
 
-    pub(super) fn end_of_records(&self) -> u64 {
-        self.record_ends.last()
+    /// Fails if the log is known to be damaged beyond `known`.
+    pub(super) fn end_of_records(&self, known: u64) -> io::Result<u64> {
+        self.refuse_holes_beyond(known).map(|()| self.record_ends.last())
+    }
+
+    fn refuse_holes_beyond(&self, position: u64) -> io::Result<()> {
+        let is_beyond = |hole: &&Range<u64>| hole.end > position.max(self.catalog.start());
+        let first = self.holes.iter().filter(is_beyond).map(|hole| hole.start).min();
+        first.map_or(Ok(()), |hole| Err(self.catalog.damage(hole)))
     }
 
     /// Writes all that is in `unwritten`, and syncs it.
@@ -128,15 +128,45 @@ impl Writer {
 
     /// Durably removes all after `end`.
     pub(super) fn truncate(&mut self, end: u64) -> io::Result<()> {
-        if end > self.end() {
-            let why = format!("the log ends at {}, before {}", Lsn::new(self.end()), Lsn::new(end));
-            return Err(io::Error::new(ErrorKind::InvalidInput, why));
+        self.refuse_beyond_the_end(end)?;
+        if end <= self.catalog.start() && (end < self.end() || !self.holes.is_empty()) {
+            return self.restart(end);
         }
-        if end == self.end() {
+        if end == self.end() && self.holes.iter().all(|hole| hole.end <= end) {
             return Ok(());
         }
-        self.record_ends = record_ends_at(&self.catalog, end)?;
+        self.record_ends = self.catalog.record_ends_at(end)?;
+        self.holes.retain(|hole| hole.end <= end);
         self.unless_failed(|this| this.go_on_from(end))
+    }
+
+    /// Durably removes the whole records before `position`.
+    pub(super) fn trim(&mut self, position: u64) -> io::Result<()> {
+        self.refuse_beyond_the_end(position)?;
+        let mut head = self.catalog.head();
+        match self.catalog.record_ends_at(position) {
+            Ok(ends) => head.trim(ends.last()),
+            // A later trim gets past it.
+            Err(error) if Damage::of(&error).is_some() => return Ok(()),
+            Err(error) => return Err(error),
+        }
+        self.unless_failed(|this| this.switch_to(head, this.end(), None))
+    }
+
+    /// Durably removes all, and goes on from `start`.
+    pub(super) fn restart(&mut self, start: u64) -> io::Result<()> {
+        let head = Head { start, segments: Vec::new(), ..self.catalog.head() };
+        (self.growing, self.record_ends, self.holes) = (None, RecordEnds::new(start), Vec::new());
+        self.unless_failed(|this| this.switch_to(head, start, None))
+    }
+
+    fn refuse_beyond_the_end(&self, position: u64) -> io::Result<()> {
+        if position <= self.end() {
+            return Ok(());
+        }
+        let why =
+            format!("the log ends at {}, before {}", Lsn::new(self.end()), Lsn::new(position));
+        Err(io::Error::new(ErrorKind::InvalidInput, why))
     }
 
     fn unless_failed(
@@ -153,16 +183,22 @@ impl Writer {
     }
 
     fn write(&mut self, frames: &mut [u8]) -> io::Result<()> {
-        let Last { end, filled, .. } = self.last;
-        let is_used_up =
-            |filled| end.offset + frames.len() as u64 > filled && self.spares.is_ready();
-        if filled.is_none_or(is_used_up) || end.offset >= MOST_SEGMENT_BYTES {
-            self.go_on_from(end.position)?;
+        self.refuse_holes_beyond(UNKNOWN_END - 1)?;
+        let most_bytes = self.most_segment_bytes();
+        let is_used_up = |&Growing { end, filled, .. }: &Growing| {
+            end.offset >= most_bytes
+                || (end.offset + frames.len() as u64 > filled && self.spares.is_ready())
+        };
+        if self.growing.as_ref().is_none_or(is_used_up) {
+            self.go_on_from(self.end())?;
         }
-        let (Last { segment, file, end, .. }, mut places) = (&mut self.last, Vec::new());
-        let new_end = format::seal(frames, segment.header.id, *end, |place, payload| {
+        let Growing { id, file, end, filled, batches } =
+            self.growing.as_mut().expect("one has just been begun");
+        let mut places = Vec::new();
+        let new_end = format::seal(frames, *id, *end, |place, payload| {
             places.push(place);
-            self.record_ends.pass(payload).map_err(|error| {
+            let record_end = self.record_ends.last();
+            self.record_ends.pass(payload).map(|()| record_end).map_err(|error| {
                 let why =
                     format!("{error}: every `Log` of this cluster needs `IS_LENGTH_PREFIXED`");
                 io::Error::new(error.kind(), why)
@@ -170,78 +206,51 @@ impl Writer {
         })?;
         file.write(end.offset, frames)?;
         file.sync()?;
-        *end = new_end;
+        (*end, *batches) = (new_end, *batches + 1);
         self.catalog.grow(places, new_end);
-        self.order_spare();
+
+        // It looks less and less often, so that a full disk is not tried after every batch.
+        if batches.is_power_of_two()
+            && *batches >= BATCHES_TO_JUDGE_BY
+            && end.offset / *batches < SMALL_BATCH_BYTES
+        {
+            let bytes = 2 * end.offset.max(*filled);
+            self.spares.order(bytes.clamp(self.least_segment_bytes, most_bytes));
+        }
         Ok(())
     }
 
-    /// It looks less and less often, so that a full disk is not tried after every batch.
-    fn order_spare(&mut self) {
-        self.last.batches += 1;
-        let Last { end, filled, batches, .. } = self.last;
-        if batches.is_power_of_two()
-            && batches >= BATCHES_TO_JUDGE_BY
-            && end.offset / batches < SMALL_BATCH_BYTES
-        {
-            let bytes = 2 * end.offset.max(filled.unwrap_or(0));
-            self.spares.order(bytes.clamp(LEAST_SEGMENT_BYTES, MOST_SEGMENT_BYTES));
+    fn most_segment_bytes(&self) -> u64 {
+        let (least, most) = (self.least_segment_bytes, SEGMENT_RANGE * self.least_segment_bytes);
+        match self.catalog.start() {
+            0 => most,
+            start => ((self.end() - start) / SEGMENTS_WHILE_TRIMMED).clamp(least, most),
         }
     }
 
     /// Begins a segment at `start`, which cuts off whatever the others have beyond that.
     fn go_on_from(&mut self, start: u64) -> io::Result<()> {
-        let (number, previous) = (self.last.segment.number + 1, self.catalog.before(start));
-        let next = begin_segment(
-            &*self.directory,
-            &self.spares,
-            number,
-            previous,
-            start,
-            self.record_ends.last(),
-        )?;
-        let superseded = self.catalog.push(next.segment, Arc::clone(&next.file));
-        let Last { file, end, .. } = std::mem::replace(&mut self.last, next);
-        // These only give room back.
-        let _ = file.shorten(end.offset);
-        superseded.iter().for_each(|segment| drop(self.directory.remove(&segment.name())));
+        let (mut head, id) = (self.catalog.head(), Id::random().get());
+        let segment = Segment { number: head.next_number, header: Header { id, start } };
+        let spare = self.spares.take()?;
+        spare.publish(&*self.directory, &segment.name(), &segment.header.encode())?;
+        head.push(segment);
+        self.switch_to(head, start, Some(Index::empty(&segment, Arc::clone(&spare.file))))?;
+        let end = Place::first_of(&segment.header);
+        let next = Growing { id, file: spare.file, end, filled: spare.bytes, batches: 0 };
+        if let Some(Growing { file, end, .. }) = self.growing.replace(next) {
+            // This only gives room back.
+            let _ = file.shorten(end.offset);
+        }
         Ok(())
     }
-}
 
-fn begin_segment(
-    directory: &dyn Directory,
-    spares: &Spares,
-    number: u64,
-    previous: Option<Segment>,
-    start: u64,
-    record_end: u64,
-) -> io::Result<Last> {
-    let (id, previous) = (Id::random().get().max(1), previous.map_or(0, |it| it.header.id));
-    let (segment, spare) =
-        (Segment { number, header: Header { id, previous, start, record_end } }, spares.take()?);
-    let publish = |file: &Spare, name: &str| {
-        file.file.write(0, &segment.header.encode())?;
-        file.file.sync()?;
-        directory.rename(&file.name, name)?;
-        directory.sync()
-    };
-    publish(&spare, &segment.name())?;
-    publish(&Spare::empty(directory)?, HEAD)?;
-    Ok(Last {
-        segment,
-        file: spare.file,
-        end: Place::first_of(&segment.header),
-        filled: Some(spare.bytes),
-        batches: 0,
-    })
-}
-
-fn record_ends_at(catalog: &Catalog, end: u64) -> io::Result<RecordEnds> {
-    let start = catalog.before(end).map_or(0, |segment| segment.header.record_end);
-    let mut ends = RecordEnds::new(start);
-    for start in (start..end).step_by(READ_BYTES as usize) {
-        ends.pass(&catalog.read(start, (end - start).min(READ_BYTES) as usize)?)?;
+    fn switch_to(&mut self, head: Head, end: u64, new_segment: Option<Index>) -> io::Result<()> {
+        head.store(&*self.directory)?;
+        let unlisted = self.catalog.head().segments.into_iter().filter(|it| !head.has(it.number));
+        let unlisted = Vec::from_iter(unlisted.map(|it| it.name()).chain(self.orphans.drain(..)));
+        self.catalog.replace(head, end, new_segment);
+        unlisted.iter().for_each(|name| self.spares.discard(name));
+        Ok(())
     }
-    Ok(ends)
 }

@@ -1,6 +1,7 @@
 //! The primary, as committers see it. Nothing here needs a runtime.
 
 mod lanes;
+mod member_change;
 mod observer;
 mod queue;
 
@@ -10,6 +11,7 @@ use std::sync::Arc;
 use futures_channel::oneshot;
 
 pub(super) use self::lanes::Batch;
+pub(super) use self::member_change::MemberChange;
 pub use self::observer::Observer;
 pub(super) use self::queue::{Demand, Queue, Size};
 use super::config::Config;
@@ -46,18 +48,22 @@ pub struct Leader(Arc<Inner>);
 
 pub(super) type PolicyRequest = (Policy, oneshot::Sender<Result<PolicyVersion, Error>>);
 
+type MemberRequest = (MemberChange, oneshot::Sender<Result<(), Error>>);
+
 #[derive(Debug)]
 struct Inner {
     rep: Observer,
     term: Term,
     queue: Queue,
     policies: Mailbox<PolicyRequest>,
+    member_changes: Mailbox<MemberRequest>,
 }
 
 impl Leader {
     pub(super) fn new(rep: SyncRep, term: Term, config: &Config) -> Self {
         let queue = Queue::new(rep.wal_end(), config);
-        Self(Arc::new(Inner { rep: Observer(rep), term, queue, policies: Mailbox::new() }))
+        let (policies, member_changes) = (Mailbox::new(), Mailbox::new());
+        Self(Arc::new(Inner { rep: Observer(rep), term, queue, policies, member_changes }))
     }
 
     /// Appends a whole record, and waits until the policy's standbys have flushed it. Only `Ok`
@@ -166,6 +172,75 @@ impl Leader {
         answered.await.map_err(|_| Error::NotPrimary)?
     }
 
+    /// Adds the node called `name` to the policy, whose count stays as it is. Open that node on an empty
+    /// directory and have it follow, before or after this call.
+    ///
+    /// It waits until the node has caught up, so commits never wait for its seeding. It returns once a
+    /// failover can count on the node. Adding one that is listed already only waits for that.
+    ///
+    /// # Errors
+    ///
+    /// If the policy is empty or has inner groups, the term ends, or the store fails. In those last two
+    /// cases the change may have been made, so ask again.
+    ///
+    /// # Cancel safety
+    ///
+    /// If the future is dropped while it waits for the node, nothing is changed. After that, the change
+    /// may still be made.
+    pub async fn add_node(&self, name: &str) -> Result<(), Error> {
+        self.change_members(MemberChange::Add { name: name.to_owned(), beside: None }).await
+    }
+
+    /// Like [`add_node`](Self::add_node), for a policy with inner groups: it joins each that lists `beside`.
+    ///
+    /// # Errors
+    ///
+    /// As for [`add_node`](Self::add_node), or if the policy does not list `beside`.
+    ///
+    /// # Cancel safety
+    ///
+    /// As for [`add_node`](Self::add_node).
+    pub async fn add_node_beside(&self, name: &str, beside: &str) -> Result<(), Error> {
+        let (name, beside) = (name.to_owned(), Some(beside.to_owned()));
+        self.change_members(MemberChange::Add { name, beside }).await
+    }
+
+    /// Gives the place of `old` in the policy to `new`, once that has caught up. When it returns, no
+    /// failover needs `old`, which may be dead already. For a new disk, the two names may be the same.
+    ///
+    /// # Errors
+    ///
+    /// If `old` is this node, or the policy lists both or neither. Also as for [`add_node`](Self::add_node).
+    ///
+    /// # Cancel safety
+    ///
+    /// As for [`add_node`](Self::add_node).
+    pub async fn replace_node(&self, old: &str, new: &str) -> Result<(), Error> {
+        self.change_members(MemberChange::Replace { old: old.to_owned(), new: new.to_owned() })
+            .await
+    }
+
+    /// Takes a node out of the policy, whose count stays as it is. It waits until the other standbys can
+    /// meet that. When it returns, no failover needs the node, so it may be switched off.
+    ///
+    /// # Errors
+    ///
+    /// If it is this node or is not listed, or too few would be left. Also as for
+    /// [`add_node`](Self::add_node).
+    ///
+    /// # Cancel safety
+    ///
+    /// As for [`add_node`](Self::add_node).
+    pub async fn remove_node(&self, name: &str) -> Result<(), Error> {
+        self.change_members(MemberChange::Remove(name.to_owned())).await
+    }
+
+    async fn change_members(&self, change: MemberChange) -> Result<(), Error> {
+        let (answer, answered) = oneshot::channel();
+        self.0.member_changes.post((change, answer)).map_err(|_| Error::NotPrimary)?;
+        answered.await.map_err(|_| Error::NotPrimary)?
+    }
+
     /// Its term, in which it gives all its confirmations.
     pub fn term(&self) -> Term {
         self.0.term
@@ -180,6 +255,7 @@ impl Leader {
     pub fn step_down(&self) {
         self.0.queue.close();
         self.0.policies.close();
+        self.0.member_changes.close();
         self.0.rep.0.close();
     }
 
@@ -198,6 +274,10 @@ impl Leader {
 
     pub(super) fn policies(&self) -> &Mailbox<PolicyRequest> {
         &self.0.policies
+    }
+
+    pub(super) fn member_changes(&self) -> &Mailbox<MemberRequest> {
+        &self.0.member_changes
     }
 }
 

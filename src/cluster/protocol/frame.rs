@@ -47,6 +47,13 @@ impl<'a> Message<'a> {
             Self::Confirmed(lsn) => lsn.put(tagged(b'C', out)),
             Self::Probe(number) => number.put(tagged(b'Q', out)),
             Self::Echo(number) => number.put(tagged(b'q', out)),
+            Self::Base(welcome) => welcome.put_as(version, tagged(b'B', out)),
+            Self::Chunk(offset, bytes) => {
+                offset.put(tagged(b'b', out));
+                out.reserve(bytes.len() + CHECKSUM_BYTES);
+                out.extend_from_slice(bytes);
+            }
+            Self::BaseEnd(bytes) => bytes.put(tagged(b'Z', out)),
             Self::Sender(message) => message.encode(out),
             Self::Standby(message) => message.encode(out),
         }
@@ -72,6 +79,11 @@ impl<'a> Message<'a> {
             b'p' => boxed(version, body).map(Self::Polled),
             b'Q' => Field::from_whole(body).map(Self::Probe),
             b'q' => Field::from_whole(body).map(Self::Echo),
+            b'B' => boxed(version, body).map(Self::Base),
+            b'b' => body
+                .split_first_chunk()
+                .map(|(at, bytes)| Self::Chunk(u64::from_be_bytes(*at), bytes)),
+            b'Z' => Field::from_whole(body).map(Self::BaseEnd),
             _ => None,
         }
     }

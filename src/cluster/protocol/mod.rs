@@ -9,6 +9,9 @@
 //! | `Fence` | `Report` | Nothing. |
 //! | `Fetch`, from a candidate | `Welcome` | As for a standby, until it has the whole log. |
 //!
+//! A node that cannot go on from the other's log gets a `Base` in place of its `Welcome`: the same
+//! fields, then `Chunk`s, and a `BaseEnd`. Once it has installed that, it says hello again.
+//!
 //! Either end may say why it closes, with `Refused`. The stream has PostgreSQL's own messages, one
 //! more for what is confirmed, and a probe.
 //!
@@ -50,6 +53,12 @@ pub(crate) enum Message<'a> {
     /// The primary asks whether the standby is still there. It sends the number back at once.
     Probe(u64),
     Echo(u64),
+    /// A base is about to be sent. The welcome's `start` is its position.
+    Base(Box<Welcome>),
+    /// Its bytes from this offset on. One with none only shows that the sender is still there.
+    Chunk(u64, &'a [u8]),
+    /// It had this many bytes.
+    BaseEnd(u64),
 }
 
 /// Who a node is, and what its durable log holds.
@@ -63,15 +72,18 @@ pub(crate) struct Hello {
     pub(crate) identity: Option<Identity>,
     pub(crate) seen: Stamp,
     pub(crate) runs: Runs,
+    /// Whether it is, and does not know how far its name has voted.
     pub(crate) is_rebuilding: bool,
+    /// What its state machine has applied, if it has one. The highest position asks for a base.
+    pub(crate) applied: Option<Lsn>,
 }
 
 versioned!(Hello { cluster, name, promised, history, flushed } and {
-    identity, seen, runs, is_rebuilding
+    identity, seen, runs, is_rebuilding, applied
 });
 
 impl Hello {
-    pub(crate) fn of(state: &NodeState, flushed: Lsn) -> Box<Self> {
+    pub(crate) fn of(state: &NodeState, flushed: Lsn, applied: Option<Lsn>) -> Box<Self> {
         let NodeState { promised, identity, .. } = *state;
         Box::new(Self {
             cluster: state.cluster.clone(),
@@ -82,7 +94,8 @@ impl Hello {
             identity,
             seen: state.seen.clone(),
             runs: state.runs.clone(),
-            is_rebuilding: state.is_rebuilding(),
+            is_rebuilding: !state.knows_its_votes(),
+            applied,
         })
     }
 }

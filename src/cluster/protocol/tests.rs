@@ -71,6 +71,9 @@ fn the_samples_of_a_state_are_read_whole() {
     );
     assert_eq!((new.synced.get(), new.confirmed.get(), new.losses), (4, 3, 0));
     assert_eq!(new.rewriting, Some((Lsn::new(4), b"two"[..].into())));
+    assert_eq!(new.cut.map(|cut| (cut.end.get(), cut.is_total)), Some((4, false)));
+    assert_eq!(new.former_end.map(|it| (it.log.flushed.get(), it.is_exact)), Some((7, true)));
+    assert_eq!(new.base.map(|base| (base.id, base.position.get(), base.bytes)), Some((9, 3, 4)));
     assert_eq!(new.encode(), STATES[1]);
 }
 
@@ -79,7 +82,7 @@ fn messages(state: &NodeState) -> Vec<Message<'static>> {
     let (identity, seen, run) = (state.identity, state.seen.clone(), state.runs.latest());
     let earlier = NodeState { promised: Term::new(2), ..state.clone() };
     let (time, reply_requested) = (Default::default(), true);
-    let hello = Hello::of(&earlier, Lsn::new(4));
+    let hello = Hello::of(&earlier, Lsn::new(4), run.map(|_| Lsn::new(3)));
     let report = Report { history: run.map(|_| history()), ..Report::of(state, Lsn::new(4)) };
     let fence = Fence {
         cluster: "test".into(),
@@ -114,6 +117,9 @@ fn messages(state: &NodeState) -> Vec<Message<'static>> {
             Message::Polled(polled),
             Message::Probe(1),
             Message::Echo(1),
+            Message::Base(Welcome::of(&earlier, Lsn::new(4), Lsn::new(7))),
+            Message::Chunk(2, b"se"),
+            Message::BaseEnd(4),
         ]);
     }
     messages
@@ -187,7 +193,7 @@ fn the_longest_history_fits_and_what_is_past_the_limit_is_refused_at_once() {
         ..NodeState::decode(STATES[1]).unwrap()
     };
     assert_eq!(NodeState::decode(&state.encode()).as_ref(), Ok(&state));
-    let (hello, mut bytes) = (Message::Hello(Hello::of(&state, Lsn::ZERO)), Vec::new());
+    let (hello, mut bytes) = (Message::Hello(Hello::of(&state, Lsn::ZERO, None)), Vec::new());
     hello.encode(Version::LATEST, &mut bytes);
     assert_eq!(decode(&bytes), Ok(Some(hello)));
     assert_eq!(decode(b"GET "), Err(FormatError::TooLarge("message")));

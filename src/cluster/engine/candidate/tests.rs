@@ -69,15 +69,13 @@ fn one_that_cannot_succeed_leaves_the_term_as_it_is() {
 #[test]
 fn one_with_a_full_history_leaves_the_term_as_it_is() {
     let mut cluster = Cluster::new("a", &["a"]);
-    let begin = |history: History, term| history.begin(Term::new(term), Lsn::ZERO).unwrap();
     let terms = crate::limits::HISTORY_TERMS as u64;
-    let history =
-        History::from_terms((1..terms).map(|term| (Term::new(term), Lsn::ZERO)).collect());
+    let history = (1..=terms).map(|term| (Term::new(term), Lsn::new(term - 1)));
+    let history = History::from_terms(history.collect()).unwrap();
     cluster.change_record(|record| record.raise_term_beyond(Term::new(terms)));
-    let state = NodeState::new("a", &cluster.record())
-        .unwrap()
-        .with_history(begin(history.unwrap(), terms));
-    cluster.node("a").state = Some(state.encode());
+    let state = NodeState { history, ..NodeState::new("a", &cluster.record()).unwrap() };
+    (cluster.node("a").state, cluster.node("a").log) =
+        (Some(state.encode()), vec![b' '; terms as usize]);
     cluster.open("a");
     assert!(matches!(cluster.take_over("a"), Err(Error::History(_))));
     assert_eq!(cluster.record().term().get(), terms + 1);

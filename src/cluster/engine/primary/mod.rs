@@ -5,10 +5,11 @@
 //! - WAL is published only up to a record's end. It is sent while it is being synced, and nothing is
 //!   confirmed beyond what has been (rule 11).
 //! - The term ends as soon as the node has promised a later one, whatever its disk is doing. No
-//!   reply is counted after that.
+//!   reply is counted after that. It also ends when the node finds damage that only a peer can repair.
 
 mod admission;
 mod gather;
+mod membership;
 mod standby;
 mod tail;
 mod upkeep;
@@ -19,6 +20,7 @@ use std::time::Duration;
 
 use self::admission::Standbys;
 use self::gather::Gather;
+use self::membership::Membership;
 use self::tail::Tail;
 use self::upkeep::Upkeep;
 use super::action::Link;
@@ -41,6 +43,7 @@ pub(super) struct Primary {
     leader: Leader,
     standbys: Standbys,
     upkeep: Upkeep,
+    membership: Membership,
     gather: Gather,
     batch: Batch,
     tail: Tail,
@@ -48,6 +51,8 @@ pub(super) struct Primary {
     unsynced: VecDeque<Lsn>,
     durable_end: DurableEnd,
     invitations_end: Option<Deadline>,
+    /// How often the node had found damage when the term began.
+    damages: u64,
 }
 
 impl Primary {
@@ -69,11 +74,13 @@ impl Primary {
             leader: Leader::new(rep, state.promised, config),
             standbys: Standbys::default(),
             upkeep: Upkeep::new(outside, local),
+            membership: Membership::default(),
             gather: Gather::default(),
             batch: Batch::default(),
             tail: Tail::default(),
             unsynced: VecDeque::new(),
             invitations_end: None,
+            damages: local.damages.0,
         }
     }
 
@@ -85,6 +92,10 @@ impl Primary {
         self.standbys.apply(outside, link, hello);
     }
 
+    pub(super) fn sent(&self) -> impl Iterator<Item = (Link, Lsn)> {
+        self.standbys.streaming.iter().map(|standby| (standby.link, standby.sent))
+    }
+
     /// Returns whether the term goes on.
     pub(super) fn advance(
         &mut self,
@@ -93,6 +104,10 @@ impl Primary {
         waker: &Waker,
     ) -> bool {
         local.promise(outside, local.record_term);
+        if local.check_undamaged(self.damages).is_err() {
+            self.end(outside, local);
+            return false;
+        }
         let (rep, mut synced) = (&self.leader.rep().0, None);
         while self.unsynced.front().is_some_and(|&end| end <= local.disk.durable()) {
             synced = self.unsynced.pop_front();
@@ -118,6 +133,14 @@ impl Primary {
             |local: &Local, name: &str, run| self.upkeep.is_on_roster(local, name, run);
         self.standbys.admit(outside, local, rep, is_on_roster);
         self.upkeep.advance(outside, local, &self.leader, &self.standbys, waker);
+        self.membership.advance(
+            outside,
+            local,
+            &self.leader,
+            &self.standbys,
+            &mut self.upkeep,
+            waker,
+        );
 
         let decided = (confirmed(rep), rep.is_established());
         local.note_confirmed(decided.0);
@@ -157,6 +180,7 @@ impl Primary {
         );
         self.gather.observe(outside.now, rep.durable_end(), local.confirmed, queued);
         if queued.bytes == 0
+            || local.is_machine_behind(outside)
             || !self.gather.is_ready(outside, queued)
             || local.check_promise(self.leader.term()).is_err()
         {
@@ -186,7 +210,11 @@ impl Primary {
 
     fn end(&mut self, outside: &mut Outside, local: &mut Local) {
         self.leader.step_down();
-        let why = || local.check_promise(self.leader.term()).err().unwrap_or(Error::NotPrimary);
+        let why = || {
+            let checked =
+                local.check_promise(self.leader.term()).and(local.check_undamaged(self.damages));
+            checked.err().unwrap_or(Error::NotPrimary)
+        };
         self.standbys.hang_up_on_all(outside, why);
         self.upkeep.abandon(outside);
         local.disk.discard_unsynced();

@@ -22,10 +22,11 @@ use crate::coordinator::SyncRep;
 use crate::level::Level;
 use crate::lsn::Lsn;
 use crate::sender::{Disconnect, Output, Sender, SenderMessage, StandbyMessage, Step, Timestamp};
+use crate::standby::State;
 
 #[derive(Debug)]
 pub(super) struct Standby {
-    link: Link,
+    pub(super) link: Link,
     /// In ASCII lower case.
     pub(super) name: String,
     /// `None` if it has said hello in version 1.
@@ -35,6 +36,9 @@ pub(super) struct Standby {
     /// The sender is polled again only after news, after this, or once the WAL is beyond `wal_end`.
     sender_due: Deadline,
     wal_end: Lsn,
+    /// The end of the WAL at its welcome.
+    inherited: Lsn,
+    has_replied: bool,
     read: Option<Read>,
     pub(super) sent: Lsn,
     /// How far it has been told that the log is confirmed, and when we last sent it WAL or that.
@@ -72,6 +76,8 @@ impl Standby {
             sender,
             sender_due: Some(outside.now),
             wal_end: Lsn::ZERO,
+            inherited: rep.wal_end(),
+            has_replied: false,
             read: None,
             sent: start,
             told: Lsn::ZERO,
@@ -84,6 +90,12 @@ impl Standby {
 
     pub(super) fn flushed(&self) -> Lsn {
         self.sender.handle().snapshot().positions().get(Level::Flush)
+    }
+
+    /// Whether it is not rebuilding, and is close enough not to hold commits up.
+    pub(super) fn has_caught_up(&self) -> bool {
+        let is_close = self.sender.handle().snapshot().state() == State::Streaming;
+        self.has_replied && self.flushed() >= self.inherited && is_close
     }
 
     /// Asks for a sign of life. Unlike a reply, that cannot have been on its way already.
@@ -108,6 +120,7 @@ impl Standby {
                     let (flushed, confirmed) =
                         (self.flushed(), self.sender.handle().rep().watermark(Level::Flush));
                     self.sender.receive(message, outside.now)?;
+                    self.has_replied = true;
                     if self.flushed() > flushed {
                         self.is_spare = self.flushed() <= confirmed;
                     }

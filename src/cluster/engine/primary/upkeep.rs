@@ -6,12 +6,17 @@
 use std::collections::{BTreeSet, VecDeque};
 use std::task::{Poll, Waker};
 
+use futures_channel::oneshot;
+
 use super::admission::Standbys;
-use crate::cluster::engine::local::Local;
+use crate::cluster::engine::local::{KnownRecord, Local};
 use crate::cluster::engine::outside::{Deadline, Outside};
 use crate::cluster::engine::record::{Update, warn};
+use crate::cluster::error::Error;
 use crate::cluster::failover::{ClusterRecord, Entry, Id, RecordError};
 use crate::cluster::leader::{Leader, PolicyRequest};
+use crate::policy::Policy;
+use crate::walsnd::PolicyVersion;
 
 #[derive(Debug)]
 pub(super) struct Upkeep {
@@ -44,6 +49,27 @@ impl Upkeep {
                 .record
                 .as_ref()
                 .is_some_and(|known| known.record.roster.get(name) == Some(&run))
+    }
+
+    pub(super) fn is_idle(&self) -> bool {
+        self.requests.is_empty() && self.writing.is_none()
+    }
+
+    /// Whether the record has the policy in force alone, and no swap of ours could add another.
+    pub(super) fn has_one_policy(&self, local: &Local) -> bool {
+        let has_one =
+            |known: &KnownRecord| known.record.entries().len() == 1 && !known.has_gone_back;
+        self.is_idle() && !self.is_in_doubt && local.record.as_ref().is_some_and(has_one)
+    }
+
+    /// As [`Leader::set_policy`] does.
+    pub(super) fn request(
+        &mut self,
+        policy: Policy,
+    ) -> oneshot::Receiver<Result<PolicyVersion, Error>> {
+        let (answer, answered) = oneshot::channel();
+        self.requests.push_back((policy, answer));
+        answered
     }
 
     pub(super) fn advance(

@@ -19,7 +19,7 @@ fn report(name: &str, terms: &[(u64, u64)], flushed: u64) -> Report {
         history.begin(Term::new(term), start.into()).unwrap()
     };
     let state = NodeState::new(name, &record(&[("a", "a")])).unwrap();
-    let state = state.with_history(terms.iter().fold(History::default(), begin));
+    let state = NodeState { history: terms.iter().fold(History::default(), begin), ..state };
     Report { is_rebuilding: false, ..Report::of(&state, flushed.into()) }
 }
 
@@ -166,7 +166,7 @@ fn a_log_that_lacks_what_some_node_knows_was_confirmed_wins_only_after_an_accept
     let refusal = choose(&record, [lost(), b.clone()]).unwrap_err();
     assert_eq!(
         refusal,
-        Refusal::ConfirmedWalMissing { node: "b".into(), confirmed: Lsn::new(100) }
+        Refusal::ConfirmedWalMissing { node: "b".into(), missing: Lsn::new(10)..Lsn::new(100) }
     );
     let record = record.changed(|record| record.give_up_on_the_rest("a".parse().unwrap())).unwrap();
     assert_eq!(choose(&record, [lost(), b]), Ok("a".into()));

@@ -1,24 +1,25 @@
 //! A directory in memory. A power cut keeps any of the blocks and names that were not synced.
+//!
+//! The simulation uses it too. Names are random, so no choice here depends on their order.
 
 use std::collections::BTreeMap;
 use std::io::{self, ErrorKind};
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use fastrand::Rng;
-use parking_lot::Mutex;
 
-use crate::cluster::file_log::files::{Directory, File};
+use super::{Directory, File};
 
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Failure {
+pub enum Failure {
     Everything,
     /// Of each call that needs room. A write may be made in part.
     NoRoom,
 }
 
 #[derive(Clone, Default)]
-pub(super) struct Disk(Arc<Mutex<State>>);
+pub struct Disk(Arc<Mutex<State>>);
 
 #[derive(Clone, Default)]
 struct State {
@@ -34,6 +35,9 @@ struct State {
 struct Contents {
     cached: Vec<u8>,
     synced: Vec<u8>,
+    /// Where the last write that was synced began, and the one that has yet to be.
+    last_write: (usize, Option<usize>),
+    bad_sector: Option<usize>,
 }
 
 impl State {
@@ -48,37 +52,42 @@ impl State {
 }
 
 impl Disk {
-    pub(super) fn failing_at(step: u64, failure: Failure) -> Self {
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.0.lock().unwrap()
+    }
+
+    pub fn failing_at(step: u64, failure: Failure) -> Self {
         Self::default().failing_after(step, failure)
     }
 
-    pub(super) fn failing_after(self, steps: u64, failure: Failure) -> Self {
+    pub fn failing_after(self, steps: u64, failure: Failure) -> Self {
         let first = self.steps() + steps;
-        self.0.lock().failure = Some((first, failure));
+        self.state().failure = Some((first, failure));
         self
     }
 
-    pub(super) fn steps(&self) -> u64 {
-        self.0.lock().steps
+    pub fn steps(&self) -> u64 {
+        self.state().steps
     }
 
-    pub(super) fn has_failed(&self) -> bool {
-        let state = self.0.lock();
+    pub fn has_failed(&self) -> bool {
+        let state = self.state();
         state.failure.is_some_and(|(first, _)| state.steps > first)
     }
 
-    pub(super) fn healed(&self) -> Self {
-        self.0.lock().failure = None;
+    pub fn healed(&self) -> Self {
+        self.state().failure = None;
         self.clone()
     }
 
     /// A copy, as it may be found afterwards.
-    pub(super) fn after_power_cut(&self, rng: &mut Rng) -> Self {
-        let State { mut files, names, synced_names, .. } = self.0.lock().clone();
+    pub fn after_power_cut(&self, rng: &mut Rng) -> Self {
+        let State { mut files, names, synced_names, .. } = self.state().clone();
         // The smallest is less than any disk writes at once.
         let (block, odds) =
-            (rng.choice([13, 512, 4096]).unwrap(), rng.choice([0.02, 0.5, 0.98]).unwrap());
-        for Contents { cached, synced } in files.iter_mut().filter(|it| it.cached != it.synced) {
+            (rng.choice([29, 512, 4096]).unwrap(), rng.choice([0.02, 0.5, 0.98]).unwrap());
+        for Contents { cached, synced, .. } in files.iter_mut().filter(|it| it.cached != it.synced)
+        {
             synced.resize(
                 rng.usize(synced.len().min(cached.len())..=synced.len().max(cached.len())),
                 0,
@@ -105,18 +114,68 @@ impl Disk {
         })))
     }
 
-    pub(super) fn segments(&self) -> Vec<String> {
-        self.names().unwrap().into_iter().filter(|name| name.ends_with(".wal")).collect()
+    pub fn segments(&self) -> Vec<String> {
+        self.names_ending(".wal")
     }
 
-    pub(super) fn contents(&self, name: &str) -> Vec<u8> {
+    /// Oldest first.
+    pub fn names_ending(&self, suffix: &str) -> Vec<String> {
+        let mut names = Vec::from_iter(self.state().names.clone());
+        names.sort_by_key(|&(_, file)| file);
+        let mut names = Vec::from_iter(
+            names.into_iter().map(|(name, _)| name).filter(|it| it.ends_with(suffix)),
+        );
+        // A spare may be older than the segment before it.
+        if suffix == ".wal" {
+            names.sort();
+        }
+        names
+    }
+
+    /// Where the last write that reached the disk began.
+    pub fn last_write(&self, name: &str) -> usize {
+        let state = self.state();
+        state.files[state.names[name]].last_write.0
+    }
+
+    /// Both of these change what is on the disk, with no step and no sync.
+    pub fn flip_bit(&self, name: &str, offset: usize) {
+        let state = &mut *self.state();
+        let Contents { cached, synced, .. } = &mut state.files[state.names[name]];
+        for byte in [cached, synced].into_iter().filter_map(|bytes| bytes.get_mut(offset)) {
+            *byte ^= 1 << (offset % 8);
+        }
+    }
+
+    pub fn lose(&self, name: &str) {
+        let state = &mut *self.state();
+        state.names.remove(name);
+        state.synced_names.remove(name);
+    }
+
+    /// No read that includes `offset` succeeds any more.
+    pub fn spoil_sector(&self, name: &str, offset: usize) {
+        let state = &mut *self.state();
+        state.files[state.names[name]].bad_sector = Some(offset);
+    }
+
+    pub fn bytes_used(&self) -> usize {
+        let state = self.state();
+        state.names.values().map(|&file| state.files[file].cached.len()).sum()
+    }
+
+    pub fn copy(&self) -> Self {
+        Self(Arc::new(Mutex::new(self.state().clone())))
+    }
+
+    pub fn contents(&self, name: &str) -> Vec<u8> {
         self.open(name).unwrap().read(0, usize::MAX).unwrap()
     }
 
-    pub(super) fn with_flipped_bit(&self, name: &str, offset: usize) -> Self {
-        let mut state = self.0.lock().clone();
-        state.files[state.names[name]].cached[offset] ^= 1 << (offset % 8);
-        Self(Arc::new(Mutex::new(state)))
+    pub fn with_flipped_bit(&self, name: &str, offset: usize) -> Self {
+        let copy = self.copy();
+        copy.flip_bit(name, offset);
+        copy
     }
 }
 
@@ -126,15 +185,15 @@ impl Directory for Disk {
     }
 
     fn names(&self) -> io::Result<Vec<String>> {
-        Ok(self.0.lock().names.keys().cloned().collect())
+        Ok(self.state().names.keys().cloned().collect())
     }
 
     fn open(&self, name: &str) -> io::Result<Arc<dyn File>> {
-        Ok(Arc::new(Open(self.clone(), *self.0.lock().names.get(name).ok_or(ErrorKind::NotFound)?)))
+        Ok(Arc::new(Open(self.clone(), *self.state().names.get(name).ok_or(ErrorKind::NotFound)?)))
     }
 
     fn create(&self, name: &str) -> io::Result<Arc<dyn File>> {
-        let state = &mut *self.0.lock();
+        let state = &mut *self.state();
         state.step(true)?;
         state.names.insert(name.into(), state.files.len());
         state.files.push(Contents::default());
@@ -142,23 +201,24 @@ impl Directory for Disk {
     }
 
     fn rename(&self, from: &str, to: &str) -> io::Result<()> {
-        let state = &mut *self.0.lock();
+        let state = &mut *self.state();
         state.step(true)?;
         let file = state.names.remove(from).ok_or(ErrorKind::NotFound)?;
-        if let Some(replaced) = state.names.insert(to.into(), file) {
-            let mut frames = state.files[replaced].cached.iter().skip(48);
+        if let Some(replaced) = state.names.insert(to.into(), file).filter(|_| to.ends_with(".wal"))
+        {
+            let mut frames = state.files[replaced].cached.iter().skip(32);
             assert!(frames.all(|&byte| byte == 0), "{to} is replaced");
         }
         Ok(())
     }
 
     fn remove(&self, name: &str) -> io::Result<()> {
-        let state = &mut *self.0.lock();
+        let state = &mut *self.state();
         state.step(false).map(|()| _ = state.names.remove(name))
     }
 
     fn sync(&self) -> io::Result<()> {
-        let state = &mut *self.0.lock();
+        let state = &mut *self.state();
         state.step(false).map(|()| state.synced_names = state.names.clone())
     }
 }
@@ -167,34 +227,40 @@ struct Open(Disk, usize);
 
 impl File for Open {
     fn length(&self) -> io::Result<u64> {
-        Ok(self.0.0.lock().files[self.1].cached.len() as u64)
+        Ok(self.0.state().files[self.1].cached.len() as u64)
     }
 
     fn read(&self, offset: u64, length: usize) -> io::Result<Vec<u8>> {
-        let state = self.0.0.lock();
-        let rest = state.files[self.1].cached.get(offset as usize..).unwrap_or_default();
+        let state = self.0.state();
+        let (file, offset) = (&state.files[self.1], offset as usize);
+        if file.bad_sector.is_some_and(|bad| bad >= offset && bad - offset < length) {
+            return Err(ErrorKind::InvalidData.into());
+        }
+        let rest = file.cached.get(offset..).unwrap_or_default();
         Ok(rest[..length.min(rest.len())].to_vec())
     }
 
     fn write(&self, offset: u64, bytes: &[u8]) -> io::Result<()> {
-        let (state, offset) = (&mut *self.0.0.lock(), offset as usize);
+        let (state, offset) = (&mut *self.0.state(), offset as usize);
         let outcome = state.step(offset + bytes.len() > state.files[self.1].cached.len());
         let bytes = &bytes[..if outcome.is_ok() { bytes.len() } else { bytes.len() / 2 }];
-        let cached = &mut state.files[self.1].cached;
+        let Contents { cached, last_write, .. } = &mut state.files[self.1];
+        last_write.1 = Some(offset);
         cached.resize(cached.len().max(offset + bytes.len()), 0);
         cached[offset..][..bytes.len()].copy_from_slice(bytes);
         outcome
     }
 
     fn shorten(&self, length: u64) -> io::Result<()> {
-        let state = &mut *self.0.0.lock();
+        let state = &mut *self.0.state();
         state.step(false).map(|()| state.files[self.1].cached.truncate(length as usize))
     }
 
     fn sync(&self) -> io::Result<()> {
-        let state = &mut *self.0.0.lock();
+        let state = &mut *self.0.state();
         state.step(false)?;
-        let Contents { cached, synced } = &mut state.files[self.1];
+        let Contents { cached, synced, last_write, .. } = &mut state.files[self.1];
+        last_write.0 = last_write.1.take().unwrap_or(last_write.0);
         synced.clone_from(cached);
         Ok(())
     }

@@ -1,0 +1,193 @@
+//! The host's state machine behind its lock, and each thing that is done to it.
+
+use std::collections::VecDeque;
+use std::future::{pending, poll_fn};
+use std::io;
+use std::pin::pin;
+use std::task::{Poll, ready};
+
+use parking_lot::Mutex;
+use tokio::io::{AsyncReadExt, AsyncWriteExt, BufReader};
+use tokio::sync::{RwLock, oneshot};
+
+use super::state_machine::StateMachine;
+use crate::cluster::file_log::{BaseStore, TrimmableLog};
+use crate::lsn::Lsn;
+
+/// Between the machine and a base.
+const PIPE_BYTES: usize = 256 * 1024;
+
+pub(super) struct Hosted<M: StateMachine> {
+    guarded: RwLock<Guarded<M>>,
+    /// Those that wait for an output, in the order of their records' ends. `None` once the node stops.
+    waiters: Mutex<Option<Waiters<M::Output>>>,
+}
+
+type Waiters<T> = VecDeque<(Lsn, oneshot::Sender<T>)>;
+
+struct Guarded<M> {
+    machine: M,
+    /// `None` from when a change begins until it has succeeded.
+    applied: Option<Lsn>,
+    /// The WAL that follows, which is less than a record.
+    partial: Vec<u8>,
+}
+
+impl<M> Guarded<M> {
+    fn applied(&self) -> io::Result<Lsn> {
+        self.applied.ok_or_else(|| io::Error::other("it is half changed"))
+    }
+}
+
+impl<M: StateMachine> Hosted<M> {
+    pub(super) fn new(machine: M, applied: Lsn) -> Self {
+        let guarded = Guarded { machine, applied: Some(applied), partial: Vec::new() };
+        Self { guarded: RwLock::new(guarded), waiters: Mutex::new(Some(VecDeque::new())) }
+    }
+
+    /// Gives `read` back if the machine is half changed.
+    pub(super) async fn read<R, F: FnOnce(&M) -> R>(&self, read: F) -> Result<R, F> {
+        let guarded = self.guarded.read().await;
+        if guarded.applied.is_some() { Ok(read(&guarded.machine)) } else { Err(read) }
+    }
+
+    /// Runs `append`, and signs up for the output of the record that ends where that says.
+    ///
+    /// Both happen under one lock. Otherwise the record could be applied in between.
+    pub(super) async fn sign_up<E>(
+        &self,
+        append: impl Future<Output = Result<Lsn, E>>,
+    ) -> Result<(Lsn, oneshot::Receiver<M::Output>), E> {
+        let mut append = pin!(append);
+        poll_fn(|cx| {
+            let mut waiters = self.waiters.lock();
+            let (end, (sender, output)) = (ready!(append.as_mut().poll(cx))?, oneshot::channel());
+            if let Some(waiters) = &mut *waiters {
+                // Any that are not before it are of an earlier term, whose records were cut off.
+                waiters.truncate(waiters.partition_point(|&(earlier, _)| earlier < end));
+                waiters.push_back((end, sender));
+            }
+            Poll::Ready(Ok((end, output)))
+        })
+        .await
+    }
+
+    /// Ends the waits for records up to `end`, and returns the one for the record that ends there.
+    fn waiter_at(&self, end: Lsn) -> Option<oneshot::Sender<M::Output>> {
+        let mut waiters = self.waiters.lock();
+        let waiters = waiters.as_mut()?;
+        let passed = waiters.iter().take_while(|&&(earlier, _)| earlier <= end).count();
+        waiters.drain(..passed).next_back().filter(|&(last, _)| last == end).map(|(_, it)| it)
+    }
+
+    pub(super) fn end_waits(&self) {
+        let waiters = self.waiters.lock().take();
+        drop(waiters);
+    }
+
+    pub(super) async fn apply<L: TrimmableLog>(&self, start: Lsn, wal: &[u8]) -> io::Result<Lsn> {
+        let guarded = &mut *self.guarded.write().await;
+        let mut end = guarded.applied()?;
+        let Guarded { machine, applied, partial } = guarded;
+        *applied = None;
+        partial.truncate((start.get() - end.get()) as usize);
+        partial.extend_from_slice(wal);
+        let mut rest = &partial[..];
+        let at = |end: Lsn, error: io::Error| {
+            io::Error::new(error.kind(), format!("the record after {end}: {error}"))
+        };
+        while let Some(range) = L::first_record(rest).map_err(|error| at(end, error))? {
+            let record = rest.get(range.clone()).filter(|_| range.end > 0);
+            let record = record
+                .ok_or_else(|| at(end, io::Error::other("the log cannot say where it ends")))?;
+            let next = Lsn::new(end.get() + range.end as u64);
+            let output = machine.apply(next, record).await.map_err(|error| at(end, error))?;
+            self.waiter_at(next).map(|waiter| waiter.send(output));
+            (end, rest) = (next, &rest[range.end..]);
+        }
+        partial.drain(..partial.len() - rest.len());
+        // One huge record should not keep its memory for good.
+        partial.shrink_to(4 * PIPE_BYTES.max(partial.len()));
+        *applied = Some(end);
+        Ok(end)
+    }
+
+    pub(super) async fn persist(&self) -> io::Result<Lsn> {
+        let mut guarded = self.guarded.write().await;
+        // The engine ignores what is said during a load.
+        let Some(applied) = guarded.applied else { return Ok(Lsn::ZERO) };
+        match guarded.machine.durable().await? {
+            Some(durable) if durable <= applied => Ok(durable),
+            other => Err(io::Error::other(format!(
+                "it has applied {applied}, but `durable` gives {other:?}"
+            ))),
+        }
+    }
+
+    /// Begins a base. Returns its position, and a future that gives `take` its bytes in chunks of
+    /// `chunk_bytes`, and then returns how many there were.
+    pub(super) async fn begin_base<F: Future<Output = io::Result<()>> + Send>(
+        &self,
+        chunk_bytes: usize,
+        mut take: impl FnMut(Vec<u8>) -> F + Send,
+    ) -> io::Result<(Lsn, impl Future<Output = io::Result<u64>> + Send)> {
+        let (out, mut pipe) = tokio::io::duplex(PIPE_BYTES);
+        let guarded = self.guarded.read().await;
+        let position = guarded.applied()?;
+        let write: std::pin::Pin<Box<dyn Future<Output = io::Result<()>> + Send>> =
+            Box::pin(guarded.machine.write_base(out));
+        let drain = async move {
+            let mut bytes = 0;
+            loop {
+                let mut chunk = Vec::with_capacity(chunk_bytes);
+                match (&mut pipe).take(chunk_bytes as u64).read_to_end(&mut chunk).await? {
+                    0 => return Ok(bytes),
+                    length => bytes += length as u64,
+                }
+                take(chunk).await?;
+            }
+        };
+        Ok((position, async move { tokio::try_join!(write, drain).map(|((), bytes)| bytes) }))
+    }
+
+    pub(super) async fn save(&self, bases: &BaseStore, id: u64) -> io::Result<(Lsn, u64)> {
+        let (position, write) =
+            self.begin_base(PIPE_BYTES, |chunk| bases.append(id, chunk.into())).await?;
+        let bytes = write.await?;
+        bases.finish(id).await.map(|()| (position, bytes))
+    }
+
+    pub(super) async fn load(
+        &self,
+        bases: &BaseStore,
+        id: u64,
+        position: Lsn,
+        bytes: u64,
+    ) -> io::Result<()> {
+        let guarded = &mut *self.guarded.write().await;
+        (guarded.applied, guarded.partial) = (None, Vec::new());
+        // `pipe` outlives the machine's future. So that never takes damage for the end of the base.
+        let (mut pipe, base) = tokio::io::duplex(PIPE_BYTES);
+        let fill = async {
+            let (mut offset, mut read) = (None, 0);
+            while read < bytes {
+                let (chunk, next) = bases.read(id, offset).await?;
+                (offset, read) = (Some(next), read + chunk.len() as u64);
+                // The machine need not want it all.
+                if pipe.write_all(&chunk).await.is_err() {
+                    break;
+                }
+            }
+            pipe.shutdown().await?;
+            pending().await
+        };
+        tokio::select! {
+            biased;
+            failure = fill => return failure,
+            loaded = guarded.machine.load_base(position, BufReader::new(base)) => loaded?,
+        }
+        guarded.applied = Some(position);
+        drop(self.waiter_at(position));
+        Ok(())
+    }
+}

@@ -1,0 +1,135 @@
+//! A node with a state machine, as its host sees it.
+
+use std::fmt;
+use std::sync::Arc;
+
+use super::hosted::Hosted;
+use super::machine_calls::MachineCalls;
+use super::node::Node;
+use super::state_machine::StateMachine;
+use super::task::NodeTask;
+use crate::cluster::config::Config;
+use crate::cluster::error::Error;
+use crate::cluster::failover::Store;
+use crate::cluster::file_log::TrimmableLog;
+use crate::level::Level;
+use crate::wait::Unconfirmed;
+
+/// A [`Node`] that applies its log to a [`StateMachine`]. A cheap handle, to be cloned into every task.
+///
+/// It trims its log by itself, and seeds any node that is new, wiped or too far behind. So every node
+/// of its cluster should be a replica. All else is done through its [node](Self::node).
+///
+/// ```
+/// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/examples/snippets/counter.rs"));
+/// # use syncrep::{driver::*, failover::*};
+/// # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
+/// # let directory = tempfile::tempdir()?;
+/// # let store = FileStore::new(directory.path().join("cluster"));
+/// # ClusterRecord::create(&store, "orders", "a".parse()?).await?;
+/// # let dial = |_| async { Err::<tokio::io::DuplexStream, _>(io::ErrorKind::NotFound.into()) };
+/// let log = FileLog::open(directory.path().join("a")).await?;
+/// let replica = Replica::open("a", log, store, Counter::default(), Config::default()).await?;
+/// let leader = replica.node().take_over(dial).await?;
+/// # leader.set_policy(syncrep::Policy::empty()).await?;
+///
+/// assert_eq!(replica.execute(b"one").await?, 3);
+/// assert_eq!(replica.execute(b"three").await?, 8);
+/// assert_eq!(replica.read_stale(|counter| counter.0).await?, 8);
+/// # Ok(()) }
+/// ```
+pub struct Replica<M: StateMachine, L, S> {
+    node: Node<L, S>,
+    hosted: Arc<Hosted<M>>,
+}
+
+impl<M: StateMachine, L: TrimmableLog, S: Store + 'static> Replica<M, L, S> {
+    /// Like [`Node::open`]. The node then brings `machine` up to what it knows to be confirmed, from its
+    /// base and its log, while it already answers its peers.
+    ///
+    /// # Errors
+    ///
+    /// As for [`Node::open`], or if the machine fails to say what is [durable](StateMachine::durable).
+    ///
+    /// # Cancel safety
+    ///
+    /// As for [`Node::open`].
+    pub async fn open(
+        name: &str,
+        log: L,
+        store: S,
+        mut machine: M,
+        config: Config,
+    ) -> Result<Self, Error> {
+        let (durable, log) = (machine.durable().await.map_err(Error::machine)?, Arc::new(log));
+        let hosted = Arc::new(Hosted::new(machine, durable.unwrap_or_default()));
+        let calls = MachineCalls::new(Arc::clone(&hosted), Arc::clone(&log), config.send_bytes);
+        let task = NodeTask::new(name, log, store, Some((Box::new(calls), durable)), config)?;
+        Ok(Self { node: Node::run(task).await?, hosted })
+    }
+
+    /// [Commits](super::Leader::commit) a record, and returns what applying it gave on this node.
+    ///
+    /// # Errors
+    ///
+    /// [`Unconfirmed::NotAppended`] if this node is not the primary: the record is then in no log.
+    /// [`Unconfirmed::Closed`] if its term ends first, or it stops: the record may or may not be applied.
+    ///
+    /// # Cancel safety
+    ///
+    /// If the future is dropped, the record is applied on every node, or on none.
+    pub async fn execute(&self, record: &[u8]) -> Result<M::Output, Unconfirmed> {
+        let leader = self.node.leader().ok_or(Unconfirmed::NotAppended)?;
+        let signed_up = self.hosted.sign_up(leader.append(record)).await;
+        let (end, output) = signed_up.map_err(|_| Unconfirmed::NotAppended)?;
+        // Only this says that the record which is applied there is ours, and not a later term's.
+        match leader.confirm(end, Level::Flush).await {
+            Ok(_) | Err(Unconfirmed::NotRequired) => output.await.map_err(|_| Unconfirmed::Closed),
+            Err(why) => Err(why),
+        }
+    }
+
+    /// Reads this node's state machine, which applies nothing meanwhile. That has only confirmed records,
+    /// and all that were [executed](Self::execute) here. It may lack the latest of other nodes.
+    ///
+    /// It waits while the machine is being loaded or replayed, or has lost its state and needs a base.
+    ///
+    /// # Errors
+    ///
+    /// If the node has stopped.
+    ///
+    /// # Cancel safety
+    ///
+    /// Dropping the future changes nothing.
+    pub async fn read_stale<R>(&self, mut read: impl FnOnce(&M) -> R) -> Result<R, Error> {
+        loop {
+            self.node
+                .shared()
+                .wait_unless_stopped(|view| view.is_machine_ready.then_some(()))
+                .await?;
+            read = match self.hosted.read(read).await {
+                Ok(result) => return Ok(result),
+                Err(read) => read,
+            };
+            // A change has just failed, and the node's task is about to hear of it.
+            tokio::task::yield_now().await;
+        }
+    }
+
+    /// To serve peers, follow, take over, and shut down.
+    pub fn node(&self) -> &Node<L, S> {
+        &self.node
+    }
+}
+
+impl<M: StateMachine, L, S> Clone for Replica<M, L, S> {
+    fn clone(&self) -> Self {
+        Self { node: self.node.clone(), hosted: Arc::clone(&self.hosted) }
+    }
+}
+
+impl<M: StateMachine, L, S> fmt::Debug for Replica<M, L, S> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Replica").field(&self.node).finish()
+    }
+}

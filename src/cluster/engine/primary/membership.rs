@@ -1,0 +1,103 @@
+//! Adds, replaces and removes nodes.
+//!
+//! Each is a change of policy, which is safe at any moment (rules 8 to 10). What is left is not to
+//! stop commits: it is made only once standbys that have caught up can meet the new policy. And it
+//! is answered only once the record has no older policy, so that no failover needs an old node.
+
+use std::task::Waker;
+
+use futures_channel::oneshot;
+
+use super::admission::Standbys;
+use super::upkeep::Upkeep;
+use crate::cluster::engine::local::Local;
+use crate::cluster::engine::outside::{Deadline, Outside};
+use crate::cluster::error::Error;
+use crate::cluster::leader::{Leader, MemberChange};
+use crate::walsnd::PolicyVersion;
+
+#[derive(Debug, Default)]
+pub(super) struct Membership {
+    requests: Vec<(Stage, oneshot::Sender<Result<(), Error>>)>,
+    /// Editing a policy is too slow to do for each commit.
+    next_look: Option<Deadline>,
+}
+
+#[derive(Debug)]
+enum Stage {
+    Waiting(MemberChange),
+    Storing(oneshot::Receiver<Result<PolicyVersion, Error>>),
+    Settling,
+    Done,
+}
+
+impl Membership {
+    pub(super) fn advance(
+        &mut self,
+        outside: &mut Outside,
+        local: &Local,
+        leader: &Leader,
+        standbys: &Standbys,
+        upkeep: &mut Upkeep,
+        waker: &Waker,
+    ) {
+        for (change, answer) in leader.member_changes().take(waker) {
+            self.requests.push((Stage::Waiting(change), answer));
+            self.next_look = None;
+        }
+        if self.requests.is_empty() || self.next_look.is_some_and(|it| !outside.has_passed(it)) {
+            return;
+        }
+        self.next_look = Some(outside.after(outside.config.moment() / 10));
+        outside.must_repeat = true;
+        for (stage, answer) in std::mem::take(&mut self.requests) {
+            if answer.is_canceled() {
+                continue;
+            }
+            match stage.next(local, leader, standbys, upkeep) {
+                Ok(Stage::Done) => drop(answer.send(Ok(()))),
+                Ok(stage) => self.requests.push((stage, answer)),
+                Err(error) => drop(answer.send(Err(error))),
+            }
+        }
+    }
+}
+
+impl Stage {
+    fn next(
+        mut self,
+        local: &Local,
+        leader: &Leader,
+        standbys: &Standbys,
+        upkeep: &mut Upkeep,
+    ) -> Result<Self, Error> {
+        Ok(match &mut self {
+            // While another write is under way, the policy in force may be about to change.
+            Self::Waiting(change) if upkeep.is_idle() => {
+                let old = leader.rep().policy();
+                let new = change.applied_to(&old, &local.state().name)?;
+                let caught_up = standbys.streaming.iter().filter(|it| it.has_caught_up());
+                let names = Vec::from_iter(caught_up.map(|standby| standby.name.clone()));
+                let is_there = |name: &str| {
+                    local.is_named(name) || names.iter().any(|it| it.eq_ignore_ascii_case(name))
+                };
+                if !(change.newcomer().is_none_or(is_there) && new.could_be_satisfied_by(&names)) {
+                    self
+                } else if new == old {
+                    Self::Settling
+                } else {
+                    Self::Storing(upkeep.request(new))
+                }
+            }
+            Self::Storing(stored) => match stored.try_recv().map_err(|_| Error::NotPrimary)? {
+                Some(outcome) => outcome.map(|_| Self::Settling)?,
+                None => self,
+            },
+            Self::Settling if upkeep.has_one_policy(local) => Self::Done,
+            Self::Waiting(_) | Self::Settling | Self::Done => self,
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,170 @@
+//! Bases, each in a file of its own. docs/formats.md gives the layout.
+//!
+//! A file counts only once the node's state names it, so a half-written one does no harm. Its name
+//! is never used again, so neither does a job that outlives its node.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::io::{self, ErrorKind};
+use std::path::Path;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+use super::files::{self, Directory, File, RealDirectory, invalid};
+use super::worker::Worker;
+use crate::cluster::damage::Damage;
+use crate::cluster::failover::FormatError;
+use crate::cluster::shared_bytes::SharedBytes;
+use crate::lsn::Lsn;
+use crate::{limits, stored};
+
+const SUFFIX: &str = ".base";
+const MAGIC: &[u8; 8] = b"SYNCBASE";
+const VERSION: u32 = 1;
+const HEADER_BYTES: u64 = 16;
+const CHUNK_HEADER_BYTES: u64 = 8;
+/// A commit's sync may have to wait for one of ours, and a peer waits for the last.
+const SYNC_BYTES: u64 = 16 << 20;
+
+/// Where a node keeps the bases of its state machine, under checksums. A [`FileLog`](super::FileLog)
+/// has its own; a [`TrimmableLog`](crate::driver::TrimmableLog) of yours opens one.
+///
+/// It has a thread of its own. Its files end in `.base`, and it leaves all others alone.
+#[derive(Clone)]
+pub struct BaseStore {
+    files: Arc<Files>,
+    worker: Worker,
+}
+
+struct Files {
+    directory: Arc<dyn Directory>,
+    /// By id: those that are being written, and their lengths.
+    unfinished: Mutex<BTreeMap<u64, (Arc<dyn File>, u64)>>,
+}
+
+impl BaseStore {
+    /// Keeps them in `directory`, and creates that if need be. No other node may use it.
+    ///
+    /// # Errors
+    ///
+    /// If the directory cannot be created, or the thread cannot be spawned.
+    pub fn open(directory: impl AsRef<Path>) -> io::Result<Self> {
+        let path = std::path::absolute(directory)?;
+        stored::create_directory(&path).map_err(stored::at_path(&path))?;
+        Ok(Self::new(Arc::new(RealDirectory(path)), Worker::spawn("syncrep-base")?))
+    }
+
+    pub(super) fn new(directory: Arc<dyn Directory>, worker: Worker) -> Self {
+        Self { files: Arc::new(Files { directory, unfinished: Mutex::default() }), worker }
+    }
+
+    async fn run<T: Send + 'static>(
+        &self,
+        job: impl FnOnce(&Files) -> io::Result<T> + Send + 'static,
+    ) -> io::Result<T> {
+        let files = Arc::clone(&self.files);
+        self.worker.run(move || job(&files)).await
+    }
+}
+
+#[cfg_attr(not(feature = "tokio"), allow(dead_code, reason = "only the driver uses a base"))]
+impl BaseStore {
+    /// Adds a chunk to the base `id`, and begins that if need be.
+    pub(crate) async fn append(&self, id: u64, chunk: SharedBytes) -> io::Result<()> {
+        self.run(move |files| files.append(id, &chunk)).await
+    }
+
+    /// Makes it durable.
+    pub(crate) async fn finish(&self, id: u64) -> io::Result<()> {
+        self.run(move |files| files.take(id)?.0.sync().and_then(|()| files.directory.sync())).await
+    }
+
+    /// Removes every base but `kept`.
+    pub(crate) async fn prune(&self, kept: Option<u64>) -> io::Result<()> {
+        // In two jobs, so that one which outlives its node removes nothing that a later node wrote.
+        let mut names = self.run(|files| files.directory.names()).await?;
+        names.retain(|name| files::number_in(name, SUFFIX).is_some_and(|id| Some(id) != kept));
+        self.run(move |files| {
+            files.unfinished.lock().clear();
+            names.iter().try_for_each(|name| match files.directory.remove(name) {
+                Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
+                outcome => outcome,
+            })
+        })
+        .await
+    }
+
+    /// The chunk at `offset` of the file, or the first, and the offset of the next. It fails with
+    /// [`Damage`] unless a good one is there.
+    pub(crate) async fn read(&self, id: u64, offset: Option<u64>) -> io::Result<(Vec<u8>, u64)> {
+        self.run(move |files| files.read(id, offset)).await
+    }
+}
+
+impl Files {
+    fn take(&self, id: u64) -> io::Result<(Arc<dyn File>, u64)> {
+        if let Some(unfinished) = self.unfinished.lock().remove(&id) {
+            return Ok(unfinished);
+        }
+        let file = self.directory.create(&files::numbered(id, SUFFIX))?;
+        file.write(0, &stored::seal(MAGIC, VERSION, &[]))?;
+        Ok((file, HEADER_BYTES))
+    }
+
+    fn append(&self, id: u64, chunk: &[u8]) -> io::Result<()> {
+        let (file, offset) = self.take(id)?;
+        file.write(offset, &chunk_header(id, offset, chunk))?;
+        file.write(offset + CHUNK_HEADER_BYTES, chunk)?;
+        let end = offset + CHUNK_HEADER_BYTES + chunk.len() as u64;
+        if end / SYNC_BYTES > offset / SYNC_BYTES {
+            file.sync()?;
+        }
+        self.unfinished.lock().insert(id, (file, end));
+        Ok(())
+    }
+
+    fn read(&self, id: u64, offset: Option<u64>) -> io::Result<(Vec<u8>, u64)> {
+        let name = files::numbered(id, SUFFIX);
+        let damage = |what: &str| {
+            let path = self.directory.path(&name);
+            io::Error::from(Damage::new(Lsn::ZERO, format!("{path:?}: the base is {what}")))
+        };
+        let file = match self.directory.open(&name) {
+            Err(error) if error.kind() == ErrorKind::NotFound => return Err(damage("missing")),
+            file => file?,
+        };
+        let read = |offset, bytes: u64| files::salvage(&*file, offset, bytes as usize);
+        if offset.is_none() {
+            let header = read(0, HEADER_BYTES)?.bytes;
+            let version = stored::unseal(MAGIC, &header).ok_or_else(|| damage("damaged"))?.version;
+            if version != VERSION {
+                let error = FormatError::UnknownVersion { what: "base", version };
+                return Err(invalid(&*self.directory, &name, error));
+            }
+        }
+        let offset = offset.unwrap_or(HEADER_BYTES);
+        let header = read(offset, CHUNK_HEADER_BYTES)?.bytes;
+        let length = header.first_chunk().map_or(0, |length| u32::from_be_bytes(*length));
+        let length = u64::from(length).min(limits::ENCODED_BYTES as u64);
+        let chunk = read(offset + CHUNK_HEADER_BYTES, length)?.bytes;
+        if chunk.is_empty() || header != chunk_header(id, offset, &chunk) {
+            return Err(damage("damaged"));
+        }
+        Ok((chunk, offset + CHUNK_HEADER_BYTES + length))
+    }
+}
+
+fn chunk_header(id: u64, offset: u64, chunk: &[u8]) -> Vec<u8> {
+    let mut checksum = crc32fast::Hasher::new();
+    for part in [&id.to_be_bytes()[..], &offset.to_be_bytes(), chunk] {
+        checksum.update(part);
+    }
+    [chunk.len() as u32, checksum.finalize()].map(u32::to_be_bytes).concat()
+}
+
+impl fmt::Debug for BaseStore {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("BaseStore").field(&self.files.directory.path("")).finish()
+    }
+}
