@@ -10,7 +10,7 @@ use syncrep::driver::Leader;
 use tokio::time::{Instant, sleep};
 
 use crate::counts::Event;
-use crate::world::{NAMES, Process, State};
+use crate::world::{NAMES, Process, Stack, State};
 
 const RESUMPTION: Duration = Duration::from_millis(500);
 
@@ -36,7 +36,9 @@ impl Office {
 
     /// To be called as the take-over returns.
     pub fn judge(&self, first_commit: impl Future<Output = bool> + Send + 'static) {
-        if self.process.world.lock().pace.is_realistic() {
+        // A node may need a base first, or find damage.
+        let is_timed = |state: &State| state.pace.is_realistic() && state.stack == Stack::OwnLog;
+        if is_timed(&self.process.world.lock()) {
             tokio::spawn(self.clone().commits_resume(first_commit));
         }
         tokio::spawn(self.clone().ends_once_the_record_has_moved_on());

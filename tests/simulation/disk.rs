@@ -75,7 +75,7 @@ impl NodeDisk {
         self.0.is_alive(state) && state.machines[self.0.node].hung_calls.get().contains(&call)
     }
 
-    async fn take_time(&self, call: Call, is_slow: bool) {
+    pub async fn take_time(&self, call: Call, is_slow: bool) {
         let world = &self.0.world;
         world.sleep_millis(if is_slow { 1..=3 } else { 0..=0 }).await;
         if self.is_hung(&world.lock(), call) {

@@ -3,7 +3,7 @@
 use std::io;
 use std::time::Duration;
 
-use syncrep::driver::{Config, Error, Leader, Node};
+use syncrep::driver::{Config, Error, Leader, Log, Node, Replica};
 use syncrep::{Level, Lsn, Unconfirmed};
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
@@ -12,14 +12,28 @@ use tokio::time::Instant;
 use crate::counts::Event;
 use crate::deadlines::Office;
 use crate::disk::{NodeDisk, end_of_records};
+use crate::files::LogOnFiles;
+use crate::ledger::Ledger;
 use crate::network::{self, Stream};
 use crate::store::RemoteStore;
-use crate::world::{NAMES, Order, Process, World};
+use crate::world::{NAMES, Order, Process, Stack, World};
 
-#[derive(Clone)]
-struct Host {
+type LedgerReplica = Replica<Ledger, LogOnFiles, RemoteStore>;
+
+struct Host<L> {
     process: Process,
-    node: Node<NodeDisk, RemoteStore>,
+    node: Node<L, RemoteStore>,
+    replica: Option<LedgerReplica>,
+}
+
+impl<L> Clone for Host<L> {
+    fn clone(&self) -> Self {
+        Self {
+            process: self.process.clone(),
+            node: self.node.clone(),
+            replica: self.replica.clone(),
+        }
+    }
 }
 
 /// Boots the machine after each crash, and opens its node again whenever that has stopped.
@@ -28,7 +42,7 @@ pub async fn run(world: World, index: usize, config: Config) {
         let process = Process::boot(&world, index);
         let program = async {
             loop {
-                Host::open(&process, &config).await.run().await;
+                open_and_run(&process, config.clone()).await;
             }
         };
         tokio::select! {
@@ -55,39 +69,110 @@ async fn impatiently<T>(world: &World, future: impl Future<Output = T>) -> Optio
     outcome.inspect_err(|_| world.count(Event::FuturesDropped)).ok()
 }
 
-impl Host {
-    async fn open(process: &Process, config: &Config) -> Self {
-        loop {
-            let (disk, store) = (NodeDisk(process.clone()), RemoteStore(process.clone()));
-            match impatiently(
-                &process.world,
-                Node::open(NAMES[process.node], disk, store, config.clone()),
-            )
-            .await
-            {
-                Some(Ok(node)) => return Self { process: process.clone(), node },
-                Some(Err(error @ (Error::Record(_) | Error::Disk(_)))) => {
-                    process.note(format_args!("cannot open: {error}"));
-                    process.world.sleep_ticks(1..=5).await;
-                }
-                Some(Err(error)) => panic!("{error}"),
-                None => process.note(format_args!("gives up opening")),
-            }
+async fn open_and_run(process: &Process, config: Config) {
+    let (name, store, stack) =
+        (NAMES[process.node], RemoteStore(process.clone()), process.world.lock().stack);
+    let files = async || LogOnFiles::open(process).await.map_err(|error| Error::Disk(error.into()));
+    match stack {
+        Stack::OwnLog => {
+            let opened =
+                open(process, Node::open(name, NodeDisk(process.clone()), store, config)).await;
+            let Some(host) =
+                opened.map(|node| Host { process: process.clone(), node, replica: None })
+            else {
+                return;
+            };
+            host.clone().run(host.apply()).await;
+        }
+        Stack::FileLog => {
+            let opened =
+                open(process, async { Node::open(name, files().await?, store, config).await })
+                    .await;
+            let Some(host) =
+                opened.map(|node| Host { process: process.clone(), node, replica: None })
+            else {
+                return;
+            };
+            host.clone().run(host.apply_records()).await;
+        }
+        Stack::ReplicaInMemory | Stack::ReplicaOnDisk => {
+            let opening = async {
+                Replica::open(name, files().await?, store, Ledger::new(process), config).await
+            };
+            let Some(replica) = open(process, opening).await else { return };
+            let host = Host {
+                process: process.clone(),
+                node: replica.node().clone(),
+                replica: Some(replica),
+            };
+            host.clone().run(host.read()).await;
+        }
+    }
+}
+
+async fn open<T>(process: &Process, opening: impl Future<Output = Result<T, Error>>) -> Option<T> {
+    if let Ok(mut state) = process.lock() {
+        state.machines[process.node].applied = 0;
+    }
+    match impatiently(&process.world, opening).await {
+        Some(Ok(opened)) => return Some(opened),
+        Some(Err(error @ (Error::Record(_) | Error::Disk(_) | Error::Machine(_)))) => {
+            process.note(format_args!("cannot open: {error}"));
+            process.world.sleep_ticks(1..=5).await;
+        }
+        Some(Err(error)) => panic!("{error}"),
+        None => process.note(format_args!("gives up opening")),
+    }
+    None
+}
+
+impl Host<LogOnFiles> {
+    /// As `Node::records` does for a bare `FileLog`.
+    async fn apply_records(self) {
+        let (mut ledger, mut confirmed) = (Ledger::new(&self.process), Lsn::ZERO);
+        while let Ok(further) = self.node.confirmed_beyond(confirmed).await {
+            let unread = Lsn::new(ledger.digest.end)..further;
+            let Ok(records) = self.node.log().inner().records(unread.clone()).await else {
+                let _ = self.node.scrub(unread).await;
+                self.world().sleep_ticks(1..=1).await;
+                continue;
+            };
+            records.iter().for_each(|(end, record)| drop(ledger.take(end, record)));
+            confirmed = if records.is_empty() { further } else { records.end() };
+            let _ = self.node.applied(records.end()).await;
         }
     }
 
-    /// Ends when the node has stopped.
-    async fn run(self) {
+    /// No reader may see a state that the log never gave.
+    async fn read(self) {
+        while let Ok(digest) =
+            self.replica.as_ref().unwrap().read_stale(|ledger| ledger.digest).await
+        {
+            if let Ok(mut state) = self.process.lock() {
+                let is_known = state.oracle.knows(digest);
+                state.require(
+                    is_known,
+                    format_args!("a reader sees a state that never was: {digest:?}"),
+                );
+            }
+            self.world().sleep_ticks(1..=10).await;
+        }
+    }
+}
+
+impl<L: Log> Host<L> {
+    /// Ends when the node has stopped. `use_log` runs beside it.
+    async fn run(self, use_log: impl Future<Output = ()> + Send + 'static) {
         let (orders, mut ordered) = mpsc::unbounded_channel();
         if let Ok(mut state) = self.process.lock() {
             let machine = &mut state.machines[self.process.node];
-            (machine.orders, machine.applied) = (Some(orders), 0);
+            machine.orders = Some(orders);
             machine.process.set(false);
         }
         self.process.note(format_args!("has opened"));
         let mut tasks = JoinSet::new();
         tasks.spawn(self.clone().follow());
-        tasks.spawn(self.clone().apply());
+        tasks.spawn(use_log);
         let why = loop {
             tokio::select! {
                 biased;
@@ -100,7 +185,7 @@ impl Host {
         if let Ok(mut state) = self.process.lock() {
             let machine = &mut state.machines[self.process.node];
             machine.orders = None;
-            let has_cause = machine.process.get();
+            let has_cause = machine.process.get() || machine.files.may_fail;
             state.require(has_cause, format_args!("a node has stopped for no reason: {why}"));
         }
     }
@@ -126,6 +211,7 @@ impl Host {
             }
             Order::TakeOver => self.take_over().await,
             Order::SetPolicy(policy) => self.set_policy(policy).await,
+            Order::ChangeMembers => self.change_members().await,
             Order::ShutDown => {
                 self.process.note(format_args!("is shut down"));
                 self.world().count(Event::Shutdowns);
@@ -135,7 +221,7 @@ impl Host {
         }
     }
 
-    fn dial(&self, name: &str) -> impl Future<Output = io::Result<Stream>> + use<> {
+    fn dial(&self, name: &str) -> impl Future<Output = io::Result<Stream>> + use<L> {
         network::dial(self.process.clone(), NAMES.iter().position(|other| *other == name).unwrap())
     }
 
@@ -228,25 +314,48 @@ impl Host {
             {
                 return;
             }
-            let log = machine.disk.log[..start].to_vec();
-            if !log_before.starts_with(&log) {
-                state.counts.count(Event::FailoversThatFetched);
+            // On files, the ledgers show what a term began with.
+            if state.stack == Stack::OwnLog {
+                let log = state.machines[self.process.node].disk.log[..start].to_vec();
+                if !log_before.starts_with(&log) {
+                    state.counts.count(Event::FailoversThatFetched);
+                }
+                state.oracle.took_office(term, log);
             }
-            state.oracle.took_office(term, log);
             state.counts.count(Event::Failovers);
             state.offices.push(office.clone());
         }
         self.process
             .note(format_args!("leads term {term} from {start}, under {}", leader.rep().policy()));
         self.process.maybe_be_deposed(|odds| odds.strike_on_taking_office);
-        office.judge(Client(office.clone()).commit());
-        (0..2).for_each(|_| drop(tokio::spawn(Client(office.clone()).run())));
+        office.judge(Client(office.clone(), None).commit());
+        for replica in [None, self.replica.clone()] {
+            tokio::spawn(Client(office.clone(), replica).run());
+        }
         let first_news = Lsn::new(self.world().lock().oracle.acknowledged_bytes() as u64 + 1);
         if leader.confirm(first_news, Level::Flush).await.is_ok() {
             self.process.maybe_be_deposed(|odds| odds.strike_on_first_confirmation);
         }
         leader.ended().await;
         self.process.note(format_args!("no longer leads term {term}"));
+    }
+
+    async fn change_members(&self) {
+        let Some(leader) = self.node.leader() else { return };
+        let (kind, [one, other]) = {
+            let state = &mut *self.world().lock();
+            (state.rng.u8(..3), [(); 2].map(|()| NAMES[state.rng.usize(..state.machines.len())]))
+        };
+        let outcome = match kind {
+            0 => impatiently(self.world(), leader.add_node_beside(one, other)).await,
+            1 => impatiently(self.world(), leader.replace_node(one, other)).await,
+            _ => impatiently(self.world(), leader.remove_node(one)).await,
+        };
+        if let Some(Ok(())) = outcome {
+            self.process.note(format_args!("has changed the members to {}", leader.rep().policy()));
+            self.world().count(Event::MembersChanged);
+            self.process.maybe_be_deposed(|odds| odds.strike_on_new_policy);
+        }
     }
 
     async fn set_policy(&self, policy: String) {
@@ -263,8 +372,9 @@ impl Host {
     }
 }
 
+/// With a replica, it waits for each record's output.
 #[derive(Clone)]
-struct Client(Office);
+struct Client(Office, Option<LedgerReplica>);
 
 impl Client {
     /// It does not wait for one commit before the next, so a primary with no quorum builds up a tail.
@@ -284,12 +394,30 @@ impl Client {
 
     /// Returns whether it was acknowledged.
     async fn commit(self) -> bool {
-        let (Office { process, leader, .. }, _waiter) = (&self.0, self.0.waiter());
+        let (Office { process, leader, .. }, waiter) = (&self.0, self.0.waiter());
         let record = {
             let rng = &mut process.world.lock().rng;
             let length = rng.u8(8..20);
             Vec::from_iter(std::iter::once(length).chain((1..length).map(|_| rng.u8(..))))
         };
+        if let Some(replica) = &self.1 {
+            // Once it is confirmed, it waits for the ledger and not for the term.
+            drop(waiter);
+            let outcome = replica.execute(&record).await;
+            let mut state = process.world.lock();
+            match &outcome {
+                Ok((_, applied)) => {
+                    state.require(
+                        *applied == record,
+                        format_args!("a client gets another's output"),
+                    );
+                    state.counts.count(Event::Executions);
+                }
+                Err(Unconfirmed::NotAppended) => drop(state.oracle.never_appended.insert(record)),
+                Err(_) => {}
+            }
+            return outcome.is_ok();
+        }
         let Ok(submitted) = leader.submit(&record).await else {
             process.world.lock().oracle.never_appended.insert(record);
             return false;

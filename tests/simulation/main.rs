@@ -6,7 +6,9 @@
 mod counts;
 mod deadlines;
 mod disk;
+mod files;
 mod host;
+mod ledger;
 mod network;
 mod oracle;
 mod scenario;

@@ -1,8 +1,10 @@
 //! What clients were told, held against the log that each later primary starts from.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 
 use syncrep::failover::Term;
+
+use crate::ledger::Digest;
 
 #[derive(Default)]
 pub struct Oracle {
@@ -12,6 +14,8 @@ pub struct Oracle {
     inherited: Vec<(Term, Vec<u8>)>,
     /// The records whose clients were told that they are in no log.
     pub never_appended: HashSet<Vec<u8>>,
+    /// By the end of a record: the hash of the first ledger that applied it.
+    hashes: HashMap<u64, u64>,
     pub violation: Option<String>,
 }
 
@@ -47,6 +51,21 @@ impl Oracle {
                     .get_or_insert(format!("data loss: two records were acknowledged at {at}"));
             }
         }
+    }
+
+    pub fn applied(&mut self, digest: Digest, record: &[u8]) {
+        if *self.hashes.entry(digest.end).or_insert(digest.hash) != digest.hash {
+            self.violation
+                .get_or_insert(format!("data loss: two state machines differ at {}", digest.end));
+        }
+        if self.never_appended.contains(record) {
+            self.violation.get_or_insert("a record that was not appended is applied".into());
+        }
+    }
+
+    /// Whether the ledgers were ever in this state.
+    pub fn knows(&self, digest: Digest) -> bool {
+        digest == Digest::default() || self.hashes.get(&digest.end) == Some(&digest.hash)
     }
 
     pub fn acknowledged_bytes(&self) -> usize {

@@ -12,7 +12,7 @@ use crate::counts::{Counts, Event};
 use crate::disk::Call;
 use crate::host;
 use crate::network::Path;
-use crate::world::{Machine, NAMES, Odds, Order, Pace, State, World};
+use crate::world::{Harm, Machine, NAMES, Odds, Order, Pace, Stack, State, World};
 
 const STORM_TICKS: u64 = 1500;
 /// For each stage of the recovery. Fetching a long log a few bytes at a time takes most of it.
@@ -52,6 +52,10 @@ pub async fn run(seed: u64, is_printed: bool) -> Result<Run, String> {
 impl Scenario {
     fn new(seed: u64, is_printed: bool) -> Self {
         let mut rng = Rng::with_seed(seed);
+        // Every third seed runs on files.
+        let stacks =
+            [Stack::FileLog, Stack::ReplicaInMemory, Stack::ReplicaInMemory, Stack::ReplicaOnDisk];
+        let stack = if seed % 3 == 2 { rng.choice(stacks).unwrap() } else { Stack::OwnLog };
         let kind = rng.u8(..5);
         let (is_duel, is_realistic) = (kind == 0, kind >= 3);
         let mut odds = if is_duel { Odds::of_a_duel() } else { Odds::random(&mut rng) };
@@ -61,26 +65,37 @@ impl Scenario {
         let (tick, timeout) = if is_realistic { (50, 10_000) } else { (1, 60) };
         let [tick, timeout] = [tick, timeout].map(Duration::from_millis);
         let pace = Pace { tick, timeout, most_latency_millis: rng.choice([1, 4, 12]).unwrap() };
-        let config = Config::default()
+        let mut config = Config::default()
             .timeout(timeout)
             .send_bytes(if is_realistic { 4096 } else { rng.choice([10, 30, 100, 4096]).unwrap() })
             .queue_bytes(if is_realistic { 4096 } else { rng.choice([1, 4096]).unwrap() })
             .confirmation_delay(Duration::from_millis(rng.choice([0, 5]).unwrap()));
-        let setting = format!("{pace:?}, {config:?}, {odds:?}");
+        let is_replica = matches!(stack, Stack::ReplicaInMemory | Stack::ReplicaOnDisk);
+        if is_replica {
+            config = config.retained_bytes(rng.choice([0, 100, 400, 1500]).unwrap());
+        }
+        let setting = format!("{stack:?}, {pace:?}, {config:?}, {odds:?}");
 
-        let world = World::new(rng.fork(), odds, pace, is_printed);
+        let world = World::new(rng.fork(), odds, pace, stack, is_printed);
         let nodes = world.lock().machines.len();
+        if stack != Stack::OwnLog {
+            let victim = Harm::One(rng.usize(..nodes));
+            let harm = rng.choice([Harm::Disks, victim, victim, Harm::All]).unwrap();
+            world.lock().harm = if may_degrade && harm == victim { Harm::Disks } else { harm };
+        }
         let mut this =
             Self { world: world.clone(), rng, nodes, pace, may_degrade, is_duel, last_deposed: 0 };
-        let (policy, is_upgrading) = (this.random_policy(), !is_realistic && this.rng.u8(..4) == 0);
+        let (policy, is_upgrading) =
+            (this.random_policy(), !is_realistic && !is_replica && this.rng.u8(..4) == 0);
         let mut state = world.lock();
         if is_upgrading {
             state.swap_record(None, &record_of_version_1(&policy));
         } else {
             at_once(ClusterRecord::create(&state.record, "test", policy.parse().unwrap())).unwrap();
         }
+        let harm = state.harm;
         state.note(format_args!(
-            "{nodes} nodes under {policy}, upgrading: {is_upgrading}, {setting}"
+            "{nodes} nodes under {policy}, upgrading: {is_upgrading}, harm to {harm:?}, {setting}"
         ));
         (0..nodes)
             .for_each(|node| drop(tokio::spawn(host::run(world.clone(), node, config.clone()))));
@@ -105,6 +120,12 @@ impl Scenario {
 
     async fn step(&mut self) -> Result<(), String> {
         tokio::time::sleep(self.pace.tick).await;
+        for node in 0..self.nodes {
+            let mut state = self.world.lock();
+            if state.machines[node].files.has_lost_power() {
+                state.crash(node);
+            }
+        }
         let to_depose = std::mem::take(&mut self.world.lock().to_depose);
         to_depose.into_iter().for_each(|node| self.depose(node));
         self.world.lock().oracle.violation.take().map_or(Ok(()), Err)
@@ -117,6 +138,9 @@ impl Scenario {
         let (mut failovers, policies) = (pace([20, 40, 80]), pace([15, 40, NEVER]));
         let (mut partitions, mut crashes) = (pace([20, 50, 200]), pace([40, 150, NEVER]));
         let (mut hangs, mut shutdowns) = (pace([40, 150, NEVER]), pace([100, NEVER, NEVER]));
+        let (members, harms, dooms) =
+            (pace([60, NEVER, NEVER]), pace([15, 40, 150]), pace([60, 200, NEVER]));
+        let is_on_files = self.world.lock().stack != Stack::OwnLog;
         if self.is_duel {
             (failovers, partitions, crashes, hangs, shutdowns) = (200, 400, NEVER, NEVER, NEVER);
         }
@@ -141,11 +165,31 @@ impl Scenario {
             if self.rng.u32(..shutdowns) == 0 {
                 self.world.lock().order(node, Order::ShutDown);
             }
+            if is_on_files {
+                self.upset_files(node, [members, harms, dooms]);
+            }
             if self.rng.u32(..20) == 0 {
                 self.land_a_late_swap();
             }
         }
         Ok(())
+    }
+
+    /// Each number is the mean ticks between events of its kind.
+    fn upset_files(&mut self, node: usize, [members, harms, dooms]: [u32; 3]) {
+        let state = &mut *self.world.lock();
+        if self.rng.u32(..members) == 0 {
+            (0..self.nodes).for_each(|node| state.order(node, Order::ChangeMembers));
+        }
+        let victim = if let Harm::One(victim) = state.harm { victim } else { node };
+        if self.rng.u32(..harms) == 0 && state.harm != Harm::Disks && state.may_harm(victim) {
+            state.harm_a_file(victim);
+        }
+        if self.rng.u32(..dooms) == 0 {
+            state.doom_disk(node);
+        } else if self.rng.u32(..40) == 0 {
+            state.machines[node].files.heal();
+        }
     }
 
     /// Changes how healthy something is, and says so.
@@ -283,12 +327,16 @@ impl Scenario {
         self.heal();
         self.upset(format_args!("the faults stop"), |machines| {
             machines.iter_mut().for_each(|machine| machine.hung_calls.set(&[]));
+            machines.iter_mut().for_each(|machine| machine.files.heal());
         });
         // Long enough for nodes to restart, failovers to end, and deposed primaries to find out.
         for _ in 0..600 {
             self.step().await?;
         }
 
+        if self.world.lock().stack != Stack::OwnLog {
+            return self.recover_on_files().await;
+        }
         let has_primary = |state: &State| state.machines.iter().any(Machine::is_leading);
         if !has_primary(&self.world.lock()) {
             let node = self.rng.usize(..self.nodes);
@@ -318,6 +366,48 @@ impl Scenario {
         let state = &mut *self.world.lock();
         state.oracle.check_final_log(&state.machines[0].disk.log);
         state.oracle.violation.take().map_or(Ok(()), Err)
+    }
+
+    /// Damage that is found late can end a term, so this goes on asking for a primary.
+    async fn recover_on_files(&mut self) -> Result<(), String> {
+        let acknowledgements = |state: &State| state.counts.get(Event::Acknowledgements);
+        let (goal, mut has_policy) = (acknowledgements(&self.world.lock()) + 10, false);
+        let is_hopeless = self.world.lock().harm == Harm::All;
+        for tick in 0..if is_hopeless { PATIENCE_TICKS / 8 } else { PATIENCE_TICKS } {
+            self.step().await?;
+            let (policy, node) = (self.random_policy(), self.rng.usize(..self.nodes));
+            let state = &mut *self.world.lock();
+            state.has_clients = acknowledgements(state) < goal;
+            let leader = state.machines.iter().position(Machine::is_leading);
+            let Some(leader) = leader else {
+                if tick % 500 == 0 {
+                    state.order(node, Order::TakeOver);
+                }
+                has_policy = false;
+                continue;
+            };
+            if !std::mem::replace(&mut has_policy, true) {
+                state.order(leader, Order::SetPolicy(policy));
+            }
+            let end = state.machines[leader].leader.as_ref().unwrap().rep().wal_end().get();
+            if !state.has_clients
+                && state.machines.iter().all(|it| it.applied == end && it.files.is_whole)
+            {
+                let promised = state.oracle.acknowledged_bytes() as u64;
+                state.require(
+                    end >= promised,
+                    format_args!("data loss: the log ends at {end}, before {promised}"),
+                );
+                return state.oracle.violation.take().map_or(Ok(()), Err);
+            }
+        }
+        self.world.count(Event::ClustersThatRefusedToGoOn);
+        let is_refused = is_hopeless && !self.world.lock().machines.iter().any(Machine::is_leading);
+        if is_refused {
+            Ok(())
+        } else {
+            Err("a stall: after the faults stop, the ledgers do not converge".into())
+        }
     }
 
     async fn until(

@@ -18,6 +18,7 @@ use tokio::time::Instant;
 use crate::counts::{Counts, Event};
 use crate::deadlines::Office;
 use crate::disk::{Call, Disk};
+use crate::files::Files;
 use crate::network::{Path, Stream};
 use crate::oracle::Oracle;
 
@@ -30,6 +31,8 @@ pub struct State {
     pub rng: Rng,
     pub odds: Odds,
     pub pace: Pace,
+    pub stack: Stack,
+    pub harm: Harm,
     pub machines: Vec<Machine>,
     pub record: MemoryStore,
     /// The record's term.
@@ -47,6 +50,28 @@ pub struct State {
     is_printed: bool,
     /// All that wait for a fault to begin or to end.
     waiting: Vec<Waker>,
+}
+
+/// What each machine runs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Stack {
+    /// A `Node`, on a log that is simulated as a whole.
+    OwnLog,
+    /// The rest are on the real `FileLog`.
+    FileLog,
+    ReplicaInMemory,
+    ReplicaOnDisk,
+}
+
+/// Whose data is damaged or lost.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Harm {
+    /// Whole disks, one at a time.
+    Disks,
+    /// Damage can lie unnoticed for good. So only if it is all on one machine is a copy sure to be left.
+    One(usize),
+    /// The cluster may then refuse to go on, but must still lose nothing silently.
+    All,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -67,7 +92,9 @@ impl Pace {
 
 #[derive(Default)]
 pub struct Machine {
+    /// It uses one of these two.
     pub disk: Disk,
+    pub files: Files,
     /// A [`Process`] is dead once this has moved on.
     pub crashes: u64,
     /// Whether the last crash left its peers' connections half open.
@@ -93,6 +120,7 @@ pub enum Order {
     Serve(usize, Stream),
     TakeOver,
     SetPolicy(String),
+    ChangeMembers,
     ShutDown,
 }
 
@@ -177,12 +205,14 @@ impl Odds {
 }
 
 impl World {
-    pub fn new(mut rng: Rng, odds: Odds, pace: Pace, is_printed: bool) -> Self {
+    pub fn new(mut rng: Rng, odds: Odds, pace: Pace, stack: Stack, is_printed: bool) -> Self {
         let nodes = rng.choice([3, 4, 4, 5]).unwrap();
         Self(Arc::new(Mutex::new(State {
             rng,
             odds,
             pace,
+            stack,
+            harm: Harm::Disks,
             machines: (0..nodes).map(|_| Machine::default()).collect(),
             record: MemoryStore::default(),
             term: Term::FIRST,
@@ -269,20 +299,40 @@ impl State {
         }
     }
 
-    /// From now on, nothing that the machine's process does has any effect.
-    pub fn crash(&mut self, node: usize) {
+    pub fn may_harm(&self, node: usize) -> bool {
         let is_whole = |machine: &Machine| {
             let state = machine.disk.state.value();
-            state.as_ref().is_some_and(|it| !NodeState::decode(it).unwrap().is_rebuilding())
+            machine.files.is_whole
+                || state.as_ref().is_some_and(|it| !NodeState::decode(it).unwrap().is_rebuilding())
         };
-        let loses_disk = self.chance(|odds| odds.lost_disk) && self.machines.iter().all(is_whole);
+        let are_others_whole =
+            (0..).zip(&self.machines).all(|(other, it)| other == node || is_whole(it));
+        match self.harm {
+            Harm::Disks => are_others_whole && is_whole(&self.machines[node]),
+            Harm::One(victim) => are_others_whole && node == victim,
+            Harm::All => true,
+        }
+    }
+
+    /// From now on, nothing that the machine's process does has any effect.
+    pub fn crash(&mut self, node: usize) {
+        let loses_disk = self.chance(|odds| odds.lost_disk) && self.may_harm(node);
         let machine = &mut self.machines[node];
         (machine.orders, machine.leader, machine.applied) = (None, None, 0);
         (machine.crashes, machine.has_lost_power) = (machine.crashes + 1, self.rng.u8(..4) > 0);
         machine.process.set(true);
         self.counts.count(Event::Crashes);
+        if self.stack != Stack::OwnLog {
+            machine.files.crash(machine.has_lost_power.then_some(&mut self.rng));
+        }
         let how = if loses_disk {
             machine.disk = Disk::default();
+            // A ledger's own disk may be lost alone, or outlive the log's.
+            match if self.stack == Stack::ReplicaOnDisk { self.rng.u8(..3) } else { 0 } {
+                0 => machine.files = Files::default(),
+                1 => machine.files.flushed = Default::default(),
+                _ => machine.files.wipe_log(),
+            }
             self.counts.count(Event::DisksLost);
             "loses its disk"
         } else if machine.has_lost_power {

@@ -49,7 +49,8 @@ impl<M: StateMachine, L: TrimmableLog, S: Store + 'static> Replica<M, L, S> {
     ///
     /// # Errors
     ///
-    /// As for [`Node::open`], or if the machine fails to say what is [durable](StateMachine::durable).
+    /// As for [`Node::open`], or if the machine fails to say what is [durable](StateMachine::durable). A
+    /// cluster of an earlier release must first be [upgraded](Error::NotUpgraded) as plain nodes.
     ///
     /// # Cancel safety
     ///

@@ -70,18 +70,19 @@ impl Machine {
         self.applier.condition == Condition::Whole
     }
 
-    /// What a peer must have of our history, to go on with WAL alone.
-    pub(super) fn claim(&self, state: &NodeState, applied: Lsn) -> Lsn {
-        let is_of_unknown_log = state.history.term() == Term::FIRST && applied > Lsn::ZERO;
-        if is_of_unknown_log || matches!(self.applier.condition, Condition::Lost(_)) {
-            Lsn::MAX
-        } else {
-            applied
-        }
+    /// Whether it has a state that no history vouches for, as when only the node's own was lost.
+    fn is_of_unknown_log(&self, state: &NodeState) -> bool {
+        state.history.term() == Term::FIRST && self.applier.fed() > Lsn::ZERO
     }
 
-    pub(super) fn has_replayed(&self, disk: &Disk) -> bool {
+    /// What a peer must have of our history, to go on with WAL alone.
+    pub(super) fn claim(&self, state: &NodeState, applied: Lsn) -> Lsn {
+        let is_lost = matches!(self.applier.condition, Condition::Lost(_));
+        if is_lost || self.is_of_unknown_log(state) { Lsn::MAX } else { applied }
+    }
+
+    pub(super) fn is_ready(&self, disk: &Disk) -> bool {
         let end = self.replay_end.min(disk.state().confirmed).min(disk.end());
-        self.is_whole() && self.applier.fed() >= end
+        self.is_whole() && self.applier.fed() >= end && !self.is_of_unknown_log(disk.state())
     }
 }

@@ -273,7 +273,7 @@ impl Engine {
     /// confirmed when it opened.
     pub fn is_machine_ready(&self) -> bool {
         let is_ready =
-            |it: &Local| it.machine.as_ref().is_some_and(|machine| machine.has_replayed(&it.disk));
+            |it: &Local| it.machine.as_ref().is_some_and(|machine| machine.is_ready(&it.disk));
         self.stop.is_none() && self.local.as_ref().is_some_and(is_ready)
     }
 

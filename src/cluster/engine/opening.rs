@@ -93,6 +93,10 @@ impl Opening {
                 let state = NodeState::new(&self.name, &ClusterRecord::decode(&bytes)?)?;
                 (Step::FindStart(state), Task::FindStart)
             }
+            // Version 1 has no way to ask for a base.
+            Step::FindStart(state) if self.machine.is_some() && state.identity.is_none() => {
+                return Poll::Ready(Err(Error::NotUpgraded));
+            }
             Step::FindStart(state) => {
                 self.start = ready!(outside.answer(self.call)).map_err(Error::disk)?;
                 match state.cut {

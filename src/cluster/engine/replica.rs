@@ -44,8 +44,7 @@ impl Local {
             return Ok(());
         }
         machine.checkpointer.advance(outside, disk, machine.is_whole().then_some(*applied))?;
-        // A node of version 1 could not take a base.
-        if machine.is_whole() && disk.state().identity.is_some() {
+        if machine.is_whole() {
             let durably_applied = machine.checkpointer.durably_applied(disk);
             machine.trimmer.advance(outside, disk, *applied, durably_applied, sent);
         }

@@ -84,7 +84,7 @@ fn refuse_frames(directory: &dyn Directory, number: u64, name: &str) -> io::Resu
     let header = files::salvage(&*directory.open(name)?, 0, HEADER_BYTES as usize)?.bytes;
     let scan =
         Header::decode(&header).map(|header| Index::scan(directory, &Segment { number, header }));
-    if scan.transpose()?.flatten().is_some_and(|scan| scan.index.end.offset == HEADER_BYTES) {
+    if scan.transpose()?.flatten().is_none_or(|scan| scan.index.end.offset == HEADER_BYTES) {
         return Ok(());
     }
     Err(invalid(directory, name, "this is another log's segment, or the file called head is old"))

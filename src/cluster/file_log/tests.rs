@@ -279,6 +279,17 @@ fn a_lost_file_or_a_bad_sector_is_damage_even_at_the_end() {
 }
 
 #[test]
+fn damage_to_a_segment_that_a_crash_left_unlisted_does_no_harm() {
+    let (disk, bytes) = three_segments();
+    let mut log = Opened::on(&disk).unwrap();
+    // Its header is written and synced, and it is named.
+    disk.clone().failing_after(4, Failure::Everything);
+    log.commit(&record(b"x")).unwrap_err();
+    let disk = disk.healed().with_flipped_bit(&disk.segments()[3], 0);
+    assert_eq!(Opened::on(&disk).unwrap().bytes().unwrap(), bytes);
+}
+
+#[test]
 fn nothing_is_appended_to_a_log_whose_end_is_lost() {
     let (disk, _) = three_segments();
     disk.lose(&disk.segments()[2]);

@@ -86,8 +86,10 @@ impl Disk {
         // The smallest is less than any disk writes at once.
         let (block, odds) =
             (rng.choice([29, 512, 4096]).unwrap(), rng.choice([0.02, 0.5, 0.98]).unwrap());
-        for Contents { cached, synced, .. } in files.iter_mut().filter(|it| it.cached != it.synced)
+        for Contents { cached, synced, last_write, .. } in
+            files.iter_mut().filter(|it| it.cached != it.synced)
         {
+            last_write.1 = None;
             synced.resize(
                 rng.usize(synced.len().min(cached.len())..=synced.len().max(cached.len())),
                 0,
@@ -245,7 +247,7 @@ impl File for Open {
         let outcome = state.step(offset + bytes.len() > state.files[self.1].cached.len());
         let bytes = &bytes[..if outcome.is_ok() { bytes.len() } else { bytes.len() / 2 }];
         let Contents { cached, last_write, .. } = &mut state.files[self.1];
-        last_write.1 = Some(offset);
+        last_write.1 = outcome.is_ok().then_some(offset);
         cached.resize(cached.len().max(offset + bytes.len()), 0);
         cached[offset..][..bytes.len()].copy_from_slice(bytes);
         outcome
