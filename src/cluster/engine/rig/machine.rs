@@ -10,15 +10,15 @@ use crate::lsn::Lsn;
 const CHUNK_BYTES: usize = 16;
 
 #[derive(Default)]
-pub(in crate::cluster::engine) struct Machine {
-    pub(in crate::cluster::engine) applied: Vec<u8>,
+pub(crate) struct Machine {
+    pub(crate) applied: Vec<u8>,
     /// What it has on a disk of its own, if it has one.
-    pub(in crate::cluster::engine) durable: Option<Vec<u8>>,
+    pub(crate) durable: Option<Vec<u8>>,
     /// Whether it leaves that as it is when it is asked about it.
-    pub(in crate::cluster::engine) is_lazy: bool,
-    pub(in crate::cluster::engine) bases: BTreeMap<u64, Vec<u8>>,
-    pub(in crate::cluster::engine) streams: BTreeMap<u64, Vec<u8>>,
-    partial: Vec<u8>,
+    pub(crate) is_lazy: bool,
+    pub(crate) bases: BTreeMap<u64, Vec<u8>>,
+    pub(crate) streams: BTreeMap<u64, Vec<u8>>,
+    pub(crate) partial: Vec<u8>,
 }
 
 pub(super) fn describe(task: &MachineTask) -> String {
@@ -39,7 +39,7 @@ fn end_of(bytes: &[u8]) -> Lsn {
 }
 
 impl Machine {
-    pub(in crate::cluster::engine) fn with_a_disk() -> Self {
+    pub(crate) fn with_a_disk() -> Self {
         Self { durable: Some(Vec::new()), ..Self::default() }
     }
 

@@ -135,6 +135,7 @@ impl Disk {
     }
 
     /// Where the last write that reached the disk began.
+    #[allow(dead_code, reason = "only the simulation asks")]
     pub fn last_write(&self, name: &str) -> usize {
         let state = self.state();
         state.files[state.names[name]].last_write.0

@@ -1,0 +1,186 @@
+//! Replicas as processes on loopback, for the soak and for the benchmark of trimming and seeding.
+//!
+//! A program starts copies of itself as nodes, and gives each its orders as lines. An answer starts with
+//! `ok` or `error`. Any other line is news.
+
+use std::io;
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
+use std::process::Stdio;
+use std::time::Duration;
+
+use syncrep::driver::{Config, FileLog, Leader, Replica, StateMachine};
+use syncrep::failover::{ClusterRecord, FileStore};
+use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::process::{Child, ChildStdin, Command};
+use tokio::sync::mpsc;
+
+pub type Result<T> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;
+
+/// Whatever takes longer has stalled.
+pub const PATIENCE: Duration = Duration::from_secs(120);
+
+/// The directory with the cluster's record, and with each node's files and address.
+#[derive(Clone, Debug)]
+pub struct Cluster(pub PathBuf);
+
+impl Cluster {
+    pub async fn create(directory: &Path, policy: &str) -> Result<Self> {
+        let cluster = Self(directory.to_owned());
+        ClusterRecord::create(&cluster.store(), "soak", policy.parse()?).await?;
+        Ok(cluster)
+    }
+
+    /// The cluster and the name that this process was started with, if it is a node.
+    pub fn of_this_node() -> Option<(Self, String)> {
+        let mut arguments = std::env::args_os().skip(1);
+        arguments.next().filter(|flag| flag == "--node")?;
+        Some((Self(arguments.next()?.into()), arguments.next()?.into_string().ok()?))
+    }
+
+    fn store(&self) -> FileStore {
+        FileStore::new(self.0.join("record"))
+    }
+
+    fn address_file(&self, name: &str) -> PathBuf {
+        self.0.join(format!("{name}.address"))
+    }
+
+    /// Opens a replica that serves its peers and follows the primary.
+    pub async fn open<M: StateMachine>(
+        &self,
+        name: &str,
+        machine: M,
+        config: Config,
+    ) -> Result<Replica<M, FileLog, FileStore>> {
+        let log = FileLog::open(self.0.join(name)).await?;
+        let replica = Replica::open(name, log, self.store(), machine, config).await?;
+        let listener = TcpListener::bind("127.0.0.1:0").await?;
+        std::fs::write(self.address_file(name), format!("{}\n", listener.local_addr()?))?;
+        let node = replica.node().clone();
+        tokio::spawn(async move {
+            while let Ok((stream, _)) = listener.accept().await {
+                let _ = stream.set_nodelay(true);
+                tokio::spawn(node.serve(stream));
+            }
+        });
+        let (node, cluster) = (replica.node().clone(), self.clone());
+        tokio::spawn(async move {
+            loop {
+                eprintln!("not following: {}", node.follow(|peer| cluster.dial(&peer)).await);
+                tokio::time::sleep(Duration::from_millis(20)).await;
+            }
+        });
+        Ok(replica)
+    }
+
+    pub async fn take_over<M: StateMachine>(
+        &self,
+        replica: &Replica<M, FileLog, FileStore>,
+    ) -> Result<Leader> {
+        Ok(replica.node().take_over(|peer| self.dial(&peer)).await?)
+    }
+
+    fn dial(&self, peer: &str) -> impl Future<Output = io::Result<TcpStream>> + use<> {
+        let line = std::fs::read_to_string(self.address_file(peer));
+        async move {
+            // One without its line's end is still being written.
+            let address = line?.strip_suffix('\n').and_then(|text| text.parse::<SocketAddr>().ok());
+            let stream = TcpStream::connect(address.ok_or(io::ErrorKind::NotFound)?).await?;
+            stream.set_nodelay(true).map(|()| stream)
+        }
+    }
+
+    /// Starts a node, whose news goes to `news`. Its messages go to `NAME.messages`.
+    pub fn start(&self, name: &str, news: mpsc::UnboundedSender<String>) -> Result<Process> {
+        let messages = self.0.join(format!("{name}.messages"));
+        let mut child = Command::new(std::env::current_exe()?)
+            .arg("--node")
+            .arg(&self.0)
+            .arg(name)
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .stderr(std::fs::File::create(messages)?)
+            .kill_on_drop(true)
+            .spawn()?;
+        let (orders, output) =
+            child.stdin.take().zip(child.stdout.take()).ok_or("it has no pipes")?;
+        let (answer, answers) = mpsc::unbounded_channel();
+        tokio::spawn(async move {
+            let mut output = BufReader::new(output);
+            let mut line = String::new();
+            // A kill may cut the last line short.
+            while output.read_line(&mut line).await.is_ok() && line.pop() == Some('\n') {
+                let is_answer = line.starts_with("ok") || line.starts_with("error");
+                let _ = if is_answer { &answer } else { &news }.send(std::mem::take(&mut line));
+            }
+        });
+        Ok(Process {
+            name: name.to_owned(),
+            address_file: self.address_file(name),
+            child,
+            orders,
+            answers,
+        })
+    }
+}
+
+#[derive(Debug)]
+pub struct Process {
+    name: String,
+    address_file: PathBuf,
+    child: Child,
+    orders: ChildStdin,
+    answers: mpsc::UnboundedReceiver<String>,
+}
+
+impl Process {
+    /// The inner error is the node's own answer.
+    pub async fn try_ask(&mut self, order: &str) -> Result<std::result::Result<String, String>> {
+        let name = &self.name;
+        self.orders
+            .write_all(format!("{order}\n").as_bytes())
+            .await
+            .map_err(|_| format!("{name} has exited"))?;
+        let answer = tokio::time::timeout(PATIENCE, self.answers.recv()).await;
+        let answer = answer.map_err(|_| format!("a stall: {name} does not answer {order:?}"))?;
+        let answer = answer.ok_or_else(|| format!("{name} has exited"))?;
+        Ok(answer.strip_prefix("ok ").map(String::from).ok_or(format!("{name}: {answer}")))
+    }
+
+    pub async fn ask(&mut self, order: &str) -> Result<String> {
+        Ok(self.try_ask(order).await??)
+    }
+
+    pub fn is_killed(&self) -> bool {
+        self.child.id().is_none()
+    }
+
+    /// With `kill -9`. Its address goes first, so that nobody dials a port that is no longer ours.
+    pub async fn kill(&mut self) -> Result<()> {
+        let _ = std::fs::remove_file(&self.address_file);
+        Ok(self.child.kill().await?)
+    }
+}
+
+/// Of the files in it. One that goes meanwhile is left out.
+pub fn bytes_in(directory: &Path) -> io::Result<u64> {
+    let sizes = std::fs::read_dir(directory)?.filter_map(|entry| entry.ok()?.metadata().ok());
+    Ok(sizes.map(|metadata| metadata.len()).sum())
+}
+
+/// In a node: answers each order in turn, and exits when its parent has gone.
+pub async fn obey(mut answer: impl AsyncFnMut(&[&str]) -> Result<String>) {
+    let (order, mut orders) = mpsc::unbounded_channel();
+    std::thread::spawn(move || {
+        io::stdin().lines().map_while(io::Result::ok).for_each(|line| drop(order.send(line)));
+        std::process::exit(0)
+    });
+    while let Some(line) = orders.recv().await {
+        match answer(&Vec::from_iter(line.split(' '))).await {
+            Ok(answer) => println!("ok {answer}"),
+            Err(error) => println!("error {error}"),
+        }
+    }
+}
