@@ -41,7 +41,7 @@ impl Storage {
             Task::Append(_, data) => log().extend(&*data),
             Task::Truncate(end) => log().truncate(end.get() as usize),
             Task::Sync => {}
-            Task::Machine(_) => return Err(io::ErrorKind::Unsupported.into()),
+            Task::Mend(..) | Task::Machine(_) => return Err(io::ErrorKind::Unsupported.into()),
         }
         Ok(Answer::Done)
     }

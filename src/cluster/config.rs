@@ -116,6 +116,11 @@ impl Config {
         self.timeout / 10
     }
 
+    /// How long a base may stand still. A state machine may need a while to begin one, and a peer to sync one.
+    pub(super) fn patience(&self) -> Duration {
+        self.timeout.saturating_mul(10)
+    }
+
     /// How far a connected peer, or the state machine, may fall behind while it takes a base of this
     /// size. One that needs more is slower than the log grows, and would never catch up.
     pub(super) fn most_backlog(&self, base_bytes: u64) -> u64 {

@@ -62,6 +62,10 @@ pub enum Error {
     /// The node's own disk has not answered within the timeout. The node goes on waiting for it.
     #[error("this node's disk does not answer")]
     DiskStalled,
+    /// The state machine is far behind, and has applied nothing within the timeout. The node takes no
+    /// more WAL until it has caught up.
+    #[error("this node's state machine does not keep up")]
+    MachineStalled,
     /// The node was shut down.
     #[error("the node has stopped")]
     Stopped,

@@ -33,7 +33,7 @@ impl Prefix {
 /// One call at a time changes it. Reads may overlap each other, appends and syncs, but not a
 /// truncation. A call that may take long should not block the runtime: use `spawn_blocking`.
 ///
-/// An append or a truncation is never dropped, unless the runtime shuts down. A read is dropped when
+/// An append, a truncation or a mending is never dropped, unless the runtime shuts down. A read is dropped when
 /// nobody needs it any more, and any other call if it hangs while the node opens or stops.
 ///
 /// An error or a panic stops the node, except in a read for a peer. [`Damage`](super::driver::Damage)
@@ -85,4 +85,14 @@ pub trait Log: Send + Sync + 'static {
 
     /// Fills `buffer` with the bytes from `start` on, which have been synced.
     fn read(&self, start: Lsn, buffer: &mut [u8]) -> impl Future<Output = io::Result<()>> + Send;
+
+    /// Durably puts `data` in the place of the synced bytes from `start` on, some of which are damaged.
+    /// It is a peer's copy of them, and a crash must not harm the rest.
+    ///
+    /// By default this is [unsupported](io::ErrorKind::Unsupported). A damaged log is then cut, and
+    /// fetched again from there on.
+    fn mend(&self, start: Lsn, data: &[u8]) -> impl Future<Output = io::Result<()>> + Send {
+        let _ = (start, data);
+        async { Err(io::ErrorKind::Unsupported.into()) }
+    }
 }

@@ -7,7 +7,9 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use syncrep::driver::{Config, Error, FileLog, Leader, Log, Node, Replica, StateMachine};
+use syncrep::driver::{
+    BaseStore, Config, Error, FileLog, Leader, Log, Node, Replica, StateMachine,
+};
 use syncrep::{Level, Lsn, Policy, Unconfirmed};
 use tokio::io::{AsyncBufRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, DuplexStream};
 use tokio::task::JoinSet;
@@ -23,6 +25,9 @@ impl StateMachine for Journal {
 
     async fn apply(&mut self, _: Lsn, record: &[u8]) -> io::Result<usize> {
         assert_ne!(record, b"panic");
+        if record == b"hang" {
+            return std::future::pending().await;
+        }
         self.0.push(record.to_vec());
         Ok(self.0.len() - 1)
     }
@@ -34,6 +39,9 @@ impl StateMachine for Journal {
         let records = self.0.clone();
         async move {
             for record in records {
+                if record == b"never save" {
+                    std::future::pending::<()>().await;
+                }
                 out.write_u32(record.len() as u32).await?;
                 out.write_all(&record).await?;
             }
@@ -304,6 +312,89 @@ async fn a_host_that_reads_damaged_wal_gets_it_once_it_is_repaired() {
     let records = b.records(Lsn::ZERO..end).await.unwrap();
     assert!(records.iter().map(|(_, record)| record.to_vec()).eq((0..20).map(numbered)));
     eventually(async || !b.state().is_rebuilding()).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_bad_bit_on_every_node_loses_nothing_while_each_record_has_a_good_copy() {
+    let (cluster, mut nodes) = (Cluster::new(ALL), Vec::new());
+    for name in ["a", "b", "c"] {
+        nodes.push(cluster.open_without_machine(name).await);
+    }
+    let (leader, mut end) = (cluster.take_over("a").await.unwrap(), Lsn::ZERO);
+    leader.set_policy("ALL (b, c)".parse().unwrap()).await.unwrap();
+    for number in 0..20 {
+        end = leader.commit(&numbered(number)).await.unwrap().lsn();
+    }
+    leader.set_policy(ALL.parse().unwrap()).await.unwrap();
+    for (name, offset) in [("a", 8000), ("b", 2500), ("c", 15_000)] {
+        cluster.stop(name).await;
+        flip(&cluster.files(name, "wal")[0], offset);
+    }
+    nodes.clear();
+    for name in ["a", "b", "c"] {
+        nodes.push(cluster.open_without_machine(name).await);
+    }
+    cluster.take_over("b").await.unwrap();
+    for node in nodes {
+        let records = node.records(Lsn::ZERO..end).await.unwrap();
+        assert!(records.iter().map(|(_, record)| record.to_vec()).eq((0..20).map(numbered)));
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_node_alone_does_without_a_damaged_base_if_nothing_is_trimmed() {
+    let cluster = Cluster::new("a");
+    let a = cluster.open("a").await;
+    cluster.take_over("a").await.unwrap().set_policy(Policy::empty()).await.unwrap();
+    execute_all(&a, 0..15).await;
+    eventually(async || !cluster.files("a", "base").is_empty()).await;
+    drop(a);
+    cluster.stop("a").await;
+    cluster.files("a", "base").iter().for_each(|path| flip(path, 5000));
+    until_it_has(&cluster.open("a").await, 15).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn the_end_of_the_term_ends_the_wait_for_an_output() {
+    let (_cluster, [a, _b, _c], leader) = Cluster::of_three().await;
+    let step_down = async {
+        a.node().confirmed_beyond(Lsn::ZERO).await.unwrap();
+        leader.step_down();
+    };
+    let outcome =
+        timeout(Duration::from_secs(60), async { tokio::join!(a.execute(b"hang"), step_down).0 });
+    assert_eq!(outcome.await.unwrap(), Err(Unconfirmed::Closed));
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_checkpoint_that_hangs_stops_the_node_before_the_log_fills_the_disk() {
+    let cluster = Cluster::new("a");
+    let config = Config::default().retained_bytes(10).timeout(Duration::from_millis(200));
+    let a = Replica::open(
+        "a",
+        cluster.log("a").await,
+        cluster.store.clone(),
+        Journal::default(),
+        config,
+    );
+    let a = a.await.unwrap();
+    cluster.run("a", a.node().clone());
+    // A busy machine may take longer than so short a timeout.
+    eventually(async || cluster.take_over("a").await.is_ok()).await;
+    let leader = a.node().leader().unwrap();
+    eventually(async || leader.set_policy(Policy::empty()).await.is_ok()).await;
+    a.execute(b"never save").await.unwrap();
+    let why = timeout(Duration::from_secs(60), a.node().stopped()).await.unwrap().to_string();
+    assert!(why.ends_with("its base has not moved in 2s"), "{why}");
+}
+
+#[test]
+fn two_nodes_cannot_share_their_bases() {
+    let directory = tempfile::tempdir().unwrap();
+    let first = BaseStore::open(directory.path()).unwrap();
+    assert_eq!(BaseStore::open(directory.path()).unwrap_err().kind(), ErrorKind::ResourceBusy);
+    drop(first);
+    BaseStore::open(directory.path()).unwrap();
 }
 
 #[tokio::test(flavor = "multi_thread")]

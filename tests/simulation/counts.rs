@@ -34,6 +34,7 @@ pub enum Event {
     SectorsSpoilt,
     FilesLost,
     CallsThatFoundTheDiskFull,
+    PatchesMade,
     RebuildsBegun,
     RebuildsEnded,
     ClustersThatRefusedToGoOn,

@@ -78,7 +78,9 @@ impl State {
 
     pub fn harm_a_file(&mut self, node: usize) {
         let (files, rng) = (&mut self.machines[node].files, &mut self.rng);
-        let kind = rng.choice([".wal", ".wal", ".wal", ".wal", ".base", "head", "state"]).unwrap();
+        let kind = rng
+            .choice([".wal", ".wal", ".wal", ".wal", ".patch", ".base", "head", "state"])
+            .unwrap();
         let Some(name) = rng.choice(files.disk.names_ending(kind)) else { return };
         // Damage in the very last batch cannot be told from a torn write.
         let bytes = if kind == ".wal" { files.disk.last_write(&name) } else { 200 };
@@ -185,6 +187,14 @@ impl Log for LogOnFiles {
 
     async fn read(&self, start: Lsn, buffer: &mut [u8]) -> io::Result<()> {
         self.slowly(Call::Read, self.log.read(start, buffer)).await
+    }
+
+    async fn mend(&self, start: Lsn, data: &[u8]) -> io::Result<()> {
+        let process = &self.timing.0;
+        process.note(format_args!("mends {} bytes from {}", data.len(), start.get()));
+        self.slowly(Call::Write, self.log.mend(start, data))
+            .await
+            .map(|()| process.world.count(Event::PatchesMade))
     }
 }
 

@@ -3,12 +3,14 @@
 use std::collections::VecDeque;
 use std::future::{pending, poll_fn};
 use std::io;
-use std::pin::pin;
+use std::pin::{Pin, pin};
 use std::task::{Poll, ready};
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use tokio::io::{AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::sync::{RwLock, oneshot};
+use tokio::time::timeout;
 
 use super::state_machine::StateMachine;
 use crate::cluster::file_log::{BaseStore, TrimmableLog};
@@ -19,11 +21,9 @@ const PIPE_BYTES: usize = 256 * 1024;
 
 pub(super) struct Hosted<M: StateMachine> {
     guarded: RwLock<Guarded<M>>,
-    /// Those that wait for an output, in the order of their records' ends. `None` once the node stops.
-    waiters: Mutex<Option<Waiters<M::Output>>>,
+    /// Those that wait for an output, in the order of their records' ends.
+    waiters: Mutex<VecDeque<(Lsn, oneshot::Sender<M::Output>)>>,
 }
-
-type Waiters<T> = VecDeque<(Lsn, oneshot::Sender<T>)>;
 
 struct Guarded<M> {
     machine: M,
@@ -42,7 +42,7 @@ impl<M> Guarded<M> {
 impl<M: StateMachine> Hosted<M> {
     pub(super) fn new(machine: M, applied: Lsn) -> Self {
         let guarded = Guarded { machine, applied: Some(applied), partial: Vec::new() };
-        Self { guarded: RwLock::new(guarded), waiters: Mutex::new(Some(VecDeque::new())) }
+        Self { guarded: RwLock::new(guarded), waiters: Mutex::default() }
     }
 
     /// Gives `read` back if the machine is half changed.
@@ -62,11 +62,7 @@ impl<M: StateMachine> Hosted<M> {
         poll_fn(|cx| {
             let mut waiters = self.waiters.lock();
             let (end, (sender, output)) = (ready!(append.as_mut().poll(cx))?, oneshot::channel());
-            if let Some(waiters) = &mut *waiters {
-                // Any that are not before it are of an earlier term, whose records were cut off.
-                waiters.truncate(waiters.partition_point(|&(earlier, _)| earlier < end));
-                waiters.push_back((end, sender));
-            }
+            waiters.push_back((end, sender));
             Poll::Ready(Ok((end, output)))
         })
         .await
@@ -75,13 +71,13 @@ impl<M: StateMachine> Hosted<M> {
     /// Ends the waits for records up to `end`, and returns the one for the record that ends there.
     fn waiter_at(&self, end: Lsn) -> Option<oneshot::Sender<M::Output>> {
         let mut waiters = self.waiters.lock();
-        let waiters = waiters.as_mut()?;
         let passed = waiters.iter().take_while(|&&(earlier, _)| earlier <= end).count();
         waiters.drain(..passed).next_back().filter(|&(last, _)| last == end).map(|(_, it)| it)
     }
 
+    /// For the end of a term. Nobody can sign up in that any more, nor yet in the next.
     pub(super) fn end_waits(&self) {
-        let waiters = self.waiters.lock().take();
+        let waiters = std::mem::take(&mut *self.waiters.lock());
         drop(waiters);
     }
 
@@ -125,22 +121,27 @@ impl<M: StateMachine> Hosted<M> {
     }
 
     /// Begins a base. Returns its position, and a future that gives `take` its bytes in chunks of
-    /// `chunk_bytes`, and then returns how many there were.
+    /// `chunk_bytes`, and then returns how many there were. That fails if a chunk takes all the `patience`.
     pub(super) async fn begin_base<F: Future<Output = io::Result<()>> + Send>(
         &self,
         chunk_bytes: usize,
+        patience: Duration,
         mut take: impl FnMut(Vec<u8>) -> F + Send,
     ) -> io::Result<(Lsn, impl Future<Output = io::Result<u64>> + Send)> {
         let (out, mut pipe) = tokio::io::duplex(PIPE_BYTES);
         let guarded = self.guarded.read().await;
         let position = guarded.applied()?;
-        let write: std::pin::Pin<Box<dyn Future<Output = io::Result<()>> + Send>> =
+        let write: Pin<Box<dyn Future<Output = io::Result<()>> + Send>> =
             Box::pin(guarded.machine.write_base(out));
         let drain = async move {
             let mut bytes = 0;
             loop {
                 let mut chunk = Vec::with_capacity(chunk_bytes);
-                match (&mut pipe).take(chunk_bytes as u64).read_to_end(&mut chunk).await? {
+                let mut part = (&mut pipe).take(chunk_bytes as u64);
+                let read = timeout(patience, part.read_to_end(&mut chunk)).await;
+                match read.map_err(|_| {
+                    io::Error::other(format!("its base has not moved in {patience:?}"))
+                })?? {
                     0 => return Ok(bytes),
                     length => bytes += length as u64,
                 }
@@ -150,9 +151,14 @@ impl<M: StateMachine> Hosted<M> {
         Ok((position, async move { tokio::try_join!(write, drain).map(|((), bytes)| bytes) }))
     }
 
-    pub(super) async fn save(&self, bases: &BaseStore, id: u64) -> io::Result<(Lsn, u64)> {
+    pub(super) async fn save(
+        &self,
+        bases: &BaseStore,
+        id: u64,
+        patience: Duration,
+    ) -> io::Result<(Lsn, u64)> {
         let (position, write) =
-            self.begin_base(PIPE_BYTES, |chunk| bases.append(id, chunk.into())).await?;
+            self.begin_base(PIPE_BYTES, patience, |chunk| bases.append(id, chunk.into())).await?;
         let bytes = write.await?;
         bases.finish(id).await.map(|()| (position, bytes))
     }
@@ -169,10 +175,8 @@ impl<M: StateMachine> Hosted<M> {
         // `pipe` outlives the machine's future. So that never takes damage for the end of the base.
         let (mut pipe, base) = tokio::io::duplex(PIPE_BYTES);
         let fill = async {
-            let (mut offset, mut read) = (None, 0);
-            while read < bytes {
-                let (chunk, next) = bases.read(id, offset).await?;
-                (offset, read) = (Some(next), read + chunk.len() as u64);
+            let mut chunks = bases.chunks(id, bytes);
+            while let Some(chunk) = chunks.next().await? {
                 // The machine need not want it all.
                 if pipe.write_all(&chunk).await.is_err() {
                     break;

@@ -14,13 +14,14 @@ use super::hosted::Hosted;
 use super::shared::Running;
 use super::state_machine::StateMachine;
 use super::task::{Calling, Machine};
+use crate::cluster::config::Config;
 use crate::cluster::engine::{Answer, MachineTask};
 use crate::cluster::file_log::TrimmableLog;
 
 pub(super) struct MachineCalls<M: StateMachine, L> {
     hosted: Arc<Hosted<M>>,
     log: Arc<L>,
-    chunk_bytes: usize,
+    config: Config,
     /// By id: the bases that are being written for peers.
     streams: BTreeMap<u64, Stream>,
 }
@@ -32,16 +33,17 @@ struct Stream {
 }
 
 impl<M: StateMachine, L: TrimmableLog> MachineCalls<M, L> {
-    pub(super) fn new(hosted: Arc<Hosted<M>>, log: Arc<L>, chunk_bytes: usize) -> Self {
-        Self { hosted, log, chunk_bytes, streams: BTreeMap::new() }
+    pub(super) fn new(hosted: Arc<Hosted<M>>, log: Arc<L>, config: Config) -> Self {
+        Self { hosted, log, config, streams: BTreeMap::new() }
     }
 
     fn begin_stream(&mut self, id: u64, running: &Arc<Running>) -> Calling {
         let ((begun, position), (sender, chunks)) = (oneshot::channel(), mpsc::channel(1));
-        let (hosted, chunk_bytes) = (Arc::clone(&self.hosted), self.chunk_bytes);
+        let (hosted, chunk_bytes, patience) =
+            (Arc::clone(&self.hosted), self.config.send_bytes, self.config.patience());
         let write = async move {
             let send = |chunk| async { sender.send(Ok(chunk)).await.map_err(io::Error::other) };
-            match hosted.begin_base(chunk_bytes, send).await {
+            match hosted.begin_base(chunk_bytes, patience, send).await {
                 Ok((position, write)) => {
                     drop(begun.send(Ok(Answer::Position(position))));
                     drop(sender.send(write.await.map(|_| Vec::new())).await);
@@ -59,6 +61,7 @@ impl<M: StateMachine, L: TrimmableLog> Machine for MachineCalls<M, L> {
     fn begin(&mut self, task: MachineTask, running: &Arc<Running>) -> Calling {
         let (hosted, log, done) =
             (Arc::clone(&self.hosted), Arc::clone(&self.log), |()| Answer::Done);
+        let patience = self.config.patience();
         match task {
             MachineTask::Apply(start, wal) => {
                 apart(
@@ -71,11 +74,15 @@ impl<M: StateMachine, L: TrimmableLog> Machine for MachineCalls<M, L> {
             }
             MachineTask::Save(id) => apart(running, async move {
                 hosted
-                    .save(log.bases(), id)
+                    .save(log.bases(), id, patience)
                     .await
                     .map(|(position, bytes)| Answer::Saved(position, bytes))
             }),
-            MachineTask::Load { id, position, bytes } => apart(running, async move {
+            MachineTask::Load { id, position, bytes, check_first } => apart(running, async move {
+                if check_first {
+                    let mut chunks = log.bases().chunks(id, bytes);
+                    while chunks.next().await?.is_some() {}
+                }
                 hosted.load(log.bases(), id, position, bytes).await.map(done)
             }),
             MachineTask::BeginStream(id) => self.begin_stream(id, running),
@@ -107,7 +114,7 @@ impl<M: StateMachine, L: TrimmableLog> Machine for MachineCalls<M, L> {
         }
     }
 
-    fn stop(&mut self) {
+    fn end_term(&mut self) {
         self.hosted.end_waits();
     }
 }

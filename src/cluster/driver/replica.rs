@@ -64,7 +64,7 @@ impl<M: StateMachine, L: TrimmableLog, S: Store + 'static> Replica<M, L, S> {
     ) -> Result<Self, Error> {
         let (durable, log) = (machine.durable().await.map_err(Error::machine)?, Arc::new(log));
         let hosted = Arc::new(Hosted::new(machine, durable.unwrap_or_default()));
-        let calls = MachineCalls::new(Arc::clone(&hosted), Arc::clone(&log), config.send_bytes);
+        let calls = MachineCalls::new(Arc::clone(&hosted), Arc::clone(&log), config.clone());
         let task = NodeTask::new(name, log, store, Some((Box::new(calls), durable)), config)?;
         Ok(Self { node: Node::run(task).await?, hosted })
     }

@@ -47,7 +47,7 @@ pub trait StateMachine: Send + Sync + 'static {
     ///
     /// Records go on being applied while the future writes it to `out`. So that cannot borrow the
     /// machine: take a copy or a checkpoint first, as cheaply as you can. It is dropped if nobody needs
-    /// the base any more.
+    /// the base any more, and counts as failed if it stalls for ten [timeouts](super::Config::timeout).
     fn write_base(
         &self,
         out: impl AsyncWrite + Send + Unpin + 'static,

@@ -20,7 +20,8 @@ use crate::cluster::engine::{
     Action, Answer, Call, Engine, Event, Link, MachineTask, Request, Stored, Task,
 };
 use crate::cluster::error::Error;
-use crate::cluster::failover::Store;
+use crate::cluster::failover::{Store, Term};
+use crate::cluster::leader::Leader;
 use crate::cluster::log::Log;
 use crate::lsn::Lsn;
 
@@ -34,8 +35,8 @@ pub(super) type Calling = Pin<Box<dyn Future<Output = io::Result<Answer>> + Send
 pub(super) trait Machine: Send {
     fn begin(&mut self, task: MachineTask, running: &Arc<Running>) -> Calling;
 
-    /// Nothing more will be applied.
-    fn stop(&mut self);
+    /// What was committed in that term may never be applied here.
+    fn end_term(&mut self);
 }
 
 pub(super) struct NodeTask<L, S> {
@@ -54,6 +55,7 @@ pub(super) struct NodeTask<L, S> {
     /// As in the view: the revision of the state, the confirmed position, whether the state machine is
     /// ready, and whether the node is stopping.
     published: (Option<u64>, Lsn, bool, bool),
+    led_term: Option<Term>,
     shared: StoppingOnDrop,
     /// Last, so that the node has stopped only once the engine, its calls and its log are dropped.
     running: Arc<Running>,
@@ -83,6 +85,7 @@ impl<L: Log, S: Store + 'static> NodeTask<L, S> {
             log,
             store: Arc::new(store),
             machine,
+            led_term: None,
             running: Arc::new(Running(Arc::clone(&shared))),
             shared: StoppingOnDrop(shared),
             calls: Vec::new(),
@@ -225,12 +228,15 @@ impl<L: Log, S: Store + 'static> NodeTask<L, S> {
     }
 
     fn publish(&mut self) {
+        let term = self.engine.leader().map(Leader::term);
+        if std::mem::replace(&mut self.led_term, term).is_some_and(|led| Some(led) != term) {
+            self.machine.iter_mut().for_each(|machine| machine.end_term());
+        }
         let (state, why_stopped) = (self.engine.state(), self.engine.why_stopped());
         let (confirmed, is_ready) = (self.engine.confirmed(), self.engine.is_machine_ready());
         let latest = (state.map(|it| it.revision), confirmed, is_ready, why_stopped.is_some());
         let before = std::mem::replace(&mut self.published, latest);
         if latest != before {
-            self.machine.iter_mut().filter(|_| why_stopped.is_some()).for_each(|it| it.stop());
             self.shared.0.change_view(|view| {
                 if latest.0 != before.0 {
                     view.state = state.cloned();
@@ -254,6 +260,7 @@ async fn perform(task: Task, log: &impl Log, store: &impl Store) -> io::Result<A
             let mut bytes = vec![0; length];
             log.read(start, &mut bytes).await.map(|()| Answer::Bytes(bytes))
         }
+        Task::Mend(start, data) => log.mend(start, &data).await.map(|()| Answer::Done),
         Task::Load(Stored::State) => log.state().load().await.map(Answer::Value),
         Task::Load(Stored::Record) => store.load().await.map(Answer::Value),
         Task::Swap { stored, old, new } => match stored {

@@ -63,7 +63,7 @@ pub enum Action {
 
 /// A call to the node's disk or to the cluster's store.
 ///
-/// The first six are the methods of a [`Log`](crate::driver::Log), and come with its promises. The
+/// The first seven are the methods of a [`Log`](crate::driver::Log), and come with its promises. The
 /// next two are those of a [`Store`](crate::failover::Store).
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Task {
@@ -79,6 +79,9 @@ pub enum Task {
     Sync,
     /// Gives this many [`Bytes`](Answer::Bytes) from this position.
     Read(Lsn, usize),
+    /// Puts these bytes in the place of damaged ones, and gives [`Done`](Answer::Done). It may be
+    /// [unsupported](io::ErrorKind::Unsupported).
+    Mend(Lsn, SharedBytes),
     /// Gives the [`Value`](Answer::Value).
     Load(Stored),
     /// Says whether it has [`Swapped`](Answer::Swapped) the value.
@@ -117,6 +120,8 @@ pub enum MachineTask {
         position: Lsn,
         /// Its size.
         bytes: u64,
+        /// Whether damage must be found before the machine is touched.
+        check_first: bool,
     },
     /// Has the machine begin a base for a peer, and gives its [`Position`](Answer::Position).
     BeginStream(u64),

@@ -36,6 +36,8 @@ pub(super) struct Applier {
     fed: Lsn,
     /// Of the log that those bytes came from.
     generation: u64,
+    /// Whether the machine is still empty, and the log had all that it needs when the node opened.
+    may_replay_from_zero: bool,
     step: Option<Step>,
 }
 
@@ -48,8 +50,33 @@ enum Step {
 }
 
 impl Applier {
-    pub(super) fn new(condition: Condition, applied: Lsn, disk: &Disk) -> Self {
-        Self { condition, fed: applied, generation: disk.generation(), step: None }
+    pub(super) fn new(condition: Condition, applied: Lsn, is_empty: bool, disk: &Disk) -> Self {
+        let may_replay_from_zero =
+            is_empty && disk.start() == Lsn::ZERO && disk.state().cut.is_none();
+        Self {
+            condition,
+            fed: applied,
+            generation: disk.generation(),
+            may_replay_from_zero,
+            step: None,
+        }
+    }
+
+    /// How far the call that is under way may take the machine.
+    pub(super) fn applying(&self) -> Option<Lsn> {
+        match (&self.step, &self.condition) {
+            (Some(Step::Applying(_, end)), Condition::Whole) => Some(*end),
+            _ => None,
+        }
+    }
+
+    /// Does without a base that is damaged, if it can.
+    pub(super) fn replay_from_zero(&mut self) -> bool {
+        let may = std::mem::take(&mut self.may_replay_from_zero);
+        if may {
+            (self.condition, self.fed) = (Condition::Whole, Lsn::ZERO);
+        }
+        may
     }
 
     pub(super) fn fed(&self) -> Lsn {
@@ -58,7 +85,8 @@ impl Applier {
 
     /// The node's state now names a base from a peer.
     pub(super) fn start_over(&mut self, position: Lsn) {
-        (self.condition, self.fed) = (Condition::Unloaded, position);
+        (self.condition, self.fed, self.may_replay_from_zero) =
+            (Condition::Unloaded, position, false);
     }
 
     /// Is ready only with a failure: damage to the base, or an error that must stop the node.
@@ -120,7 +148,8 @@ impl Applier {
         match (&self.condition, disk.state().base) {
             (Condition::Unloaded, Some(base)) if disk.stored().base == Some(base) => {
                 let Base { id, position, bytes } = base;
-                let call = outside.call(MachineTask::Load { id, position, bytes });
+                let check_first = self.may_replay_from_zero;
+                let call = outside.call(MachineTask::Load { id, position, bytes, check_first });
                 Poll::Ready(Step::Loading(call, base))
             }
             (Condition::Whole, _) if self.fed < confirmed => {

@@ -64,6 +64,10 @@ impl BaseSender {
         if self.generation != local.disk.generation() {
             return Err(Error::LogChanged);
         }
+        // The peer has been too slow for its WAL to be held, so this base would be of no use.
+        if self.phase != Phase::Waiting && self.position < local.disk.start() {
+            return Err(Error::Trimmed { needed: self.position, start: local.disk.start() });
+        }
         while let Poll::Ready(phase) = self.step(outside, local)? {
             (self.phase, self.moved_at) = (phase, outside.now);
             local.hold(outside, self.link, self.position, self.sent);

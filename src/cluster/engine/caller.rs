@@ -1,6 +1,6 @@
 //! A connection that another node has made, until it is clear what becomes of it.
 //!
-//! Polls and fences are answered here. A standby is passed to the primary, and a fetch to a
+//! Polls, fences and requests to borrow are answered here. A standby is passed to the primary, and a fetch to a
 //! [`HandOn`]. If either needs a base first, it gets that here.
 
 use std::task::Poll;
@@ -8,6 +8,7 @@ use std::task::Poll;
 use super::action::Link;
 use super::base_sender::BaseSender;
 use super::hand_on::HandOn;
+use super::loan::Lender;
 use super::local::{FencedBy, Local, refusal_in};
 use super::outside::Outside;
 use super::reader::Read;
@@ -37,6 +38,7 @@ pub(super) struct Caller {
     /// Whether we could give a candidate that has polled us the WAL that it lacks.
     trial: Option<Trial>,
     base: Option<BaseSender>,
+    has_lent: bool,
 }
 
 #[derive(Debug)]
@@ -49,6 +51,7 @@ enum Asked {
     },
     /// The promise is made, and the report waits for it to be durable.
     Report(Term),
+    Borrow(Lender),
 }
 
 #[derive(Debug)]
@@ -66,7 +69,14 @@ pub(super) enum Outcome {
 
 impl Caller {
     pub(super) fn new(link: Link, peer: Option<&str>) -> Self {
-        Self { link, peer: peer.map(String::from), asked: None, trial: None, base: None }
+        Self {
+            link,
+            peer: peer.map(String::from),
+            asked: None,
+            trial: None,
+            base: None,
+            has_lent: false,
+        }
     }
 
     pub(super) fn advance(
@@ -80,10 +90,13 @@ impl Caller {
             read.abandon(outside);
         }
         self.base.take_if(|_| outcome.is_ready()).inspect(|base| base.abandon(outside));
-        // A candidate that has polled us need not go on.
-        let has_only_polled = self.trial.is_some() && self.asked.is_none();
+        if let (Poll::Ready(_), Some(Asked::Borrow(lender))) = (&outcome, &self.asked) {
+            lender.abandon(outside);
+        }
+        // A candidate that has polled us or borrowed need not go on.
+        let may_leave = (self.trial.is_some() || self.has_lent) && self.asked.is_none();
         outcome.map(|outcome| match outcome {
-            Err(Error::Connection(_)) if has_only_polled => Ok(Outcome::Answered),
+            Err(Error::Connection(_)) if may_leave => Ok(Outcome::Answered),
             outcome => outcome,
         })
     }
@@ -105,6 +118,9 @@ impl Caller {
                 None => break,
                 Some(Message::Hello(hello)) if is_free => Asked::Hello(self.checked(local, hello)?),
                 Some(Message::Fetch(hello)) if is_free => Asked::Fetch(self.checked(local, hello)?),
+                Some(Message::Borrow(start, hello)) if is_free => {
+                    Asked::Borrow(Lender::new(outside, start, self.checked(local, hello)?))
+                }
                 Some(Message::Poll(hello)) if is_free && self.trial.is_none() => {
                     let hello = self.checked(local, hello)?;
                     self.begin_trial(outside, local, &hello);
@@ -160,6 +176,12 @@ impl Caller {
         let may_report = local.disk.is_dependable() && role != Role::Primary;
         match &mut self.asked {
             None => Ok(None),
+            Some(Asked::Borrow(lender)) => {
+                if lender.poll(outside, local, self.link)?.is_ready() {
+                    (self.asked, self.has_lent) = (None, true);
+                }
+                Ok(None)
+            }
             Some(Asked::Hello(hello)) => match role {
                 Role::Standby => Err(Error::NotPrimary),
                 Role::Candidate => Ok(None),

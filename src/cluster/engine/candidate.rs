@@ -1,7 +1,8 @@
 //! A failover to this node.
 //!
 //! 1. **Ask first.** Read the record, try our own disk, and poll the nodes. None of that deposes
-//!    anybody, and a failover that could not succeed ends here.
+//!    anybody, and a failover that could not succeed ends here. A log that is damaged is first mended,
+//!    from whichever nodes can lend.
 //! 2. **Raise** the term in the record, and promise it.
 //! 3. **Fence** all nodes at once, until enough have reported their logs.
 //! 4. **Fetch** the chosen log, unless it is ours. If that fails, choose again without it.
@@ -15,11 +16,13 @@ use std::task::{Poll, ready};
 use super::action::Request;
 use super::canvass::Canvass;
 use super::disk::Progress;
+use super::loan::Borrower;
 use super::local::Local;
 use super::outside::{Deadline, Outside};
 use super::record::{Load, Update};
 use super::upstream::Upstream;
 use crate::cluster::error::Error;
+use crate::cluster::failover::codec::Version;
 use crate::cluster::failover::{ClusterRecord, Entry, RecordError, Report, Term};
 use crate::policy::Policy;
 
@@ -48,6 +51,7 @@ pub(super) struct Candidate {
 #[derive(Debug)]
 enum Phase {
     Loading(Load),
+    Mending(Vec<Borrower>),
     Polling,
     Raising(Update),
     /// Our own log is reported like the others, once the disk has settled.
@@ -58,7 +62,6 @@ enum Phase {
     Fetched,
     /// Our disk takes the place of another on the roster, before it says that it is rebuilt.
     Enrolling(Update),
-    FindingEnd,
     Beginning,
     TakingOffice(Update),
 }
@@ -121,6 +124,10 @@ impl Candidate {
         let Some(canvass) = &mut self.canvass else {
             if let Phase::Loading(load) = &self.phase {
                 ready!(load.poll(outside, local))?;
+                self.phase = Phase::Mending(self.dial_lenders(outside, local));
+            }
+            if let Phase::Mending(borrowers) = &mut self.phase {
+                ready!(mend(borrowers, outside, local));
             }
             return Poll::Ready(self.begin_poll(outside, local).map(|()| None));
         };
@@ -130,6 +137,7 @@ impl Candidate {
                 ready!(load.poll(outside, local))?;
                 Phase::Polling
             }
+            Phase::Mending(_) => Phase::Polling,
             // A node has seen a later record: either that is news, or ours has gone back.
             Phase::Polling
                 if local
@@ -207,10 +215,6 @@ impl Candidate {
                 Phase::Fetched
             }
             Phase::Fetched => {
-                local.disk.find_end();
-                Phase::FindingEnd
-            }
-            Phase::FindingEnd => {
                 ready!(begin_term(local))?;
                 Phase::Beginning
             }
@@ -241,6 +245,15 @@ impl Candidate {
         Poll::Ready(Ok(None))
     }
 
+    fn dial_lenders(&self, outside: &mut Outside, local: &Local) -> Vec<Borrower> {
+        let version = local.state().version();
+        let known =
+            local.record.iter().filter(|_| local.disk.may_be_mended() && version > Version::One);
+        let peers =
+            known.flat_map(|known| known.record.nodes()).filter(|node| !local.is_named(node));
+        peers.map(|peer| Borrower::new(outside.dial(self.request, &peer, version))).collect()
+    }
+
     fn begin_poll(&mut self, outside: &mut Outside, local: &Local) -> Result<(), Error> {
         let record =
             ClusterRecord::clone(&local.record.as_ref().ok_or(RecordError::Missing)?.record);
@@ -264,6 +277,9 @@ impl Candidate {
         self.canvass.iter().for_each(|canvass| canvass.abandon(outside));
         match &self.phase {
             Phase::Loading(load) => load.abandon(outside),
+            Phase::Mending(borrowers) => {
+                borrowers.iter().for_each(|it| outside.links.close(it.link, None))
+            }
             Phase::Raising(update) | Phase::Enrolling(update) | Phase::TakingOffice(update) => {
                 update.abandon(outside)
             }
@@ -271,6 +287,32 @@ impl Candidate {
             _ => {}
         }
     }
+}
+
+/// Is ready once the log is mended, or none of the peers that answer has what it lacks.
+fn mend(borrowers: &mut Vec<Borrower>, outside: &mut Outside, local: &mut Local) -> Poll<()> {
+    let mut is_busy = local.mender.as_ref().is_none_or(|mender| mender.wanted().is_none());
+    borrowers.retain_mut(|borrower| match borrower.poll(outside, local) {
+        Poll::Ready(Err(why)) => {
+            outside.links.close(borrower.link, Some(&why));
+            false
+        }
+        outcome => {
+            is_busy |= outcome.is_pending();
+            true
+        }
+    });
+    if is_busy && local.disk.may_be_mended() {
+        return Poll::Pending;
+    }
+    borrowers.drain(..).for_each(|borrower| outside.links.close(borrower.link, None));
+    // An operator has given up on whoever else might lend. A state machine may then have more than the log.
+    if local.is_overruled() && local.disk.may_be_mended() {
+        local.disk.stop_mending();
+        outside.must_repeat = true;
+        return Poll::Pending;
+    }
+    Poll::Ready(())
 }
 
 /// Nodes of version 1 cannot be polled, so there only our own history is looked at.
@@ -287,15 +329,14 @@ fn poll_is_favourable(canvass: &mut Canvass, local: &Local) -> Poll<Result<(), E
 
 /// A stream can break off in the middle of a record, so the term starts after the last whole one.
 fn begin_term(local: &mut Local) -> Poll<Result<(), Error>> {
-    let Some(end) = local.disk.found_end().filter(|_| local.disk.is_settled()) else {
-        return Poll::Pending;
-    };
+    local.disk.find_end();
+    let Some(end) = local.disk.found_end() else { return Poll::Pending };
     let (state, durable) = (local.state(), local.disk.durable());
     // After an accepted loss, the best log may lack what the host has applied.
-    if durable < local.applied {
+    if durable < local.applying() {
         return Poll::Ready(Err(Error::WouldCutConfirmed {
             start: durable,
-            confirmed: local.applied,
+            confirmed: local.applying(),
         }));
     }
     // Terms start between records, so no part of a record reaches back into an earlier term.

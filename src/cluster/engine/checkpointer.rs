@@ -51,6 +51,11 @@ impl Checkpointer {
         self.persisted = self.persisted.and(Some(Lsn::ZERO));
     }
 
+    /// The machine goes on from zero, without the base that it had.
+    pub(super) fn forget_base(&mut self) {
+        (self.begun_at, self.is_untidy) = (Some(Lsn::ZERO), true);
+    }
+
     /// Where the machine would go on from after a crash.
     pub(super) fn durably_applied(&self, disk: &Disk) -> Lsn {
         disk.stored().base.map(|base| base.position).or(self.persisted).unwrap_or(Lsn::ZERO)
@@ -109,6 +114,12 @@ impl Checkpointer {
         // Otherwise that was said of a state which a peer's base has replaced.
         if disk.state().base == base {
             self.persisted = Some(position);
+            #[cfg(feature = "tracing")]
+            if self.begun_at.is_some_and(|at| {
+                at.get().saturating_sub(position.get()) > outside.config.most_backlog(0)
+            }) {
+                tracing::warn!(durable = %position, "the log grows, since the state machine makes no more durable");
+            }
             if base.is_some_and(|base| base.position <= position) {
                 (disk.soon(outside.now).base, self.is_untidy) = (None, true);
             }
@@ -133,7 +144,7 @@ impl Checkpointer {
     pub(super) fn poll_arrival(&mut self, outside: &mut Outside, disk: &Disk) -> Poll<Arc<()>> {
         if let Some((call, _)) = self.saving.take() {
             outside.abandon(call);
-            self.is_untidy = true;
+            (self.begun_at, self.is_untidy) = (None, true);
         }
         // Otherwise each attempt that broke off would leave its part, and could fill the disk.
         if !self.is_tidy(outside, disk) {

@@ -25,7 +25,7 @@ use super::action::{Call, MachineTask, Stored, Task};
 use super::outside::{Deadline, Outside};
 use super::recent::Recent;
 use crate::cluster::damage::Damage;
-use crate::cluster::failover::{History, NodeState, next_revision};
+use crate::cluster::failover::{History, LogEnd, NodeState, next_revision};
 use crate::cluster::shared_bytes::SharedBytes;
 use crate::lsn::Lsn;
 
@@ -63,6 +63,7 @@ pub(super) struct Disk {
     wants_sync: bool,
     wants_end: bool,
     wants_trim: Option<Lsn>,
+    wants_patch: Option<(Lsn, SharedBytes)>,
     /// It is kept until the log changes, since a search can outlast the failover that wanted it.
     found_end: Option<Lsn>,
     changing: Option<(Call, Change, Instant)>,
@@ -100,6 +101,7 @@ enum Change {
     Sync(Lsn),
     FindEnd,
     Trim,
+    Mend,
 }
 
 /// How many syncs of the log and writes of the state have succeeded.
@@ -132,6 +134,7 @@ impl Disk {
             wants_sync: false,
             wants_end: false,
             wants_trim: None,
+            wants_patch: None,
             found_end: None,
             changing: None,
             is_change_void: false,
@@ -182,9 +185,13 @@ impl Disk {
         self.generation
     }
 
-    /// The end of all that this node may have voted for.
-    pub(super) fn voted_end(&self) -> Lsn {
-        if self.is_recovering { self.end } else { self.durable }
+    /// Like [`durable`](Self::durable), with the WAL that is set aside and may yet be mended.
+    pub(super) fn held_end(&self) -> Lsn {
+        self.state.cut.filter(|_| self.has_set_aside()).map_or(self.durable, |cut| cut.held_end)
+    }
+
+    pub(super) fn is_recovering(&self) -> bool {
+        self.is_recovering
     }
 
     /// Whether a crash could not take back the state, nor the log up to [`durable`](Self::durable).
@@ -252,8 +259,9 @@ impl Disk {
 
     /// Cuts the log back to `start`, and then takes `history`.
     pub(super) fn take_history(&mut self, start: Lsn, history: History, ends_rebuilding: bool) {
-        debug_assert!(self.durable == self.end && !self.must_cut);
-        self.must_cut = self.state.cut.is_some();
+        debug_assert!(self.durable == self.end);
+        self.stop_mending();
+        self.must_cut |= self.state.cut.is_some();
         self.cut(start);
         self.new_history = Some(NewHistory { history, ends_rebuilding });
     }
@@ -280,7 +288,7 @@ impl Disk {
         (self.must_cut, self.new_history, self.found_end, self.wants_trim) =
             (false, None, None, None);
         (self.wants_end, self.wants_sync) = (false, self.wants_sync || self.changing.is_some());
-        self.is_change_void = self.changing.is_some();
+        (self.is_change_void, self.wants_patch) = (self.changing.is_some(), None);
         self.unwritten.clear();
         self.recent.clear();
     }
@@ -288,6 +296,39 @@ impl Disk {
     /// Whether some WAL has been set aside, and no history has been taken since.
     pub(super) fn has_set_aside(&self) -> bool {
         self.state.cut.is_some() && self.new_history.is_none()
+    }
+
+    pub(super) fn may_be_mended(&self) -> bool {
+        self.held_end() > self.durable
+    }
+
+    /// Has `wal` put in the place of what is damaged from `start` on.
+    pub(super) fn patch(&mut self, start: Lsn, wal: SharedBytes) {
+        self.wants_patch = Some((start, wal));
+    }
+
+    pub(super) fn is_patching(&self) -> bool {
+        self.wants_patch.is_some()
+            || self.changing.is_some_and(|(_, change, _)| change == Change::Mend)
+    }
+
+    /// What is set aside will only be cut off.
+    pub(super) fn stop_mending(&mut self) {
+        self.wants_patch = None;
+        if self.may_be_mended() {
+            self.urgently().cut.iter_mut().for_each(|cut| cut.held_end = cut.end);
+        }
+    }
+
+    /// Puts what was set aside back. If that is all that the node had, it is no longer rebuilding.
+    pub(super) fn restore(&mut self) {
+        // An append that was under way when the damage was found is cut off.
+        (self.durable, self.end, self.must_cut) = (self.held_end(), self.held_end(), true);
+        let (log, state) = (LogEnd::of(&self.state.history, self.durable), self.urgently());
+        state.cut = None;
+        if state.former_end.is_some_and(|former| former.is_exact && former.log == log) {
+            state.end_rebuilding();
+        }
     }
 
     /// Has the log trimmed up to `start`, unless some of it is set aside.
@@ -370,13 +411,25 @@ impl Disk {
         };
         let Poll::Ready(outcome) = answer else { return Ok(()) };
         self.changing = None;
-        if let Err(error) = outcome {
-            // Finding where records end takes a read.
-            let is_read = matches!(change, Change::FindEnd | Change::Truncate);
-            let damage = Damage::of(&error).filter(|it| is_read && it.intact_end() < self.durable);
-            outside.damage.push((Lsn::MAX, damage.cloned().ok_or(error)?));
-            // Nothing may build on this log until the damage has been taken in.
-            self.must_cut = true;
+        match outcome {
+            Ok(()) => {}
+            Err(error) if change == Change::Mend && error.kind() == io::ErrorKind::Unsupported => {
+                self.stop_mending();
+            }
+            Err(error) => {
+                // Each of these may have to read, to find where records end.
+                let reads = matches!(change, Change::FindEnd | Change::Truncate | Change::Mend);
+                let damage = Damage::of(&error).filter(|_| reads).cloned().ok_or(error)?;
+                if damage.intact_end() < self.durable {
+                    outside.damage.push((Lsn::MAX, damage));
+                    // Nothing may build on this log until the damage has been taken in.
+                    self.must_cut = true;
+                } else if change == Change::Mend {
+                    self.stop_mending();
+                } else {
+                    return Err(damage.into());
+                }
+            }
         }
         match change {
             // What this wrote is about to be cut off again.
@@ -390,7 +443,7 @@ impl Disk {
                     self.change_log(outside);
                 }
             }
-            Change::FindEnd | Change::Trim => {}
+            Change::FindEnd | Change::Trim | Change::Mend => {}
         }
         Ok(())
     }
@@ -447,6 +500,8 @@ impl Disk {
                 };
                 self.begin(outside, Change::Truncate, task);
             }
+        } else if let Some((start, wal)) = self.wants_patch.take() {
+            self.begin(outside, Change::Mend, Task::Mend(start, wal));
         } else if let Some(position) = self.wants_trim.take() {
             self.begin(outside, Change::Trim, MachineTask::Trim(position).into());
         } else if self.durable < self.end {
@@ -497,7 +552,11 @@ impl Disk {
             self.store(outside);
         }
         match self.changing {
-            Some((_, Change::Append { .. } | Change::Truncate | Change::Trim, _)) => false,
+            Some((
+                _,
+                Change::Append { .. } | Change::Truncate | Change::Trim | Change::Mend,
+                _,
+            )) => false,
             _ => !has_time || self.busy_since().is_none(),
         }
     }

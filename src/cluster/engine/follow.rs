@@ -22,7 +22,7 @@ enum Phase {
     Waiting,
     /// After the deadline, it goes by what it knew before.
     Asking(Load, Deadline),
-    Linked(Upstream),
+    Linked(Box<Upstream>),
 }
 
 impl Follow {
@@ -55,7 +55,7 @@ impl Follow {
         self.phase = match found {
             None => Phase::Waiting,
             Some(Ok(primary)) => {
-                Phase::Linked(Upstream::dial(outside, local, self.request, &primary, None))
+                Phase::Linked(Upstream::dial(outside, local, self.request, &primary, None).into())
             }
             Some(Err(error)) => return Poll::Ready(error),
         };

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use super::disk::Disk;
 use super::machine::{Machine, Unopened};
+use super::mender::Mender;
 use super::outside::Outside;
 use crate::cluster::damage::Damage;
 use crate::cluster::error::Error;
@@ -26,6 +27,7 @@ pub(super) struct Local {
     /// By the host, or by its state machine once that has loaded its base.
     pub(super) applied: Lsn,
     pub(super) machine: Option<Machine>,
+    pub(super) mender: Option<Mender>,
     /// Since the node opened, and the last of them.
     pub(super) damages: (u64, Option<Damage>),
     pub(super) record: Option<KnownRecord>,
@@ -65,6 +67,7 @@ impl Local {
             confirmed: Lsn::ZERO,
             applied: applied.unwrap_or(Lsn::ZERO),
             machine,
+            mender: None,
             damages: (0, None),
             record: None,
             rumour: None,
@@ -90,8 +93,13 @@ impl Local {
         self.record.as_ref().is_some_and(|known| known.record.has_other_disk(name, runs))
     }
 
+    /// What is applied, or is being. No other history may be taken below this, except with a base.
+    pub(super) fn applying(&self) -> Lsn {
+        self.machine.as_ref().and_then(|machine| machine.applier.applying()).unwrap_or(self.applied)
+    }
+
     pub(super) fn hello(&self) -> Box<Hello> {
-        let applied = self.machine.as_ref().map(|it| it.claim(self.state(), self.applied));
+        let applied = self.machine.as_ref().map(|it| it.claim(self.state(), self.applying()));
         Hello::of(self.state(), self.disk.durable(), applied)
     }
 

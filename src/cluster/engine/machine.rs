@@ -46,11 +46,11 @@ impl Machine {
         } else {
             (if state.base.is_some() { Condition::Unloaded } else { Condition::Whole }, position)
         };
-        if position > disk.end() {
+        if position > disk.held_end().max(disk.end()) {
             disk.urgently().forget_its_votes();
         }
-        if applied > disk.end() {
-            disk.set_aside(|state| state.cut_at(applied, true));
+        if applied > disk.held_end().max(disk.end()) {
+            disk.set_aside(|state| state.restart_at(applied));
         }
         // The mark is stored late. Without a history, nothing says which log the machine applied.
         if disk.state().history.term() > Term::FIRST {
@@ -58,7 +58,7 @@ impl Machine {
         }
         disk.recent = Recent::wanted();
         let machine = Self {
-            applier: Applier::new(condition, applied, disk),
+            applier: Applier::new(condition, applied, unopened.persisted.is_none(), disk),
             checkpointer: Checkpointer::new(unopened.persisted, disk),
             trimmer: Trimmer::default(),
             replay_end: disk.state().confirmed,

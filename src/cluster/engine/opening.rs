@@ -12,8 +12,8 @@
 //!
 //! # Damage
 //!
-//! A log that reports damage, or is shorter than that mark, is set aside from there on. The node is
-//! rebuilding from the same write of its state (rule 12).
+//! A log that reports damage, or is shorter than that mark, makes the node rebuild (rule 12). If
+//! its end can still be found, the damage is then dealt with as if a read had met it.
 
 use std::io;
 use std::ops::Range;
@@ -38,6 +38,8 @@ pub(super) struct Opening {
     pub(super) machine: Option<Unopened>,
     /// Where the log starts, once that is known.
     start: Lsn,
+    /// What the node must repair once it has opened.
+    damage: Option<Damage>,
     call: Call,
     since: Instant,
     step: Step,
@@ -53,8 +55,7 @@ enum Step {
     LoadRecord,
     FindStart(NodeState),
     FindEnd(NodeState),
-    /// Here the position is where the log stops being intact.
-    FindEndBeyondDamage(NodeState, Lsn),
+    FindEndBeyondDamage(NodeState, Damage),
     Sync(NodeState, Lsn),
     ReadTail(NodeState, Range<Lsn>),
     StoreState(NodeState, Lsn),
@@ -66,6 +67,7 @@ impl Opening {
             name: name.to_owned(),
             machine,
             start: Lsn::ZERO,
+            damage: None,
             call: outside.call(Task::Load(Stored::State)),
             since: outside.now,
             step: Step::LoadState,
@@ -107,29 +109,36 @@ impl Opening {
                     _ => (Step::FindEnd(state), Task::FindEnd(Lsn::ZERO)),
                 }
             }
-            Step::FindEnd(state) => match (ready!(self.answer(outside))?, state.cut) {
-                (Ok(end) | Err(end), Some(cut)) if end >= cut.end => self.store(state, cut.end),
-                (Ok(end) | Err(end), Some(_)) => self.store_damaged(state, end, Some(end)),
+            Step::FindEnd(mut state) => match (ready!(self.answer(outside))?, state.cut) {
+                (found, Some(cut)) => {
+                    let end = found.unwrap_or_else(|damage| damage.intact_end()).min(cut.end);
+                    state.cut_at(end, cut.held_end);
+                    self.store(state, end)
+                }
                 (Ok(end), None) => self.go_on(state, end)?,
-                (Err(intact_end), None) => match state.rewriting.clone() {
+                (Err(damage), None) => match state.rewriting.clone() {
                     // The state has a copy of all that is damaged.
-                    Some((start, _)) if start <= intact_end => self.store(state, intact_end),
+                    Some((start, _)) if start <= damage.intact_end() => self.store(state, start),
                     _ => {
                         let known = state.synced.max(self.applied(&state));
-                        (Step::FindEndBeyondDamage(state, intact_end), Task::FindEnd(known))
+                        (Step::FindEndBeyondDamage(state, damage), Task::FindEnd(known))
                     }
                 },
             },
-            Step::FindEndBeyondDamage(state, intact_end) => {
-                let applied = self.applied(&state);
-                let end = ready!(self.answer(outside))?.ok();
+            Step::FindEndBeyondDamage(mut state, damage) => {
+                let (applied, end) = (self.applied(&state), ready!(self.answer(outside))?.ok());
                 match end.filter(|&end| end >= state.synced.max(applied)) {
                     // The state machine has all that the log had there.
-                    Some(end) if intact_end < applied => {
+                    Some(end) if damage.intact_end() < applied => {
                         self.start = applied;
                         self.go_on(state, end)?
                     }
-                    end => self.store_damaged(state, intact_end, end),
+                    Some(end) => {
+                        state.note_damage(end, true);
+                        self.damage = Some(damage);
+                        self.go_on(state, end)?
+                    }
+                    None => self.store_damaged(state, damage.intact_end(), None),
                 }
             }
             Step::Sync(state, end) => {
@@ -158,6 +167,7 @@ impl Opening {
             Step::StoreState(state, end) => {
                 if ready!(outside.answer(self.call)).map_err(Error::disk)? {
                     let bytes = state.encode();
+                    outside.damage.extend(self.damage.take().map(|damage| (Lsn::MAX, damage)));
                     return Poll::Ready(Ok(Disk::new(state, bytes, self.start.min(end)..end)));
                 }
                 self.tries += 1;
@@ -172,13 +182,11 @@ impl Opening {
         Poll::Pending
     }
 
-    /// The end of the log, or else where it stops being intact.
-    fn answer(&self, outside: &mut Outside) -> Poll<Result<Result<Lsn, Lsn>, Error>> {
+    /// The end of the log, or else its damage.
+    fn answer(&self, outside: &mut Outside) -> Poll<Result<Result<Lsn, Damage>, Error>> {
         outside.answer(self.call).map(|answer| match answer {
             Ok(end) => Ok(Ok(end)),
-            Err(error) => {
-                Damage::of(&error).map(|it| Err(it.intact_end())).ok_or(Error::disk(error))
-            }
+            Err(error) => Damage::of(&error).cloned().map(Err).ok_or(Error::disk(error)),
         })
     }
 
@@ -209,8 +217,8 @@ impl Opening {
         intact_end: Lsn,
         end: Option<Lsn>,
     ) -> (Step, Task) {
-        let is_exact = end.is_some() && state.rewriting.is_none();
-        state.note_damage(intact_end, end.unwrap_or(state.synced), is_exact);
+        state.note_damage(end.unwrap_or(state.synced).max(intact_end), end.is_some());
+        state.cut_at(intact_end, intact_end);
         self.store(state, intact_end)
     }
 

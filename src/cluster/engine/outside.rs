@@ -14,9 +14,6 @@ use crate::cluster::failover::codec::Version;
 use crate::cluster::leader::Leader;
 use crate::lsn::Lsn;
 
-/// A state machine may need a while to begin a base, and a peer to sync one.
-const TIMEOUTS_FOR_A_BASE: u32 = 10;
-
 /// A moment, or `None` for one that is too far away ever to come.
 pub(super) type Deadline = Option<Instant>;
 
@@ -113,7 +110,7 @@ impl Outside {
 
     /// Fails once a base has not moved for several timeouts since `start`.
     pub(super) fn check_base_timeout(&mut self, start: Instant) -> io::Result<()> {
-        let time = self.config.timeout.saturating_mul(TIMEOUTS_FOR_A_BASE);
+        let time = self.config.patience();
         if self.has_passed(start.checked_add(time)) {
             Err(io::Error::new(ErrorKind::TimedOut, format!("the base has not moved in {time:?}")))
         } else {

@@ -42,7 +42,10 @@ impl Read {
         if start < disk.start() {
             return Poll::Ready(Err(Error::Trimmed { needed: start, start: disk.start() }));
         }
-        debug_assert!(start < end && end <= disk.durable());
+        if end > disk.held_end() {
+            return Poll::Ready(Err(Error::LogChanged));
+        }
+        debug_assert!(start < end);
         let length = (end.get() - start.get()).min(outside.config.send_bytes as u64) as usize;
         if self.call.is_none() && disk.may_read() {
             self.call = Some(outside.call(Task::Read(start, length)));

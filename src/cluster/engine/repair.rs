@@ -1,10 +1,12 @@
 //! What a node does about damage that it finds while it runs.
 //!
-//! It gives up the log from there on, and rebuilds as a node does that has lost its disk (rules 12
-//! and 13). Two cases cost less, since the state machine already has what the WAL held.
+//! It sets the log aside from there on, and is rebuilding (rule 12). It then [mends](super::mender) the
+//! log if it can. If not, it cuts it and catches up, as a node does that has lost its disk (rule 13).
+//! Damage to WAL that the state machine has applied costs less, since nobody needs that WAL.
 
 use super::applier::Condition;
 use super::local::Local;
+use super::mender::Mender;
 use super::outside::Outside;
 use crate::cluster::damage::Damage;
 use crate::lsn::Lsn;
@@ -12,6 +14,10 @@ use crate::lsn::Lsn;
 impl Local {
     /// Takes in what the log has reported.
     pub(super) fn repair(&mut self, outside: &mut Outside) {
+        // The tail that is being written again comes first, since the state has its only sure copy.
+        if self.disk.is_recovering() {
+            return;
+        }
         for (read_start, damage) in std::mem::take(&mut outside.damage) {
             let intact_end = damage.intact_end();
             // That WAL has been trimmed or given up since the read began.
@@ -24,29 +30,39 @@ impl Local {
                 self.disk.stop_reading_before(self.applied);
                 continue;
             }
-            let end = self.disk.voted_end();
-            self.disk.set_aside(|state| state.note_damage(intact_end, end, true));
+            let (end, held_end) = (self.disk.durable(), self.disk.held_end());
+            self.disk.set_aside(|state| {
+                state.note_damage(end, true);
+                state.cut_at(intact_end, held_end);
+            });
             self.confirmed = self.confirmed.min(intact_end);
             self.promise(outside, self.record_term);
             self.count_damage(damage);
         }
 
+        Mender::advance(&mut self.mender, outside, &mut self.disk);
+
         // What is durably applied is as good as the log up to there.
         let Some(machine) = self.machine.as_ref().filter(|it| it.is_whole()) else { return };
         let durably_applied = machine.checkpointer.durably_applied(&self.disk);
-        if self.disk.has_set_aside() && durably_applied > self.disk.end() {
-            self.disk.set_aside(|state| state.cut_at(durably_applied, true));
+        if self.disk.has_set_aside() && durably_applied > self.disk.held_end() {
+            self.disk.set_aside(|state| state.restart_at(durably_applied));
         }
     }
 
-    /// The base that the state machine was to start from is damaged. The log still counts.
+    /// The base that the state machine was to start from is damaged. The log still counts, and if none of
+    /// it is trimmed, it will do alone.
     pub(super) fn lose_state(&mut self, damage: Damage) {
         warn(self, &damage);
-        if let Some(machine) = &mut self.machine {
-            (machine.applier.condition, self.applied) =
-                (Condition::Lost(damage.to_string()), Lsn::ZERO);
+        let Some(machine) = &mut self.machine else { return };
+        self.applied = Lsn::ZERO;
+        if machine.applier.replay_from_zero() {
+            self.disk.urgently().base = None;
+            machine.checkpointer.forget_base();
+        } else {
+            machine.applier.condition = Condition::Lost(damage.to_string());
+            self.count_damage(damage);
         }
-        self.count_damage(damage);
     }
 
     fn count_damage(&mut self, damage: Damage) {

@@ -68,7 +68,8 @@ impl Local {
     /// Whether the node should take no more WAL for now. Otherwise a state machine that is slow, or
     /// hangs, would let the log fill the disk.
     pub(super) fn is_machine_behind(&self, outside: &Outside) -> bool {
-        self.machine.as_ref().is_some_and(|machine| {
+        let is_lost = |machine: &Machine| matches!(machine.applier.condition, Condition::Lost(_));
+        self.machine.as_ref().filter(|it| !is_lost(it)).is_some_and(|machine| {
             let backlog = self.confirmed.get().saturating_sub(machine.applier.fed().get());
             backlog > outside.config.most_backlog(self.state().base.map_or(0, |base| base.bytes))
         })
@@ -113,7 +114,7 @@ impl Local {
         self.accept_marks(position, confirmed.max(position));
         self.disk.set_aside(|state| {
             (state.history, state.base) = (offer.history.clone(), Some(base));
-            state.cut_at(position, true);
+            state.restart_at(position);
         });
         let machine = self.machine.as_mut().expect("only a node with one takes a base");
         machine.applier.start_over(position);

@@ -51,6 +51,7 @@ pub(super) struct Node {
     pub(super) damaged: Option<usize>,
     /// Whether that is found only by reading it.
     pub(super) is_damage_latent: bool,
+    pub(super) can_mend: bool,
     pub(super) machine: Option<Machine>,
     pub(super) state: Option<Vec<u8>>,
     /// What it has done, in order, as [`describe`] words it.
@@ -104,6 +105,9 @@ fn describe(task: &Task) -> String {
         Task::Sync => "sync".into(),
         Task::Read(start, length) => {
             format!("read {}..{}", start.get(), start.get() + *length as u64)
+        }
+        Task::Mend(start, data) => {
+            format!("mend {}..{}", start.get(), start.get() + data.len() as u64)
         }
         Task::Machine(task) => machine::describe(task),
         Task::Load(Stored::State) => "load state".into(),
@@ -524,6 +528,12 @@ impl Node {
                 self.damaged.take_if(|at| *at >= self.log.len());
             }
             Task::Sync => {}
+            Task::Mend(..) if !self.can_mend => return Err(ErrorKind::Unsupported.into()),
+            Task::Mend(start, data) => {
+                let range = start.get() as usize..start.get() as usize + data.len();
+                assert_eq!(self.log[range.clone()], *data);
+                self.damaged.take_if(|at| range.contains(at));
+            }
             Task::Read(start, length) => {
                 assert!(start >= self.log_start);
                 let range = start.get() as usize..start.get() as usize + length;

@@ -1,5 +1,5 @@
 //! Takes WAL from another node: as a standby from its primary, or as a candidate from the best log.
-//! If WAL alone will not do, a base comes first.
+//! A standby that is damaged first borrows what it can. If WAL alone will not do, a base comes first.
 //!
 //! # Invariants
 //!
@@ -7,14 +7,16 @@
 //! - No WAL is taken from a peer that acts for a term below the promise (rule 1).
 //! - The log is cut back to the common prefix before the first reply (rule 5), but never below what
 //!   is known to be confirmed.
-//! - A node whose disk hangs falls silent, so that its primary does without it.
+//! - A node whose disk hangs falls silent, so that its primary does without it. One whose state machine
+//!   hangs leaves.
 
 use std::collections::VecDeque;
-use std::task::Poll;
+use std::task::{Poll, ready};
 use std::time::Instant;
 
 use super::action::{Link, Request};
 use super::base_receiver::BaseReceiver;
+use super::loan::Borrower;
 use super::local::{Local, refusal_in};
 use super::outside::Outside;
 use crate::cluster::error::Error;
@@ -38,6 +40,10 @@ pub(super) struct Upstream {
     /// The log that a candidate is fetching. `None` for a standby.
     fetching: Option<LogEnd>,
     phase: Phase,
+    /// Until it has nothing more to ask for.
+    borrower: Option<Borrower>,
+    /// While the state machine holds it up: how far that had been fed, and since when.
+    held_up: Option<(Lsn, Instant)>,
     /// While it awaits its welcome.
     base: Option<BaseReceiver>,
     /// How often the node had found damage when the link began.
@@ -74,8 +80,12 @@ impl Upstream {
         fetching: Option<LogEnd>,
     ) -> Self {
         outside.must_repeat = true;
+        let (version, is_standby) = (local.state().version(), fetching.is_none());
+        let link = outside.dial(request, peer, version);
         Self {
-            link: outside.dial(request, peer, local.state().version()),
+            link,
+            borrower: (is_standby && version > Version::One).then(|| Borrower::new(link)),
+            held_up: None,
             peer: peer.to_ascii_lowercase(),
             term: local.promised(),
             fetching,
@@ -122,6 +132,12 @@ impl Upstream {
         if self.fetching.is_none() && outside.links.version(self.link) < local.state().version() {
             return Poll::Ready(Err(Error::Replaced));
         }
+        if let Some(borrower) = self.borrower.as_mut().filter(|it| it.is_needed(local)) {
+            ready!(borrower.poll(outside, local))?;
+            self.heard_at = outside.now;
+        }
+        self.borrower = None;
+        self.watch_machine(outside, local)?;
         self.listen(outside, local)?;
         if self.base.as_mut().map_or(Poll::Pending, |base| base.advance(outside, local))?.is_ready()
         {
@@ -149,7 +165,7 @@ impl Upstream {
         if outside.links.heard_at(self.link) > self.heard_at {
             (self.heard_at, self.has_pinged) = (outside.links.heard_at(self.link), false);
         }
-        while self.has_room(outside, local) {
+        while self.has_room(local) {
             let Some(message) = outside.links.next_message(self.link)? else { return Ok(()) };
             let has_welcome = matches!(self.phase, Phase::Streaming { .. });
             let may_be_welcomed = self.phase == Phase::AwaitsWelcome && self.base.is_none();
@@ -194,13 +210,21 @@ impl Upstream {
         Ok(())
     }
 
-    fn has_room(&self, outside: &Outside, local: &Local) -> bool {
-        // A failover does not wait for a state machine.
-        let must_apply_first =
-            self.is_streaming() && self.fetching.is_none() && local.is_machine_behind(outside);
+    /// A failover does not wait for a state machine.
+    fn watch_machine(&mut self, outside: &mut Outside, local: &Local) -> Result<(), Error> {
+        let is_behind = self.fetching.is_none() && local.is_machine_behind(outside);
+        let fed = local.machine.as_ref().filter(|_| is_behind).map(|machine| machine.applier.fed());
+        self.held_up =
+            fed.map(|fed| self.held_up.filter(|it| it.0 == fed).unwrap_or((fed, outside.now)));
+        let timed_out =
+            self.held_up.is_some_and(|(_, since)| outside.check_timeout(since).is_err());
+        if timed_out { Err(Error::MachineStalled) } else { Ok(()) }
+    }
+
+    fn has_room(&self, local: &Local) -> bool {
         local.disk.has_room()
             && self.base.as_ref().is_none_or(BaseReceiver::has_room)
-            && !must_apply_first
+            && self.held_up.is_none()
     }
 
     fn base(&mut self) -> Result<&mut BaseReceiver, Error> {
@@ -253,8 +277,8 @@ impl Upstream {
         }
         // A peer with a state machine would have sent a base.
         local.check_machine()?;
-        if ours.common_prefix(local.applied, history, wal_end) < local.applied {
-            let confirmed = local.state().confirmed.max(local.applied);
+        if ours.common_prefix(local.applying(), history, wal_end) < local.applying() {
+            let confirmed = local.state().confirmed.max(local.applying());
             return Err(Error::WouldCutConfirmed { start, confirmed });
         }
 
@@ -288,7 +312,7 @@ impl Upstream {
 
     fn speak(&mut self, outside: &mut Outside, local: &Local) {
         match self.phase {
-            Phase::OwesHello if local.disk.is_settled() => {
+            Phase::OwesHello if local.disk.is_settled() && self.held_up.is_none() => {
                 let greeting =
                     if self.fetching.is_some() { Message::Fetch } else { Message::Hello };
                 outside.links.send(self.link, &greeting(local.hello()));

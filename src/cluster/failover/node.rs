@@ -47,9 +47,11 @@ pub(crate) struct Cut {
     pub(crate) end: Lsn,
     /// Whether nothing on the disk counts, so that the log also starts there.
     pub(crate) is_total: bool,
+    /// The disk has the log up to here, but for what is damaged. If that is beyond `end`, it may be mended.
+    pub(crate) held_end: Lsn,
 }
 
-fields!(Cut { end, is_total });
+fields!(Cut { end, is_total, held_end });
 
 /// Where a log ended before it was damaged.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -108,21 +110,28 @@ impl NodeState {
         })
     }
 
-    /// Gives up the log beyond `intact_end`. It had reached `end`, or if that is not exact, at least that.
+    /// The log has lost WAL. It had reached `end`, or if that is not exact, at least that.
     ///
-    /// It rebuilds from the same write on (rule 12), so no crash can leave it short and trusted.
-    pub(crate) fn note_damage(&mut self, intact_end: Lsn, end: Lsn, is_exact: bool) {
-        let log = LogEnd::of(&self.history, end.max(intact_end));
+    /// This is stored no later than the cut (rule 12), so no crash can leave a log short and trusted.
+    pub(crate) fn note_damage(&mut self, end: Lsn, is_exact: bool) {
+        let log = LogEnd::of(&self.history, end);
         self.former_end = Some(FormerEnd {
             log: self.former_end.map_or(log, |former| former.log.max(log)),
             is_exact: is_exact && self.knows_its_votes(),
         });
         self.rebuilding_since.get_or_insert(self.promised);
-        self.cut_at(intact_end, self.cut.is_some_and(|cut| cut.is_total));
     }
 
-    pub(crate) fn cut_at(&mut self, end: Lsn, is_total: bool) {
-        (self.cut, self.synced, self.rewriting) = (Some(Cut { end, is_total }), end, None);
+    /// Gives up the log beyond `end`, of which the disk still holds some up to `held_end`.
+    pub(crate) fn cut_at(&mut self, end: Lsn, held_end: Lsn) {
+        (self.cut, self.synced, self.rewriting) =
+            (Some(Cut { end, is_total: false, held_end }), end, None);
+    }
+
+    /// Gives up all of the log, which then starts and ends at `start`.
+    pub(crate) fn restart_at(&mut self, start: Lsn) {
+        self.cut_at(start, start);
+        self.cut.iter_mut().for_each(|cut| cut.is_total = true);
     }
 
     /// Whether it can say how far its name has voted, by its log or by where that once ended.

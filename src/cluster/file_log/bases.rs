@@ -16,8 +16,9 @@ use super::worker::Worker;
 use crate::cluster::damage::Damage;
 use crate::cluster::failover::FormatError;
 use crate::cluster::shared_bytes::SharedBytes;
+use crate::limits;
 use crate::lsn::Lsn;
-use crate::{limits, stored};
+use crate::stored::{self, Lock};
 
 const SUFFIX: &str = ".base";
 const MAGIC: &[u8; 8] = b"SYNCBASE";
@@ -35,28 +36,48 @@ const SYNC_BYTES: u64 = 16 << 20;
 pub struct BaseStore {
     files: Arc<Files>,
     worker: Worker,
+    /// A `FileLog` has its own. Two nodes would remove each other's bases.
+    _lock: Option<Arc<Lock>>,
 }
 
 struct Files {
     directory: Arc<dyn Directory>,
-    /// By id: those that are being written, and their lengths.
-    unfinished: Mutex<BTreeMap<u64, (Arc<dyn File>, u64)>>,
+    /// By id.
+    unfinished: Mutex<BTreeMap<u64, Unfinished>>,
 }
 
+/// A file that is being written, and its length.
+type Unfinished = (Arc<dyn File>, u64);
+
 impl BaseStore {
-    /// Keeps them in `directory`, and creates that if need be. No other node may use it.
+    /// Keeps them in `directory`, and creates that if need be. It has `bases.lock` there locked until
+    /// the last clone is dropped.
     ///
     /// # Errors
     ///
-    /// If the directory cannot be created, or the thread cannot be spawned.
+    /// [`ResourceBusy`](ErrorKind::ResourceBusy) if it is open already. Also if the directory cannot be
+    /// created, or the thread cannot be spawned.
     pub fn open(directory: impl AsRef<Path>) -> io::Result<Self> {
         let path = std::path::absolute(directory)?;
-        stored::create_directory(&path).map_err(stored::at_path(&path))?;
-        Ok(Self::new(Arc::new(RealDirectory(path)), Worker::spawn("syncrep-base")?))
+        let lock = || {
+            stored::create_directory(&path)?;
+            Lock::try_on(Lock::file(&path.join("bases.lock"))?)?.map_err(|_| {
+                io::Error::new(ErrorKind::ResourceBusy, "these bases are open already")
+            })
+        };
+        let _lock = Some(Arc::new(lock().map_err(stored::at_path(&path))?));
+        Ok(Self {
+            _lock,
+            ..Self::new(Arc::new(RealDirectory(path)), Worker::spawn("syncrep-base")?)
+        })
     }
 
     pub(super) fn new(directory: Arc<dyn Directory>, worker: Worker) -> Self {
-        Self { files: Arc::new(Files { directory, unfinished: Mutex::default() }), worker }
+        Self {
+            files: Arc::new(Files { directory, unfinished: Mutex::default() }),
+            worker,
+            _lock: None,
+        }
     }
 
     async fn run<T: Send + 'static>(
@@ -95,15 +116,33 @@ impl BaseStore {
         .await
     }
 
-    /// The chunk at `offset` of the file, or the first, and the offset of the next. It fails with
-    /// [`Damage`] unless a good one is there.
-    pub(crate) async fn read(&self, id: u64, offset: Option<u64>) -> io::Result<(Vec<u8>, u64)> {
-        self.run(move |files| files.read(id, offset)).await
+    /// Of the base `id`, which has so many `bytes`.
+    pub(crate) fn chunks(&self, id: u64, bytes: u64) -> Chunks<'_> {
+        Chunks { store: self, id, unread: bytes, offset: None }
+    }
+}
+
+pub(crate) struct Chunks<'a> {
+    store: &'a BaseStore,
+    id: u64,
+    unread: u64,
+    /// In the file. `None` until its header has been read.
+    offset: Option<u64>,
+}
+
+#[cfg_attr(not(feature = "tokio"), allow(dead_code, reason = "only the driver uses a base"))]
+impl Chunks<'_> {
+    /// It fails with [`Damage`] unless the next is good.
+    pub(crate) async fn next(&mut self) -> io::Result<Option<Vec<u8>>> {
+        let Self { store, id, unread: 1.., offset } = *self else { return Ok(None) };
+        let (chunk, next) = store.run(move |files| files.read(id, offset)).await?;
+        (self.unread, self.offset) = (self.unread.saturating_sub(chunk.len() as u64), Some(next));
+        Ok(Some(chunk))
     }
 }
 
 impl Files {
-    fn take(&self, id: u64) -> io::Result<(Arc<dyn File>, u64)> {
+    fn take(&self, id: u64) -> io::Result<Unfinished> {
         if let Some(unfinished) = self.unfinished.lock().remove(&id) {
             return Ok(unfinished);
         }

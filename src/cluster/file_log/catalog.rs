@@ -47,9 +47,13 @@ impl From<io::Error> for Failure {
 }
 
 impl Catalog {
-    pub(super) fn new(directory: Arc<dyn Directory>, head: Head, last: Option<Index>) -> Self {
-        let last_start = head.segments.last().map_or(0, |segment| segment.header.start);
-        let end = last.as_ref().map_or(last_start, |last| last.end.position).max(head.start);
+    /// `last` is of the last segment, unless that is missing.
+    pub(super) fn new(
+        directory: Arc<dyn Directory>,
+        head: Head,
+        end: u64,
+        last: Option<Index>,
+    ) -> Self {
         let state = State { head, end, growing: None, earlier: VecDeque::from_iter(last) };
         Self { directory, state: Mutex::new(state) }
     }

@@ -13,6 +13,7 @@ use crate::cluster::failover::codec::{Field, fields};
 
 pub(super) const HEAD: Mirrored = Mirrored { name: "head", magic: b"SYNCHEAD" };
 const SUFFIX: &str = ".wal";
+const PATCH_SUFFIX: &str = ".patch";
 /// No number in a head is near overflowing.
 const MOST: u64 = u64::MAX / 2;
 
@@ -25,27 +26,34 @@ pub(super) struct Head {
     /// With rising starts, of which only the first can be at or before the log's. Each holds the log
     /// up to the next.
     pub(super) segments: Vec<Segment>,
+    /// Each holds the log up to its end, in the place of whatever was there before it. Oldest first.
+    pub(super) patches: Vec<(Segment, u64)>,
 }
 
-fields!(Head { start, next_number, segments });
+fields!(Head { start, next_number, segments, patches });
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Segment {
     /// It names the file.
     pub(super) number: u64,
     pub(super) header: Header,
+    pub(super) is_patch: bool,
 }
 
-fields!(Segment { number, header });
+fields!(Segment { number, header, is_patch });
 
 impl Segment {
     pub(super) fn name(&self) -> String {
-        files::numbered(self.number, SUFFIX)
+        files::numbered(self.number, if self.is_patch { PATCH_SUFFIX } else { SUFFIX })
     }
 
     /// Returns `None` if `name` is not that of a segment.
     pub(super) fn number_in(name: &str) -> Option<u64> {
         files::number_in(name, SUFFIX).filter(|&number| number < MOST)
+    }
+
+    pub(super) fn patch_number_in(name: &str) -> Option<u64> {
+        files::number_in(name, PATCH_SUFFIX)
     }
 }
 
@@ -72,17 +80,47 @@ impl Head {
         HEAD.replace(directory, &bytes)
     }
 
-    /// The segment that holds the byte at `position`, and the start of the next.
+    /// The segment or patch that holds the byte at `position`, and where another takes over.
     pub(super) fn holding(&self, position: u64) -> Option<(Segment, Option<u64>)> {
         let next = self.segments.partition_point(|it| it.header.start <= position);
-        let segment = self.segments[next.checked_sub(1)?];
-        Some((segment, self.segments.get(next).map(|it| it.header.start)))
+        let (segment, end) = match self.patch_at(position) {
+            Some((patch, end)) => (patch, Some(end)),
+            None => (
+                self.segments[next.checked_sub(1)?],
+                self.segments.get(next).map(|it| it.header.start),
+            ),
+        };
+        let later = self
+            .patches
+            .iter()
+            .map(|(patch, _)| patch.header.start)
+            .filter(|&start| start > position);
+        Some((segment, later.chain(end).min()))
+    }
+
+    pub(super) fn patch_at(&self, position: u64) -> Option<(Segment, u64)> {
+        self.patches
+            .iter()
+            .rfind(|(patch, end)| (patch.header.start..*end).contains(&position))
+            .copied()
+    }
+
+    pub(super) fn push_patch(&mut self, patch: Segment, end: u64) {
+        self.patches.retain(|(earlier, its_end)| {
+            earlier.header.start < patch.header.start || *its_end > end
+        });
+        self.patches.push((patch, end));
+        self.next_number = patch.number + 1;
     }
 
     /// Makes `segment` the last, which cuts off whatever the others have beyond its start.
     pub(super) fn push(&mut self, segment: Segment) {
         self.segments.retain(|earlier| earlier.header.start < segment.header.start);
         self.segments.push(segment);
+        self.patches.retain_mut(|(patch, end)| {
+            *end = segment.header.start.min(*end);
+            patch.header.start < *end
+        });
         self.next_number = segment.number + 1;
         self.trim(self.start.min(segment.header.start));
     }
@@ -90,10 +128,16 @@ impl Head {
     pub(super) fn trim(&mut self, start: u64) {
         let next = self.segments.partition_point(|it| it.header.start <= start);
         self.segments.drain(..next.saturating_sub(1));
+        self.patches.retain(|&(_, end)| end > start);
         self.start = start;
     }
 
     pub(super) fn has(&self, number: u64) -> bool {
         self.segments.binary_search_by_key(&number, |segment| segment.number).is_ok()
+            || self.patches.iter().any(|(patch, _)| patch.number == number)
+    }
+
+    pub(super) fn files(&self) -> impl Iterator<Item = Segment> {
+        self.segments.iter().copied().chain(self.patches.iter().map(|&(patch, _)| patch))
     }
 }

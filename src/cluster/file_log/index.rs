@@ -23,14 +23,16 @@ pub(super) struct Index {
     pub(super) number: u64,
     pub(super) file: Arc<dyn File>,
     places: Vec<Place>,
-    /// After the last frame that is good, and synced.
+    /// After the last frame that is good.
     pub(super) end: Place,
 }
 
 /// What a segment's file was found to hold.
 pub(super) struct Scan {
     pub(super) index: Index,
-    /// The damaged parts of the log before the index's end.
+    /// Where the log ends, if this is its last segment. Any frames beyond are of a torn write.
+    pub(super) end: u64,
+    /// The damaged parts of the log before that.
     pub(super) holes: Vec<Range<u64>>,
     /// Whether there may have been more after that, which cannot be read.
     pub(super) is_end_in_doubt: bool,
@@ -66,14 +68,14 @@ impl Index {
         })?;
 
         let torn = gaps.split_off(gaps.partition_point(|(gap, _)| gap.offset < last_batch));
-        index.end = torn.first().map_or(index.end, |&(gap, _)| gap);
-        index.places.retain(|place| place.offset <= index.end.offset);
+        let end = torn.first().map_or(index.end, |&(gap, _)| gap);
         // Frames are checked against the id in the head, so only a file with none needs its header.
         let header = Header::decode(&files::salvage(&*file, 0, HEADER_BYTES as usize)?.bytes);
-        let is_another_file = index.end.offset == HEADER_BYTES && header != Some(segment.header);
+        let is_another_file = end.offset == HEADER_BYTES && header != Some(segment.header);
         Ok(Some(Scan {
             holes: gaps.into_iter().map(|(gap, next)| gap.position..next).collect(),
-            is_end_in_doubt: is_another_file || last_bad_sector > Some(index.end.offset),
+            is_end_in_doubt: is_another_file || last_bad_sector > Some(end.offset),
+            end: end.position,
             index,
         }))
     }

@@ -3,7 +3,7 @@
 //! The log is a list of *segments*. Each has a header with the position at which it starts, and
 //! then *frames*, which hold the log's bytes under a checksum. Bytes that have been synced are never
 //! written again, so no power cut can harm them: a truncation, and the first write after opening,
-//! each begin a new segment.
+//! each begin a new segment. Damage is mended by a *patch*, which is a small segment laid over the others.
 //!
 //! | File | Its job |
 //! | --- | --- |
@@ -241,6 +241,11 @@ impl Log for FileLog {
         let bytes = self.reading.run(move || catalog.read(start.get(), length)).await?;
         buffer.copy_from_slice(&bytes);
         Ok(())
+    }
+
+    async fn mend(&self, start: Lsn, data: &[u8]) -> io::Result<()> {
+        let data = data.to_vec();
+        self.flush_and(move |writer| writer.mend(start.get(), &data)).await
     }
 }
 

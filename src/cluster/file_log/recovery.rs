@@ -51,39 +51,43 @@ pub(super) fn recover(directory: &Arc<dyn Directory>) -> io::Result<Recovered> {
     let present = BTreeSet::from_iter(segments().map(|(number, _)| number));
     let missing = head.segments.windows(2).filter(|pair| !present.contains(&pair[0].number));
     holes.extend(missing.map(|pair| pair[0].header.start..pair[1].header.start));
-    let last = head.segments.last().map(|last| scan_last(&**directory, last, &mut holes));
-    let last = last.transpose()?.flatten();
-    if last.as_ref().is_some_and(|last| last.end.position < head.start) {
+    let scan = head.segments.last().map(|last| scan_last(&**directory, last, &mut holes));
+    let (end, last) = scan.transpose()?.unwrap_or((head.start, None));
+    if end < head.start {
         holes.push(head.start..UNKNOWN_END);
     }
 
-    let unlisted = segments().filter(|&(number, _)| orphans.is_empty() && !head.has(number));
+    let patches = names.iter().filter_map(|name| Some((Segment::patch_number_in(name)?, name)));
+    let unlisted =
+        segments().chain(patches).filter(|&(number, _)| orphans.is_empty() && !head.has(number));
     let spares = names.iter().filter(|name| Spare::has_name(name));
     // One that stays does no harm, and is tried again at the next opening.
     unlisted.map(|(_, name)| name).chain(spares).for_each(|name| drop(directory.remove(name)));
-    Ok(Recovered { catalog: Catalog::new(Arc::clone(directory), head, last), holes, orphans })
+    let end = end.max(head.start);
+    Ok(Recovered { catalog: Catalog::new(Arc::clone(directory), head, end, last), holes, orphans })
 }
 
+/// Returns where the log ends.
 fn scan_last(
     directory: &dyn Directory,
     last: &Segment,
     all_holes: &mut Vec<Range<u64>>,
-) -> io::Result<Option<Index>> {
-    let Some(Scan { index, holes, is_end_in_doubt }) = Index::scan(directory, last)? else {
+) -> io::Result<(u64, Option<Index>)> {
+    let Some(Scan { index, end, holes, is_end_in_doubt }) = Index::scan(directory, last)? else {
         all_holes.push(last.header.start..UNKNOWN_END);
-        return Ok(None);
+        return Ok((last.header.start, None));
     };
     index.file.sync()?;
     all_holes.extend(holes);
-    all_holes.extend(is_end_in_doubt.then_some(index.end.position..UNKNOWN_END));
-    Ok(Some(index))
+    all_holes.extend(is_end_in_doubt.then_some(end..UNKNOWN_END));
+    Ok((end, Some(index)))
 }
 
 /// A crash can leave a segment that the head does not have yet, but never with frames in it.
 fn refuse_frames(directory: &dyn Directory, number: u64, name: &str) -> io::Result<()> {
     let header = files::salvage(&*directory.open(name)?, 0, HEADER_BYTES as usize)?.bytes;
-    let scan =
-        Header::decode(&header).map(|header| Index::scan(directory, &Segment { number, header }));
+    let scan = Header::decode(&header)
+        .map(|header| Index::scan(directory, &Segment { number, header, is_patch: false }));
     if scan.transpose()?.flatten().is_none_or(|scan| scan.index.end.offset == HEADER_BYTES) {
         return Ok(());
     }

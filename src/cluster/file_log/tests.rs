@@ -265,6 +265,49 @@ fn what_follows_damage_can_still_be_read_and_trimmed_to() {
 }
 
 #[test]
+fn a_patch_mends_any_part_and_a_power_cut_meanwhile_harms_no_other() {
+    let ((whole, bytes), mut rng) = (three_segments(), Rng::with_seed(0));
+    for (frame, step) in (0..9).flat_map(|frame| (0..31).map(move |step| (frame, step))) {
+        let disk = whole.copy();
+        let mut log = Opened::on(&disk).unwrap();
+        disk.flip_bit(&disk.segments()[frame / 3], HEADER + frame % 3 * FRAME + 40);
+        let (start, end) = (frame * RECORD, (frame + 1) * RECORD);
+        disk.clone().failing_after(step, Failure::Everything);
+        let is_mended = log.0.mend(start as u64, &bytes[start..start + 4]).is_ok()
+            && log.0.mend(start as u64 + 4, &bytes[start + 4..end]).is_ok();
+
+        let log = Opened::on(&disk.after_power_cut(&mut rng)).unwrap();
+        let read =
+            |start: usize, end: usize| log.0.catalog().read(start as u64, end - start).unwrap();
+        assert!(read(0, start) == bytes[..start] && read(end, bytes.len()) == bytes[end..]);
+        assert!(is_mended || step < 30);
+        assert!(!is_mended || log.bytes().unwrap() == bytes, "{frame}/{step}");
+    }
+}
+
+#[test]
+fn a_patch_is_cut_and_trimmed_with_the_log_and_can_be_mended_itself() {
+    let (disk, bytes) = three_segments();
+    disk.lose(&disk.segments()[1]);
+    let mut log = Opened::on(&disk).unwrap();
+    for _ in 0..2 {
+        log.0.mend(3 * RECORD as u64, &bytes[3 * RECORD..6 * RECORD]).unwrap();
+        assert_eq!(Opened::on(&disk.copy()).unwrap().bytes().unwrap(), bytes);
+        disk.flip_bit(&disk.names_ending(".patch")[0], HEADER + 40);
+    }
+    log.0.mend(3 * RECORD as u64, &bytes[3 * RECORD..6 * RECORD]).unwrap();
+    log.0.truncate(4 * RECORD as u64).unwrap();
+    log.1 = Mutex::new(Batch::new(log.0.end()));
+    log.commit(&record(b"other")).unwrap();
+    assert_eq!(
+        Opened::on(&disk.copy()).unwrap().bytes().unwrap(),
+        [&bytes[..4 * RECORD], &record(b"other")].concat()
+    );
+    log.0.trim(4 * RECORD as u64).unwrap();
+    assert!(disk.names_ending(".patch").is_empty());
+}
+
+#[test]
 fn a_lost_file_or_a_bad_sector_is_damage_even_at_the_end() {
     let (disk, bytes) = three_segments();
     for (index, name) in disk.segments().iter().enumerate() {

@@ -11,6 +11,7 @@
 //!   without the bytes that the first one lost.
 
 use std::io::{self, ErrorKind};
+use std::iter::successors;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -23,7 +24,7 @@ use super::head::{Head, Segment};
 use super::index::Index;
 use super::records::RecordEnds;
 use super::recovery::{Recovered, UNKNOWN_END, recover};
-use super::spare::Spares;
+use super::spare::{Spare, Spares};
 use super::worker::Worker;
 use crate::cluster::damage::Damage;
 use crate::cluster::failover::Id;
@@ -112,9 +113,15 @@ impl Writer {
     }
 
     fn refuse_holes_beyond(&self, position: u64) -> io::Result<()> {
-        let is_beyond = |hole: &&Range<u64>| hole.end > position.max(self.catalog.start());
-        let first = self.holes.iter().filter(is_beyond).map(|hole| hole.start).min();
-        first.map_or(Ok(()), |hole| Err(self.catalog.damage(hole)))
+        let beyond = position.max(self.catalog.start());
+        let unpatched = self.holes.iter().filter(|hole| hole.end > beyond).filter_map(|hole| {
+            let head = self.catalog.head();
+            let after_patches = successors(Some(hole.start.max(head.start)), |&at| {
+                head.patch_at(at).map(|(_, end)| end)
+            });
+            after_patches.last().filter(|&start| start < hole.end)
+        });
+        unpatched.min().map_or(Ok(()), |hole| Err(self.catalog.damage(hole)))
     }
 
     /// Writes all that is in `unwritten`, and syncs it.
@@ -140,6 +147,39 @@ impl Writer {
         self.unless_failed(|this| this.go_on_from(end))
     }
 
+    /// Durably puts `data` in the place of the log from `start` on, as a patch. The damaged file is not
+    /// written to, since its sector may be bad, and a torn write could harm what lies beside it.
+    pub(super) fn mend(&mut self, start: u64, data: &[u8]) -> io::Result<()> {
+        let end = start.saturating_add(data.len() as u64);
+        self.refuse_beyond_the_end(end)?;
+        if start < self.catalog.start() || self.holes.iter().any(|hole| hole.end == UNKNOWN_END) {
+            return Err(io::Error::new(
+                ErrorKind::Unsupported,
+                "that part of the log cannot be mended",
+            ));
+        }
+        let (mut record_ends, mut batch) = (self.catalog.record_ends_at(start)?, Batch::new(start));
+        batch.push(data);
+        let (mut frames, header) =
+            (batch.take(Vec::new()), Header { id: Id::random().get(), start });
+        format::seal(&mut frames, header.id, Place::first_of(&header), |_, payload| {
+            let record_end = record_ends.last();
+            record_ends.pass(payload).map(|()| record_end)
+        })?;
+        self.unless_failed(|this| {
+            // Damage at the end of the last segment would pass for a torn write, patched or not.
+            if this.catalog.head().segments.last().is_some_and(|last| last.header.start < end) {
+                this.go_on_from(this.end())?;
+            }
+            let mut head = this.catalog.head();
+            let patch = Segment { number: head.next_number, header, is_patch: true };
+            let bytes = [header.encode(), frames].concat();
+            Spare::empty(&*this.directory)?.publish(&*this.directory, &patch.name(), &bytes)?;
+            head.push_patch(patch, end);
+            this.switch_to(head, this.end(), None)
+        })
+    }
+
     /// Durably removes the whole records before `position`.
     pub(super) fn trim(&mut self, position: u64) -> io::Result<()> {
         self.refuse_beyond_the_end(position)?;
@@ -155,7 +195,7 @@ impl Writer {
 
     /// Durably removes all, and goes on from `start`.
     pub(super) fn restart(&mut self, start: u64) -> io::Result<()> {
-        let head = Head { start, segments: Vec::new(), ..self.catalog.head() };
+        let head = Head { start, segments: Vec::new(), patches: Vec::new(), ..self.catalog.head() };
         (self.growing, self.record_ends, self.holes) = (None, RecordEnds::new(start), Vec::new());
         self.unless_failed(|this| this.switch_to(head, start, None))
     }
@@ -231,7 +271,8 @@ impl Writer {
     /// Begins a segment at `start`, which cuts off whatever the others have beyond that.
     fn go_on_from(&mut self, start: u64) -> io::Result<()> {
         let (mut head, id) = (self.catalog.head(), Id::random().get());
-        let segment = Segment { number: head.next_number, header: Header { id, start } };
+        let segment =
+            Segment { number: head.next_number, header: Header { id, start }, is_patch: false };
         let spare = self.spares.take()?;
         spare.publish(&*self.directory, &segment.name(), &segment.header.encode())?;
         head.push(segment);
@@ -247,7 +288,8 @@ impl Writer {
 
     fn switch_to(&mut self, head: Head, end: u64, new_segment: Option<Index>) -> io::Result<()> {
         head.store(&*self.directory)?;
-        let unlisted = self.catalog.head().segments.into_iter().filter(|it| !head.has(it.number));
+        let before = self.catalog.head();
+        let unlisted = before.files().filter(|it| !head.has(it.number));
         let unlisted = Vec::from_iter(unlisted.map(|it| it.name()).chain(self.orphans.drain(..)));
         self.catalog.replace(head, end, new_segment);
         unlisted.iter().for_each(|name| self.spares.discard(name));

@@ -225,7 +225,7 @@ impl Leader {
     ///
     /// # Errors
     ///
-    /// If it is this node or is not listed, or too few would be left. Also as for
+    /// If it is this node or has left already, or too few would be left. Also as for
     /// [`add_node`](Self::add_node).
     ///
     /// # Cancel safety

@@ -54,6 +54,11 @@ impl<'a> Message<'a> {
                 out.extend_from_slice(bytes);
             }
             Self::BaseEnd(bytes) => bytes.put(tagged(b'Z', out)),
+            Self::Borrow(start, hello) => {
+                start.put(tagged(b'M', out));
+                hello.put_as(version, out);
+            }
+            Self::Lent(wal) => tagged(b'm', out).extend_from_slice(wal),
             Self::Sender(message) => message.encode(out),
             Self::Standby(message) => message.encode(out),
         }
@@ -83,6 +88,12 @@ impl<'a> Message<'a> {
             b'b' => body
                 .split_first_chunk()
                 .map(|(at, bytes)| Self::Chunk(u64::from_be_bytes(*at), bytes)),
+            b'M' => {
+                let (start, hello) = body.split_first_chunk()?;
+                boxed(version, hello)
+                    .map(|hello| Self::Borrow(u64::from_be_bytes(*start).into(), hello))
+            }
+            b'm' => Some(Self::Lent(body)),
             b'Z' => Field::from_whole(body).map(Self::BaseEnd),
             _ => None,
         }

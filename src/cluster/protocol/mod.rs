@@ -7,6 +7,7 @@
 //! | `Hello`, from a standby | `Welcome` | The standby truncates and replies, and the stream begins. |
 //! | `Poll`, from a candidate | `Polled` | A `Fence`, if the candidate goes on. |
 //! | `Fence` | `Report` | Nothing. |
+//! | `Borrow`, from a node that is damaged | `Lent` | Any first message. |
 //! | `Fetch`, from a candidate | `Welcome` | As for a standby, until it has the whole log. |
 //!
 //! A node that cannot go on from the other's log gets a `Base` in place of its `Welcome`: the same
@@ -59,6 +60,10 @@ pub(crate) enum Message<'a> {
     Chunk(u64, &'a [u8]),
     /// It had this many bytes.
     BaseEnd(u64),
+    /// Asks for WAL from this position on, to mend the log that the hello describes.
+    Borrow(Lsn, Box<Hello>),
+    /// Some of that WAL, or none if the node has no good copy.
+    Lent(&'a [u8]),
 }
 
 /// Who a node is, and what its durable log holds.

@@ -71,7 +71,7 @@ fn the_samples_of_a_state_are_read_whole() {
     );
     assert_eq!((new.synced.get(), new.confirmed.get(), new.losses), (4, 3, 0));
     assert_eq!(new.rewriting, Some((Lsn::new(4), b"two"[..].into())));
-    assert_eq!(new.cut.map(|cut| (cut.end.get(), cut.is_total)), Some((4, false)));
+    assert_eq!(new.cut.map(|cut| (cut.end.get(), cut.held_end.get())), Some((4, 7)));
     assert_eq!(new.former_end.map(|it| (it.log.flushed.get(), it.is_exact)), Some((7, true)));
     assert_eq!(new.base.map(|base| (base.id, base.position.get(), base.bytes)), Some((9, 3, 4)));
     assert_eq!(new.encode(), STATES[1]);
@@ -113,13 +113,15 @@ fn messages(state: &NodeState) -> Vec<Message<'static>> {
     if run.is_some() {
         let polled = Box::new(Report { unreadable: Some("why".into()), is_slow: true, ..report });
         messages.extend([
-            Message::Poll(hello),
+            Message::Poll(hello.clone()),
             Message::Polled(polled),
             Message::Probe(1),
             Message::Echo(1),
             Message::Base(Welcome::of(&earlier, Lsn::new(4), Lsn::new(7))),
             Message::Chunk(2, b"se"),
             Message::BaseEnd(4),
+            Message::Borrow(Lsn::new(1), hello),
+            Message::Lent(b"ne "),
         ]);
     }
     messages

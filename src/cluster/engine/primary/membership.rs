@@ -10,7 +10,7 @@ use futures_channel::oneshot;
 
 use super::admission::Standbys;
 use super::upkeep::Upkeep;
-use crate::cluster::engine::local::Local;
+use crate::cluster::engine::local::{KnownRecord, Local};
 use crate::cluster::engine::outside::{Deadline, Outside};
 use crate::cluster::error::Error;
 use crate::cluster::leader::{Leader, MemberChange};
@@ -72,6 +72,10 @@ impl Stage {
         upkeep: &mut Upkeep,
     ) -> Result<Self, Error> {
         Ok(match &mut self {
+            // It is being asked again, and a failover may still need the node.
+            Self::Waiting(MemberChange::Remove(name)) if is_on_its_way_out(name, local, leader) => {
+                Self::Settling
+            }
             // While another write is under way, the policy in force may be about to change.
             Self::Waiting(change) if upkeep.is_idle() => {
                 let old = leader.rep().policy();
@@ -97,6 +101,14 @@ impl Stage {
             Self::Waiting(_) | Self::Settling | Self::Done => self,
         })
     }
+}
+
+fn is_on_its_way_out(name: &str, local: &Local, leader: &Leader) -> bool {
+    let is_in_record =
+        |known: &KnownRecord| known.record.nodes().contains(&name.to_ascii_lowercase());
+    !leader.rep().policy().names().any(|listed| listed.eq_ignore_ascii_case(name))
+        && !local.is_named(name)
+        && local.record.as_ref().is_some_and(is_in_record)
 }
 
 #[cfg(test)]

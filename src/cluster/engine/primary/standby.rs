@@ -38,6 +38,8 @@ pub(super) struct Standby {
     wal_end: Lsn,
     /// The end of the WAL at its welcome.
     inherited: Lsn,
+    /// What its state machine must have applied, to count as caught up.
+    to_apply: Lsn,
     has_replied: bool,
     read: Option<Read>,
     pub(super) sent: Lsn,
@@ -77,6 +79,7 @@ impl Standby {
             sender_due: Some(outside.now),
             wal_end: Lsn::ZERO,
             inherited: rep.wal_end(),
+            to_apply: hello.applied.map_or(Lsn::ZERO, |_| local.applied),
             has_replied: false,
             read: None,
             sent: start,
@@ -92,10 +95,13 @@ impl Standby {
         self.sender.handle().snapshot().positions().get(Level::Flush)
     }
 
-    /// Whether it is not rebuilding, and is close enough not to hold commits up.
+    /// Whether it is not rebuilding, has loaded any base, and is close enough not to hold commits up.
     pub(super) fn has_caught_up(&self) -> bool {
-        let is_close = self.sender.handle().snapshot().state() == State::Streaming;
-        self.has_replied && self.flushed() >= self.inherited && is_close
+        let snapshot = self.sender.handle().snapshot();
+        self.has_replied
+            && snapshot.state() == State::Streaming
+            && snapshot.positions().get(Level::Flush) >= self.inherited
+            && snapshot.positions().get(Level::Apply) >= self.to_apply
     }
 
     /// Asks for a sign of life. Unlike a reply, that cannot have been on its way already.

@@ -198,3 +198,101 @@ fn a_node_that_has_lost_its_base_still_hands_on_its_wal() {
     cluster.pass(MOMENT);
     assert!(next.rep().wal_end() == leader.rep().wal_end() && cluster.has_applied_all("b", &next));
 }
+
+fn that_can_mend() -> (Cluster, Leader) {
+    let (mut cluster, leader) = Cluster::led(ALL);
+    cluster.commit_many(&leader, 9);
+    for name in ["a", "b", "c"] {
+        (cluster.node(name).can_mend, cluster.node(name).trace) = (true, Vec::new());
+    }
+    (cluster, leader)
+}
+
+#[test]
+fn a_standby_borrows_only_up_to_its_primarys_own_damage_and_keeps_the_rest() {
+    let (mut cluster, _) = that_can_mend();
+    (cluster.node("a").damaged, cluster.node("c").damaged) = (Some(21), Some(33));
+    scrub(&mut cluster, "b", 9);
+    cluster.pass(MOMENT);
+    assert_eq!(cluster.trace("b", &["mend", "append"]), ["mend 8..16"]);
+    assert!(!cluster.state("b").is_rebuilding() && cluster.node("b").log.len() == 40);
+}
+
+#[test]
+fn a_cluster_whose_logs_are_all_damaged_in_different_places_loses_nothing() {
+    for candidate in ["a", "b", "c"] {
+        let (mut cluster, _) = that_can_mend();
+        for (name, damaged) in [("a", 21), ("b", 9), ("c", 33)] {
+            cluster.node(name).damaged = Some(damaged);
+            cluster.open(name);
+        }
+        assert_eq!(cluster.take_over(candidate).unwrap().rep().wal_end(), Lsn::new(40));
+        cluster.pass(MOMENT);
+        for name in ["a", "b", "c"] {
+            assert!(cluster.node(name).damaged.is_none() && !cluster.state(name).is_rebuilding());
+            assert_eq!(cluster.trace(name, &["append"]), [""; 0]);
+        }
+    }
+}
+
+#[test]
+fn if_they_are_all_damaged_in_one_place_nobody_leads_and_nothing_is_cut() {
+    let (mut cluster, _) = that_can_mend();
+    for name in ["a", "b", "c"] {
+        cluster.node(name).damaged = Some(9);
+        cluster.open(name);
+    }
+    let why = cluster.take_over("b").unwrap_err().to_string();
+    assert!(why.contains("from 0/8 to 0/28 is gone"), "{why}");
+    assert!(["a", "b", "c"].iter().all(|name| cluster.node(name).log.len() == 40));
+
+    cluster.change_record(|record| record.give_up_on_the_rest(ALL.parse().unwrap()));
+    assert_eq!(cluster.take_over("b").unwrap().rep().wal_end(), Lsn::new(8));
+}
+
+#[test]
+fn a_dead_tail_is_not_mended_with_another_terms_bytes() {
+    let (mut cluster, leader) = that_can_mend();
+    cluster.node("a").is_cut_off = true;
+    assert!(cluster.commit(&leader, b"dead ").is_pending());
+    cluster.pass(TIMEOUT / 5);
+    cluster.crash("a");
+    let leader = cluster.take_over("b").unwrap();
+    cluster.pass(MOMENT);
+    cluster.commit_many(&leader, 3);
+    (cluster.node("a").is_cut_off, cluster.node("a").damaged) = (false, Some(41));
+    cluster.open("a");
+    cluster.pass(MOMENT);
+    assert_eq!(cluster.trace("a", &["mend"]), [""; 0]);
+    assert!(
+        cluster.node("a").log.clone() == cluster.node("b").log
+            && !cluster.state("a").is_rebuilding()
+    );
+}
+
+#[test]
+fn mending_does_not_end_a_rebuild_that_had_another_cause() {
+    let (mut cluster, _) = that_can_mend();
+    cluster.node("b").log.truncate(20);
+    cluster.open("b");
+    cluster.node("a").hangs = &["read 28"];
+    cluster.config = Config::default().send_bytes(8);
+    cluster.open("a");
+    cluster.take_over("a").unwrap();
+    cluster.pass(MOMENT);
+    assert_eq!(cluster.node("b").log.len(), 28);
+    scrub(&mut cluster, "b", 1);
+    cluster.pass(MOMENT);
+    assert!(cluster.node("b").damaged.is_none() && cluster.state("b").is_rebuilding());
+}
+
+#[test]
+fn a_damaged_base_is_done_without_if_nothing_is_trimmed() {
+    let (mut cluster, leader) = Cluster::of_replicas(ALL);
+    cluster.commit_many(&leader, 7);
+    cluster.crash("a");
+    assert!(cluster.state("b").base.is_some() && cluster.node("b").log_start == Lsn::ZERO);
+    cluster.machine("b").bases.clear();
+    cluster.open("b");
+    assert!(cluster.has_applied_all("b", &leader));
+}

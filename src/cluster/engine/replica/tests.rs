@@ -204,6 +204,7 @@ fn a_peer_that_is_connected_and_stuck_cannot_fill_the_disk() {
     cluster.heal("b");
     cluster.pass(MOMENT);
     assert!(cluster.has_applied_all("b", &leader));
+    assert!(cluster.unfollowed("b").unwrap().to_string().contains("has been trimmed"));
 }
 
 #[test]
@@ -329,6 +330,50 @@ fn after_an_accepted_loss_a_base_takes_back_what_was_applied() {
     cluster.open("c");
     cluster.pass(MOMENT);
     assert!(leader.rep().wal_end() == Lsn::new(4) && cluster.has_applied_all("c", &leader));
+}
+
+#[test]
+fn so_it_does_if_the_replay_is_still_under_way() {
+    let (mut cluster, leader) = Cluster::of_replicas(ALL);
+    cluster.crash("b");
+    assert!(cluster.commit(&leader, b"old ").is_ready());
+    cluster.pass(TIMEOUT / 5);
+    ["a", "c"].iter().for_each(|name| cluster.crash(name));
+    cluster.change_record(|record| record.give_up_on_the_rest("b".parse().unwrap()));
+    cluster.open("b");
+    let leader = cluster.take_over("b").unwrap();
+    assert!(cluster.set_policy(&leader, "c").is_ready());
+    cluster.node("c").hangs = &["apply"];
+    cluster.open("c");
+    cluster.pass(MOMENT);
+    cluster.heal("c");
+    cluster.commit_many(&leader, 2);
+    assert!(cluster.has_applied_all("c", &leader));
+}
+
+#[test]
+fn a_standby_whose_state_machine_hangs_gives_up_its_seat_and_says_so() {
+    let (mut cluster, leader) = Cluster::of_replicas("FIRST 1 (b, c)");
+    cluster.config = cluster.config.clone().queue_bytes(1);
+    cluster.node("b").hangs = &["apply 4"];
+    cluster.open("b");
+    cluster.pass(MOMENT);
+    assert!((0..100).any(|_| cluster.commit(&leader, b"any ").is_pending()));
+    cluster.pass(TIMEOUT + MOMENT);
+    assert!(matches!(cluster.unfollowed("b"), Some(Error::MachineStalled)));
+    cluster.commit_many(&leader, 1);
+}
+
+#[test]
+fn a_node_that_has_lost_its_state_is_not_taken_for_one_that_is_slow() {
+    let (mut cluster, leader) = Cluster::of_replicas(ALL);
+    cluster.open_replica("b", Machine::with_a_disk());
+    cluster.pass(MOMENT);
+    cluster.commit_many(&leader, 50);
+    cluster.config = cluster.config.clone().queue_bytes(1);
+    cluster.open_replica("b", Machine::with_a_disk());
+    cluster.pass(MOMENT);
+    assert!(cluster.has_applied_all("b", &leader));
 }
 
 #[test]

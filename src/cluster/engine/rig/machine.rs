@@ -71,7 +71,7 @@ impl Machine {
                 self.bases.insert(id, self.applied.clone());
                 return Ok(Answer::Saved(end_of(&self.applied), self.applied.len() as u64));
             }
-            MachineTask::Load { id, position, bytes } => {
+            MachineTask::Load { id, position, bytes, .. } => {
                 let base =
                     self.bases.get(&id).ok_or(Damage::new(Lsn::ZERO, "the base is missing"))?;
                 assert_eq!((end_of(base), base.len() as u64), (position, bytes));

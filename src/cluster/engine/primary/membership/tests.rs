@@ -30,6 +30,34 @@ fn a_node_joins_the_policy_only_once_a_failover_can_count_on_it() {
 }
 
 #[test]
+fn a_replica_joins_only_once_it_has_loaded_its_base() {
+    let (mut cluster, leader) = Cluster::of_replicas(ALL);
+    cluster.commit_many(&leader, 50);
+    let mut replacing = pin!(leader.replace_node("b", "d"));
+    cluster.node("d").hangs = &["load base"];
+    cluster.open_replica("d", Machine::default());
+    assert!(cluster.drive(replacing.as_mut()).is_pending());
+    cluster.pass(2 * MOMENT);
+    assert_eq!(policies(&cluster), [ALL]);
+    cluster.heal("d");
+    cluster.pass(MOMENT);
+    assert!(matches!(poll_once(replacing), Poll::Ready(Ok(()))));
+}
+
+#[test]
+fn a_removal_that_is_asked_for_again_still_waits_for_the_old_policy_to_go() {
+    let (mut cluster, leader) = Cluster::led(ALL);
+    cluster.node("c").hangs = &["sync"];
+    cluster.commit_many(&leader, 1);
+    assert!(cluster.set_policy(&leader, "ANY 1 (a, c)").is_ready());
+    let mut removing = pin!(leader.remove_node("b"));
+    assert!(cluster.drive(removing.as_mut()).is_pending());
+    cluster.heal("c");
+    cluster.pass(MOMENT);
+    assert!(matches!(poll_once(removing), Poll::Ready(Ok(()))));
+}
+
+#[test]
 fn a_removal_waits_for_the_others_and_returns_once_no_failover_needs_the_node() {
     let (mut cluster, leader) = Cluster::led(ALL);
     cluster.crash("c");
