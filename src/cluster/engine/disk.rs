@@ -423,7 +423,7 @@ impl Disk {
                 if damage.intact_end() < self.durable {
                     outside.damage.push((Lsn::MAX, damage));
                     // Nothing may build on this log until the damage has been taken in.
-                    self.must_cut = true;
+                    (self.must_cut, self.is_recovering) = (true, false);
                 } else if change == Change::Mend {
                     self.stop_mending();
                 } else {

@@ -30,7 +30,9 @@ impl Local {
                 self.disk.stop_reading_before(self.applied);
                 continue;
             }
-            let (end, held_end) = (self.disk.durable(), self.disk.held_end());
+            let is_rewriting = self.state().rewriting.is_some();
+            let end = if is_rewriting { self.disk.end() } else { self.disk.durable() };
+            let held_end = self.disk.held_end();
             self.disk.set_aside(|state| {
                 state.note_damage(end, true);
                 state.cut_at(intact_end, held_end);

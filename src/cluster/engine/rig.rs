@@ -524,6 +524,7 @@ impl Node {
                 self.log.extend(&*data);
             }
             Task::Truncate(end) => {
+                self.check_intact(end.get().saturating_sub(1) as usize..end.get() as usize)?;
                 drop(self.log.split_off(end.get() as usize));
                 self.damaged.take_if(|at| *at >= self.log.len());
             }

@@ -48,6 +48,17 @@ fn damage_that_is_known_is_not_forgotten_in_a_crash() {
 }
 
 #[test]
+fn damage_that_keeps_the_tail_from_being_written_again_is_not_tried_for_ever() {
+    let (mut cluster, leader) = with_c_behind();
+    assert!(cluster.commit(&leader, b"two ").is_ready());
+    (cluster.node("b").damaged, cluster.node("b").is_damage_latent) = (Some(15), true);
+    cluster.open("b");
+    assert_eq!(cluster.state("b").former_end.unwrap().log.flushed, Lsn::new(20));
+    cluster.pass(MOMENT);
+    assert!(cluster.node("b").log.len() == 20 && !cluster.state("b").is_rebuilding());
+}
+
+#[test]
 fn a_damaged_node_does_not_answer_for_what_it_has_lost() {
     let (mut cluster, _) = with_c_behind();
     cluster.crash("a");
