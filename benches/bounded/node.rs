@@ -68,6 +68,7 @@ pub async fn run(cluster: Cluster, name: &str) -> Result<()> {
         ["add", peer] => Ok(leader()?.add_node(peer).await.map(|()| String::new())?),
         ["remove", peer] => Ok(leader()?.remove_node(peer).await.map(|()| String::new())?),
         ["read"] => Ok(node.read_stale(|_| String::new()).await?),
+        ["is", "rebuilding"] => Ok(node.node().state().is_rebuilding().to_string()),
         ["start-up"] => Ok(start_up.as_secs_f64().to_string()),
         ["memory", field] => Ok(memory(field)?.to_string()),
         // A plain copy of the file, through buffers as large as those of the state machine.

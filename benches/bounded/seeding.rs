@@ -32,8 +32,8 @@ pub async fn measure(directory: &Path) -> Result<()> {
 
     println!(
         "| Primary | Plain copy | Seeded and caught up | Of the copy's speed | Loaded too | Of the copy's speed \
-         | Commit rate kept | The same, beside the copy | Source's memory | New node's |\n| --- |{}",
-        " ---: |".repeat(9)
+         | Commit rate while sent | Until loaded | Beside the copy | Source's memory | New node's |\n| --- |{}",
+        " ---: |".repeat(10)
     );
     for (round, is_busy) in [false, true].into_iter().flat_map(|it| [it; ROUNDS]).enumerate() {
         let name = format!("new{round}");
@@ -42,11 +42,14 @@ pub async fn measure(directory: &Path) -> Result<()> {
         tokio::time::sleep(Duration::from_secs(2)).await;
         let (_, usual_rate) = idle.read(&mut a).await?;
 
+        touch_free_memory(directory)?;
         let seeding = Lap::begin(&mut a).await?;
         let mut new = start(&name)?;
+        while new.ask("is rebuilding").await? == "true" {
+            tokio::time::sleep(Duration::from_millis(5)).await;
+        }
+        let (seeded, rate_while_sent) = seeding.read(&mut a).await?;
         a.ask(&format!("add {name}")).await?;
-        let (seeded, _) = seeding.read(&mut a).await?;
-        new.ask("read").await?;
         let (loaded, rate) = seeding.read(&mut a).await?;
         if fs::metadata(directory.join(format!("{name}.image")))?.len() != image.metadata()?.len() {
             return Err("the new node has no base".into());
@@ -58,15 +61,16 @@ pub async fn measure(directory: &Path) -> Result<()> {
         fs::remove_dir_all(directory.join(&name))?;
         tokio::time::sleep(Duration::from_secs(2)).await;
 
+        touch_free_memory(directory)?;
         let (copying, address) = (Lap::begin(&mut a).await?, a.ask("offer").await?);
         b.ask(&format!("take {address}")).await?;
         let (copied, rate_beside_copy) = copying.read(&mut a).await?;
         fs::remove_file(directory.join("b.copy"))?;
 
-        let [kept, kept_beside_copy] = [rate, rate_beside_copy]
+        let [kept_while_sent, kept, kept_beside_copy] = [rate_while_sent, rate, rate_beside_copy]
             .map(|rate| if is_busy { format!("{:.2}", rate / usual_rate) } else { String::new() });
         println!(
-            "| {} | {copied:.2} s | {seeded:.2} s | {:.2} | {loaded:.2} s | {:.2} | {kept} | {kept_beside_copy} \
+            "| {} | {copied:.2} s | {seeded:.2} s | {:.2} | {loaded:.2} s | {:.2} | {kept_while_sent} | {kept} | {kept_beside_copy} \
              | {source:.0} MB | {target:.0} MB |",
             if is_busy { format!("{usual_rate:.0} commits a second") } else { "Idle".into() },
             copied / seeded,
@@ -74,6 +78,12 @@ pub async fn measure(directory: &Path) -> Result<()> {
         );
     }
     Ok(())
+}
+
+/// In a virtual machine, page cache that has not been used lately can cost more than all the rest.
+fn touch_free_memory(directory: &Path) -> Result<()> {
+    let (mut file, megabyte) = (tempfile::tempfile_in(directory)?, vec![1; 1_000_000]);
+    Ok((0..5 * MEGABYTES / 2).try_for_each(|_| file.write_all(&megabyte))?)
 }
 
 /// A moment, and how many commits the primary had made by then.

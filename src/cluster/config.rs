@@ -48,7 +48,7 @@ impl Config {
     }
 
     /// The most WAL in one message, which is also all that is kept in memory for a slow standby.
-    /// By default 128 KiB; from 1 byte to 4 MiB.
+    /// A base goes in chunks of four times that. By default 128 KiB; from 1 byte to 4 MiB.
     pub fn send_bytes(mut self, bytes: usize) -> Self {
         self.send_bytes = bytes;
         self
@@ -114,6 +114,12 @@ impl Config {
     /// How long to wait for one that makes us safer.
     pub(super) fn grace(&self) -> Duration {
         self.timeout / 10
+    }
+
+    /// Each chunk of a base passes between several threads, so it is larger than a message of WAL.
+    #[cfg(feature = "tokio")]
+    pub(super) fn chunk_bytes(&self) -> usize {
+        (4 * self.send_bytes).min(limits::ENCODED_BYTES / 2)
     }
 
     /// How long a base may stand still. A state machine may need a while to begin one, and a peer to sync one.

@@ -5,19 +5,19 @@ use std::future::{pending, poll_fn};
 use std::io;
 use std::pin::{Pin, pin};
 use std::task::{Poll, ready};
-use std::time::Duration;
 
 use parking_lot::Mutex;
-use tokio::io::{AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::sync::{RwLock, oneshot};
 use tokio::time::timeout;
 
+use super::pipe;
 use super::state_machine::StateMachine;
+use crate::cluster::config::Config;
 use crate::cluster::file_log::{BaseStore, TrimmableLog};
 use crate::lsn::Lsn;
 
-/// Between the machine and a base.
-const PIPE_BYTES: usize = 256 * 1024;
+/// The memory that is kept for the next WAL, after a huge record.
+const KEPT_BYTES: usize = 1 << 20;
 
 pub(super) struct Hosted<M: StateMachine> {
     guarded: RwLock<Guarded<M>>,
@@ -102,8 +102,7 @@ impl<M: StateMachine> Hosted<M> {
             (end, rest) = (next, &rest[range.end..]);
         }
         partial.drain(..partial.len() - rest.len());
-        // One huge record should not keep its memory for good.
-        partial.shrink_to(4 * PIPE_BYTES.max(partial.len()));
+        partial.shrink_to(KEPT_BYTES.max(2 * partial.len()));
         *applied = Some(end);
         Ok(end)
     }
@@ -120,15 +119,14 @@ impl<M: StateMachine> Hosted<M> {
         }
     }
 
-    /// Begins a base. Returns its position, and a future that gives `take` its bytes in chunks of
-    /// `chunk_bytes`, and then returns how many there were. That fails if a chunk takes all the `patience`.
+    /// Begins a base. Returns its position, and a future that gives `take` its chunks, and then returns how
+    /// many bytes there were.
     pub(super) async fn begin_base<F: Future<Output = io::Result<()>> + Send>(
         &self,
-        chunk_bytes: usize,
-        patience: Duration,
+        config: &Config,
         mut take: impl FnMut(Vec<u8>) -> F + Send,
     ) -> io::Result<(Lsn, impl Future<Output = io::Result<u64>> + Send)> {
-        let (out, mut pipe) = tokio::io::duplex(PIPE_BYTES);
+        let ((out, pipe), patience) = (pipe::from_machine(config.chunk_bytes()), config.patience());
         let guarded = self.guarded.read().await;
         let position = guarded.applied()?;
         let write: Pin<Box<dyn Future<Output = io::Result<()>> + Send>> =
@@ -136,15 +134,14 @@ impl<M: StateMachine> Hosted<M> {
         let drain = async move {
             let mut bytes = 0;
             loop {
-                let mut chunk = Vec::with_capacity(chunk_bytes);
-                let mut part = (&mut pipe).take(chunk_bytes as u64);
-                let read = timeout(patience, part.read_to_end(&mut chunk)).await;
-                match read.map_err(|_| {
+                let chunk = timeout(patience, poll_fn(|cx| pipe.poll_chunk(cx))).await;
+                let chunk = chunk.map_err(|_| {
                     io::Error::other(format!("its base has not moved in {patience:?}"))
-                })?? {
-                    0 => return Ok(bytes),
-                    length => bytes += length as u64,
+                })?;
+                if chunk.is_empty() {
+                    return Ok(bytes);
                 }
+                bytes += chunk.len() as u64;
                 take(chunk).await?;
             }
         };
@@ -155,10 +152,10 @@ impl<M: StateMachine> Hosted<M> {
         &self,
         bases: &BaseStore,
         id: u64,
-        patience: Duration,
+        config: &Config,
     ) -> io::Result<(Lsn, u64)> {
         let (position, write) =
-            self.begin_base(PIPE_BYTES, patience, |chunk| bases.append(id, chunk.into())).await?;
+            self.begin_base(config, |chunk| bases.append(id, chunk.into())).await?;
         let bytes = write.await?;
         bases.finish(id).await.map(|()| (position, bytes))
     }
@@ -172,23 +169,22 @@ impl<M: StateMachine> Hosted<M> {
     ) -> io::Result<()> {
         let guarded = &mut *self.guarded.write().await;
         (guarded.applied, guarded.partial) = (None, Vec::new());
-        // `pipe` outlives the machine's future. So that never takes damage for the end of the base.
-        let (mut pipe, base) = tokio::io::duplex(PIPE_BYTES);
+        let (pipe, base) = pipe::to_machine();
         let fill = async {
             let mut chunks = bases.chunks(id, bytes);
             while let Some(chunk) = chunks.next().await? {
                 // The machine need not want it all.
-                if pipe.write_all(&chunk).await.is_err() {
+                if pipe.send(chunk).await.is_err() {
                     break;
                 }
             }
-            pipe.shutdown().await?;
+            let _ = pipe.send(Vec::new()).await;
             pending().await
         };
         tokio::select! {
             biased;
             failure = fill => return failure,
-            loaded = guarded.machine.load_base(position, BufReader::new(base)) => loaded?,
+            loaded = guarded.machine.load_base(position, base) => loaded?,
         }
         guarded.applied = Some(position);
         drop(self.waiter_at(position));

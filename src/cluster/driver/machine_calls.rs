@@ -39,11 +39,10 @@ impl<M: StateMachine, L: TrimmableLog> MachineCalls<M, L> {
 
     fn begin_stream(&mut self, id: u64, running: &Arc<Running>) -> Calling {
         let ((begun, position), (sender, chunks)) = (oneshot::channel(), mpsc::channel(1));
-        let (hosted, chunk_bytes, patience) =
-            (Arc::clone(&self.hosted), self.config.send_bytes, self.config.patience());
+        let (hosted, config) = (Arc::clone(&self.hosted), self.config.clone());
         let write = async move {
             let send = |chunk| async { sender.send(Ok(chunk)).await.map_err(io::Error::other) };
-            match hosted.begin_base(chunk_bytes, patience, send).await {
+            match hosted.begin_base(&config, send).await {
                 Ok((position, write)) => {
                     drop(begun.send(Ok(Answer::Position(position))));
                     drop(sender.send(write.await.map(|_| Vec::new())).await);
@@ -61,7 +60,7 @@ impl<M: StateMachine, L: TrimmableLog> Machine for MachineCalls<M, L> {
     fn begin(&mut self, task: MachineTask, running: &Arc<Running>) -> Calling {
         let (hosted, log, done) =
             (Arc::clone(&self.hosted), Arc::clone(&self.log), |()| Answer::Done);
-        let patience = self.config.patience();
+        let config = self.config.clone();
         match task {
             MachineTask::Apply(start, wal) => {
                 apart(
@@ -74,7 +73,7 @@ impl<M: StateMachine, L: TrimmableLog> Machine for MachineCalls<M, L> {
             }
             MachineTask::Save(id) => apart(running, async move {
                 hosted
-                    .save(log.bases(), id, patience)
+                    .save(log.bases(), id, &config)
                     .await
                     .map(|(position, bytes)| Answer::Saved(position, bytes))
             }),

@@ -82,6 +82,8 @@ mod machine_calls;
 #[cfg(feature = "tokio")]
 mod node;
 #[cfg(feature = "tokio")]
+mod pipe;
+#[cfg(feature = "tokio")]
 mod replica;
 #[cfg(feature = "tokio")]
 mod shared;

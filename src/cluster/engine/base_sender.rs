@@ -2,17 +2,23 @@
 //!
 //! One chunk is asked for at a time, and only when the last has been handed to the network. So a
 //! base of any size takes little memory. The peer says hello again once it has installed it.
+//!
+//! While the log grows, it works only a third of the time. That leaves the processor, the disk and the
+//! network to the commits for the rest.
 
 use std::task::{Poll, ready};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use super::action::{Call, Link, MachineTask};
 use super::local::Local;
-use super::outside::Outside;
+use super::outside::{Deadline, Outside};
 use crate::cluster::error::Error;
 use crate::cluster::failover::{Id, Term};
 use crate::cluster::protocol::{Message, Welcome};
 use crate::lsn::Lsn;
+
+/// It works at least this long between two pauses, so that a small base has none.
+const TURN: Duration = Duration::from_millis(10);
 
 #[derive(Debug)]
 pub(super) struct BaseSender {
@@ -25,6 +31,8 @@ pub(super) struct BaseSender {
     sent: u64,
     moved_at: Instant,
     spoke_at: Instant,
+    /// When the last pause ended, and where the log then did.
+    turn: (Instant, Lsn),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -32,7 +40,9 @@ enum Phase {
     /// Our own state machine may still be loading.
     Waiting,
     Beginning(Call),
-    Sending(Option<Call>),
+    Pausing(Deadline),
+    Reading(Call),
+    Writing,
     Sent,
 }
 
@@ -48,6 +58,7 @@ impl BaseSender {
             sent: 0,
             moved_at: outside.now,
             spoke_at: outside.now,
+            turn: (outside.now, local.disk.end()),
         }
     }
 
@@ -98,12 +109,22 @@ impl BaseSender {
                 }
                 let welcome = Welcome::of(local.state(), self.position, local.disk.end());
                 outside.links.send(self.link, &Message::Base(welcome));
-                Phase::Sending(None)
+                Phase::Writing
             }
-            Phase::Sending(None) if outside.links.is_drained(self.link) => {
-                Phase::Sending(Some(outside.call(MachineTask::ReadStream(self.id))))
+            Phase::Writing if outside.links.is_drained(self.link) => {
+                let (began, log_end) = self.turn;
+                let worked = outside.now.saturating_duration_since(began);
+                if worked >= TURN && log_end != local.disk.end() {
+                    Phase::Pausing(outside.after(2 * worked.min(outside.config.moment())))
+                } else {
+                    Phase::Reading(outside.call(MachineTask::ReadStream(self.id)))
+                }
             }
-            Phase::Sending(Some(call)) => {
+            Phase::Pausing(end) if outside.has_passed(end) => {
+                self.turn = (outside.now, local.disk.end());
+                Phase::Writing
+            }
+            Phase::Reading(call) => {
                 let chunk: Vec<u8> = ready!(outside.answer(call)).map_err(Error::Base)?;
                 if chunk.is_empty() {
                     outside.links.send(self.link, &Message::BaseEnd(self.sent));
@@ -112,17 +133,17 @@ impl BaseSender {
                 }
                 outside.links.send(self.link, &Message::Chunk(self.sent, &chunk));
                 self.sent += chunk.len() as u64;
-                Phase::Sending(None)
+                Phase::Writing
             }
-            Phase::Sending(None) | Phase::Sent => return Poll::Pending,
+            Phase::Writing | Phase::Pausing(_) | Phase::Sent => return Poll::Pending,
         }))
     }
 
     pub(super) fn abandon(&self, outside: &mut Outside) {
-        if let Phase::Beginning(call) | Phase::Sending(Some(call)) = self.phase {
+        if let Phase::Beginning(call) | Phase::Reading(call) = self.phase {
             outside.abandon(call);
         }
-        if matches!(self.phase, Phase::Beginning(_) | Phase::Sending(_)) {
+        if !matches!(self.phase, Phase::Waiting | Phase::Sent) {
             outside.tell(MachineTask::EndStream(self.id));
         }
     }

@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::io::{self, ErrorKind};
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, mpsc};
 
 use parking_lot::Mutex;
 
@@ -31,7 +31,7 @@ const SYNC_BYTES: u64 = 16 << 20;
 /// Where a node keeps the bases of its state machine, under checksums. A [`FileLog`](super::FileLog)
 /// has its own; a [`TrimmableLog`](crate::driver::TrimmableLog) of yours opens one.
 ///
-/// It has a thread of its own. Its files end in `.base`, and it leaves all others alone.
+/// It has threads of its own. Its files end in `.base`, and it leaves all others alone.
 #[derive(Clone)]
 pub struct BaseStore {
     files: Arc<Files>,
@@ -42,12 +42,24 @@ pub struct BaseStore {
 
 struct Files {
     directory: Arc<dyn Directory>,
+    /// So that writing goes on meanwhile.
+    syncing: Worker,
     /// By id.
     unfinished: Mutex<BTreeMap<u64, Unfinished>>,
 }
 
-/// A file that is being written, and its length.
-type Unfinished = (Arc<dyn File>, u64);
+struct Unfinished {
+    file: Arc<dyn File>,
+    length: u64,
+    /// Of the sync that may be under way.
+    outcome: Option<mpsc::Receiver<io::Result<()>>>,
+}
+
+impl Unfinished {
+    fn await_sync(&mut self) -> io::Result<()> {
+        self.outcome.take().map_or(Ok(()), |outcome| outcome.recv().map_err(io::Error::other)?)
+    }
+}
 
 impl BaseStore {
     /// Keeps them in `directory`, and creates that if need be. It has `bases.lock` there locked until
@@ -56,7 +68,7 @@ impl BaseStore {
     /// # Errors
     ///
     /// [`ResourceBusy`](ErrorKind::ResourceBusy) if it is open already. Also if the directory cannot be
-    /// created, or the thread cannot be spawned.
+    /// created, or its threads cannot be spawned.
     pub fn open(directory: impl AsRef<Path>) -> io::Result<Self> {
         let path = std::path::absolute(directory)?;
         let lock = || {
@@ -66,18 +78,16 @@ impl BaseStore {
             })
         };
         let _lock = Some(Arc::new(lock().map_err(stored::at_path(&path))?));
-        Ok(Self {
-            _lock,
-            ..Self::new(Arc::new(RealDirectory(path)), Worker::spawn("syncrep-base")?)
-        })
+        Ok(Self { _lock, ..Self::new(Arc::new(RealDirectory(path)), Worker::spawn)? })
     }
 
-    pub(super) fn new(directory: Arc<dyn Directory>, worker: Worker) -> Self {
-        Self {
-            files: Arc::new(Files { directory, unfinished: Mutex::default() }),
-            worker,
-            _lock: None,
-        }
+    pub(super) fn new(
+        directory: Arc<dyn Directory>,
+        spawn: fn(&str) -> io::Result<Worker>,
+    ) -> io::Result<Self> {
+        let files =
+            Files { directory, syncing: spawn("syncrep-base-sync")?, unfinished: Mutex::default() };
+        Ok(Self { files: Arc::new(files), worker: spawn("syncrep-base")?, _lock: None })
     }
 
     async fn run<T: Send + 'static>(
@@ -98,7 +108,11 @@ impl BaseStore {
 
     /// Makes it durable.
     pub(crate) async fn finish(&self, id: u64) -> io::Result<()> {
-        self.run(move |files| files.take(id)?.0.sync().and_then(|()| files.directory.sync())).await
+        self.run(move |files| {
+            let mut base = files.take(id)?;
+            base.await_sync().and_then(|()| base.file.sync()).and_then(|()| files.directory.sync())
+        })
+        .await
     }
 
     /// Removes every base but `kept`.
@@ -148,18 +162,22 @@ impl Files {
         }
         let file = self.directory.create(&files::numbered(id, SUFFIX))?;
         file.write(0, &stored::seal(MAGIC, VERSION, &[]))?;
-        Ok((file, HEADER_BYTES))
+        Ok(Unfinished { file, length: HEADER_BYTES, outcome: None })
     }
 
     fn append(&self, id: u64, chunk: &[u8]) -> io::Result<()> {
-        let (file, offset) = self.take(id)?;
-        file.write(offset, &chunk_header(id, offset, chunk))?;
-        file.write(offset + CHUNK_HEADER_BYTES, chunk)?;
-        let end = offset + CHUNK_HEADER_BYTES + chunk.len() as u64;
-        if end / SYNC_BYTES > offset / SYNC_BYTES {
-            file.sync()?;
+        let mut base = self.take(id)?;
+        let offset = base.length;
+        base.file.write(offset, &chunk_header(id, offset, chunk))?;
+        base.file.write(offset + CHUNK_HEADER_BYTES, chunk)?;
+        base.length += CHUNK_HEADER_BYTES + chunk.len() as u64;
+        if base.length / SYNC_BYTES > offset / SYNC_BYTES {
+            base.await_sync()?;
+            let (file, (synced, outcome)) = (Arc::clone(&base.file), mpsc::channel());
+            self.syncing.begin(Box::new(move || drop(synced.send(file.sync()))));
+            base.outcome = Some(outcome);
         }
-        self.unfinished.lock().insert(id, (file, end));
+        self.unfinished.lock().insert(id, base);
         Ok(())
     }
 

@@ -142,7 +142,7 @@ impl FileLog {
         };
         let (writer, locked) = writing.run(open).await?;
         Ok(Self {
-            bases: BaseStore::new(Arc::clone(&locked.directory), spawn("syncrep-base")?),
+            bases: BaseStore::new(Arc::clone(&locked.directory), spawn)?,
             state: StateFile { locked, worker: spawn("syncrep-state")? },
             catalog: writer.catalog(),
             unwritten: Arc::new(Mutex::new(Batch::new(writer.end()))),
