@@ -51,7 +51,7 @@
 //! | Feature | Adds |
 //! | --- | --- |
 //! | `blocking`, by default | `blocking`: group commit and both ends of the stream, on std threads and TCP |
-//! | `tokio` | `driver`: a whole node, which keeps every confirmed commit across a change of primary |
+//! | `tokio` | `driver`: a whole node, which keeps every confirmed commit across a change of primary, and can drive a state machine |
 //! | `failover` | `engine`: the same node with no runtime; `driver::FileLog`; `failover`: terms, histories and the cluster record; and `conformance`: checks for your own log or store |
 //! | `replslot` | `replslot`: named, durable replication slots |
 //! | `logical` | `logical`: a reorder buffer, publications and subscriptions |
@@ -148,3 +148,7 @@ struct Integration;
 #[cfg(all(doctest, feature = "logical"))]
 #[doc = include_str!("../docs/logical.md")]
 struct Logical;
+
+#[cfg(all(doctest, feature = "tokio"))]
+#[doc = include_str!("../docs/replicas.md")]
+struct Replicas;
