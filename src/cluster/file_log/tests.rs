@@ -253,6 +253,18 @@ fn a_flipped_bit_is_damage_unless_it_is_in_the_last_batch() {
 }
 
 #[test]
+fn a_hole_in_the_last_batch_is_a_torn_write_whatever_follows_it() {
+    const PAYLOAD: usize = 64 * 1024;
+    let (disk, long) = (Disk::default(), record(&[7; 3 * PAYLOAD]));
+    let mut log = Opened::on(&disk).unwrap();
+    log.commit(&long).unwrap();
+    for frame in 0..3 {
+        let torn = disk.with_flipped_bit(&disk.segments()[0], HEADER + frame * (36 + PAYLOAD) + 99);
+        assert_eq!(Opened::on(&torn).unwrap().bytes().unwrap(), long[..frame * PAYLOAD]);
+    }
+}
+
+#[test]
 fn what_follows_damage_can_still_be_read_and_trimmed_to() {
     let (disk, bytes) = three_segments();
     let disk = disk.with_flipped_bit(&disk.segments()[2], HEADER + 1);
@@ -396,10 +408,12 @@ fn a_record_that_holds_a_copy_of_the_log_is_not_taken_for_frames() {
     let disk = Disk::default();
     let mut log = Opened::on(&disk).unwrap();
     (0..20).for_each(|_| log.commit(&record(b"one")).unwrap());
-    let (name, synced) = (&disk.segments()[0], log.bytes().unwrap());
+    let copy = disk.contents(&disk.segments()[0]);
+    log.commit(&record(b"two")).unwrap();
+    let synced = log.bytes().unwrap();
     let mut log = Opened::on(&disk).unwrap();
-    log.commit(&record(&disk.contents(name))).unwrap();
-    let torn = disk.with_flipped_bit(&disk.segments()[1], HEADER);
+    log.commit(&record(&copy)).unwrap();
+    let torn = disk.with_flipped_bit(&disk.segments().pop().unwrap(), HEADER);
     assert_eq!(Opened::on(&torn).unwrap().bytes().unwrap(), synced);
 }
 
