@@ -272,13 +272,13 @@ impl<L: Log, S: Store + 'static> Node<L, S> {
         self.shared().wait_unless_stopped(|view| Some(view.confirmed).filter(|&it| it > lsn)).await
     }
 
-    /// Reads this `range` of the log, so that any [`Damage`] there is found and repaired. Call it if a
-    /// read of your own has met some, or now and then to look for it.
+    /// Reads what the log has of `range`, so that any [`Damage`] there is found and repaired. Call it if a
+    /// read of your own has met some, or now and then with `Lsn::ZERO..Lsn::MAX`, to look for it.
     ///
     /// # Errors
     ///
-    /// If the range is trimmed, not synced, or cannot be read. [`Error::LogChanged`] if it was found
-    /// damaged: the repair has then begun.
+    /// [`Error::Damaged`] for the first damage that it finds, whose repair has then begun. Also if the node
+    /// has stopped, or a read fails otherwise.
     ///
     /// # Cancel safety
     ///
@@ -355,7 +355,7 @@ impl<S: Store + 'static> Node<FileLog, S> {
                 outcome => return outcome.map_err(Error::Read),
             }
             match self.scrub(range.clone()).await {
-                Ok(()) | Err(Error::LogChanged) => {}
+                Ok(()) | Err(Error::Damaged(_)) => {}
                 Err(error) => return Err(error),
             }
         }

@@ -31,7 +31,7 @@ use crate::wait::Unconfirmed;
 /// let log = FileLog::open(directory.path().join("a")).await?;
 /// let replica = Replica::open("a", log, store, Counter::default(), Config::default()).await?;
 /// let leader = replica.node().take_over(dial).await?;
-/// # leader.set_policy(syncrep::Policy::empty()).await?;
+/// leader.set_policy(syncrep::Policy::empty()).await?; // this cluster has no standby to wait for
 ///
 /// assert_eq!(replica.execute(b"one").await?, 3);
 /// assert_eq!(replica.execute(b"three").await?, 8);
@@ -91,9 +91,11 @@ impl<M: StateMachine, L: TrimmableLog, S: Store + 'static> Replica<M, L, S> {
     }
 
     /// Reads this node's state machine, which applies nothing meanwhile. That has only confirmed records,
-    /// and all that were [executed](Self::execute) here. It may lack the latest of other nodes.
+    /// and all that this handle has [executed](Self::execute). It may lack the latest of other nodes. On a
+    /// standby that has just opened, it may also lack the last second's, which it had before.
     ///
-    /// It waits while the machine is being loaded or replayed, or has lost its state and needs a base.
+    /// It waits while the machine is being loaded or replayed, or has lost its state and needs a base. On a
+    /// new primary, it waits until all of the earlier terms is applied, which takes the policy's standbys.
     ///
     /// # Errors
     ///

@@ -88,7 +88,7 @@ impl Candidate {
             canvass: None,
             disk_before,
             term: None,
-            damages: local.damages.0,
+            damages: local.damages,
         }
     }
 

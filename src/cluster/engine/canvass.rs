@@ -65,6 +65,9 @@ impl Canvass {
 
     /// A candidate whose state machine is lost cannot go on from its own log.
     pub(super) fn add_own(&mut self, local: &Local) {
+        // A refusal should name the file.
+        let damage = local.last_damage.clone().filter(|_| local.disk.has_set_aside());
+        self.failures.extend(damage.map(|it| Error::Damaged(it).with_peer(&local.state().name)));
         match local.check_machine() {
             Ok(()) => self.add(local.report()),
             Err(why) => self.rule_out(local.report(), why.with_peer(&local.state().name)),

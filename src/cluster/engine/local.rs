@@ -28,8 +28,10 @@ pub(super) struct Local {
     pub(super) applied: Lsn,
     pub(super) machine: Option<Machine>,
     pub(super) mender: Option<Mender>,
-    /// Since the node opened, and the last of them.
-    pub(super) damages: (u64, Option<Damage>),
+    /// How often, since it opened, it has found damage that takes a peer to repair.
+    pub(super) damages: u64,
+    /// Of any kind.
+    pub(super) last_damage: Option<Damage>,
     pub(super) record: Option<KnownRecord>,
     /// The highest term of any record of this cluster that has been read, even one that went back.
     pub(super) record_term: Term,
@@ -68,7 +70,8 @@ impl Local {
             applied: applied.unwrap_or(Lsn::ZERO),
             machine,
             mender: None,
-            damages: (0, None),
+            damages: 0,
+            last_damage: None,
             record: None,
             rumour: None,
             claimed_term: Term::FIRST,
@@ -176,10 +179,8 @@ impl Local {
 
     /// Fails if damage has been found since there had been `so_many`.
     pub(super) fn check_undamaged(&self, so_many: u64) -> Result<(), Error> {
-        match &self.damages {
-            (count, Some(damage)) if *count > so_many => Err(Error::Damaged(damage.clone())),
-            _ => Ok(()),
-        }
+        let damage = self.last_damage.as_ref().filter(|_| self.damages > so_many);
+        damage.map_or(Ok(()), |damage| Err(Error::Damaged(damage.clone())))
     }
 
     /// Refuses a peer of another cluster, or one whose record cannot be squared with ours.

@@ -63,7 +63,7 @@ impl Mender {
         }
     }
 
-    fn read_on(&mut self, outside: &mut Outside, disk: &Disk) -> Poll<bool> {
+    fn read_on(&mut self, outside: &mut Outside, disk: &mut Disk) -> Poll<bool> {
         loop {
             let unread = self.position..disk.held_end();
             self.step = match &mut self.step {
@@ -90,6 +90,8 @@ impl Mender {
                         if self.position >= unread.end {
                             return Poll::Ready(false);
                         }
+                        // If nobody has this part, what came before it is still good.
+                        disk.restore_up_to(damage.intact_end());
                         Step::Wanting
                     }
                 },

@@ -187,7 +187,7 @@ impl Engine {
         self.request(|roles, _, request| roles.stand(request, Goal::Check))
     }
 
-    /// Reads this `range` of the durable log, so that any damage there is found and repaired. It
+    /// Reads what the durable log has of `range`, so that any damage there is found and repaired. It
     /// finishes with the first error.
     pub fn scrub(&mut self, range: Range<Lsn>) -> Request {
         self.request(|roles, _, request| roles.scrub(request, range))
@@ -272,11 +272,12 @@ impl Engine {
     }
 
     /// Whether the state machine may be read: it is whole, and has replayed all that the node knew to be
-    /// confirmed when it opened.
+    /// confirmed when it opened. On a primary, it has also applied all that the term began with.
     pub fn is_machine_ready(&self) -> bool {
-        let is_ready =
-            |it: &Local| it.machine.as_ref().is_some_and(|machine| machine.is_ready(&it.disk));
-        self.stop.is_none() && self.local.as_ref().is_some_and(is_ready)
+        let Some(local) = self.local.as_ref().filter(|_| self.stop.is_none()) else { return false };
+        let has_inherited =
+            self.leader().is_none() || local.applied >= local.state().history.start();
+        has_inherited && local.machine.as_ref().is_some_and(|machine| machine.is_ready(&local.disk))
     }
 
     /// Takes the end of an action. Give all that have ended before polling again, so that WAL

@@ -38,7 +38,7 @@ pub(super) struct Opening {
     pub(super) machine: Option<Unopened>,
     /// Where the log starts, once that is known.
     start: Lsn,
-    /// What the node must repair once it has opened.
+    /// What the node must repair, or report, once it has opened.
     damage: Option<Damage>,
     call: Call,
     since: Instant,
@@ -111,6 +111,7 @@ impl Opening {
             }
             Step::FindEnd(mut state) => match (ready!(self.answer(outside))?, state.cut) {
                 (found, Some(cut)) => {
+                    self.damage = found.clone().err();
                     let end = found.unwrap_or_else(|damage| damage.intact_end()).min(cut.end);
                     state.cut_at(end, cut.held_end);
                     self.store(state, end)
@@ -138,7 +139,10 @@ impl Opening {
                         self.damage = Some(damage);
                         self.go_on(state, end)?
                     }
-                    None => self.store_damaged(state, damage.intact_end(), None),
+                    None => {
+                        let intact_end = self.damage.insert(damage).intact_end();
+                        self.store_damaged(state, intact_end, None)
+                    }
                 }
             }
             Step::Sync(state, end) => {

@@ -20,11 +20,15 @@ impl Local {
         }
         for (read_start, damage) in std::mem::take(&mut outside.damage) {
             let intact_end = damage.intact_end();
-            // That WAL has been trimmed or given up since the read began.
-            if read_start < self.disk.start() || intact_end >= self.disk.durable() {
+            // That WAL has been trimmed since the read began.
+            if read_start < self.disk.start() {
                 continue;
             }
-            warn(self, &damage);
+            self.note_damage(damage);
+            // It has been set aside already.
+            if intact_end >= self.disk.durable() {
+                continue;
+            }
             if self.machine.is_some() && read_start.max(intact_end) < self.applied {
                 // Whoever needs that WAL gets a base.
                 self.disk.stop_reading_before(self.applied);
@@ -39,7 +43,7 @@ impl Local {
             });
             self.confirmed = self.confirmed.min(intact_end);
             self.promise(outside, self.record_term);
-            self.count_damage(damage);
+            self.damages += 1;
         }
 
         Mender::advance(&mut self.mender, outside, &mut self.disk);
@@ -55,7 +59,7 @@ impl Local {
     /// The base that the state machine was to start from is damaged. The log still counts, and if none of
     /// it is trimmed, it will do alone.
     pub(super) fn lose_state(&mut self, damage: Damage) {
-        warn(self, &damage);
+        self.note_damage(damage.clone());
         let Some(machine) = &mut self.machine else { return };
         self.applied = Lsn::ZERO;
         if machine.applier.replay_from_zero() {
@@ -63,20 +67,17 @@ impl Local {
             machine.checkpointer.forget_base();
         } else {
             machine.applier.condition = Condition::Lost(damage.to_string());
-            self.count_damage(damage);
+            self.damages += 1;
         }
     }
 
-    fn count_damage(&mut self, damage: Damage) {
-        self.damages = (self.damages.0 + 1, Some(damage));
+    fn note_damage(&mut self, damage: Damage) {
+        #[cfg(feature = "tracing")]
+        if self.last_damage.as_ref() != Some(&damage) {
+            tracing::warn!(log = ?self.state().cluster, %damage, "damage was found, and will be repaired");
+        }
+        self.last_damage = Some(damage);
     }
-}
-
-fn warn(local: &Local, damage: &Damage) {
-    #[cfg(feature = "tracing")]
-    tracing::warn!(log = ?local.state().cluster, %damage, "damage was found, and will be repaired");
-    #[cfg(not(feature = "tracing"))]
-    let _ = (local, damage);
 }
 
 #[cfg(test)]

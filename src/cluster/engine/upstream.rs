@@ -91,7 +91,7 @@ impl Upstream {
             fetching,
             phase: Phase::OwesHello,
             base: None,
-            damages: local.damages.0,
+            damages: local.damages,
             heard_at: outside.now,
             has_pinged: false,
             owes_answer: false,

@@ -55,7 +55,16 @@ impl Disk {
         }
     }
 
-    /// Puts what was set aside back. If that is all that the node had, it is no longer rebuilding.
+    /// Puts back what was set aside up to `end`, where a record ends, since that has been mended.
+    pub(in crate::cluster::engine) fn restore_up_to(&mut self, end: Lsn) {
+        let held_end = self.held_end();
+        if self.durable < end && end < held_end {
+            self.urgently().cut_at(end, held_end);
+            (self.durable, self.end, self.found_end) = (end, end, None);
+        }
+    }
+
+    /// Puts all that was set aside back. If that is all that the node had, it is no longer rebuilding.
     pub(in crate::cluster::engine) fn restore(&mut self) {
         // An append that was under way when the damage was found is cut off.
         (self.durable, self.end, self.must_cut) = (self.held_end(), self.held_end(), true);

@@ -43,8 +43,9 @@ impl Disk {
         let storing = self.storing.take();
         let Some(Storing { state, bytes, .. }) = storing.filter(|_| matches!(is_swapped, Ok(true)))
         else {
-            return is_swapped
-                .and(Err(io::Error::other("something else has changed the node's state")));
+            return is_swapped.and(Err(io::Error::other(
+                "something else has changed or removed the node's state",
+            )));
         };
         (self.stored, self.stored_bytes) = (state, bytes);
         self.progress.stores += 1;

@@ -80,7 +80,7 @@ impl Primary {
             tail: Tail::default(),
             unsynced: VecDeque::new(),
             invitations_end: None,
-            damages: local.damages.0,
+            damages: local.damages,
         }
     }
 

@@ -307,3 +307,39 @@ fn a_damaged_base_is_done_without_if_nothing_is_trimmed() {
     cluster.open("b");
     assert!(cluster.has_applied_all("b", &leader));
 }
+
+#[test]
+fn damage_that_cannot_be_mended_does_not_take_earlier_repairs_with_it() {
+    let (mut cluster, _) = that_can_mend();
+    for name in ["a", "c"] {
+        cluster.node(name).damaged = Some(33);
+        cluster.open(name);
+    }
+    cluster.node("b").damaged = Some(9);
+    cluster.open("b");
+    cluster.node("b").hangs = &["read 24"];
+    cluster.config = Config::default().send_bytes(8);
+    ["a", "b", "c"].iter().for_each(|name| cluster.open(name));
+    let request = cluster.engine("b").take_over();
+    cluster.settle();
+    cluster.node("b").damaged = Some(33);
+    cluster.heal("b");
+    let why = cluster.outcome("b", request).unwrap().unwrap_err().to_string();
+    assert!(why.contains("from 0/20 to 0/28 is gone") && why.ends_with("a flipped bit"), "{why}");
+    assert_eq!(cluster.hello("b").flushed, Lsn::new(32));
+}
+
+#[test]
+fn a_scrub_reads_what_there_is_of_its_range_and_says_what_it_has_found() {
+    let (mut cluster, leader) = Cluster::of_replicas(ALL);
+    cluster.commit_many(&leader, 50);
+    for damaged in [None, Some(190)] {
+        cluster.node("a").damaged = damaged;
+        let request = cluster.engine("a").scrub(Lsn::ZERO..Lsn::MAX);
+        let found = cluster.outcome("a", request).unwrap().err().map(|error| error.to_string());
+        assert_eq!(
+            found.as_deref(),
+            damaged.map(|_| "damage was found on this node: a flipped bit")
+        );
+    }
+}

@@ -46,6 +46,19 @@ fn a_node_replays_from_its_base_with_no_primary() {
 }
 
 #[test]
+fn a_new_primary_is_not_read_until_it_has_applied_all_that_it_inherited() {
+    let (mut cluster, leader) = Cluster::of_replicas(ALL);
+    assert!(cluster.commit(&leader, b"001 ").is_ready());
+    ["b", "c"].iter().for_each(|name| cluster.crash(name));
+    cluster.open("a");
+    let leader = cluster.take_over("a").unwrap();
+    assert!(!cluster.engine("a").is_machine_ready());
+    cluster.open("b");
+    cluster.pass(MOMENT);
+    assert!(cluster.has_applied_all("a", &leader));
+}
+
+#[test]
 fn the_log_is_trimmed_up_to_what_is_durably_applied_less_the_retained_size() {
     let (mut cluster, leader) = Cluster::of_replicas(ALL);
     cluster.open_replica("b", Machine { is_lazy: true, ..Machine::with_a_disk() });
