@@ -30,7 +30,7 @@ impl Prefix {
 /// A node's write-ahead log: bytes at positions, in records of the host's own format. Use
 /// [`FileLog`](super::driver::FileLog), or [check](crate::conformance::check_log) your own.
 ///
-/// One call at a time changes it. Reads may overlap each other, appends and syncs, but not a
+/// One call at a time changes it. Reads may overlap each other and any change but a
 /// truncation. A call that may take long should not block the runtime: use `spawn_blocking`.
 ///
 /// An append, a truncation or a mending is never dropped, unless the runtime shuts down. A read is dropped when

@@ -11,6 +11,7 @@ mod history;
 mod in_term;
 mod losses;
 mod memory;
+mod own_trimming;
 mod record;
 mod replica;
 mod rig;

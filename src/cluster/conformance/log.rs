@@ -13,6 +13,7 @@ const STARTS_EMPTY: Promise = Promise("a new log is empty");
 const KEEPS_BYTES: Promise = Promise("a read gives exactly the bytes that were appended there");
 const FINDS_END: Promise = Promise("the end of the records is that of the last whole one");
 const TRUNCATES: Promise = Promise("a truncation removes all after its position, and nothing else");
+const MENDS: Promise = Promise("mending, if it is supported, changes no other bytes");
 const READS_BESIDE: Promise = Promise("reads may overlap each other, an append and a sync");
 const REOPENS: Promise = Promise("a log that is opened again has what was synced, and its state");
 const SYNCS: Promise = Promise("a sync makes every append and truncation so far durable");
@@ -103,6 +104,7 @@ pub async fn check_log(mut on_trial: impl LogOnTrial) -> Result<Untried, Broken>
     trial.check_appends(&log).await?;
     trial.check_truncations(&log).await?;
     trial.check_overlapping_reads(&log).await?;
+    trial.check_mending(&log).await?;
     drop(log);
     drop(trial.reopen(REOPENS).await?);
 
@@ -271,6 +273,19 @@ impl<T: LogOnTrial> Trial<T> {
             self.ends.push(self.bytes.len());
         }
         self.require_all(READS_BESIDE, log).await
+    }
+
+    async fn check_mending(&self, log: &T::Log) -> Result<(), Broken> {
+        // In mid-record, and at the very end.
+        for part in
+            [self.ends[3] + 1..self.ends[3] + 70_000, self.bytes.len() - 9..self.bytes.len()]
+        {
+            match log.mend(at(part.start), &self.bytes[part]).await {
+                Err(error) if error.kind() == io::ErrorKind::Unsupported => return Ok(()),
+                outcome => MENDS.call(outcome)?,
+            }
+        }
+        self.require_all(MENDS, log).await
     }
 
     async fn reopen(&mut self, promise: Promise) -> Result<T::Log, Broken> {

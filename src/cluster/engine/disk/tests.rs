@@ -85,7 +85,10 @@ fn a_node_whose_state_something_else_has_changed_stops() {
     let fence = Message::Fence(cluster.fence("c"));
     let peer = cluster.call("b", &fence);
     assert!(
-        cluster.refusal(peer).unwrap().ends_with("something else has changed or removed the node's state")
+        cluster
+            .refusal(peer)
+            .unwrap()
+            .ends_with("something else has changed or removed the node's state")
     );
     assert!(matches!(cluster.node("b").stopped, Some(Error::Disk(_))));
 }
