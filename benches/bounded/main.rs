@@ -1,5 +1,6 @@
-//! Whether a replica stays the same size however much is written, and what seeding a large base costs.
-//! Each node is a process, so that its memory can be told apart. It needs Linux. See docs/performance.md.
+//! Whether a replica stays the same size however much is written, and what seeding a large base
+//! costs. Each node is a process, so that its memory can be told apart. It needs Linux. See
+//! docs/performance.md.
 
 mod image;
 mod node;

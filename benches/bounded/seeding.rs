@@ -1,4 +1,5 @@
-//! A new node gets a base of 1 GB from a primary, beside a plain copy of that between the same processes.
+//! A new node gets a base of 1 GB from a primary, beside a plain copy of that between the same
+//! processes.
 
 use std::fs::{self, File};
 use std::io::Write;

@@ -122,7 +122,8 @@ impl Config {
         (4 * self.send_bytes).min(limits::ENCODED_BYTES / 2)
     }
 
-    /// How long a base may stand still. A state machine may need a while to begin one, and a peer to sync one.
+    /// How long a base may stand still. A state machine may need a while to begin one, and a peer
+    /// to sync one.
     pub(super) fn patience(&self) -> Duration {
         self.timeout.saturating_mul(10)
     }

@@ -26,8 +26,8 @@ pub enum Error {
     /// The state machine failed or panicked, or its base could not be saved. The node has stopped.
     #[error("the node has stopped, since its state machine failed: {0}")]
     Machine(#[source] Arc<io::Error>),
-    /// This node has found damage in its log or its base. It repairs that as soon as it follows or takes
-    /// over. Unless its state machine had applied that WAL, a term that it led has ended.
+    /// This node has found damage in its log or its base. It repairs that as soon as it follows or
+    /// takes over. Unless its state machine had applied that WAL, a term that it led has ended.
     #[error("damage was found on this node: {0}")]
     Damaged(#[source] Damage),
     /// This node's state machine cannot be brought up to its log, for this reason. It gets a base as

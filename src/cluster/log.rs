@@ -33,8 +33,9 @@ impl Prefix {
 /// One call at a time changes it. Reads may overlap each other and any change but a
 /// truncation. A call that may take long should not block the runtime: use `spawn_blocking`.
 ///
-/// An append, a truncation or a mending is never dropped, unless the runtime shuts down. A read is dropped when
-/// nobody needs it any more, and any other call if it hangs while the node opens or stops.
+/// An append, a truncation or a mending is never dropped, unless the runtime shuts down. A read is
+/// dropped when nobody needs it any more, and any other call if it hangs while the node opens or
+/// stops.
 ///
 /// An error or a panic stops the node, except in a read for a peer. [`Damage`](super::driver::Damage)
 /// has the log repaired.
@@ -51,8 +52,8 @@ pub trait Log: Send + Sync + 'static {
     /// Where the node keeps its promise and its history, such as a
     /// [`FileStore`](crate::failover::FileStore) beside the log. Whatever destroys the log must
     /// destroy this too: that is how a node knows that it has lost WAL. If you find the state
-    /// without the log, report [`Damage`](super::driver::Damage) rather than an empty log, or a failover
-    /// can lose commits.
+    /// without the log, report [`Damage`](super::driver::Damage) rather than an empty log, or a
+    /// failover can lose commits.
     fn state(&self) -> &impl Store;
 
     /// The position of the oldest WAL that it still has. A log that removes old WAL must implement

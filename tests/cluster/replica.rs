@@ -16,7 +16,8 @@ use tokio::task::JoinSet;
 
 use crate::rig::{ALL, MemoryStore, new_store, record_in, sleep, timeout};
 
-/// It keeps every record, and gives each its number. It loads a base in place, as a careless host would.
+/// It keeps every record, and gives each its number. It loads a base in place, as a careless host
+/// would.
 #[derive(Debug, Default, PartialEq)]
 struct Journal(Vec<Vec<u8>>);
 

@@ -68,7 +68,8 @@ pub enum Stack {
 pub enum Harm {
     /// Whole disks, one at a time.
     Disks,
-    /// Damage can lie unnoticed for good. So only if it is all on one machine is a copy sure to be left.
+    /// Damage can lie unnoticed for good. So only if it is all on one machine is a copy sure to be
+    /// left.
     One(usize),
     /// The cluster may then refuse to go on, but must still lose nothing silently.
     All,

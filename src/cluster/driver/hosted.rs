@@ -119,8 +119,8 @@ impl<M: StateMachine> Hosted<M> {
         }
     }
 
-    /// Begins a base. Returns its position, and a future that gives `take` its chunks, and then returns how
-    /// many bytes there were.
+    /// Begins a base. Returns its position, and a future that gives `take` its chunks, and then
+    /// returns how many bytes there were.
     pub(super) async fn begin_base<F: Future<Output = io::Result<()>> + Send>(
         &self,
         config: &Config,

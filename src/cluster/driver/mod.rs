@@ -2,8 +2,9 @@
 //!
 //! The host brings its [`Log`], a [`Store`](crate::failover::Store) for the cluster record, and
 //! connections of any kind. It decides when to fail over, and `Node` does the rest. A `Replica` is
-//! a node that also drives a `StateMachine`, and so can trim its log and seed its peers. Those three need
-//! the `tokio` feature: the other types here also serve a host of the [engine](crate::engine).
+//! a node that also drives a `StateMachine`, and so can trim its log and seed its peers. Those
+//! three need the `tokio` feature: the other types here also serve a host of the
+//! [engine](crate::engine).
 //!
 //! Here three nodes share one process, each with the `MemoryLog` that [`Log`] shows. The primary is
 //! lost, and its commit survives.

@@ -75,7 +75,8 @@ impl<L: Log, S: Store + 'static> Node<L, S> {
     /// # Errors
     ///
     /// If an option is out of range, the log cannot be read, or its state is damaged or another
-    /// node's. A log that reports [`Damage`] opens, and is repaired from its peers. For a new node, also if the record cannot be read.
+    /// node's. A log that reports [`Damage`] opens, and is repaired from its peers. For a new node,
+    /// also if the record cannot be read.
     ///
     /// # Cancel safety
     ///
@@ -272,13 +273,14 @@ impl<L: Log, S: Store + 'static> Node<L, S> {
         self.shared().wait_unless_stopped(|view| Some(view.confirmed).filter(|&it| it > lsn)).await
     }
 
-    /// Reads what the log has of `range`, so that any [`Damage`] there is found and repaired. Call it if a
-    /// read of your own has met some, or now and then with `Lsn::ZERO..Lsn::MAX`, to look for it.
+    /// Reads what the log has of `range`, so that any [`Damage`] there is found and repaired. Call
+    /// it if a read of your own has met some, or now and then with `Lsn::ZERO..Lsn::MAX`, to look
+    /// for it.
     ///
     /// # Errors
     ///
-    /// [`Error::Damaged`] for the first damage that it finds, whose repair has then begun. Also if the node
-    /// has stopped, or a read fails otherwise.
+    /// [`Error::Damaged`] for the first damage that it finds, whose repair has then begun. Also if
+    /// the node has stopped, or a read fails otherwise.
     ///
     /// # Cancel safety
     ///

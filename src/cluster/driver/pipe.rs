@@ -91,7 +91,8 @@ impl Drop for End {
     }
 }
 
-/// What the state machine reads. An empty chunk is the end, and a channel that closes without one is an error.
+/// What the state machine reads. An empty chunk is the end, and a channel that closes without one
+/// is an error.
 pub(super) struct ToMachine {
     chunks: mpsc::Receiver<Vec<u8>>,
     chunk: io::Cursor<Vec<u8>>,

@@ -44,13 +44,14 @@ pub struct Replica<M: StateMachine, L, S> {
 }
 
 impl<M: StateMachine, L: TrimmableLog, S: Store + 'static> Replica<M, L, S> {
-    /// Like [`Node::open`]. The node then brings `machine` up to what it knows to be confirmed, from its
-    /// base and its log, while it already answers its peers.
+    /// Like [`Node::open`]. The node then brings `machine` up to what it knows to be confirmed,
+    /// from its base and its log, while it already answers its peers.
     ///
     /// # Errors
     ///
-    /// As for [`Node::open`], or if the machine fails to say what is [durable](StateMachine::durable). A
-    /// cluster of an earlier release must first be [upgraded](Error::NotUpgraded) as plain nodes.
+    /// As for [`Node::open`], or if the machine fails to say what is
+    /// [durable](StateMachine::durable). A cluster of an earlier release must first be
+    /// [upgraded](Error::NotUpgraded) as plain nodes.
     ///
     /// # Cancel safety
     ///
@@ -74,7 +75,8 @@ impl<M: StateMachine, L: TrimmableLog, S: Store + 'static> Replica<M, L, S> {
     /// # Errors
     ///
     /// [`Unconfirmed::NotAppended`] if this node is not the primary: the record is then in no log.
-    /// [`Unconfirmed::Closed`] if its term ends first, or it stops: the record may or may not be applied.
+    /// [`Unconfirmed::Closed`] if its term ends first, or it stops: the record may or may not be
+    /// applied.
     ///
     /// # Cancel safety
     ///
@@ -90,12 +92,14 @@ impl<M: StateMachine, L: TrimmableLog, S: Store + 'static> Replica<M, L, S> {
         }
     }
 
-    /// Reads this node's state machine, which applies nothing meanwhile. That has only confirmed records,
-    /// and all that this handle has [executed](Self::execute). It may lack the latest of other nodes. On a
-    /// standby that has just opened, it may also lack the last second's, which it had before.
+    /// Reads this node's state machine, which applies nothing meanwhile. That has only confirmed
+    /// records, and all that this handle has [executed](Self::execute). It may lack the latest of
+    /// other nodes. On a standby that has just opened, it may also lack the last second's, which it
+    /// had before.
     ///
-    /// It waits while the machine is being loaded or replayed, or has lost its state and needs a base. On a
-    /// new primary, it waits until all of the earlier terms is applied, which takes the policy's standbys.
+    /// It waits while the machine is being loaded or replayed, or has lost its state and needs a
+    /// base. On a new primary, it waits until all of the earlier terms is applied, which takes the
+    /// policy's standbys.
     ///
     /// # Errors
     ///

@@ -56,7 +56,8 @@ pub trait StateMachine: Send + Sync + 'static {
     /// Replaces the whole state with a base, which has the records up to `position`.
     ///
     /// It need not be atomic. The node has the whole base on its own disk by then, gives only bytes
-    /// that it has checked, and loads it again after a crash. Nobody reads a machine that is half loaded.
+    /// that it has checked, and loads it again after a crash. Nobody reads a machine that is half
+    /// loaded.
     fn load_base(
         &mut self,
         position: Lsn,

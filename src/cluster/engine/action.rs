@@ -104,10 +104,12 @@ pub enum Task {
 /// may overlap those, and must see the machine between two records.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum MachineTask {
-    /// Applies the whole records in this WAL, and gives the [`Position`](Answer::Position) of the last
-    /// one's end. It starts where the last WAL ended, which may be inside a record, or else at that end.
+    /// Applies the whole records in this WAL, and gives the [`Position`](Answer::Position) of the
+    /// last one's end. It starts where the last WAL ended, which may be inside a record, or else at
+    /// that end.
     Apply(Lsn, SharedBytes),
-    /// Gives the [`Position`](Answer::Position) up to which a machine with a disk of its own is durable.
+    /// Gives the [`Position`](Answer::Position) up to which a machine with a disk of its own is
+    /// durable.
     Persist,
     /// Durably keeps a base of a machine that lives in memory, and gives [`Saved`](Answer::Saved).
     Save(u64),

@@ -1,7 +1,7 @@
 //! A connection that another node has made, until it is clear what becomes of it.
 //!
-//! Polls, fences and requests to borrow are answered here. A standby is passed to the primary, and a fetch to a
-//! [`HandOn`]. If either needs a base first, it gets that here.
+//! Polls, fences and requests to borrow are answered here. A standby is passed to the primary, and
+//! a fetch to a [`HandOn`]. If either needs a base first, it gets that here.
 
 use std::task::Poll;
 

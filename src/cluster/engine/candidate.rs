@@ -306,7 +306,8 @@ fn mend(borrowers: &mut Vec<Borrower>, outside: &mut Outside, local: &mut Local)
         return Poll::Pending;
     }
     borrowers.drain(..).for_each(|borrower| outside.links.close(borrower.link, None));
-    // An operator has given up on whoever else might lend. A state machine may then have more than the log.
+    // An operator has given up on whoever else might lend. A state machine may then have more than
+    // the log.
     if local.is_overruled() && local.disk.may_be_mended() {
         local.disk.stop_mending();
         outside.must_repeat = true;

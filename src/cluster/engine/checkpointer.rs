@@ -10,7 +10,7 @@ use super::action::{Call, MachineTask};
 use super::disk::Disk;
 use super::outside::Outside;
 use crate::cluster::error::Error;
-use crate::cluster::failover::{Base, Id};
+use crate::cluster::failover::{Base, Id, NodeState};
 use crate::lsn::Lsn;
 
 #[derive(Debug)]
@@ -56,9 +56,10 @@ impl Checkpointer {
         (self.begun_at, self.is_untidy) = (Some(Lsn::ZERO), true);
     }
 
-    /// Where the machine would go on from after a crash.
+    /// Where the machine would go on from after a crash, whether or not the state is stored first.
     pub(super) fn durably_applied(&self, disk: &Disk) -> Lsn {
-        disk.stored().base.map(|base| base.position).or(self.persisted).unwrap_or(Lsn::ZERO)
+        let position = |state: &NodeState| state.base.map(|base| base.position).or(self.persisted);
+        position(disk.stored()).min(position(disk.state())).unwrap_or(Lsn::ZERO)
     }
 
     /// `applied` is `None` while the machine is not whole.

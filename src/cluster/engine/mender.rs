@@ -1,9 +1,9 @@
 //! Puts WAL that was set aside back in service, by mending only what is damaged.
 //!
-//! Cutting the log and fetching it again would throw good copies away before their replacements have
-//! come, and a peer's log may turn out to be damaged elsewhere. So the node first reads on from the cut.
-//! For each part that it cannot read, it [borrows](super::loan) a peer's bytes. Then its log is again
-//! just what it was, and counts as it did.
+//! Cutting the log and fetching it again would throw good copies away before their replacements
+//! have come, and a peer's log may turn out to be damaged elsewhere. So the node first reads on
+//! from the cut. For each part that it cannot read, it [borrows](super::loan) a peer's bytes. Then
+//! its log is again just what it was, and counts as it did.
 
 use std::io::ErrorKind;
 use std::task::{Poll, ready};

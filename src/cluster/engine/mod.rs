@@ -220,8 +220,9 @@ impl Engine {
         self.roles.cancel(&mut self.outside, request);
     }
 
-    /// Says that a host with no state machine has applied the log up to `lsn`, for commits that wait at
-    /// that level. No other log is taken below it, so never apply beyond what is [confirmed](Self::confirmed).
+    /// Says that a host with no state machine has applied the log up to `lsn`, for commits that
+    /// wait at that level. No other log is taken below it, so never apply beyond what is
+    /// [confirmed](Self::confirmed).
     pub fn applied(&mut self, lsn: Lsn) {
         if let Some(local) = self.local.as_mut().filter(|local| local.machine.is_none()) {
             local.applied = local.applied.max(lsn.min(local.disk.durable()));
@@ -271,8 +272,9 @@ impl Engine {
         self.local.as_ref().map_or(Lsn::ZERO, |local| local.confirmed)
     }
 
-    /// Whether the state machine may be read: it is whole, and has replayed all that the node knew to be
-    /// confirmed when it opened. On a primary, it has also applied all that the term began with.
+    /// Whether the state machine may be read: it is whole, and has replayed all that the node knew
+    /// to be confirmed when it opened. On a primary, it has also applied all that the term began
+    /// with.
     pub fn is_machine_ready(&self) -> bool {
         let Some(local) = self.local.as_ref().filter(|_| self.stop.is_none()) else { return false };
         let has_inherited =

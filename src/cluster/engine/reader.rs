@@ -1,4 +1,5 @@
-//! Reads the log for one peer or for the state machine, a message at a time. A slow peer so costs a bounded amount of memory.
+//! Reads the log for one peer or for the state machine, a message at a time. A slow peer so costs a
+//! bounded amount of memory.
 
 use std::io::{self, ErrorKind};
 use std::ops::Range;

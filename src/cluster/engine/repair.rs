@@ -56,8 +56,8 @@ impl Local {
         }
     }
 
-    /// The base that the state machine was to start from is damaged. The log still counts, and if none of
-    /// it is trimmed, it will do alone.
+    /// The base that the state machine was to start from is damaged. The log still counts, and if
+    /// none of it is trimmed, it will do alone.
     pub(super) fn lose_state(&mut self, damage: Damage) {
         self.note_damage(damage.clone());
         let Some(machine) = &mut self.machine else { return };

@@ -1,4 +1,5 @@
-//! Reads some of the log for nobody, so that damage there is found. What the log does not have is left out.
+//! Reads some of the log for nobody, so that damage there is found. What the log does not have is
+//! left out.
 
 use std::ops::Range;
 use std::task::{Poll, ready};

@@ -47,7 +47,8 @@ pub(crate) struct Cut {
     pub(crate) end: Lsn,
     /// Whether nothing on the disk counts, so that the log also starts there.
     pub(crate) is_total: bool,
-    /// The disk has the log up to here, but for what is damaged. If that is beyond `end`, it may be mended.
+    /// The disk has the log up to here, but for what is damaged. If that is beyond `end`, it may be
+    /// mended.
     pub(crate) held_end: Lsn,
 }
 

@@ -1,9 +1,10 @@
 //! A durable log in a directory of files. docs/formats.md gives the layouts.
 //!
 //! The log is a list of *segments*. Each has a header with the position at which it starts, and
-//! then *frames*, which hold the log's bytes under a checksum. Bytes that have been synced are never
-//! written again, so no power cut can harm them: a truncation, and the first write after opening,
-//! each begin a new segment. Damage is mended by a *patch*, which is a small segment laid over the others.
+//! then *frames*, which hold the log's bytes under a checksum. Bytes that have been synced are
+//! never written again, so no power cut can harm them: a truncation, and the first write after
+//! opening, each begin a new segment. Damage is mended by a *patch*, which is a small segment laid
+//! over the others.
 //!
 //! | File | Its job |
 //! | --- | --- |
@@ -159,7 +160,8 @@ impl FileLog {
     ///
     /// # Errors
     ///
-    /// If the range has not been synced or has been trimmed, starts elsewhere, is damaged, or cannot be read.
+    /// If the range has not been synced or has been trimmed, starts elsewhere, is damaged, or
+    /// cannot be read.
     ///
     /// # Cancel safety
     ///

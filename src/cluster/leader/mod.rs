@@ -172,8 +172,8 @@ impl Leader {
         answered.await.map_err(|_| Error::NotPrimary)?
     }
 
-    /// Adds the node called `name` to the policy, whose count stays as it is. Open that node on an empty
-    /// directory and have it follow, before or after this call.
+    /// Adds the node called `name` to the policy, whose count stays as it is. Open that node on an
+    /// empty directory and have it follow, before or after this call.
     ///
     /// It waits until the node has caught up, so commits never wait for its seeding. It returns once a
     /// failover can count on the node. Adding one that is listed already only waits for that.
@@ -191,7 +191,8 @@ impl Leader {
         self.change_members(MemberChange::Add { name: name.to_owned(), beside: None }).await
     }
 
-    /// Like [`add_node`](Self::add_node), for a policy with inner groups: it joins each that lists `beside`.
+    /// Like [`add_node`](Self::add_node), for a policy with inner groups: it joins each that lists
+    /// `beside`.
     ///
     /// # Errors
     ///
@@ -210,7 +211,8 @@ impl Leader {
     ///
     /// # Errors
     ///
-    /// If `old` is this node, or the policy lists both or neither. Also as for [`add_node`](Self::add_node).
+    /// If `old` is this node, or the policy lists both or neither. Also as for
+    /// [`add_node`](Self::add_node).
     ///
     /// # Cancel safety
     ///
@@ -220,8 +222,9 @@ impl Leader {
             .await
     }
 
-    /// Takes a node out of the policy, whose count stays as it is. It waits until the other standbys can
-    /// meet that. When it returns, no failover needs the node, so it may be switched off.
+    /// Takes a node out of the policy, whose count stays as it is. It waits until the other
+    /// standbys can meet that. When it returns, no failover needs the node, so it may be switched
+    /// off.
     ///
     /// # Errors
     ///

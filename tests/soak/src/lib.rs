@@ -1,7 +1,7 @@
 //! Replicas as processes on loopback, for the soak and for the benchmark of trimming and seeding.
 //!
-//! A program starts copies of itself as nodes, and gives each its orders as lines. An answer starts with
-//! `ok` or `error`. Any other line is news.
+//! A program starts copies of itself as nodes, and gives each its orders as lines. An answer starts
+//! with `ok` or `error`. Any other line is news.
 
 use std::io;
 use std::net::SocketAddr;

@@ -343,3 +343,19 @@ fn a_scrub_reads_what_there_is_of_its_range_and_says_what_it_has_found() {
         );
     }
 }
+
+#[test]
+fn a_damaged_base_lets_nothing_be_trimmed_while_the_stored_state_still_names_it() {
+    let (mut cluster, leader) = Cluster::of_replicas(ALL);
+    cluster.commit_many(&leader, 7);
+    cluster.crash("a");
+    cluster.machine("b").bases.clear();
+    cluster.config = cluster.config.clone().retained_bytes(4);
+    cluster.node("b").hangs = &["load base"];
+    cluster.open("b");
+    cluster.node("b").hangs = &["store", "save"];
+    cluster.settle();
+    cluster.node("b").hangs = &["save"];
+    cluster.settle();
+    assert!(cluster.has_applied_all("b", &leader) && cluster.node("b").log_start == Lsn::ZERO);
+}

@@ -1,4 +1,5 @@
-//! One node of the soak. While it leads, its own clients commit, and tell the parent what was acknowledged.
+//! One node of the soak. While it leads, its own clients commit, and tell the parent what was
+//! acknowledged.
 
 use std::collections::VecDeque;
 use std::hash::{DefaultHasher, Hash, Hasher};
