@@ -75,8 +75,8 @@ impl<L: Log, S: Store + 'static> Node<L, S> {
     /// # Errors
     ///
     /// If an option is out of range, the log cannot be read, or its state is damaged or another
-    /// node's. A log that reports [`Damage`] opens, and is repaired from its peers. For a new node,
-    /// also if the record cannot be read.
+    /// node's. For a new node, also if the record cannot be read. A log that reports [`Damage`]
+    /// opens, and is repaired from its peers.
     ///
     /// # Cancel safety
     ///
