@@ -31,6 +31,10 @@ pub const HISTORY_TERMS: usize = 262_144;
 #[cfg(feature = "failover")]
 pub const RECORD_POLICIES: usize = 1024;
 
+/// Fallbacks of a cluster's policy.
+#[cfg(feature = "failover")]
+pub const FALLBACKS: usize = 8;
+
 /// Bytes in a stored cluster record, in a node's stored state, and in one message between nodes.
 #[cfg(feature = "failover")]
 pub const ENCODED_BYTES: usize = 8 * 1024 * 1024;

@@ -5,11 +5,15 @@ use std::time::Duration;
 use super::error::Error;
 use crate::{limits, sender};
 
+const SHORTEST: Duration = Duration::from_millis(1);
+
 /// How a node behaves.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[must_use]
 pub struct Config {
     pub(super) timeout: Duration,
+    failover_timeout: Option<Duration>,
+    pub(super) priority: u32,
     pub(super) slots: usize,
     pub(super) send_bytes: usize,
     pub(super) queue_bytes: usize,
@@ -22,6 +26,8 @@ impl Default for Config {
     fn default() -> Self {
         Self {
             timeout: Duration::from_secs(10),
+            failover_timeout: None,
+            priority: 1,
             slots: 64,
             send_bytes: 128 * 1024,
             queue_bytes: 4 * 1024 * 1024,
@@ -38,6 +44,26 @@ impl Config {
     /// case it has missed a failover.
     pub fn timeout(mut self, timeout: Duration) -> Self {
         self.timeout = timeout;
+        self
+    }
+
+    /// How long a node that runs by itself goes without a healthy primary before it tries to take over.
+    /// A primary falls back after half of this, and sends ten heartbeats in it.
+    ///
+    /// By default one second, or as near as lies between a tenth and half of the
+    /// [timeout](Self::timeout). It may be from 1 ms up to the timeout. Give every node the same, and at
+    /// least 20 times the round trip between them.
+    pub fn failover_timeout(mut self, timeout: Duration) -> Self {
+        self.failover_timeout = Some(timeout);
+        self
+    }
+
+    /// Of the nodes that could take over, the one with the highest priority does, unless it is far
+    /// behind. By default 1. A node with 0 votes and hands its log on, but never leads.
+    ///
+    /// A healthy primary is not deposed for a node of a higher priority.
+    pub fn priority(mut self, priority: u32) -> Self {
+        self.priority = priority;
         self
     }
 
@@ -90,9 +116,11 @@ impl Config {
 
     pub(super) fn check(&self, has_machine: bool) -> Result<(), Error> {
         if self.timeout.is_zero() {
-            Err(Error::Config("the timeout cannot be zero"))
+            Err(Error::Config("timeout cannot be zero"))
+        } else if self.failover_timeout.is_some_and(|it| !(SHORTEST..=self.timeout).contains(&it)) {
+            Err(Error::Config("failover_timeout must be from 1 ms up to the timeout"))
         } else if self.slots > limits::WALSND_SLOTS {
-            Err(Error::Config("there can be at most 16,384 slots"))
+            Err(Error::Config("slots can be at most 16,384"))
         } else if !(1..=limits::ENCODED_BYTES / 2).contains(&self.send_bytes) {
             Err(Error::Config("send_bytes must be from 1 byte to 4 MiB"))
         } else if !has_machine && self.retained_bytes != Self::default().retained_bytes {
@@ -111,7 +139,24 @@ impl Config {
         usual.max(Duration::from_micros(5))
     }
 
-    /// How long to wait for one that makes us safer.
+    /// The [`failover_timeout`](Self::failover_timeout).
+    pub(super) fn silence(&self) -> Duration {
+        let usual = Duration::from_secs(1).clamp(self.timeout / 10, self.timeout / 2);
+        self.failover_timeout.unwrap_or(usual.max(SHORTEST))
+    }
+
+    pub(super) fn heartbeat_interval(&self) -> Duration {
+        self.silence() / 10
+    }
+
+    /// How long a node counts as being there after it was last heard. It is less than the silence, so
+    /// that a primary falls back before a standby that is cut off from it can depose it. And by the time
+    /// that one standby has lost the primary, all have.
+    pub(super) fn presence(&self) -> Duration {
+        self.silence() / 2
+    }
+
+    /// How long to wait for an answer that makes us safer.
     pub(super) fn grace(&self) -> Duration {
         self.timeout / 10
     }

@@ -90,6 +90,21 @@ pub enum Error {
     /// No other node is known to be the primary, or to be taking over. It takes a failover.
     #[error("there is no primary to follow, until some node takes over")]
     NoPrimary,
+    /// An automatic failover did not go on, since this node is, or hears, a healthy primary.
+    #[error("{0:?} still has a primary")]
+    HasPrimary(String),
+    /// An automatic failover did not go on, since commits would have waited all the same.
+    #[error("the nodes that answer could meet neither the policy nor a fallback")]
+    NoQuorum,
+    /// This node may not lead, for this reason.
+    #[error("this node may not lead: {0}")]
+    MayNotLead(&'static str),
+    /// A hand-over failed, for this reason. Unless another failover has begun, the primary goes on.
+    #[error("the hand-over failed: {0}")]
+    HandOver(String),
+    /// A read barrier was not passed within the timeout, for this reason.
+    #[error("the read has timed out: {0}")]
+    ReadTimedOut(&'static str),
     /// This node is not the primary, or no longer is.
     #[error("this node is not the primary")]
     NotPrimary,
@@ -195,6 +210,16 @@ impl Error {
 
     pub(super) fn machine(error: io::Error) -> Self {
         Self::Machine(Arc::new(error))
+    }
+
+    /// What to tell each of those that share a read barrier.
+    #[cfg(feature = "tokio")]
+    pub(super) fn for_reader(&self) -> Self {
+        match self {
+            Self::ReadTimedOut(why) => Self::ReadTimedOut(why),
+            Self::NotUpgraded => Self::NotUpgraded,
+            _ => self.for_stopped_node(),
+        }
     }
 
     /// What to tell each caller of a node that has stopped for this reason.

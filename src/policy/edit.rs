@@ -205,7 +205,7 @@ impl Policy {
         Self::checked(groups)
     }
 
-    fn lists(&self, name: &str) -> bool {
+    pub(crate) fn lists(&self, name: &str) -> bool {
         name != WILDCARD && self.0.names().any(|listed| listed.eq_ignore_ascii_case(name))
     }
 

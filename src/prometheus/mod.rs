@@ -46,9 +46,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::error::Error;
 use std::fmt;
 
+use prometheus_client::collector::Collector;
 use prometheus_client::encoding::prometheus_text;
 use prometheus_client::registry::Registry;
 
+#[allow(unused_imports, reason = "they are for a feature that stands on this one")]
+pub(crate) use self::series::{Labels, gauge, label};
 use self::series::{Log, Scrape, StandbyKey};
 use crate::coordinator::Status;
 use crate::limits;
@@ -90,7 +93,6 @@ impl Exporter {
     ///
     /// If two have the same [name](crate::SyncRep::named), or two have none. Prometheus would mix
     /// their series up.
-    #[expect(clippy::missing_panics_doc, reason = "it does not panic")]
     pub fn encode(
         &mut self,
         statuses: impl IntoIterator<Item = Status>,
@@ -98,7 +100,7 @@ impl Exporter {
         let mut by_name = BTreeMap::new();
         for status in statuses {
             if let Some(other) = by_name.insert(status.name().unwrap_or("").to_owned(), status) {
-                return Err(RepeatedLogName(excerpt(other.name().unwrap_or(""))));
+                return Err(RepeatedLogName::of(other.name().unwrap_or("")));
             }
         }
         self.scrapes += 1;
@@ -107,12 +109,15 @@ impl Exporter {
             let standbys = remember(self.seen.entry(name).or_default(), &status, self.scrapes);
             Log::new(status, standbys)
         });
-
-        let (mut registry, mut text) = (Registry::with_prefix("syncrep"), String::new());
-        registry.register_collector(Box::new(Scrape(logs.collect())));
-        prometheus_text::encode(&mut text, &registry).expect("a string takes any text");
-        Ok(text)
+        Ok(text_of("syncrep", Scrape(logs.collect())))
     }
+}
+
+pub(crate) fn text_of(prefix: &str, collector: impl Collector) -> String {
+    let (mut registry, mut text) = (Registry::with_prefix(prefix), String::new());
+    registry.register_collector(Box::new(collector));
+    prometheus_text::encode(&mut text, &registry).expect("a string takes any text");
+    text
 }
 
 /// Brings `seen` up to date, and returns every standby that is to have series.
@@ -133,6 +138,12 @@ fn remember(seen: &mut BTreeMap<StandbyKey, u64>, status: &Status, scrape: u64) 
 /// Two statuses of one scrape have the same name.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct RepeatedLogName(String);
+
+impl RepeatedLogName {
+    pub(crate) fn of(name: &str) -> Self {
+        Self(excerpt(name))
+    }
+}
 
 impl fmt::Display for RepeatedLogName {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

@@ -66,7 +66,7 @@ impl Log {
 #[derive(Debug)]
 pub(super) struct Scrape(pub(super) Vec<Log>);
 
-type Labels<'a> = Vec<(&'static str, Cow<'a, str>)>;
+pub(crate) type Labels<'a> = Vec<(&'static str, Cow<'a, str>)>;
 
 impl Collector for Scrape {
     fn encode(&self, mut out: DescriptorEncoder<'_>) -> fmt::Result {
@@ -168,7 +168,7 @@ fn labels_of(status: &Status) -> Labels<'_> {
 /// The format escapes only quotes, backslashes and newlines, so a terminal would act on any other
 /// control character. Those are written as `\u{1b}`. So is the backslash of text that looks like
 /// that already, or two names could get one series.
-fn label(text: &str) -> Cow<'_, str> {
+pub(crate) fn label(text: &str) -> Cow<'_, str> {
     let needs_escape =
         |(at, c): (usize, char)| (is_invisible(c) && c != '\n') || text[at..].starts_with("\\u{");
     if !text.char_indices().any(needs_escape) {
@@ -195,7 +195,7 @@ fn shortest(rows: &[StandbyStatus], time: impl Fn(&StandbyStatus) -> Option<Dura
     rows.iter().filter_map(time).min().unwrap_or_default().as_secs_f64()
 }
 
-fn gauge<'a, T, V: EncodeGaugeValue>(
+pub(crate) fn gauge<'a, T, V: EncodeGaugeValue>(
     out: &mut DescriptorEncoder<'_>,
     (name, help): (&str, &str),
     mut series: impl Iterator<Item = (Labels<'a>, T)>,

@@ -8,9 +8,9 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use syncrep::driver::{
-    BaseStore, Config, Error, FileLog, Leader, Log, Node, Replica, StateMachine,
+    BaseStore, Config, Error, ExecuteError, FileLog, Leader, Log, Node, Replica, StateMachine,
 };
-use syncrep::{Level, Lsn, Policy, Unconfirmed};
+use syncrep::{Level, Lsn, Policy};
 use tokio::io::{AsyncBufRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, DuplexStream};
 use tokio::task::JoinSet;
 
@@ -213,7 +213,7 @@ async fn each_of_many_committers_gets_the_output_of_its_own_record() {
         });
     }
     committers.join_all().await;
-    assert_eq!(b.execute(b"x").await, Err(Unconfirmed::NotAppended));
+    assert_eq!(b.execute(b"x").await, Err(ExecuteError::NotPrimary { primary: Some("a".into()) }));
     assert!(matches!(a.node().applied(Lsn::ZERO).await, Err(Error::Config(_))));
 }
 
@@ -364,7 +364,7 @@ async fn the_end_of_the_term_ends_the_wait_for_an_output() {
     };
     let outcome =
         timeout(Duration::from_secs(60), async { tokio::join!(a.execute(b"hang"), step_down).0 });
-    assert_eq!(outcome.await.unwrap(), Err(Unconfirmed::Closed));
+    assert_eq!(outcome.await.unwrap(), Err(ExecuteError::InDoubt));
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -401,7 +401,7 @@ fn two_nodes_cannot_share_their_bases() {
 #[tokio::test(flavor = "multi_thread")]
 async fn a_machine_that_panics_stops_its_node_and_fails_its_waiters() {
     let (_cluster, [a, _b, _c], _leader) = Cluster::of_three().await;
-    assert_eq!(a.execute(b"panic").await, Err(Unconfirmed::Closed));
+    assert_eq!(a.execute(b"panic").await, Err(ExecuteError::InDoubt));
     assert!(matches!(a.node().stopped().await, Error::Machine(_)));
     assert!(matches!(a.read_stale(|_| ()).await, Err(Error::Machine(_))));
 }

@@ -10,6 +10,14 @@ pub enum Event {
     FailoversThatFetched,
     FailoversRefused,
     FailoversThatFailedOtherwise,
+    AutomaticFailovers,
+    AutomaticFailoversTimed,
+    FlapsThatDeposedNobody,
+    HandOvers,
+    TermsThatFellBack,
+    ReadsOnPrimaries,
+    ReadsOnStandbys,
+    ReadsAskedOfDeposedPrimaries,
     Acknowledgements,
     AcknowledgementsByDeposedPrimaries,
     PolicyChanges,
@@ -47,6 +55,7 @@ pub enum Event {
 pub struct Counts {
     events: BTreeMap<Event, u64>,
     pub slowest_resumption: Duration,
+    pub slowest_failover: Duration,
 }
 
 impl Counts {
@@ -63,6 +72,7 @@ impl Counts {
             *self.events.entry(event).or_default() += count;
         }
         self.slowest_resumption = self.slowest_resumption.max(other.slowest_resumption);
+        self.slowest_failover = self.slowest_failover.max(other.slowest_failover);
     }
 
     /// A simulation in which nothing happens would lose nothing either.
@@ -74,6 +84,11 @@ impl Counts {
 impl fmt::Display for Counts {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.events.iter().try_for_each(|(event, count)| writeln!(f, "{count:>12} {event:?}"))?;
+        writeln!(
+            f,
+            "{:>9} ms for the slowest automatic failover",
+            self.slowest_failover.as_millis()
+        )?;
         writeln!(
             f,
             "{:>9} ms for the slowest of those resumptions",

@@ -38,6 +38,11 @@ impl Office {
     pub fn judge(&self, first_commit: impl Future<Output = bool> + Send + 'static) {
         // A node may need a base first, or find damage.
         let is_timed = |state: &State| state.pace.is_realistic() && state.stack == Stack::OwnLog;
+        // A node that runs by itself does not say when it began, and has drills of its own.
+        if self.process.world.lock().is_automatic {
+            tokio::spawn(self.clone().ends_once_the_record_has_moved_on());
+            return;
+        }
         if is_timed(&self.process.world.lock()) {
             tokio::spawn(self.clone().commits_resume(first_commit));
         }

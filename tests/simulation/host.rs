@@ -3,7 +3,8 @@
 use std::io;
 use std::time::Duration;
 
-use syncrep::driver::{Config, Error, Leader, Log, Node, Replica};
+use support::linearizable::INITIAL;
+use syncrep::driver::{Config, Error, ExecuteError, Leader, Log, Node, Replica};
 use syncrep::{Level, Lsn, Unconfirmed};
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
@@ -15,6 +16,7 @@ use crate::disk::{NodeDisk, end_of_records};
 use crate::files::LogOnFiles;
 use crate::ledger::Ledger;
 use crate::network::{self, Stream};
+use crate::oracle::value_of;
 use crate::store::RemoteStore;
 use crate::world::{NAMES, Order, Process, Stack, World};
 
@@ -171,7 +173,14 @@ impl<L: Log> Host<L> {
         }
         self.process.note(format_args!("has opened"));
         let mut tasks = JoinSet::new();
-        tasks.spawn(self.clone().follow());
+        if self.world().lock().is_automatic {
+            tasks.spawn(self.clone().run_by_itself());
+            tasks.spawn(self.clone().lead_when_elected());
+            tasks.spawn(self.clone().watch_status());
+        } else {
+            tasks.spawn(self.clone().follow());
+        }
+        tasks.spawn(self.clone().read_linearizably());
         tasks.spawn(use_log);
         let why = loop {
             tokio::select! {
@@ -210,7 +219,8 @@ impl<L: Log> Host<L> {
                 }
             }
             Order::TakeOver => self.take_over().await,
-            Order::SetPolicy(policy) => self.set_policy(policy).await,
+            Order::HandOver(successor) => self.hand_over(NAMES[successor]).await,
+            Order::SetPolicy(policies) => self.set_policy(policies).await,
             Order::ChangeMembers => self.change_members().await,
             Order::ShutDown => {
                 self.process.note(format_args!("is shut down"));
@@ -223,6 +233,98 @@ impl<L: Log> Host<L> {
 
     fn dial(&self, name: &str) -> impl Future<Output = io::Result<Stream>> + use<L> {
         network::dial(self.process.clone(), NAMES.iter().position(|other| *other == name).unwrap())
+    }
+
+    async fn run_by_itself(self) {
+        // Each attempt that is not dropped lasts until the node stops.
+        while impatiently(self.world(), self.node.run(|name| self.dial(&name))).await.is_none() {}
+    }
+
+    async fn lead_when_elected(self) {
+        while let Ok(leader) = self.node.elected().await {
+            self.world().count(Event::AutomaticFailovers);
+            self.lead(leader.clone(), None).await;
+            leader.ended().await;
+        }
+    }
+
+    async fn watch_status(self) {
+        let (mut last, mut fell_back_in) = (String::new(), None);
+        while let Ok(status) = self.node.status().await {
+            let (condition, why) = (status.condition(), status.why_commits_wait().unwrap_or(""));
+            let policy = status.policy().map_or("?".into(), ToString::to_string);
+            let summary = format!("{condition} under {policy:?} {why}");
+            if std::mem::replace(&mut last, summary) != last {
+                self.process.note(format_args!("sees {last}"));
+            }
+            let has_fallen_back = status.has_fallen_back() && self.node.leader().is_some();
+            if has_fallen_back && fell_back_in.replace(status.term()) != Some(status.term()) {
+                self.world().count(Event::TermsThatFellBack);
+            }
+            if let Ok(mut state) = self.process.lock() {
+                state.machines[self.process.node].status = Some(status);
+            }
+            self.world().sleep_ticks(10..=10).await;
+        }
+    }
+
+    async fn hand_over(&self, successor: &str) {
+        match impatiently(self.world(), self.node.hand_over(successor)).await {
+            Some(Ok(())) if successor != NAMES[self.process.node] => {
+                self.process.note(format_args!("has handed over to {successor}"));
+                self.world().count(Event::HandOvers);
+            }
+            Some(Err(error @ Error::HandOver(_))) => self.process.note(format_args!("{error}")),
+            _ => {}
+        }
+    }
+
+    /// It does not wait for one read before the next, so that a deposed primary is asked too.
+    async fn read_linearizably(self) {
+        let mut reads = JoinSet::new();
+        loop {
+            self.world().sleep_ticks(1..=16).await;
+            let host = self.clone();
+            reads.spawn(async move { impatiently(host.world(), host.read_once()).await });
+            while reads.try_join_next().is_some() {}
+        }
+    }
+
+    async fn read_once(&self) -> Option<()> {
+        let (node, leader) = (self.process.node, self.node.leader());
+        let began = {
+            let mut state = self.process.lock().ok()?;
+            if leader.as_ref().is_some_and(|it| it.term() < state.oracle.latest_term()) {
+                state.counts.count(Event::ReadsAskedOfDeposedPrimaries);
+            }
+            state.oracle.now()
+        };
+        // A plain node reads exactly at its barrier, which is the oldest state that it may show.
+        let end = match &self.replica {
+            Some(replica) => replica.read(|ledger| ledger.digest.end).await.ok()?,
+            None => self.node.read_barrier().await.ok()?.get(),
+        };
+        while self.replica.is_none() && self.process.lock().ok()?.machines[node].applied < end {
+            self.world().sleep_ticks(1..=1).await;
+        }
+        let mut state = self.process.lock().ok()?;
+        let value = match state.stack {
+            Stack::OwnLog if end == 0 => Some(INITIAL),
+            Stack::OwnLog => {
+                let log = &state.machines[node].disk.log[..end as usize];
+                Some(value_of(&log[end_of_records(&log[..log.len() - 1])..]))
+            }
+            _ => state.oracle.value_at(end),
+        };
+        state.require(value.is_some(), format_args!("a read is at {end}, where no record ends"));
+        let returned = state.oracle.now();
+        state.oracle.history.read(value?, began, returned);
+        state.counts.count(if leader.is_some() {
+            Event::ReadsOnPrimaries
+        } else {
+            Event::ReadsOnStandbys
+        });
+        Some(())
     }
 
     async fn follow(self) {
@@ -284,13 +386,13 @@ impl<L: Log> Host<L> {
             (Instant::now(), self.world().lock().machines[self.process.node].disk.log.clone());
         let error =
             match impatiently(self.world(), self.node.take_over(|name| self.dial(&name))).await {
-                Some(Ok(leader)) => return self.lead(leader, began, &log_before).await,
+                Some(Ok(leader)) => return self.lead(leader, Some((began, &log_before))).await,
                 Some(Err(error)) => error,
                 None => {
                     self.process.note(format_args!("gives up taking over"));
                     self.world().sleep_millis(1..=1).await;
                     let Some(leader) = self.node.leader() else { return };
-                    return self.lead(leader, began, &log_before).await;
+                    return self.lead(leader, Some((began, &log_before))).await;
                 }
             };
         self.process.note(format_args!("cannot take over: {error}"));
@@ -302,7 +404,9 @@ impl<L: Log> Host<L> {
         });
     }
 
-    async fn lead(&self, leader: Leader, began: Instant, log_before: &[u8]) {
+    /// If an operator has `asked` for it, that comes with when, and with the log as it was then.
+    async fn lead(&self, leader: Leader, asked: Option<(Instant, &[u8])>) {
+        let began = asked.map_or_else(Instant::now, |(began, _)| began);
         let (term, start) = (leader.term(), leader.rep().history().unwrap().start().get() as usize);
         let office = Office::new(self.process.clone(), leader.clone(), began);
         {
@@ -317,12 +421,13 @@ impl<L: Log> Host<L> {
             // On files, the ledgers show what a term began with.
             if state.stack == Stack::OwnLog {
                 let log = state.machines[self.process.node].disk.log[..start].to_vec();
-                if !log_before.starts_with(&log) {
+                if asked.is_some_and(|(_, log_before)| !log_before.starts_with(&log)) {
                     state.counts.count(Event::FailoversThatFetched);
                 }
                 state.oracle.took_office(term, log);
             }
             state.counts.count(Event::Failovers);
+            state.oracle.note_term(term);
             state.offices.push(office.clone());
         }
         self.process
@@ -358,9 +463,11 @@ impl<L: Log> Host<L> {
         }
     }
 
-    async fn set_policy(&self, policy: String) {
+    async fn set_policy(&self, policy: Vec<String>) {
         let Some(leader) = self.node.leader() else { return };
-        match impatiently(self.world(), leader.set_policy(policy.parse().unwrap())).await {
+        let mut parsed = policy.iter().map(|text| text.parse().unwrap());
+        let change = leader.set_policy_with_fallbacks(parsed.next().unwrap(), parsed);
+        match impatiently(self.world(), change).await {
             Some(Ok(_)) => {
                 self.process.note(format_args!("has set {policy:?}"));
                 self.world().count(Event::PolicyChanges);
@@ -382,7 +489,11 @@ impl Client {
         let world = &self.0.process.world;
         // Those who waited through the failover all come at once.
         let mut backlog = if world.chance(|odds| odds.backlog_of_clients) { 20_u32 } else { 0 };
-        while world.lock().has_clients && !self.0.leader.rep().is_closed() {
+        while !self.0.leader.rep().is_closed() {
+            if !world.lock().has_clients {
+                world.sleep_ticks(20..=20).await;
+                continue;
+            }
             let (world_too, commit) = (world.clone(), self.clone().commit());
             tokio::spawn(async move { impatiently(&world_too, commit).await });
             backlog = backlog.saturating_sub(1);
@@ -394,12 +505,30 @@ impl Client {
 
     /// Returns whether it was acknowledged.
     async fn commit(self) -> bool {
-        let (Office { process, leader, .. }, waiter) = (&self.0, self.0.waiter());
+        let world = &self.0.process.world;
         let record = {
-            let rng = &mut process.world.lock().rng;
-            let length = rng.u8(8..20);
-            Vec::from_iter(std::iter::once(length).chain((1..length).map(|_| rng.u8(..))))
+            let state = &mut *world.lock();
+            let length = state.rng.u8(8..20);
+            let bytes = (1..length).map(|_| state.rng.u8(..));
+            let (record, now) =
+                (Vec::from_iter(std::iter::once(length).chain(bytes)), state.oracle.now());
+            state.oracle.history.write_began(value_of(&record), now);
+            record
         };
+        let is_acknowledged = self.write(record.clone()).await;
+        let state = &mut *world.lock();
+        if is_acknowledged {
+            let now = state.oracle.now();
+            state.oracle.history.write_returned(value_of(&record), now);
+            state.last_acknowledged_term = state.last_acknowledged_term.max(self.0.leader.term());
+        } else if state.oracle.never_appended.contains(&record) {
+            state.oracle.history.write_refused(value_of(&record));
+        }
+        is_acknowledged
+    }
+
+    async fn write(&self, record: Vec<u8>) -> bool {
+        let (Office { process, leader, .. }, waiter) = (&self.0, self.0.waiter());
         if let Some(replica) = &self.1 {
             // Once it is confirmed, it waits for the ledger and not for the term.
             drop(waiter);
@@ -413,7 +542,9 @@ impl Client {
                     );
                     state.counts.count(Event::Executions);
                 }
-                Err(Unconfirmed::NotAppended) => drop(state.oracle.never_appended.insert(record)),
+                Err(ExecuteError::NotPrimary { .. }) => {
+                    drop(state.oracle.never_appended.insert(record))
+                }
                 Err(_) => {}
             }
             return outcome.is_ok();

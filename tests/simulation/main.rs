@@ -1,11 +1,16 @@
 //! Whole clusters of `driver::Node`, on tokio's paused clock, under faults drawn from a seed.
 //!
+//! With an odd seed they run by themselves, and nobody calls `take_over`. With an even one, a reckless
+//! operator does.
+//!
 //! `SYNCREP_SEEDS=M..N` picks the seeds. If it picks only one, every event of that run is printed.
 //! `SYNCREP_SOUGHT=TEXT` passes over failures that do not say that, for mutants that cause several kinds.
 
+mod checker;
 mod counts;
 mod deadlines;
 mod disk;
+mod drills;
 mod files;
 mod host;
 mod ledger;
@@ -23,7 +28,7 @@ use std::{env, panic, thread};
 use counts::Counts;
 use scenario::Run;
 
-const QUICK_SAMPLE: Range<u64> = 0..100;
+const QUICK_SAMPLE: Range<u64> = 0..160;
 
 thread_local! {
     /// While a seed runs on this thread, what has panicked.

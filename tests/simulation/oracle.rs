@@ -1,7 +1,9 @@
 //! What clients were told, held against the log that each later primary starts from.
 
 use std::collections::{HashMap, HashSet};
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 
+use support::linearizable::{History, INITIAL};
 use syncrep::failover::Term;
 
 use crate::ledger::Digest;
@@ -16,10 +18,40 @@ pub struct Oracle {
     pub never_appended: HashSet<Vec<u8>>,
     /// By the end of a record: the hash of the first ledger that applied it.
     hashes: HashMap<u64, u64>,
+    /// Each record is a write of one register, and a read gives the last that is applied.
+    pub history: History,
+    /// By the end of a record that a ledger has applied: its value in that register.
+    values: HashMap<u64, u64>,
+    clock: u64,
+    latest_term: Option<Term>,
     pub violation: Option<String>,
 }
 
+pub fn value_of(record: &[u8]) -> u64 {
+    BuildHasherDefault::<DefaultHasher>::new().hash_one(record)
+}
+
 impl Oracle {
+    /// Unlike the simulated clock, it orders any two events.
+    pub fn now(&mut self) -> u64 {
+        self.clock += 1;
+        self.clock
+    }
+
+    /// The register's value once the log is applied up to `end`, if a record ends there.
+    pub fn value_at(&self, end: u64) -> Option<u64> {
+        if end == 0 { Some(INITIAL) } else { self.values.get(&end).copied() }
+    }
+
+    pub fn note_term(&mut self, term: Term) {
+        self.latest_term = self.latest_term.max(Some(term));
+    }
+
+    /// In which some node has taken office.
+    pub fn latest_term(&self) -> Term {
+        self.latest_term.unwrap_or(Term::FIRST)
+    }
+
     pub fn took_office(&mut self, term: Term, log: Vec<u8>) {
         if self.inherited.iter().any(|(earlier, _)| *earlier == term) {
             self.violation.get_or_insert(format!("term {term} has two primaries"));
@@ -58,6 +90,7 @@ impl Oracle {
             self.violation
                 .get_or_insert(format!("data loss: two state machines differ at {}", digest.end));
         }
+        self.values.insert(digest.end, value_of(record));
         if self.never_appended.contains(record) {
             self.violation.get_or_insert("a record that was not appended is applied".into());
         }

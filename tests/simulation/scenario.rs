@@ -10,9 +10,9 @@ use syncrep::failover::ClusterRecord;
 
 use crate::counts::{Counts, Event};
 use crate::disk::Call;
-use crate::host;
 use crate::network::Path;
 use crate::world::{Harm, Machine, NAMES, Odds, Order, Pace, Stack, State, World};
+use crate::{drills, host};
 
 const STORM_TICKS: u64 = 1500;
 /// For each stage of the recovery. Fetching a long log a few bytes at a time takes most of it.
@@ -33,6 +33,7 @@ struct Scenario {
     /// Two primaries depose each other in turn, each before its standbys have its whole tail. That is
     /// what the floor is for, and other faults make it too rare.
     is_duel: bool,
+    is_automatic: bool,
     last_deposed: usize,
 }
 
@@ -40,7 +41,9 @@ pub async fn run(seed: u64, is_printed: bool) -> Result<Run, String> {
     let mut scenario = Scenario::new(seed, is_printed);
     let outcome = async {
         scenario.storm().await?;
-        scenario.calm().await
+        scenario.calm().await?;
+        scenario.drill().await?;
+        scenario.world.lock().oracle.history.check()
     };
     let outcome = outcome.await;
     let mut state = scenario.world.lock();
@@ -61,8 +64,14 @@ impl Scenario {
         let mut odds = if is_duel { Odds::of_a_duel() } else { Odds::random(&mut rng) };
         // A standby that is far behind on a slow link may rightly take longer than we allow.
         odds.has_slow_links &= !is_realistic;
-        let may_degrade = odds.lost_disk == 0.0 && rng.u8(..3) == 0;
-        let (tick, timeout) = if is_realistic { (50, 10_000) } else { (1, 60) };
+        let (may_degrade, is_automatic) =
+            (odds.lost_disk == 0.0 && rng.u8(..3) == 0, seed % 2 == 1);
+        let (tick, timeout) = match (is_realistic, is_automatic) {
+            (true, _) => (50, 10_000),
+            // A poll must fit into the failover timeout, even on a slow link.
+            (false, true) => (8, 400),
+            (false, false) => (1, 60),
+        };
         let [tick, timeout] = [tick, timeout].map(Duration::from_millis);
         let pace = Pace { tick, timeout, most_latency_millis: rng.choice([1, 4, 12]).unwrap() };
         let mut config = Config::default()
@@ -76,30 +85,59 @@ impl Scenario {
         }
         let setting = format!("{stack:?}, {pace:?}, {config:?}, {odds:?}");
 
-        let world = World::new(rng.fork(), odds, pace, stack, is_printed);
-        let nodes = world.lock().machines.len();
+        let is_pair = is_automatic && may_degrade && rng.bool();
+        let nodes = if is_pair { 2 } else { rng.choice([3, 4, 4, 5]).unwrap() };
+        let world = World::new(rng.fork(), nodes, odds, pace, stack, is_printed);
+        world.lock().is_automatic = is_automatic;
         if stack != Stack::OwnLog {
             let victim = Harm::One(rng.usize(..nodes));
             let harm = rng.choice([Harm::Disks, victim, victim, Harm::All]).unwrap();
             world.lock().harm = if may_degrade && harm == victim { Harm::Disks } else { harm };
         }
-        let mut this =
-            Self { world: world.clone(), rng, nodes, pace, may_degrade, is_duel, last_deposed: 0 };
-        let (policy, is_upgrading) =
-            (this.random_policy(), !is_realistic && !is_replica && this.rng.u8(..4) == 0);
+        let mut this = Self {
+            world: world.clone(),
+            rng,
+            nodes,
+            pace,
+            may_degrade,
+            is_duel,
+            is_automatic,
+            last_deposed: 0,
+        };
+        let is_upgrading = !is_realistic && !is_replica && !is_automatic && this.rng.u8(..4) == 0;
+        let policy = this.random_policies();
         let mut state = world.lock();
         if is_upgrading {
-            state.swap_record(None, &record_of_version_1(&policy));
+            state.swap_record(None, &record_of_version_1(&policy[0]));
         } else {
-            at_once(ClusterRecord::create(&state.record, "test", policy.parse().unwrap())).unwrap();
+            let mut parsed = policy.iter().map(|text| text.parse().unwrap());
+            let preferred = parsed.next().unwrap();
+            at_once(ClusterRecord::create_with_fallbacks(&state.record, "test", preferred, parsed))
+                .unwrap();
         }
         let harm = state.harm;
         state.note(format_args!(
-            "{nodes} nodes under {policy}, upgrading: {is_upgrading}, harm to {harm:?}, {setting}"
+            "{nodes} nodes under {policy:?}, upgrading: {is_upgrading}, harm to {harm:?}, {setting}"
         ));
-        (0..nodes)
-            .for_each(|node| drop(tokio::spawn(host::run(world.clone(), node, config.clone()))));
+        let witness = this.rng.usize(..2 * nodes);
+        for node in 0..nodes {
+            let priority = if is_automatic && node == witness { 0 } else { this.rng.u32(1..=2) };
+            state.note(format_args!("{} has priority {priority}", NAMES[node]));
+            tokio::spawn(host::run(world.clone(), node, config.clone().priority(priority)));
+        }
         this
+    }
+
+    /// A policy, and perhaps fallbacks.
+    fn random_policies(&mut self) -> Vec<String> {
+        let mut policies = vec![self.random_policy()];
+        if self.is_automatic && self.rng.bool() {
+            policies.push(format!("ANY 1 ({})", NAMES[..self.nodes].join(", ")));
+        }
+        if self.is_automatic && self.may_degrade && self.rng.u8(..4) > 0 {
+            policies.push(String::new());
+        }
+        policies
     }
 
     /// Each can be satisfied whichever node leads.
@@ -110,6 +148,7 @@ impl Scenario {
         let (count, (left, right)) = (self.rng.usize(1..listed.len()), names.split_at(2));
         let [listed, left, right] = [listed, left, right].map(|names| names.join(", "));
         match self.rng.u8(..8) {
+            _ if self.nodes == 2 => format!("ANY 1 ({listed})"),
             0 | 1 => format!("FIRST {count} ({listed})"),
             2 if self.nodes > 3 => format!("ALL (ANY 1 ({left}), FIRST 1 ({right}))"),
             3 => format!("ANY 1 (ALL ({left}), ALL ({right}))"),
@@ -201,6 +240,10 @@ impl Scenario {
     }
 
     fn fail_over(&mut self, node: usize) {
+        if self.is_automatic {
+            return (0..self.nodes)
+                .for_each(|other| self.world.lock().order(other, Order::HandOver(node)));
+        }
         let rival = (self.rng.u8(..5) == 0).then(|| self.rng.usize(..self.nodes));
         for node in [node].into_iter().chain(rival) {
             self.world.lock().note(format_args!("{}: is told to take over", NAMES[node]));
@@ -212,7 +255,7 @@ impl Scenario {
     fn change_policy(&mut self) {
         for node in 0..self.nodes {
             let degrades = self.may_degrade && self.rng.u8(..4) == 0;
-            let policy = if degrades { String::new() } else { self.random_policy() };
+            let policy = if degrades { vec![String::new()] } else { self.random_policies() };
             self.world.lock().order(node, Order::SetPolicy(policy));
         }
     }
@@ -300,7 +343,9 @@ impl Scenario {
                 machines[node].to_store.set(Path::Severed);
             });
         }
-        self.fail_over(successor);
+        if !self.is_automatic {
+            self.fail_over(successor);
+        }
     }
 
     fn heal(&mut self) {
@@ -338,12 +383,12 @@ impl Scenario {
             return self.recover_on_files().await;
         }
         let has_primary = |state: &State| state.machines.iter().any(Machine::is_leading);
-        if !has_primary(&self.world.lock()) {
+        if !has_primary(&self.world.lock()) && !self.is_automatic {
             let node = self.rng.usize(..self.nodes);
             self.world.lock().order(node, Order::TakeOver);
         }
         self.until("no node takes over", has_primary).await?;
-        let policy = self.random_policy();
+        let policy = self.random_policies();
         if self.may_degrade {
             (0..self.nodes)
                 .for_each(|node| self.world.lock().order(node, Order::SetPolicy(policy.clone())));
@@ -368,6 +413,13 @@ impl Scenario {
         state.oracle.violation.take().map_or(Ok(()), Err)
     }
 
+    async fn drill(&mut self) -> Result<(), String> {
+        if self.is_automatic && self.pace.is_realistic() && self.world.lock().harm == Harm::Disks {
+            drills::run(&self.world, &mut self.rng).await;
+        }
+        self.step().await
+    }
+
     /// Damage that is found late can end a term, so this goes on asking for a primary.
     async fn recover_on_files(&mut self) -> Result<(), String> {
         let acknowledgements = |state: &State| state.counts.get(Event::Acknowledgements);
@@ -375,12 +427,12 @@ impl Scenario {
         let is_hopeless = self.world.lock().harm == Harm::All;
         for tick in 0..if is_hopeless { PATIENCE_TICKS / 8 } else { PATIENCE_TICKS } {
             self.step().await?;
-            let (policy, node) = (self.random_policy(), self.rng.usize(..self.nodes));
+            let (policy, node) = (self.random_policies(), self.rng.usize(..self.nodes));
             let state = &mut *self.world.lock();
             state.has_clients = acknowledgements(state) < goal;
             let leader = state.machines.iter().position(Machine::is_leading);
             let Some(leader) = leader else {
-                if tick % 500 == 0 {
+                if tick % 500 == 0 && !self.is_automatic {
                     state.order(node, Order::TakeOver);
                 }
                 has_policy = false;

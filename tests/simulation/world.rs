@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use support::memory::MemoryStore;
-use syncrep::driver::Leader;
+use syncrep::driver::{ClusterStatus, Leader};
 use syncrep::failover::{NodeState, Term};
 use tokio::sync::mpsc;
 use tokio::time::Instant;
@@ -32,6 +32,8 @@ pub struct State {
     pub odds: Odds,
     pub pace: Pace,
     pub stack: Stack,
+    /// Whether the nodes run by themselves.
+    pub is_automatic: bool,
     pub harm: Harm,
     pub machines: Vec<Machine>,
     pub record: MemoryStore,
@@ -42,6 +44,7 @@ pub struct State {
     /// Primaries that have just done something after which a failover would hurt most.
     pub to_depose: Vec<usize>,
     pub has_clients: bool,
+    pub last_acknowledged_term: Term,
     pub offices: Vec<Office>,
     pub oracle: Oracle,
     pub counts: Counts,
@@ -104,6 +107,7 @@ pub struct Machine {
     pub orders: Option<mpsc::UnboundedSender<Order>>,
     pub leader: Option<Leader>,
     pub applied: u64,
+    pub status: Option<ClusterStatus>,
     /// Its node is not open, or its host has let it down.
     pub process: Fault<bool>,
     pub hung_calls: Fault<&'static [Call]>,
@@ -120,7 +124,9 @@ impl Machine {
 pub enum Order {
     Serve(usize, Stream),
     TakeOver,
-    SetPolicy(String),
+    HandOver(usize),
+    /// With its fallbacks.
+    SetPolicy(Vec<String>),
     ChangeMembers,
     ShutDown,
 }
@@ -206,13 +212,20 @@ impl Odds {
 }
 
 impl World {
-    pub fn new(mut rng: Rng, odds: Odds, pace: Pace, stack: Stack, is_printed: bool) -> Self {
-        let nodes = rng.choice([3, 4, 4, 5]).unwrap();
+    pub fn new(
+        rng: Rng,
+        nodes: usize,
+        odds: Odds,
+        pace: Pace,
+        stack: Stack,
+        is_printed: bool,
+    ) -> Self {
         Self(Arc::new(Mutex::new(State {
             rng,
             odds,
             pace,
             stack,
+            is_automatic: false,
             harm: Harm::Disks,
             machines: (0..nodes).map(|_| Machine::default()).collect(),
             record: MemoryStore::default(),
@@ -220,6 +233,7 @@ impl World {
             late_swaps: Vec::new(),
             to_depose: Vec::new(),
             has_clients: true,
+            last_acknowledged_term: Term::FIRST,
             offices: Vec::new(),
             oracle: Oracle::default(),
             counts: Counts::default(),

@@ -5,6 +5,7 @@
 pub mod child;
 pub mod counting;
 pub mod host;
+pub mod linearizable;
 pub mod memory;
 pub mod oracle;
 pub mod overload;

@@ -45,10 +45,10 @@ impl<M: StateMachine> Hosted<M> {
         Self { guarded: RwLock::new(guarded), waiters: Mutex::default() }
     }
 
-    /// Gives `read` back if the machine is half changed.
-    pub(super) async fn read<R, F: FnOnce(&M) -> R>(&self, read: F) -> Result<R, F> {
+    /// Gives `read` back if the machine is half changed, or has not applied up to `position`.
+    pub(super) async fn read<R, F: FnOnce(&M) -> R>(&self, position: Lsn, read: F) -> Result<R, F> {
         let guarded = self.guarded.read().await;
-        if guarded.applied.is_some() { Ok(read(&guarded.machine)) } else { Err(read) }
+        if guarded.applied >= Some(position) { Ok(read(&guarded.machine)) } else { Err(read) }
     }
 
     /// Runs `append`, and signs up for the output of the record that ends where that says.

@@ -87,6 +87,8 @@ mod pipe;
 #[cfg(feature = "tokio")]
 mod replica;
 #[cfg(feature = "tokio")]
+mod request;
+#[cfg(feature = "tokio")]
 mod shared;
 #[cfg(feature = "tokio")]
 mod socket;
@@ -98,7 +100,11 @@ mod task;
 mod timer;
 
 #[cfg(feature = "tokio")]
-pub use self::{node::Node, replica::Replica, state_machine::StateMachine};
+pub use self::{
+    node::Node,
+    replica::{ExecuteError, Replica},
+    state_machine::StateMachine,
+};
 pub use super::config::Config;
 pub use super::damage::Damage;
 pub use super::error::Error;
@@ -107,3 +113,4 @@ pub use super::file_log::{BaseStore, FileLog, Records, TrimmableLog};
 pub use super::file_log::{Directory, File};
 pub use super::leader::{Leader, Observer, Submitted};
 pub use super::log::Log;
+pub use super::status::{ClusterStatus, Condition, NodeRole, NodeStatus};

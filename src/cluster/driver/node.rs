@@ -5,24 +5,23 @@ use std::future::poll_fn;
 use std::io::{self, ErrorKind};
 use std::marker::PhantomData;
 use std::ops::Range;
-use std::pin::pin;
 use std::sync::Arc;
 use std::task::Poll;
 
 use tokio::io::{AsyncRead, AsyncWrite};
-use tokio::sync::{mpsc, oneshot};
 
-use super::shared::{Ask, Command, Notice, Shared};
-use super::socket::{Socket, contain_panic};
+use super::request::{Pending, connect, serve};
+use super::shared::{Ask, Command, Notice, Shared, View};
+use super::socket::Socket;
 use super::task::NodeTask;
 use crate::cluster::config::Config;
 use crate::cluster::damage::Damage;
-use crate::cluster::engine::Link;
 use crate::cluster::error::Error;
 use crate::cluster::failover::{NodeState, Store};
 use crate::cluster::file_log::{FileLog, Records};
 use crate::cluster::leader::Leader;
 use crate::cluster::log::Log;
+use crate::cluster::status::ClusterStatus;
 use crate::lsn::Lsn;
 
 /// One node of a cluster. A cheap handle, to be cloned into every task. See the [module](super).
@@ -83,10 +82,10 @@ impl<L: Log, S: Store + 'static> Node<L, S> {
     /// If the future is dropped, the log has not been changed and nothing goes on running. The node
     /// may be opened again at once.
     pub async fn open(name: &str, log: L, store: S, config: Config) -> Result<Self, Error> {
-        Self::run(NodeTask::new(name, Arc::new(log), store, None, config)?).await
+        Self::spawn(NodeTask::new(name, Arc::new(log), store, None, config)?).await
     }
 
-    pub(super) async fn run(mut task: NodeTask<L, S>) -> Result<Self, Error> {
+    pub(super) async fn spawn(mut task: NodeTask<L, S>) -> Result<Self, Error> {
         poll_fn(|cx| match task.poll(cx) {
             Poll::Ready(why) => Poll::Ready(Err(why)),
             Poll::Pending if task.has_opened() => Poll::Ready(Ok(())),
@@ -98,8 +97,34 @@ impl<L: Log, S: Store + 'static> Node<L, S> {
         Ok(Self { handle, log, store: PhantomData })
     }
 
-    /// Follows the primary until that connection ends, and returns why it did. Call it again, after a
-    /// short pause, for as long as the node runs. That pause adds to the time of a failover.
+    /// Runs the node by itself, over a transport of your own: it follows the primary, and takes over when
+    /// the cluster has lost that. Spawn this, and pass each incoming connection to
+    /// [`serve_peer`](Self::serve_peer). With the `transport` feature, `transport::Transport` does both.
+    ///
+    /// It returns why the node has stopped, and does not keep it from stopping. A later call of this or
+    /// of [`follow`](Self::follow) takes its place. `dial` connects to a node, given its name in ASCII lower
+    /// case.
+    ///
+    /// # Cancel safety
+    ///
+    /// Dropping the future closes the connection to the primary, and gives up a failover as for
+    /// [`take_over`](Self::take_over). A node that leads goes on leading.
+    pub fn run<C, F, D>(&self, dial: D) -> impl Future<Output = Error> + use<C, F, D, L, S>
+    where
+        C: AsyncRead + AsyncWrite + Send + 'static,
+        F: Future<Output = io::Result<C>> + Send + 'static,
+        D: Fn(String) -> F,
+    {
+        let shared = Arc::clone(self.shared());
+        async move {
+            let outcome = Pending::begin(&shared, Ask::Run).dial_with(dial).await;
+            outcome.err().unwrap_or(Error::Stopped)
+        }
+    }
+
+    /// In place of [`run`](Self::run), for a host that decides on failovers itself. It follows the primary
+    /// until that connection ends, and returns why it did. Call it again, after a short pause, for as long
+    /// as the node runs. That pause adds to the time of a failover.
     ///
     /// While this node is the primary, or is taking over, it waits. While the store is down, it
     /// follows the primary that it last knew. `dial` connects to a node, given its name in ASCII
@@ -130,7 +155,7 @@ impl<L: Log, S: Store + 'static> Node<L, S> {
     ///
     /// It [asks first](Self::check_take_over). It then fences the other nodes side by side, and goes
     /// on as soon as enough have answered. If one of them has a better log, it fetches that. So any
-    /// node may take over; a member that may not lead is one on which this is never called. The
+    /// node may take over, unless its [priority](Config::priority) is 0. The
     /// policy is the one that was stored last.
     ///
     /// If the old primary has answered but too few standbys have, they get a tenth of the
@@ -153,7 +178,7 @@ impl<L: Log, S: Store + 'static> Node<L, S> {
         C: AsyncRead + AsyncWrite + Send + 'static,
         F: Future<Output = io::Result<C>> + Send + 'static,
     {
-        self.canvass(Ask::TakeOver, dial).await?.ok_or(Error::NotPrimary)
+        Pending::begin(self.shared(), Ask::TakeOver).dial_with(dial).await?.ok_or(Error::NotPrimary)
     }
 
     /// Finds out whether [`take_over`](Self::take_over) could succeed now, and deposes nobody.
@@ -172,28 +197,62 @@ impl<L: Log, S: Store + 'static> Node<L, S> {
         C: AsyncRead + AsyncWrite + Send + 'static,
         F: Future<Output = io::Result<C>> + Send + 'static,
     {
-        self.canvass(Ask::CheckTakeOver, dial).await.map(drop)
+        Pending::begin(self.shared(), Ask::CheckTakeOver).dial_with(dial).await.map(drop)
     }
 
-    async fn canvass<C, F>(
-        &self,
-        ask: Ask,
-        dial: impl Fn(String) -> F,
-    ) -> Result<Option<Leader>, Error>
-    where
-        C: AsyncRead + AsyncWrite + Send + 'static,
-        F: Future<Output = io::Result<C>> + Send + 'static,
-    {
-        let mut request = Pending::begin(self.shared(), ask);
-        loop {
-            match request.next().await {
-                // A fence that is slow goes on after we have returned.
-                Notice::Dial(link, node, is_wanted) => {
-                    tokio::spawn(connect(Arc::clone(self.shared()), link, dial(node), is_wanted));
-                }
-                Notice::Finished(outcome) => return outcome,
-            }
-        }
+    /// On the primary: makes the node called `successor` the primary, and waits until this one follows it.
+    /// That node must [run](Self::run) by itself.
+    ///
+    /// It waits until the successor has caught up. Commits then pause, and all that had been appended are
+    /// confirmed. Those that came during the pause fail as [not appended](crate::Unconfirmed::NotAppended),
+    /// so none is left in doubt.
+    ///
+    /// # Errors
+    ///
+    /// If this node is not the primary, or the successor does not catch up within the timeout, may not
+    /// lead, or cannot take over. Commits then go on here, at most two failover timeouts after they paused.
+    ///
+    /// # Cancel safety
+    ///
+    /// If the future is dropped, commits go on here, but a successor that has been invited may still take
+    /// over.
+    pub async fn hand_over(&self, successor: &str) -> Result<(), Error> {
+        Pending::begin(self.shared(), Ask::HandOver(successor.to_owned())).finish().await
+    }
+
+    /// Returns a position that covers every commit which any node had acknowledged before this call. Apply
+    /// the log up to there, and a read is linearizable. This node's log is
+    /// [confirmed](Self::confirmed_beyond) that far. A replica has [`read`](super::Replica::read) for this.
+    ///
+    /// It works on the primary and on standbys, and waits through a failover. It writes nothing and trusts
+    /// no clock: the primary makes sure that it still leads by one round trip to the policy's standbys,
+    /// which concurrent reads share. A commit that was acknowledged at [`Level::Write`](crate::Level::Write)
+    /// is covered only once it has been flushed.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::ReadTimedOut`] after the [timeout](Config::timeout). Also if the node has stopped, or the
+    /// cluster is still being upgraded.
+    ///
+    /// # Cancel safety
+    ///
+    /// Dropping the future changes nothing.
+    pub async fn read_barrier(&self) -> Result<Lsn, Error> {
+        self.shared().ask(Command::Read).await?
+    }
+
+    /// The cluster as this node sees it: who leads, each node's lag, why commits wait, and how many more
+    /// losses it survives. It waits for no peer and no disk.
+    ///
+    /// # Errors
+    ///
+    /// If the node has stopped.
+    ///
+    /// # Cancel safety
+    ///
+    /// Dropping the future changes nothing.
+    pub async fn status(&self) -> Result<ClusterStatus, Error> {
+        self.shared().ask(Command::Status).await
     }
 
     /// Serves a connection that another node has made, for as long as it lasts. Spawn this for
@@ -374,6 +433,26 @@ impl<L, S> Node<L, S> {
         self.shared().view(|view| view.leader.clone()).filter(|leader| !leader.rep().is_closed())
     }
 
+    /// Who leads or is taking over, in ASCII lower case, as far as this node has heard within the failover
+    /// timeout. It may be this node. Send clients there.
+    pub fn primary(&self) -> Option<String> {
+        self.shared().view(|view| view.primary.clone())
+    }
+
+    /// Waits until this node is the primary.
+    ///
+    /// # Errors
+    ///
+    /// If the node has stopped.
+    ///
+    /// # Cancel safety
+    ///
+    /// Dropping the future changes nothing.
+    pub async fn elected(&self) -> Result<Leader, Error> {
+        let leading = |view: &View| view.leader.clone().filter(|leader| !leader.rep().is_closed());
+        self.shared().wait_unless_stopped(leading).await
+    }
+
     /// The node's name, promise and history, as they were last stored.
     #[allow(clippy::missing_panics_doc, reason = "a node is handed out only once it has opened")]
     pub fn state(&self) -> NodeState {
@@ -383,70 +462,6 @@ impl<L, S> Node<L, S> {
     /// The host's log, to read what is [confirmed](Self::confirmed_beyond).
     pub fn log(&self) -> &L {
         &self.log
-    }
-}
-
-/// A request that the node's task is working on. Dropping it gives that up.
-struct Pending {
-    shared: Arc<Shared>,
-    notices: mpsc::UnboundedReceiver<Notice>,
-    is_finished: bool,
-}
-
-impl Pending {
-    fn begin(shared: &Arc<Shared>, ask: Ask) -> Self {
-        let (sender, notices) = mpsc::unbounded_channel();
-        // If the node has stopped, the sender is dropped with the command.
-        let _ = shared.post(Command::Begin(ask, sender));
-        Self { shared: Arc::clone(shared), notices, is_finished: false }
-    }
-
-    async fn next(&mut self) -> Notice {
-        let notice = self.notices.recv().await;
-        let notice = notice.unwrap_or_else(|| Notice::Finished(Err(self.shared.why_stopped())));
-        self.is_finished = matches!(notice, Notice::Finished(_));
-        notice
-    }
-
-    /// For a request that dials nobody.
-    async fn finish(mut self) -> Result<(), Error> {
-        loop {
-            if let Notice::Finished(outcome) = self.next().await {
-                return outcome.map(drop);
-            }
-        }
-    }
-}
-
-impl Drop for Pending {
-    fn drop(&mut self) {
-        if !self.is_finished {
-            self.notices.close();
-            let _ = self.shared.post(Command::Cancel);
-        }
-    }
-}
-
-async fn serve(shared: Arc<Shared>, peer: Option<String>, socket: Socket) -> Result<(), Error> {
-    Pending::begin(&shared, Ask::Serve(peer, socket)).finish().await
-}
-
-/// Gives the node's task the stream, unless it stops wanting that first.
-async fn connect<C>(
-    shared: Arc<Shared>,
-    link: Link,
-    dial: impl Future<Output = io::Result<C>>,
-    is_wanted: oneshot::Receiver<()>,
-) where
-    C: AsyncRead + AsyncWrite + Send + 'static,
-{
-    let mut dial = pin!(dial);
-    tokio::select! {
-        biased;
-        _ = is_wanted => {}
-        stream = poll_fn(|cx| contain_panic(|| dial.as_mut().poll(cx))) => {
-            let _ = shared.post(Command::Dialled(link, stream.map(Socket::new)));
-        }
     }
 }
 

@@ -13,6 +13,7 @@ use crate::cluster::error::Error;
 use crate::cluster::failover::Store;
 use crate::cluster::file_log::TrimmableLog;
 use crate::level::Level;
+use crate::lsn::Lsn;
 use crate::wait::Unconfirmed;
 
 /// A [`Node`] that applies its log to a [`StateMachine`]. A cheap handle, to be cloned into every task.
@@ -35,7 +36,7 @@ use crate::wait::Unconfirmed;
 ///
 /// assert_eq!(replica.execute(b"one").await?, 3);
 /// assert_eq!(replica.execute(b"three").await?, 8);
-/// assert_eq!(replica.read_stale(|counter| counter.0).await?, 8);
+/// assert_eq!(replica.read(|counter| counter.0).await?, 8);
 /// # Ok(()) }
 /// ```
 pub struct Replica<M: StateMachine, L, S> {
@@ -67,32 +68,64 @@ impl<M: StateMachine, L: TrimmableLog, S: Store + 'static> Replica<M, L, S> {
         let hosted = Arc::new(Hosted::new(machine, durable.unwrap_or_default()));
         let calls = MachineCalls::new(Arc::clone(&hosted), Arc::clone(&log), config.clone());
         let task = NodeTask::new(name, log, store, Some((Box::new(calls), durable)), config)?;
-        Ok(Self { node: Node::run(task).await?, hosted })
+        Ok(Self { node: Node::spawn(task).await?, hosted })
     }
 
     /// [Commits](super::Leader::commit) a record, and returns what applying it gave on this node.
     ///
     /// # Errors
     ///
-    /// [`Unconfirmed::NotAppended`] if this node is not the primary: the record is then in no log.
-    /// [`Unconfirmed::Closed`] if its term ends first, or it stops: the record may or may not be
-    /// applied.
+    /// If this node is not the primary, or its term ends first. The error says who leads, and whether the
+    /// record may be applied all the same.
     ///
     /// # Cancel safety
     ///
     /// If the future is dropped, the record is applied on every node, or on none.
-    pub async fn execute(&self, record: &[u8]) -> Result<M::Output, Unconfirmed> {
-        let leader = self.node.leader().ok_or(Unconfirmed::NotAppended)?;
+    pub async fn execute(&self, record: &[u8]) -> Result<M::Output, ExecuteError> {
+        if u32::try_from(record.len()).is_err() {
+            return Err(ExecuteError::TooLarge);
+        }
+        let leader = self.node.leader().ok_or_else(|| self.not_primary())?;
         let signed_up = self.hosted.sign_up(leader.append(record)).await;
-        let (end, output) = signed_up.map_err(|_| Unconfirmed::NotAppended)?;
+        let (end, output) = signed_up.map_err(|_| self.not_primary())?;
         // Only this says that the record which is applied there is ours, and not a later term's.
         match leader.confirm(end, Level::Flush).await {
-            Ok(_) | Err(Unconfirmed::NotRequired) => output.await.map_err(|_| Unconfirmed::Closed),
-            Err(why) => Err(why),
+            Ok(_) | Err(Unconfirmed::NotRequired) => {
+                output.await.map_err(|_| ExecuteError::InDoubt)
+            }
+            Err(_) => Err(ExecuteError::InDoubt),
         }
     }
 
-    /// Reads this node's state machine, which applies nothing meanwhile. That has only confirmed
+    fn not_primary(&self) -> ExecuteError {
+        let is_other = |name: &String| !name.eq_ignore_ascii_case(self.node.state().name());
+        ExecuteError::NotPrimary { primary: self.node.primary().filter(is_other) }
+    }
+
+    /// A linearizable read of this node's state machine, on the primary or on a standby. It sees every
+    /// record that any node had executed before this call, and all that any read had seen.
+    ///
+    /// It passes a [read barrier](Node::read_barrier) first, so it writes nothing, trusts no clock, and waits
+    /// through a failover. The machine applies nothing while `read` runs.
+    ///
+    /// # Errors
+    ///
+    /// As for [`Node::read_barrier`].
+    ///
+    /// # Cancel safety
+    ///
+    /// Dropping the future changes nothing.
+    pub async fn read<R>(&self, mut read: impl FnOnce(&M) -> R) -> Result<R, Error> {
+        loop {
+            // The machine may have begun to load a base since the barrier.
+            read = match self.hosted.read(self.node.read_barrier().await?, read).await {
+                Ok(result) => return Ok(result),
+                Err(read) => read,
+            };
+        }
+    }
+
+    /// Like [`read`](Self::read), but asks no other node. The machine has only confirmed
     /// records, and all that this handle has [executed](Self::execute). It may lack the latest of
     /// other nodes. On a standby that has just opened, it may also lack the last second's, which it
     /// had before.
@@ -114,7 +147,7 @@ impl<M: StateMachine, L: TrimmableLog, S: Store + 'static> Replica<M, L, S> {
                 .shared()
                 .wait_unless_stopped(|view| view.is_machine_ready.then_some(()))
                 .await?;
-            read = match self.hosted.read(read).await {
+            read = match self.hosted.read(Lsn::ZERO, read).await {
                 Ok(result) => return Ok(result),
                 Err(read) => read,
             };
@@ -123,10 +156,29 @@ impl<M: StateMachine, L: TrimmableLog, S: Store + 'static> Replica<M, L, S> {
         }
     }
 
-    /// To serve peers, follow, take over, and shut down.
+    /// To run it, see its status, hand over, and shut down.
     pub fn node(&self) -> &Node<L, S> {
         &self.node
     }
+}
+
+/// A record was not [executed](Replica::execute), or not for certain.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum ExecuteError {
+    /// The record is in no log, so it may be sent again.
+    #[error("this node does not lead{}", primary.iter().map(|name| format!(": {name:?} does")).collect::<String>())]
+    NotPrimary {
+        /// [Who does](Node::primary), if this node knows.
+        primary: Option<String>,
+    },
+    /// The term ended, or the node stopped. The record is applied on every node, or on none. To send it
+    /// again safely, give it an id by which the state machine can tell a repeat.
+    #[error("the term ended first, so the record may or may not be applied")]
+    InDoubt,
+    /// It has 4 GiB or more, and is in no log.
+    #[error("a record must be smaller than 4 GiB")]
+    TooLarge,
 }
 
 impl<M: StateMachine, L, S> Clone for Replica<M, L, S> {

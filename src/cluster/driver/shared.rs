@@ -17,6 +17,7 @@ use crate::cluster::error::Error;
 use crate::cluster::failover::NodeState;
 use crate::cluster::leader::Leader;
 use crate::cluster::mailbox::Mailbox;
+use crate::cluster::status::ClusterStatus;
 use crate::lsn::Lsn;
 
 pub(super) enum Command {
@@ -24,11 +25,18 @@ pub(super) enum Command {
     /// Some caller has stopped listening to its notices.
     Cancel,
     Dialled(Link, io::Result<Socket>),
+    Read(Reader),
+    Status(oneshot::Sender<ClusterStatus>),
     Applied(Lsn),
     ShutDown,
 }
 
+/// It waits for a read barrier.
+pub(super) type Reader = oneshot::Sender<Result<Lsn, Error>>;
+
 pub(super) enum Ask {
+    Run,
+    HandOver(String),
     Follow,
     TakeOver,
     CheckTakeOver,
@@ -56,7 +64,8 @@ pub(super) struct View {
     pub(super) state: Option<NodeState>,
     pub(super) confirmed: Lsn,
     pub(super) is_machine_ready: bool,
-    /// The handle of the last term in which the node took office. That term may have ended.
+    pub(super) primary: Option<String>,
+    /// Its term may have just ended.
     pub(super) leader: Option<Leader>,
     /// It is set before any request fails for that reason.
     pub(super) why_stopped: Option<Error>,
@@ -85,6 +94,16 @@ impl Shared {
 
     pub(super) fn post(&self, command: Command) -> Result<(), Error> {
         self.commands.post(command).map_err(|_| self.why_stopped())
+    }
+
+    /// Posts a command that is answered once, unless the node stops.
+    pub(super) async fn ask<T>(
+        &self,
+        command: impl FnOnce(oneshot::Sender<T>) -> Command,
+    ) -> Result<T, Error> {
+        let (answer, answered) = oneshot::channel();
+        self.post(command(answer))?;
+        answered.await.map_err(|_| self.why_stopped())
     }
 
     pub(super) fn why_stopped(&self) -> Error {

@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 
 use tokio::sync::{mpsc, oneshot};
 
-use super::shared::{Ask, Command, Notice, Running, Shared};
+use super::shared::{Ask, Command, Notice, Reader, Running, Shared};
 use super::socket::{Socket, contain_panic};
 use super::timer::{Timer, now};
 use crate::cluster::config::Config;
@@ -50,12 +50,16 @@ pub(super) struct NodeTask<L, S> {
     /// Dropping one of these ends its dial.
     dials: BTreeMap<Link, oneshot::Sender<()>>,
     callers: BTreeMap<Request, mpsc::UnboundedSender<Notice>>,
+    /// Those that share each read barrier, and those that have come since the last was asked for.
+    readers: BTreeMap<Request, Vec<Reader>>,
+    new_readers: Vec<Reader>,
     buffer: Box<[u8]>,
     timer: Timer,
     /// As in the view: the revision of the state, the confirmed position, whether the state machine is
     /// ready, and whether the node is stopping.
     published: (Option<u64>, Lsn, bool, bool),
     led_term: Option<Term>,
+    primary: Option<String>,
     shared: StoppingOnDrop,
     /// Last, so that the node has stopped only once the engine, its calls and its log are dropped.
     running: Arc<Running>,
@@ -86,12 +90,15 @@ impl<L: Log, S: Store + 'static> NodeTask<L, S> {
             store: Arc::new(store),
             machine,
             led_term: None,
+            primary: None,
             running: Arc::new(Running(Arc::clone(&shared))),
             shared: StoppingOnDrop(shared),
             calls: Vec::new(),
             sockets: BTreeMap::new(),
             dials: BTreeMap::new(),
             callers: BTreeMap::new(),
+            readers: BTreeMap::new(),
+            new_readers: Vec::new(),
             buffer: vec![0; READ_BYTES].into(),
             timer: Timer::new(),
             published: (None, Lsn::ZERO, false, false),
@@ -110,6 +117,10 @@ impl<L: Log, S: Store + 'static> NodeTask<L, S> {
     pub(super) fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Error> {
         let now = now();
         self.shared.0.commands.take(cx.waker()).into_iter().for_each(|it| self.obey(it, now));
+        if !self.new_readers.is_empty() {
+            self.readers
+                .insert(self.engine.read_barrier(now), std::mem::take(&mut self.new_readers));
+        }
         self.calls.retain_mut(|(call, future)| poll_call(&mut self.engine, *call, future, cx, now));
         for (&link, socket) in &mut self.sockets {
             poll_socket(&mut self.engine, link, socket, &mut self.buffer, cx, now);
@@ -142,6 +153,8 @@ impl<L: Log, S: Store + 'static> NodeTask<L, S> {
         match command {
             Command::Begin(ask, notices) => {
                 let request = match ask {
+                    Ask::Run => self.engine.run(),
+                    Ask::HandOver(successor) => self.engine.hand_over(&successor),
                     Ask::Follow => self.engine.follow(),
                     Ask::TakeOver => self.engine.take_over(),
                     Ask::CheckTakeOver => self.engine.check_take_over(),
@@ -165,6 +178,8 @@ impl<L: Log, S: Store + 'static> NodeTask<L, S> {
             Command::Dialled(link, Err(error)) => {
                 self.engine.handle(Event::Broken(link, error), now)
             }
+            Command::Read(reader) => self.new_readers.push(reader),
+            Command::Status(answer) => drop(self.engine.status(now).map(|it| answer.send(it))),
             Command::Applied(lsn) => self.engine.applied(lsn),
             Command::ShutDown => self.engine.shut_down(now),
         }
@@ -204,11 +219,17 @@ impl<L: Log, S: Store + 'static> NodeTask<L, S> {
             }
             Action::Finished(request, outcome) => {
                 self.publish();
-                if let Ok(Some(leader)) = &outcome {
-                    // The last term's handle is dropped only once the view is unlocked.
-                    drop(self.shared.0.change_view(|view| view.leader.replace(leader.clone())));
+                if let Some((readers, why)) =
+                    self.readers.remove(&request).zip(outcome.as_ref().err())
+                {
+                    readers.into_iter().for_each(|reader| drop(reader.send(Err(why.for_reader()))));
                 }
                 self.callers.remove(&request).map(|it| it.send(Notice::Finished(outcome)));
+            }
+            Action::Readable(request, position) => {
+                self.publish();
+                let readers = self.readers.remove(&request).into_iter().flatten();
+                readers.for_each(|reader| drop(reader.send(Ok(position))));
             }
             Action::Opened | Action::Yield | Action::Sleep(_) | Action::Stopped(_) => {}
         }
@@ -229,8 +250,19 @@ impl<L: Log, S: Store + 'static> NodeTask<L, S> {
 
     fn publish(&mut self) {
         let term = self.engine.leader().map(Leader::term);
-        if std::mem::replace(&mut self.led_term, term).is_some_and(|led| Some(led) != term) {
-            self.machine.iter_mut().for_each(|machine| machine.end_term());
+        if self.primary.as_deref() != self.engine.primary() {
+            self.primary = self.engine.primary().map(String::from);
+            let name = self.primary.as_deref().map(str::to_ascii_lowercase);
+            self.shared.0.change_view(|view| view.primary = name);
+        }
+        let led_term = std::mem::replace(&mut self.led_term, term);
+        if led_term != term {
+            if led_term.is_some() {
+                self.machine.iter_mut().for_each(|machine| machine.end_term());
+            }
+            // The last term's handle is dropped only once the view is unlocked.
+            let leader = self.engine.leader().cloned();
+            drop(self.shared.0.change_view(|view| std::mem::replace(&mut view.leader, leader)));
         }
         let (state, why_stopped) = (self.engine.state(), self.engine.why_stopped());
         let (confirmed, is_ready) = (self.engine.confirmed(), self.engine.is_machine_ready());

@@ -52,6 +52,9 @@ pub enum Action {
     Opened,
     /// A request is over. Only a [take-over](super::Engine::take_over) gives a leader.
     Finished(Request, Result<Option<Leader>, Error>),
+    /// A [read barrier](super::Engine::read_barrier) is passed, at this position. One that fails is
+    /// finished like any other request.
+    Readable(Request, Lsn),
     /// Let committers that are ready to run go first, so that their records share the next sync. Then
     /// give any events, and poll again without sleeping.
     Yield,

@@ -8,6 +8,7 @@
 
 use std::io::{self, ErrorKind};
 use std::task::{Poll, ready};
+use std::time::Instant;
 
 use super::action::{Call, MachineTask};
 use super::disk::Disk;
@@ -45,8 +46,8 @@ pub(super) struct Applier {
 enum Step {
     Loading(Call, Base),
     Reading(Read),
-    /// Up to this position.
-    Applying(Call, Lsn),
+    /// Up to this position, since then.
+    Applying(Call, Lsn, Instant),
 }
 
 impl Applier {
@@ -65,9 +66,13 @@ impl Applier {
     /// How far the call that is under way may take the machine.
     pub(super) fn applying(&self) -> Option<Lsn> {
         match (&self.step, &self.condition) {
-            (Some(Step::Applying(_, end)), Condition::Whole) => Some(*end),
+            (Some(Step::Applying(_, end, _)), Condition::Whole) => Some(*end),
             _ => None,
         }
+    }
+
+    pub(super) fn applying_since(&self) -> Option<Instant> {
+        if let Some(Step::Applying(.., since)) = self.step { Some(since) } else { None }
     }
 
     /// Does without a base that is damaged, if it can.
@@ -123,7 +128,7 @@ impl Applier {
                     }
                     Err(error) => return Poll::Ready(Err(Error::disk(io::Error::other(error)))),
                 },
-                (Some(Step::Applying(call, end)), condition) => {
+                (Some(Step::Applying(call, end, _)), condition) => {
                     let record_end = ready!(outside.answer(*call)).map_err(Error::machine)?;
                     if *condition == Condition::Whole {
                         (*applied, self.fed) = (record_end, *end);
@@ -165,6 +170,6 @@ impl Applier {
 
     fn feed(&self, outside: &mut Outside, wal: SharedBytes) -> Step {
         let end = Lsn::new(self.fed.get() + wal.len() as u64);
-        Step::Applying(outside.call(MachineTask::Apply(self.fed, wal)), end)
+        Step::Applying(outside.call(MachineTask::Apply(self.fed, wal)), end, outside.now)
     }
 }

@@ -4,6 +4,7 @@
 //! a fetch to a [`HandOn`]. If either needs a base first, it gets that here.
 
 use std::task::Poll;
+use std::time::Instant;
 
 use super::action::Link;
 use super::base_sender::BaseSender;
@@ -14,7 +15,7 @@ use super::outside::Outside;
 use super::reader::Read;
 use super::replica::Supply;
 use crate::cluster::error::Error;
-use crate::cluster::failover::{Report, Term};
+use crate::cluster::failover::{Report, Stance, Term};
 use crate::cluster::protocol::{Fence, Hello, Message};
 use crate::limits;
 use crate::lsn::Lsn;
@@ -38,6 +39,12 @@ pub(super) struct Caller {
     /// Whether we could give a candidate that has polled us the WAL that it lacks.
     trial: Option<Trial>,
     base: Option<BaseSender>,
+    /// The name of the peer that the base is for.
+    seeded: String,
+    /// Ours, for a candidate that polls us.
+    stance: Stance,
+    /// When it was accepted, until it has said who it is.
+    nameless_since: Option<Instant>,
     has_lent: bool,
 }
 
@@ -68,15 +75,28 @@ pub(super) enum Outcome {
 }
 
 impl Caller {
-    pub(super) fn new(link: Link, peer: Option<&str>) -> Self {
+    pub(super) fn new(link: Link, peer: Option<&str>, now: Instant) -> Self {
         Self {
             link,
             peer: peer.map(String::from),
             asked: None,
             trial: None,
             base: None,
+            seeded: String::new(),
+            stance: Stance::default(),
+            nameless_since: peer.is_none().then_some(now),
             has_lent: false,
         }
+    }
+
+    /// Whether neither the host nor a whole message has said who it is.
+    pub(super) fn is_nameless(&self) -> bool {
+        self.nameless_since.is_some()
+    }
+
+    /// Its name, while it is being sent a base.
+    pub(super) fn seeding(&self) -> Option<&str> {
+        self.base.as_ref().map(|_| &*self.seeded)
     }
 
     pub(super) fn advance(
@@ -84,7 +104,9 @@ impl Caller {
         outside: &mut Outside,
         local: &mut Local,
         role: Role,
+        stance: Stance,
     ) -> Poll<Result<Outcome, Error>> {
+        self.stance = stance;
         let outcome = self.exchange(outside, local, role);
         if let (Poll::Ready(_), Some(Trial::Reading(read))) = (&outcome, &self.trial) {
             read.abandon(outside);
@@ -123,6 +145,7 @@ impl Caller {
                 }
                 Some(Message::Poll(hello)) if is_free && self.trial.is_none() => {
                     let hello = self.checked(local, hello)?;
+                    self.nameless_since = None;
                     self.begin_trial(outside, local, &hello);
                     continue;
                 }
@@ -136,8 +159,10 @@ impl Caller {
                     return Poll::Ready(Err(local.heed(outside, refused)));
                 }
             };
-            (self.asked, self.base) = (Some(asked), None);
+            (self.asked, self.base, self.nameless_since) = (Some(asked), None, None);
         }
+        // A byte now and then must not keep a stranger's connection open.
+        self.nameless_since.map_or(Ok(()), |since| outside.check_timeout(since))?;
         if let Some(base) = &mut self.base {
             base.advance(outside, local)?;
             return Poll::Pending;
@@ -220,6 +245,7 @@ impl Caller {
                 local.promise(outside, term);
                 local.note_stamp(&fence.seen);
                 if let Some(candidate) = fence.candidate.take() {
+                    local.contact.hear(&candidate, outside.now, true);
                     local.fenced_by = Some(FencedBy { term, candidate, has_been_dialled: false });
                 }
                 (self.asked, outside.must_repeat) = (Some(Asked::Report(term)), true);
@@ -244,6 +270,7 @@ impl Caller {
     ) -> Result<bool, Error> {
         let Supply::Wal(start) = local.supply_for(hello)? else {
             (self.asked, self.base) = (None, Some(BaseSender::new(outside, local, self.link)));
+            self.seeded.clone_from(&hello.name);
             return Ok(false);
         };
         local.hold(outside, self.link, start, 0);
@@ -283,14 +310,11 @@ impl Caller {
     }
 
     fn report(&self, local: &Local) -> Box<Report> {
+        let report = Report { stance: self.stance, ..local.report() };
         Box::new(match &self.trial {
-            Some(Trial::Reading(_) | Trial::NeedsBase) => {
-                Report { is_slow: true, ..local.report() }
-            }
-            Some(Trial::Over(Err(why))) => {
-                Report { unreadable: Some(why.clone()), ..local.report() }
-            }
-            Some(Trial::Over(Ok(()))) | None => local.report(),
+            Some(Trial::Reading(_) | Trial::NeedsBase) => Report { is_slow: true, ..report },
+            Some(Trial::Over(Err(why))) => Report { unreadable: Some(why.clone()), ..report },
+            Some(Trial::Over(Ok(()))) | None => report,
         })
     }
 }

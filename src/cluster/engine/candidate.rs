@@ -2,7 +2,8 @@
 //!
 //! 1. **Ask first.** Read the record, try our own disk, and poll the nodes. None of that deposes
 //!    anybody, and a failover that could not succeed ends here. A log that is damaged is first mended,
-//!    from whichever nodes can lend.
+//!    from whichever nodes can lend. If no operator has asked for the failover, the [election] has a say
+//!    too.
 //! 2. **Raise** the term in the record, and promise it.
 //! 3. **Fence** all nodes at once, until enough have reported their logs.
 //! 4. **Fetch** the chosen log, unless it is ours. If that fails, choose again without it.
@@ -11,32 +12,41 @@
 //! From step 2 on, a failure leaves the cluster without a primary until the next attempt, which has
 //! a higher term. No confirmed commit is lost.
 
+use std::collections::BTreeSet;
 use std::task::{Poll, ready};
+use std::time::Instant;
 
 use super::action::Request;
 use super::canvass::Canvass;
 use super::disk::Progress;
+use super::election;
 use super::loan::Borrower;
 use super::local::Local;
-use super::outside::{Deadline, Outside};
+use super::outside::{Deadline, Outside, no_answer_in};
 use super::record::{Load, Update};
 use super::upstream::Upstream;
 use crate::cluster::error::Error;
 use crate::cluster::failover::codec::Version;
 use crate::cluster::failover::{ClusterRecord, Entry, RecordError, Report, Term};
-use crate::policy::Policy;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Goal {
     /// Only the first step.
     Check,
     Lead,
+    /// Only if the cluster has lost its primary.
+    Replace,
+    /// Only from the primary of this term, which has invited us and waits only a short while.
+    Succeed(Term),
 }
 
 #[derive(Debug)]
 pub(super) struct Candidate {
     pub(super) request: Request,
-    goal: Goal,
+    pub(super) goal: Goal,
+    /// When it began, or last began to poll.
+    since: Instant,
+    absent: BTreeSet<String>,
     phase: Phase,
     /// `None` until the record has been read.
     canvass: Option<Canvass>,
@@ -53,6 +63,8 @@ enum Phase {
     Loading(Load),
     Mending(Vec<Borrower>),
     Polling,
+    /// Until then, a better node may go first.
+    Deferring(Deadline),
     Raising(Update),
     /// Our own log is reported like the others, once the disk has settled.
     Reporting,
@@ -68,8 +80,9 @@ enum Phase {
 
 pub(super) enum Outcome {
     CouldLead,
-    /// The canvass goes on, since the nodes that have yet to answer should hear of the term too.
-    Leads(Policy, Box<Canvass>),
+    /// The canvass goes on, since the nodes that have yet to answer should hear of the term too. It
+    /// comes with the nodes that are known to be away.
+    Leads(Box<Canvass>, BTreeSet<String>),
 }
 
 impl Candidate {
@@ -84,6 +97,8 @@ impl Candidate {
         Self {
             request,
             goal,
+            since: outside.now,
+            absent: BTreeSet::new(),
             phase,
             canvass: None,
             disk_before,
@@ -94,6 +109,30 @@ impl Candidate {
 
     pub(super) fn has_raised_the_term(&self) -> bool {
         self.term.is_some()
+    }
+
+    /// Whether other nodes should leave the failover to it. A swap that hangs must not hold them up.
+    pub(super) fn is_going_ahead(&self, outside: &Outside) -> bool {
+        let is_prompt = |update: &Update| update.age(outside) < outside.config.presence();
+        self.has_raised_the_term() || matches!(&self.phase, Phase::Raising(it) if is_prompt(it))
+    }
+
+    /// Fails if there is no longer a reason to depose anybody.
+    fn check_goal(&self, outside: &mut Outside, local: &Local) -> Result<(), Error> {
+        local.check_priority()?;
+        let silence = outside.config.silence();
+        match self.goal {
+            _ if self.term.is_some() || matches!(self.phase, Phase::Raising(_)) => Ok(()),
+            Goal::Check | Goal::Lead => Ok(()),
+            Goal::Replace if local.contact.healthy_at > Some(self.since) => {
+                Err(Error::HasPrimary(local.state().name.clone()))
+            }
+            Goal::Succeed(term) if term < local.known_term() => Err(RecordError::Overtaken.into()),
+            Goal::Succeed(_) if outside.has_passed(self.since.checked_add(silence)) => {
+                Err(no_answer_in(silence).into())
+            }
+            Goal::Replace | Goal::Succeed(_) => local.check_may_lead(outside),
+        }
     }
 
     pub(super) fn advance(
@@ -118,6 +157,7 @@ impl Candidate {
     ) -> Poll<Result<Option<Outcome>, Error>> {
         self.term.map_or(Ok(()), |term| local.check_promise(term))?;
         local.check_undamaged(self.damages)?;
+        self.check_goal(outside, local)?;
         if local.disk.busy_since().is_some_and(|since| outside.check_timeout(since).is_err()) {
             return Poll::Ready(Err(Error::DiskStalled));
         }
@@ -148,6 +188,12 @@ impl Candidate {
                 Phase::Loading(Load::begin(outside, local))
             }
             Phase::Polling => {
+                let verdict = match self.goal {
+                    Goal::Replace => {
+                        Some(ready!(election::judge(outside, local, canvass, self.since))?)
+                    }
+                    _ => None,
+                };
                 ready!(poll_is_favourable(canvass, local))?;
                 if !local.disk.has_answered_since(self.disk_before) {
                     return Poll::Pending;
@@ -155,12 +201,22 @@ impl Candidate {
                 if self.goal == Goal::Check {
                     return Poll::Ready(Ok(Some(Outcome::CouldLead)));
                 }
-                Phase::Raising(Update::new(outside, false))
+                let election::Verdict { delay, absent } = verdict.unwrap_or_default();
+                self.absent = absent;
+                Phase::Deferring(outside.after(delay))
             }
+            Phase::Deferring(deadline) if !outside.has_passed(*deadline) => return Poll::Pending,
+            Phase::Deferring(_) => Phase::Raising(Update::new(outside, false)),
             Phase::Raising(update) => {
                 let promised = local.promised().max(local.claimed_term);
-                let record =
-                    ready!(update.poll(outside, local, |it| it.raise_term_beyond(promised)))?;
+                let record = ready!(update.poll(outside, local, |record| {
+                    // So two nodes that have noticed together do not depose each other. Nor is a primary
+                    // deposed that has just fallen back to a policy for which our poll is not enough.
+                    if self.goal != Goal::Lead {
+                        record.check_unchanged_since(canvass.record())?;
+                    }
+                    record.raise_term_beyond(promised)
+                }))?;
                 self.term = Some(record.term());
                 local.promise(outside, record.term());
                 canvass.fence_all(outside, local, record);
@@ -236,10 +292,9 @@ impl Candidate {
                     }
                     Ok(())
                 }))?;
-                return Poll::Ready(Ok(self
-                    .canvass
-                    .take()
-                    .map(|canvass| Outcome::Leads(policy, canvass.into()))));
+                return Poll::Ready(Ok(self.canvass.take().map(|canvass| {
+                    Outcome::Leads(canvass.into(), std::mem::take(&mut self.absent))
+                })));
             }
         };
         Poll::Ready(Ok(None))
@@ -265,9 +320,12 @@ impl Candidate {
 
         let canvass = self.canvass.insert(Canvass::new(outside, local, self.request, record));
         self.phase = Phase::Polling;
+        if self.goal == Goal::Replace {
+            self.since = outside.now;
+        }
         if canvass.record().identity.is_some() {
             canvass.poll_all(outside, local);
-        } else if self.goal == Goal::Check {
+        } else if self.goal != Goal::Lead {
             return Err(Error::NotUpgraded);
         }
         Ok(())

@@ -5,11 +5,11 @@
 //! thousands of names that are out of reach costs time in proportion to their number.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use super::action::{Link, Request};
 use super::local::{Local, refusal_in};
-use super::outside::Outside;
+use super::outside::{Outside, no_answer_in};
 use crate::cluster::error::Error;
 use crate::cluster::failover::{Choice, ClusterRecord, Refusal, Report, Reports, Term};
 use crate::cluster::protocol::{Fence, Message};
@@ -139,11 +139,16 @@ impl Canvass {
             }
         }
         if !self.is_over() && outside.check_timeout(self.since).is_err() {
-            for link in self.unanswered.clone() {
-                self.close(outside, link, Some(outside.timed_out().into()));
-            }
+            self.give_up(outside, outside.config.timeout);
         }
         Ok(())
+    }
+
+    /// Stops waiting for the nodes that have not answered in this `time`.
+    pub(super) fn give_up(&mut self, outside: &mut Outside, time: Duration) {
+        for link in self.unanswered.clone() {
+            self.close(outside, link, Some(no_answer_in(time).into()));
+        }
     }
 
     fn hear(&mut self, outside: &mut Outside, local: &mut Local, link: Link) -> Result<(), Error> {
@@ -194,14 +199,20 @@ impl Canvass {
     /// Returns `None` while there is no choice yet, and more answers may come.
     pub(super) fn choice(&mut self) -> Result<Option<&Choice>, Error> {
         match self.verdict.get_or_insert_with(|| self.reports.choose()) {
-            Ok(choice) => Ok(Some(choice)),
-            Err(_) if !self.unanswered.is_empty() => Ok(None),
-            Err(refusal) => {
-                let mut failures = std::mem::take(&mut self.failures);
-                failures.sort_by_cached_key(Error::to_string);
-                Err(Error::Refused { refusal: refusal.clone(), failures })
+            Err(refusal) if self.unanswered.is_empty() => {
+                let refusal = refusal.clone();
+                Err(self.refuse(refusal))
             }
+            _ => Ok(self.verdict.as_ref().and_then(|verdict| verdict.as_ref().ok())),
         }
+    }
+
+    pub(super) fn refuse(&mut self, refusal: Refusal) -> Error {
+        let stalled = self.reports.iter().filter(|report| report.stance.is_stalled);
+        self.failures.extend(stalled.map(|report| Error::DiskStalled.with_peer(&report.name)));
+        let mut failures = std::mem::take(&mut self.failures);
+        failures.sort_by_cached_key(Error::to_string);
+        Error::Refused { refusal, failures }
     }
 
     pub(super) fn abandon(&self, outside: &mut Outside) {

@@ -36,6 +36,12 @@ impl Follow {
         if is_settled { Alertness::Usual } else { Alertness::High }
     }
 
+    /// The primary from which it streams.
+    pub(super) fn primary(&self) -> Option<&str> {
+        let Phase::Linked(upstream) = &self.phase else { return None };
+        upstream.is_streaming().then(|| upstream.peer())
+    }
+
     /// It waits while the node `is_leading`, or about to.
     pub(super) fn advance(
         &mut self,

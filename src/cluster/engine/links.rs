@@ -126,6 +126,12 @@ impl Links {
         self.by_link[&link].heard_at
     }
 
+    /// How much has arrived, and has yet to be decoded.
+    pub(super) fn backlog(&self, link: Link) -> usize {
+        let connection = &self.by_link[&link];
+        connection.input.len() - connection.decoded
+    }
+
     pub(super) fn version(&self, link: Link) -> Version {
         self.by_link[&link].version.unwrap_or(Version::One)
     }

@@ -1,11 +1,15 @@
 //! What a node has and knows, in whichever role, and the rules that hold in all of them.
 
 use std::sync::Arc;
+use std::time::Instant;
 
+use super::barriers::Barriers;
+use super::contact::Contact;
 use super::disk::Disk;
 use super::machine::{Machine, Unopened};
 use super::mender::Mender;
 use super::outside::Outside;
+use crate::cluster::config::Config;
 use crate::cluster::damage::Damage;
 use crate::cluster::error::Error;
 use crate::cluster::failover::{
@@ -40,6 +44,12 @@ pub(super) struct Local {
     /// The latest plausible term that a peer has promised. Our next must be beyond it, true or not.
     pub(super) claimed_term: Term,
     pub(super) fenced_by: Option<FencedBy>,
+    pub(super) contact: Contact,
+    /// Whether the store has answered the last call for the record that has ended.
+    pub(super) is_store_reachable: bool,
+    pub(super) barriers: Barriers,
+    pub(super) invitation: Option<Invitation>,
+    may_lead: bool,
 }
 
 /// The latest cluster record that this process has read or written.
@@ -52,6 +62,15 @@ pub(super) struct KnownRecord {
     pub(super) has_gone_back: bool,
 }
 
+/// A primary has asked this node to take over from it.
+#[derive(Debug)]
+pub(super) enum Invitation {
+    /// By the primary of this term.
+    Received(Term),
+    /// The primary has yet to be told why.
+    Declined(String),
+}
+
 /// The candidate that fenced this node last. It leads that term, if anybody does.
 #[derive(Debug)]
 pub(super) struct FencedBy {
@@ -61,7 +80,7 @@ pub(super) struct FencedBy {
 }
 
 impl Local {
-    pub(super) fn new(mut disk: Disk, machine: Option<Unopened>) -> Self {
+    pub(super) fn new(mut disk: Disk, machine: Option<Unopened>, config: &Config) -> Self {
         let (machine, applied) = machine.map(|it| Machine::open(it, &mut disk)).unzip();
         Self {
             record_term: disk.state().seen.term,
@@ -76,6 +95,11 @@ impl Local {
             rumour: None,
             claimed_term: Term::FIRST,
             fenced_by: None,
+            contact: Contact::default(),
+            is_store_reachable: true,
+            barriers: Barriers::default(),
+            invitation: None,
+            may_lead: config.priority > 0,
         }
     }
 
@@ -101,9 +125,43 @@ impl Local {
         self.machine.as_ref().and_then(|machine| machine.applier.applying()).unwrap_or(self.applied)
     }
 
+    pub(super) fn applying_since(&self) -> Option<Instant> {
+        self.machine.as_ref()?.applier.applying_since()
+    }
+
+    pub(super) fn is_disk_stalled(&self, outside: &Outside) -> bool {
+        is_overdue(outside, self.disk.busy_since())
+    }
+
+    pub(super) fn check_priority(&self) -> Result<(), Error> {
+        if self.may_lead { Ok(()) } else { Err(Error::MayNotLead("its priority is 0")) }
+    }
+
+    /// For a failover that no operator has asked of this node.
+    pub(super) fn check_may_lead(&self, outside: &Outside) -> Result<(), Error> {
+        self.check_priority()?;
+        if self.record.as_ref().is_some_and(|known| !known.record.lets_lead(&self.state().name)) {
+            Err(Error::MayNotLead("the policy in force does not list it"))
+        } else if self.is_disk_stalled(outside) {
+            Err(Error::DiskStalled)
+        } else if is_overdue(outside, self.applying_since()) {
+            Err(Error::MachineStalled)
+        } else {
+            Ok(())
+        }
+    }
+
+    /// How far a read may rely on this node.
+    pub(super) fn readable(&self) -> Option<Lsn> {
+        match &self.machine {
+            Some(machine) => machine.is_ready(&self.disk).then_some(self.applied),
+            None => Some(self.confirmed),
+        }
+    }
+
     pub(super) fn hello(&self) -> Box<Hello> {
         let applied = self.machine.as_ref().map(|it| it.claim(self.state(), self.applying()));
-        Hello::of(self.state(), self.disk.durable(), applied)
+        Hello::of(self.state(), self.disk.durable(), applied, self.may_lead)
     }
 
     pub(super) fn report(&self) -> Report {
@@ -278,6 +336,10 @@ impl Local {
     pub(super) fn is_overruled(&self) -> bool {
         self.state().seen.losses > self.state().losses
     }
+}
+
+fn is_overdue(outside: &Outside, since: Option<Instant>) -> bool {
+    since.is_some_and(|since| outside.now.duration_since(since) >= outside.config.silence())
 }
 
 /// The reason in a message that its receiver has no other use for.

@@ -49,15 +49,20 @@
 
 mod action;
 mod applier;
+mod autopilot;
+mod barriers;
 mod base_receiver;
 mod base_sender;
 mod caller;
 mod candidate;
 mod canvass;
 mod checkpointer;
+mod contact;
 mod disk;
+mod election;
 mod follow;
 mod hand_on;
+mod hand_over;
 mod links;
 mod loan;
 mod local;
@@ -94,8 +99,10 @@ use self::roles::Roles;
 use super::config::Config;
 use super::error::Error;
 use super::failover::NodeState;
+use super::failover::codec::Version;
 use super::leader::Leader;
 pub use super::shared_bytes::SharedBytes;
+use super::status::ClusterStatus;
 use crate::lsn::Lsn;
 
 /// One node of a cluster. See the [module](self).
@@ -163,8 +170,16 @@ impl Engine {
         Ok(Self { outside, opening, local: None, roles: Roles::default(), stop: None })
     }
 
-    /// Follows the primary over one connection, and finishes with the reason why that ended. Ask
-    /// again, after a short pause, for as long as the node runs. It replaces an earlier such request.
+    /// Runs the node by itself: it follows the primary, and takes over when the cluster has lost that or
+    /// it is [invited](Self::hand_over) to. It finishes only if the node stops, or if a later request to
+    /// run or to follow replaces it. Its dials come under this one request.
+    pub fn run(&mut self) -> Request {
+        self.request(|roles, outside, request| roles.run(outside, request))
+    }
+
+    /// For a host that decides on failovers itself. It follows the primary over one connection, and
+    /// finishes with the reason why that ended. Ask again, after a short pause, for as long as the node
+    /// runs. It replaces an earlier request to run or to follow.
     ///
     /// While this node is the primary, or is taking over, it waits. While the store is down, it
     /// follows the primary that it last knew.
@@ -185,6 +200,32 @@ impl Engine {
     /// disk and the store must answer, enough nodes too, and the best of their logs must be readable.
     pub fn check_take_over(&mut self) -> Request {
         self.request(|roles, _, request| roles.stand(request, Goal::Check))
+    }
+
+    /// On the primary: has the node called `successor`, which must [run](Self::run), take over with no
+    /// commit left in doubt. It finishes once this node follows that one.
+    pub fn hand_over(&mut self, successor: &str) -> Request {
+        self.request(|roles, _, request| roles.hand_over(request, successor))
+    }
+
+    /// Asks for a position that covers every commit which any node has acknowledged so far. It is
+    /// [passed](Action::Readable) once the state machine has applied that far, or without one, once this
+    /// node's log is confirmed that far. It fails after the timeout.
+    ///
+    /// It writes nothing, and trusts no clock. One barrier may serve all the reads that began before it.
+    pub fn read_barrier(&mut self, now: Instant) -> Request {
+        let request = self.request(|_, _, _| {});
+        match &mut self.local {
+            _ if self.stop.is_some() => {}
+            Some(local) if local.state().version() > Version::One => {
+                local.barriers.push(request, now)
+            }
+            Some(_) => self.outside.finish(request, Err(Error::NotUpgraded)),
+            None => {
+                self.outside.finish(request, Err(Error::ReadTimedOut("the node has not opened")))
+            }
+        }
+        request
     }
 
     /// Reads what the durable log has of `range`, so that any damage there is found and repaired. It
@@ -209,7 +250,7 @@ impl Engine {
         let (request, link) = self.outside.accept();
         match &self.stop {
             Some(stop) => self.outside.stop(&stop.why),
-            None => self.roles.serve(Caller::new(link, peer)),
+            None => self.roles.serve(Caller::new(link, peer, now)),
         }
         (request, link)
     }
@@ -218,6 +259,7 @@ impl Engine {
     /// about to be.
     pub fn cancel(&mut self, request: Request) {
         self.roles.cancel(&mut self.outside, request);
+        self.local.iter_mut().for_each(|local| local.barriers.cancel(request));
     }
 
     /// Says that a host with no state machine has applied the log up to `lsn`, for commits that
@@ -257,6 +299,29 @@ impl Engine {
     /// The handle for commits, while this node is the primary.
     pub fn leader(&self) -> Option<&Leader> {
         self.roles.leader()
+    }
+
+    /// Who leads or is taking over, as far as this node has lately heard. It may be this node.
+    pub fn primary(&self) -> Option<&str> {
+        let local = self.local.as_ref().filter(|_| self.stop.is_none())?;
+        match self.leader() {
+            Some(_) => Some(&local.state().name),
+            None => local.contact.primary(&self.outside),
+        }
+    }
+
+    /// The cluster as this node sees it, once it has opened.
+    pub fn status(&mut self, now: Instant) -> Option<ClusterStatus> {
+        self.outside.now = now;
+        let local = self.local.as_ref()?;
+        Some(ClusterStatus {
+            cluster: local.state().cluster.clone(),
+            node: local.state().name.to_ascii_lowercase(),
+            term: local.promised(),
+            is_store_reachable: local.is_store_reachable,
+            trouble: self.roles.trouble(),
+            overview: self.roles.overview(&self.outside, local),
+        })
     }
 
     /// The node's state as it was last stored, once it has opened.
@@ -349,7 +414,7 @@ impl Engine {
             (None, Some(opening), _) => match opening.advance(outside) {
                 Poll::Pending => {}
                 Poll::Ready(Ok(disk)) => {
-                    self.local = Some(Local::new(disk, opening.machine));
+                    self.local = Some(Local::new(disk, opening.machine, &outside.config));
                     (self.opening, outside.must_repeat) = (None, true);
                     outside.act(Action::Opened);
                 }

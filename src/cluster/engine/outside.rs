@@ -41,6 +41,10 @@ pub(super) struct Outside {
     pub(super) failure: Option<Error>,
 }
 
+pub(super) fn no_answer_in(time: Duration) -> io::Error {
+    io::Error::new(ErrorKind::TimedOut, format!("no answer in {time:?}"))
+}
+
 #[derive(Debug)]
 struct Pending {
     call: Call,
@@ -119,7 +123,7 @@ impl Outside {
     }
 
     pub(super) fn timed_out(&self) -> io::Error {
-        io::Error::new(ErrorKind::TimedOut, format!("no answer in {:?}", self.config.timeout))
+        no_answer_in(self.config.timeout)
     }
 
     pub(super) fn call(&mut self, task: impl Into<Task>) -> Call {
@@ -193,6 +197,13 @@ impl Outside {
     pub(super) fn finish(&mut self, request: Request, outcome: Result<Option<Leader>, Error>) {
         if self.requests.remove(&request) {
             self.act(Action::Finished(request, outcome));
+        }
+    }
+
+    /// Ends a request for a read barrier.
+    pub(super) fn pass(&mut self, request: Request, position: Lsn) {
+        if self.requests.remove(&request) {
+            self.act(Action::Readable(request, position));
         }
     }
 

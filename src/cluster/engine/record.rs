@@ -1,7 +1,7 @@
 //! Reads and changes the cluster record, a call at a time.
 
 use std::task::{Poll, ready};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use super::action::{Call, Stored, Task};
 use super::local::Local;
@@ -27,7 +27,9 @@ impl Load {
         outside: &mut Outside,
         local: &mut Local,
     ) -> Poll<Result<(), RecordError>> {
-        let bytes: Option<Vec<u8>> = ready!(outside.answer_in_time(self.call, self.since))?;
+        let answer = ready!(outside.answer_in_time::<Option<Vec<u8>>>(self.call, self.since));
+        local.is_store_reachable = answer.is_ok();
+        let bytes = answer?;
         Poll::Ready(local.note_record(outside, bytes.ok_or(RecordError::Missing)?, &self.seen))
     }
 
@@ -58,6 +60,10 @@ impl Update {
         Self { step: Step::Ready, since: outside.now, swaps: 0, may_restore }
     }
 
+    pub(super) fn age(&self, outside: &Outside) -> Duration {
+        outside.now.duration_since(self.since)
+    }
+
     /// `change` is applied again whenever another write has come in between. Returns what was
     /// written.
     pub(super) fn poll(
@@ -81,7 +87,9 @@ impl Update {
                     Step::Swapping(outside.call(swap), Box::new(record), new)
                 }
                 (Step::Swapping(call, record, new), _) => {
-                    if ready!(outside.answer_in_time(*call, self.since))? {
+                    let answer = ready!(outside.answer_in_time(*call, self.since));
+                    local.is_store_reachable = answer.is_ok();
+                    if answer? {
                         local.note_record(outside, std::mem::take(new), &record.stamp())?;
                         return Poll::Ready(Ok(ClusterRecord::clone(record)));
                     }

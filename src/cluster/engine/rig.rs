@@ -16,16 +16,20 @@ use super::{Action, Answer, Call, Engine, Event, Link, MachineTask, Request, Sto
 pub(super) use crate::cluster::config::Config;
 use crate::cluster::damage::Damage;
 pub(super) use crate::cluster::error::Error;
+pub(super) use crate::cluster::failover::Ladder;
 use crate::cluster::failover::codec::Version;
 pub(super) use crate::cluster::failover::{ClusterRecord, NodeState, RecordError, Term};
 use crate::cluster::leader::Leader;
 pub(super) use crate::cluster::protocol::Message;
 use crate::cluster::protocol::{Fence, Hello, frame_length};
+pub(super) use crate::cluster::status::{ClusterStatus, Condition, NodeRole};
 pub(super) use crate::lsn::Lsn;
 use crate::sender::{SenderMessage, StandbyMessage};
-use crate::{Level, Unconfirmed};
+use crate::{Level, Policy, Unconfirmed};
 
 pub(super) const TIMEOUT: Duration = Duration::from_secs(10);
+/// The default failover timeout.
+pub(super) const SILENCE: Duration = Duration::from_secs(1);
 pub(super) const MOMENT: Duration = Duration::from_millis(300);
 /// How long a node waits before it follows again.
 const TICK: Duration = Duration::from_millis(50);
@@ -36,6 +40,10 @@ pub(super) struct Cluster {
     pub(super) now: Instant,
     pub(super) record: Vec<u8>,
     pub(super) config: Config,
+    /// Whether the nodes run by themselves, and do not only follow.
+    pub(super) is_automatic: bool,
+    /// Nothing passes from the first of each pair to the second.
+    pub(super) cuts: Vec<(&'static str, &'static str)>,
     nodes: BTreeMap<String, Node>,
     /// In pairs: the other end of number `n` is `n ^ 1`.
     ends: Vec<End>,
@@ -68,6 +76,7 @@ pub(super) struct Node {
     /// Why each request to follow has ended.
     pub(super) unfollowed: Vec<Error>,
     finished: BTreeMap<Request, Outcome>,
+    passed: BTreeMap<Request, Lsn>,
     pub(super) stopped: Option<Error>,
 }
 
@@ -134,13 +143,17 @@ fn describe_message(message: &Message<'_>) -> String {
     }
 }
 
+/// Without the heartbeats.
 fn messages(mut bytes: &[u8]) -> Vec<Message<'_>> {
     let next = || {
         let frame;
         (frame, bytes) = bytes.split_at(frame_length(bytes).unwrap()?);
         Some(Message::decode(frame).unwrap().1)
     };
-    std::iter::from_fn(next).collect()
+    let is_routine = |it: &Message<'_>| {
+        matches!(it, Message::Heartbeat(_) | Message::Overview(_) | Message::Echo(0))
+    };
+    std::iter::from_fn(next).filter(|message| !is_routine(message)).collect()
 }
 
 impl Cluster {
@@ -155,6 +168,8 @@ impl Cluster {
             now: Instant::now(),
             record,
             config: Config::default(),
+            is_automatic: false,
+            cuts: Vec::new(),
             nodes: BTreeMap::new(),
             ends: Vec::new(),
         };
@@ -174,6 +189,72 @@ impl Cluster {
             .values_mut()
             .for_each(|node| (node.trace, node.unfollowed) = Default::default());
         (cluster, leader)
+    }
+
+    /// Nodes of these priorities that have run by themselves for a while, under a policy and its fallbacks.
+    pub(super) fn automatic(policies: &[&str], nodes: &[(&str, u32)]) -> Self {
+        let mut policies = policies.iter().map(|text| text.parse::<Policy>().unwrap());
+        let ladder = Ladder::new(policies.next().unwrap(), policies).unwrap();
+        let mut record = ClusterRecord::new("test", ladder.preferred().clone()).unwrap();
+        record.set_ladder(&ladder);
+        let mut cluster = Self { is_automatic: true, ..Self::with_record(&record, &[]) };
+        for &(name, priority) in nodes {
+            cluster.config = Config::default().priority(priority);
+            cluster.open(name);
+        }
+        cluster.config = Config::default();
+        cluster.pass(3 * SILENCE);
+        cluster
+    }
+
+    /// Like [`led`](Self::led), with nodes that run by themselves. The first of `names` leads.
+    pub(super) fn automatic_under(policies: &[&str], names: &[&str]) -> (Self, Leader) {
+        let nodes = Vec::from_iter(names.iter().map(|&name| (name, 1)));
+        let mut cluster = Self::automatic(policies, &nodes);
+        let leader = cluster.leader(names[0]).unwrap();
+        assert_eq!(cluster.commit(&leader, b"one "), Poll::Ready(Ok(())));
+        cluster.pass(SILENCE);
+        (cluster, leader)
+    }
+
+    pub(super) fn leader(&mut self, name: &str) -> Option<Leader> {
+        self.node(name).engine.as_ref()?.leader().cloned()
+    }
+
+    /// The nodes that take themselves for the primary.
+    pub(super) fn leaders(&mut self) -> Vec<String> {
+        let names = Vec::from_iter(self.nodes.keys().cloned());
+        names.into_iter().filter(|name| self.leader(name).is_some()).collect()
+    }
+
+    /// Whether a commit on that node may be acknowledged at once.
+    pub(super) fn can_commit(&mut self, name: &str) -> bool {
+        let Some(leader) = self.leader(name) else { return false };
+        matches!(
+            self.commit(&leader, b"more "),
+            Poll::Ready(Ok(()) | Err(Unconfirmed::NotRequired))
+        )
+    }
+
+    /// Nothing passes between `name` and any of `others`.
+    pub(super) fn part(&mut self, name: &'static str, others: &[&'static str]) {
+        self.cuts.extend(others.iter().flat_map(|&other| [(name, other), (other, name)]));
+    }
+
+    pub(super) fn status(&mut self, name: &str) -> ClusterStatus {
+        let now = self.now;
+        self.engine(name).status(now).unwrap()
+    }
+
+    pub(super) fn read_barrier(&mut self, name: &str) -> Request {
+        let now = self.now;
+        self.engine(name).read_barrier(now)
+    }
+
+    /// The position of a read barrier, if it has been passed.
+    pub(super) fn passed(&mut self, name: &str, request: Request) -> Option<u64> {
+        self.settle();
+        self.node(name).passed.get(&request).map(|position| position.get())
     }
 
     /// Like [`led`](Self::led), with a state machine in memory on each, and 40 bytes retained.
@@ -264,7 +345,7 @@ impl Cluster {
 
     pub(super) fn crash(&mut self, name: &str) {
         let node = self.node(name);
-        (node.engine, node.following, node.held, node.finished) = Default::default();
+        (node.engine, node.following, node.held, node.finished, node.passed) = Default::default();
         for end in self.ends.iter_mut().filter(|end| end.node == name) {
             (end.link, end.is_closed) = (None, true);
         }
@@ -361,7 +442,8 @@ impl Cluster {
         for _ in 0..time.as_millis() / TICK.as_millis() {
             for node in self.nodes.values_mut() {
                 if let (Some(engine), None) = (&mut node.engine, node.following) {
-                    node.following = Some(engine.follow());
+                    node.following =
+                        Some(if self.is_automatic { engine.run() } else { engine.follow() });
                 }
             }
             self.settle();
@@ -397,12 +479,17 @@ impl Cluster {
         has_acted
     }
 
+    fn is_cut(&self, from: &str, to: &str) -> bool {
+        self.cuts.iter().any(|cut| *cut == (from, to))
+    }
+
     fn deliver(&mut self, name: &str) {
         for index in 0..self.ends.len() {
             let other = &self.ends[index ^ 1];
             let is_cut_off = |name: &str| self.nodes.get(name).is_some_and(|node| node.is_cut_off);
-            let (is_open, has_ended) =
-                (!is_cut_off(name) && !is_cut_off(&other.node), other.is_closed);
+            let is_cut =
+                is_cut_off(name) || is_cut_off(&other.node) || self.is_cut(&other.node, name);
+            let (is_open, has_ended) = (!is_cut, other.is_closed);
             let end = &mut self.ends[index];
             let has_news = end.node == name
                 && is_open
@@ -453,7 +540,11 @@ impl Cluster {
             }
             Action::Dial { link, node: peer, .. } => {
                 node.trace.push(format!("dial {peer}"));
-                if node.is_cut_off || self.node(&peer).is_cut_off {
+                if node.is_cut_off
+                    || self.node(&peer).is_cut_off
+                    || self.is_cut(name, &peer)
+                    || self.is_cut(&peer, name)
+                {
                     return;
                 }
                 let event = if self.node(&peer).engine.is_some() || self.node(&peer).is_played {
@@ -485,6 +576,7 @@ impl Cluster {
             }
             Action::Finished(request, outcome) => drop(node.finished.insert(request, outcome)),
             Action::Stopped(why) => (node.engine, node.stopped) = (None, Some(why)),
+            Action::Readable(request, position) => drop(node.passed.insert(request, position)),
             Action::Opened | Action::Yield | Action::Sleep(_) => {}
         }
     }

@@ -7,8 +7,9 @@
 //! - No WAL is taken from a peer that acts for a term below the promise (rule 1).
 //! - The log is cut back to the common prefix before the first reply (rule 5), but never below what
 //!   is known to be confirmed.
-//! - A node whose disk hangs falls silent, so that its primary does without it. One whose state machine
-//!   hangs leaves.
+//! - A probe is echoed only while the promise is the primary's term (rule 17).
+//! - A node whose disk hangs sends no replies, so that its primary does without it. One whose state
+//!   machine hangs leaves.
 
 use std::collections::VecDeque;
 use std::task::{Poll, ready};
@@ -17,7 +18,7 @@ use std::time::Instant;
 use super::action::{Link, Request};
 use super::base_receiver::BaseReceiver;
 use super::loan::Borrower;
-use super::local::{Local, refusal_in};
+use super::local::{Invitation, Local, refusal_in};
 use super::outside::Outside;
 use crate::cluster::error::Error;
 use crate::cluster::failover::codec::Version;
@@ -59,6 +60,12 @@ pub(super) struct Upstream {
     /// Ends of WAL that the primary has published and our durable log has yet to reach, in rising
     /// order.
     ends_ahead: VecDeque<Lsn>,
+    /// As its last heartbeat said.
+    is_primary_healthy: bool,
+    /// The number of the last probe, and when we last sent that.
+    echo: (u64, Instant),
+    /// The number of the last read barrier that we have asked about.
+    barrier: Option<u64>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -98,11 +105,18 @@ impl Upstream {
             replied: None,
             confirmed: Lsn::ZERO,
             ends_ahead: VecDeque::new(),
+            is_primary_healthy: version == Version::One,
+            echo: (0, outside.now),
+            barrier: None,
         }
     }
 
     pub(super) fn is_streaming(&self) -> bool {
         self.replied.is_some()
+    }
+
+    pub(super) fn peer(&self) -> &str {
+        &self.peer
     }
 
     /// Ends with the link closed: with an error, or once a fetch is complete and durable.
@@ -157,6 +171,9 @@ impl Upstream {
             }
         }
         self.speak(outside, local);
+        if self.fetching.is_none() {
+            self.keep_in_touch(outside, local);
+        }
         outside.check_timeout(self.heard_at)?;
         Poll::Pending
     }
@@ -184,7 +201,23 @@ impl Upstream {
                     self.owes_answer |= reply_requested;
                 }
                 Message::Confirmed(lsn) if has_welcome => self.confirmed = self.confirmed.max(lsn),
-                Message::Probe(number) => outside.links.send(self.link, &Message::Echo(number)),
+                Message::Probe(number) if has_welcome => self.send_echo(outside, number),
+                Message::Heartbeat(is_healthy) if has_welcome => {
+                    self.is_primary_healthy = is_healthy;
+                    self.send_echo(outside, self.echo.0);
+                }
+                Message::Overview(overview) if has_welcome => {
+                    self.note_contact(outside, local);
+                    local.contact.set_overview(overview);
+                }
+                Message::BarrierAt(number, position) if Some(number) <= self.barrier => {
+                    self.confirmed = self.confirmed.max(position);
+                    local.barriers.answer(number, position);
+                }
+                Message::Invite if has_welcome && self.fetching.is_none() => {
+                    (local.invitation, outside.must_repeat) =
+                        (Some(Invitation::Received(self.term)), true);
+                }
                 Message::Welcome(welcome) if may_be_welcomed => {
                     self.welcomed(outside, local, *welcome)?
                 }
@@ -208,6 +241,43 @@ impl Upstream {
         }
         self.heard_at = outside.now;
         Ok(())
+    }
+
+    fn send_echo(&mut self, outside: &mut Outside, probe: u64) {
+        outside.links.send(self.link, &Message::Echo(probe));
+        self.echo = (probe, outside.now);
+    }
+
+    /// It goes by the bytes that arrive, so a node that has stopped reading loses touch.
+    fn note_contact(&self, outside: &Outside, local: &mut Local) {
+        let is_healthy = self.is_primary_healthy || self.base.is_some();
+        local.contact.hear(&self.peer, outside.links.heard_at(self.link), is_healthy);
+    }
+
+    /// What a standby says besides its replies.
+    fn keep_in_touch(&mut self, outside: &mut Outside, local: &mut Local) {
+        let has_welcome = matches!(self.phase, Phase::Streaming { .. });
+        if has_welcome || self.base.is_some() {
+            self.note_contact(outside, local);
+        }
+        if !has_welcome || outside.links.version(self.link) == Version::One {
+            return;
+        }
+        // Heartbeats wait behind WAL while our disk is slow, and that must not pass for our loss.
+        let due = self.echo.1.checked_add(2 * outside.config.heartbeat_interval());
+        if outside.has_passed(due) && outside.links.is_drained(self.link) {
+            self.send_echo(outside, self.echo.0);
+            outside.must_repeat = true;
+        }
+        if let Some(number) = local.barriers.unanswered().filter(|&it| Some(it) > self.barrier) {
+            outside.links.send(self.link, &Message::Barrier(number));
+            self.barrier = Some(number);
+        }
+        if let Some(Invitation::Declined(why)) =
+            local.invitation.take_if(|it| matches!(it, Invitation::Declined(_)))
+        {
+            outside.links.send(self.link, &Message::Declined(why));
+        }
     }
 
     /// A failover does not wait for a state machine.

@@ -74,6 +74,41 @@ macro_rules! fields {
 }
 pub(crate) use fields;
 
+/// Defines an enum whose variants each have a word to display, and are encoded by their order.
+macro_rules! enumeration {
+    ($(#[$about:meta])* pub enum $type:ident { $($(#[$doc:meta])* $variant:ident = $word:literal,)+ }) => {
+        $(#[$about])*
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        #[non_exhaustive]
+        pub enum $type {
+            $($(#[$doc])* $variant,)+
+        }
+
+        impl $type {
+            const ALL: &[Self] = &[$(Self::$variant),+];
+        }
+
+        impl std::fmt::Display for $type {
+            fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                f.pad(match self { $(Self::$variant => $word,)+ })
+            }
+        }
+
+        impl $crate::cluster::failover::codec::Field for $type {
+            fn put(&self, out: &mut Vec<u8>) {
+                out.push(*self as u8);
+            }
+
+            fn take(input: &mut &[u8]) -> Option<Self> {
+                let (&tag, rest) = input.split_first()?;
+                *input = rest;
+                Self::ALL.get(usize::from(tag)).copied()
+            }
+        }
+    };
+}
+pub(crate) use enumeration;
+
 /// A value with an encoding for each version.
 pub(crate) trait Versioned: Sized {
     fn put_as(&self, version: Version, out: &mut Vec<u8>);

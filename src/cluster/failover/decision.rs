@@ -26,7 +26,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::ops::Range;
 
-use super::codec::versioned;
+use super::codec::{fields, versioned};
 use super::{ClusterRecord, Entry, FormerEnd, History, LogEnd, NodeState, Runs, Stamp, Term};
 use crate::lsn::Lsn;
 use crate::policy::Policy;
@@ -51,10 +51,24 @@ pub(crate) struct Report {
     pub(crate) unreadable: Option<String>,
     /// Whether that read has yet to finish, or the asker would need a base.
     pub(crate) is_slow: bool,
+    pub(crate) stance: Stance,
 }
 
+/// What a node that is polled says of an automatic failover. Safety never rests on this.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Stance {
+    /// It is a healthy primary, is taking over, or has just heard from such a node.
+    pub(crate) has_primary: bool,
+    /// Its disk is slow to answer, so it may be unable to promise or to vote.
+    pub(crate) is_stalled: bool,
+    /// Zero if it would not take over by itself.
+    pub(crate) priority: u64,
+}
+
+fields!(Stance { has_primary, is_stalled, priority });
+
 versioned!(Report { cluster, promised, name, log, is_rebuilding } and {
-    runs, seen, history, confirmed, losses, unreadable, is_slow, former_end
+    runs, seen, history, confirmed, losses, unreadable, is_slow, former_end, stance
 });
 
 impl Report {
@@ -73,6 +87,7 @@ impl Report {
             former_end: state.former_end,
             unreadable: None,
             is_slow: false,
+            stance: Stance::default(),
         }
     }
 
@@ -190,13 +205,8 @@ impl Reports {
         has_reported: &dyn Fn(&str) -> bool,
         is_fenced: &dyn Fn(&str) -> bool,
     ) -> Result<(), Refusal> {
-        // A fenced primary has all that it and its predecessors confirmed.
-        let covers = |entry: &Entry| entry.syncing_primary().is_some_and(|name| is_fenced(&name));
-        let entries = self.record.entries();
-        let uncovered = &entries[entries.iter().rposition(covers).map_or(0, |last| last + 1)..];
-
         let (mut nodes, mut policies) = (BTreeSet::new(), Vec::new());
-        for entry in uncovered {
+        for entry in self.record.uncovered(is_fenced) {
             if let Some(needed) = still_needed(entry, has_reported, is_fenced) {
                 nodes.extend(needed);
                 if !policies.contains(&entry.policy) {
@@ -217,6 +227,22 @@ impl Reports {
             nodes: nodes.into_iter().collect(),
             policies,
         })
+    }
+}
+
+impl ClusterRecord {
+    /// The policies that no fenced primary answers for. Such a one has all that it and its predecessors
+    /// confirmed.
+    fn uncovered(&self, is_fenced: &dyn Fn(&str) -> bool) -> &[Entry] {
+        let covers = |entry: &Entry| entry.syncing_primary().is_some_and(|name| is_fenced(&name));
+        &self.entries()[self.entries().iter().rposition(covers).map_or(0, |last| last + 1)..]
+    }
+
+    /// Whether a failover could go on, if it fenced just these nodes and none was rebuilding.
+    pub(crate) fn could_fail_over_with(&self, nodes: &[String]) -> bool {
+        let is_fenced = &|name: &str| nodes.iter().any(|node| node == name);
+        let mut uncovered = self.uncovered(is_fenced).iter();
+        uncovered.all(|entry| still_needed(entry, is_fenced, is_fenced).is_none())
     }
 }
 

@@ -1,8 +1,8 @@
 //! What keeps every confirmed commit across a change of primary: terms, histories, the cluster
 //! record, and the choice of the log that a new term starts from.
 //!
-//! The library elects nobody. The host decides *when* to fail over, and brings one [`Store`] with
-//! compare-and-swap. The [engine](crate::engine) then does this:
+//! The nodes run no consensus. The host brings one [`Store`] with compare-and-swap, and in a failover
+//! the [engine](crate::engine) does this:
 //!
 //! 1. It raises the term in the [`ClusterRecord`]. From then on the old primary cannot change its
 //!    policy.
@@ -21,6 +21,7 @@ mod history;
 mod history_file;
 mod identity;
 mod in_term;
+mod ladder;
 mod node;
 mod record;
 mod stamp;
@@ -28,11 +29,12 @@ mod store;
 
 pub use self::codec::FormatError;
 pub use self::decision::Refusal;
-pub(crate) use self::decision::{Choice, Report, Reports};
+pub(crate) use self::decision::{Choice, Report, Reports, Stance};
 pub use self::file_store::FileStore;
 pub(crate) use self::history::LogEnd;
 pub use self::history::{History, HistoryError, Term};
 pub(crate) use self::identity::{Id, Identity, Runs, next_revision};
+pub(crate) use self::ladder::Ladder;
 pub use self::node::NodeState;
 pub(crate) use self::node::{Base, FormerEnd};
 pub use self::record::{ClusterRecord, RecordError};

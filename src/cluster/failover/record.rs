@@ -5,7 +5,7 @@ use std::io;
 
 use super::codec::{self, Field, Stored, Version, fields, versioned};
 use super::stamp::Lineage;
-use super::{FormatError, Id, Identity, Runs, Stamp, Store, Term, next_revision};
+use super::{FormatError, Id, Identity, Ladder, Runs, Stamp, Store, Term, next_revision};
 use crate::policy::Policy;
 use crate::text::excerpt;
 use crate::{limits, stored};
@@ -44,10 +44,12 @@ pub struct ClusterRecord {
     lineage: Lineage,
     /// For each name in ASCII lower case, the run that was last let in to vote under it.
     pub(crate) roster: BTreeMap<String, Id>,
+    /// `None` if the policy has no fallbacks. Otherwise the latest entry has one of these.
+    ladder: Option<Ladder>,
 }
 
 versioned!(ClusterRecord { cluster, revision, term, term_in_office, entries } and {
-    identity, losses, lineage, roster
+    identity, losses, lineage, roster, ladder
 });
 
 impl Stored for ClusterRecord {
@@ -119,8 +121,8 @@ impl ClusterRecord {
     ///
     /// # Errors
     ///
-    /// If the store has a value already or fails, the name is too long, or the policy is empty or
-    /// has `*`.
+    /// If the store has a value already, fails, or swaps where it should not. Also if the name is too
+    /// long, or the policy is empty or has `*`.
     ///
     /// # Cancel safety
     ///
@@ -130,9 +132,39 @@ impl ClusterRecord {
         cluster: &str,
         policy: Policy,
     ) -> Result<Self, RecordError> {
-        let record = Self::new(cluster, policy)?;
-        let is_created = store.compare_and_swap(None, &record.encode()?).await?;
-        if is_created { Ok(record) } else { Err(RecordError::AlreadyExists) }
+        Self::create_with_fallbacks(store, cluster, policy, []).await
+    }
+
+    /// Like [`create`](Self::create), for a cluster that prefers weaker durability to an outage.
+    ///
+    /// While too few standbys answer to meet `policy`, the primary puts in force the first of
+    /// `fallbacks` that they can meet. It returns once they have caught up. With an
+    /// [empty](Policy::empty) fallback it goes on alone, which lets two nodes survive the loss of either.
+    ///
+    /// # Errors
+    ///
+    /// As for [`create`](Self::create). Also if there are more than [`limits::FALLBACKS`], one has `*`,
+    /// or one follows an empty one.
+    ///
+    /// # Cancel safety
+    ///
+    /// As for [`create`](Self::create).
+    pub async fn create_with_fallbacks(
+        store: &impl Store,
+        cluster: &str,
+        policy: Policy,
+        fallbacks: impl IntoIterator<Item = Policy>,
+    ) -> Result<Self, RecordError> {
+        let mut record = Self::new(cluster, policy.clone())?;
+        record.set_ladder(&Ladder::new(policy, fallbacks).map_err(RecordError::Fallbacks)?);
+        if !store.compare_and_swap(None, &record.encode()?).await? {
+            return Err(RecordError::AlreadyExists);
+        }
+        // There is a value now, so a store that honours the condition refuses this.
+        if store.compare_and_swap(None, &record.changed(|_| Ok(()))?.encode()?).await? {
+            return Err(RecordError::IgnoresConditions);
+        }
+        Ok(record)
     }
 
     pub(crate) fn new(cluster: &str, policy: Policy) -> Result<Self, RecordError> {
@@ -147,6 +179,7 @@ impl ClusterRecord {
             losses: 0,
             lineage: Lineage::default(),
             roster: BTreeMap::new(),
+            ladder: None,
         };
         record.start_over(policy).map(|()| record)
     }
@@ -167,8 +200,8 @@ impl ClusterRecord {
     /// Gives up the commits that only lost nodes had, so that a failover can go on without them. It
     /// is also how to go on from a record that was restored from a backup.
     ///
-    /// **This can lose acknowledged commits.** It raises the term, and replaces every policy with
-    /// `policy`, which should list the nodes that are left. The next failover needs all of those. It
+    /// **This can lose acknowledged commits.** It raises the term, and replaces every policy and fallback
+    /// with `policy`, which should list the nodes that are left. The next failover needs all of those. It
     /// starts from a log with all that any of them knows was confirmed, or if there is none, from
     /// the best. Stop the others first, and wipe them before they return: nothing keeps a primary
     /// among them from confirming more.
@@ -209,9 +242,40 @@ impl ClusterRecord {
         self.latest().primary.as_ref().map(|(name, _)| name.as_str())
     }
 
-    /// The policy that was stored last.
+    /// The policy that was stored last. It may be a fallback.
     pub fn policy(&self) -> &Policy {
         &self.latest().policy
+    }
+
+    /// The policy that the cluster was given, and returns to after a fallback.
+    pub fn preferred_policy(&self) -> &Policy {
+        self.ladder.as_ref().map_or(self.policy(), Ladder::preferred)
+    }
+
+    /// The policies that may stand in for that one, in order.
+    pub fn fallbacks(&self) -> &[Policy] {
+        self.ladder.as_ref().map_or(&[], Ladder::fallbacks)
+    }
+
+    pub(crate) fn ladder(&self) -> Ladder {
+        self.ladder.clone().unwrap_or_else(|| Ladder::of(self.policy().clone()))
+    }
+
+    pub(crate) fn set_ladder(&mut self, ladder: &Ladder) {
+        self.ladder = (!ladder.fallbacks().is_empty()).then(|| ladder.clone());
+    }
+
+    /// Whether the latest policy lists the node, or it is the last primary. Any other node may be far
+    /// behind, or on its way out of the cluster.
+    pub(crate) fn lets_lead(&self, name: &str) -> bool {
+        self.policy().lists(name) || self.primary().is_some_and(|it| it.eq_ignore_ascii_case(name))
+    }
+
+    /// Refuses a failover that was judged by `seen`, once another has begun or the policies have changed.
+    pub(crate) fn check_unchanged_since(&self, seen: &Self) -> Result<(), RecordError> {
+        let is_unchanged = (self.term, self.term_in_office, &self.entries)
+            == (seen.term, seen.term_in_office, &seen.entries);
+        if is_unchanged { Ok(()) } else { Err(RecordError::Overtaken) }
     }
 
     /// All that a failover must reckon with, oldest first. One that two primaries used comes twice.
@@ -227,10 +291,11 @@ impl ClusterRecord {
         &self.entries()[self.entries().len() - 1]
     }
 
-    /// The nodes that its policies list, and their primaries, in ASCII lower case.
+    /// The nodes that its policies and fallbacks list, and their primaries, in ASCII lower case.
     pub(crate) fn nodes(&self) -> BTreeSet<String> {
         let nodes_of = |entry: &Entry| entry.standbys().into_iter().chain(entry.primary());
-        self.entries().iter().flat_map(nodes_of).collect()
+        let listed = self.ladder.iter().flat_map(Ladder::names);
+        self.entries().iter().flat_map(nodes_of).chain(listed).collect()
     }
 
     /// Whether some other disk than the one that has had these `runs` may have voted under `name`.
@@ -280,6 +345,7 @@ impl ClusterRecord {
         if policy.is_empty() {
             return Err(RecordError::NamesNobody);
         }
+        self.ladder = None;
         self.keep_only(Entry { policy, primary: None })
     }
 
@@ -370,6 +436,16 @@ pub enum RecordError {
     /// A failover to this term has begun, so the primary's own is over.
     #[error("deposed: the cluster record has gone on to term {0}")]
     Deposed(Term),
+    /// Another failover has begun, or the primary has changed its policy, since this one was judged.
+    #[error("the cluster record has changed since the nodes were polled")]
+    Overtaken,
+    /// The store has swapped a value that it did not have. Two primaries could then both believe that
+    /// they lead. Remove what it now holds, and use another store.
+    #[error("the store ignores the condition of a swap, so it cannot hold a cluster record")]
+    IgnoresConditions,
+    /// A list of fallbacks is refused, for this reason.
+    #[error("the fallbacks are refused: {0}")]
+    Fallbacks(&'static str),
     /// The record is another cluster's, or has gone back, as after the store was restored from a
     /// backup.
     #[error(

@@ -43,6 +43,7 @@ struct Lane {
     records: Records,
     /// Where the next batch starts.
     start: u64,
+    is_paused: bool,
     is_closed: bool,
 }
 
@@ -105,7 +106,7 @@ impl Lanes {
         }
         // A wrong guess costs less than a load, after which the cache line must be fetched again.
         let mut start = lane.records.spans.last().map_or(lane.start, |span| span.end);
-        while start < limit {
+        while start < limit && !lane.is_paused {
             let span = start..start + bytes as u64;
             if let Err(actual) =
                 end.compare_exchange(start, span.end, Ordering::Relaxed, Ordering::Relaxed)
@@ -144,6 +145,11 @@ impl Lanes {
             lane.start = batch.span.end;
         }
         Some(self.counts.1.swap(0, Ordering::Relaxed))
+    }
+
+    /// While they are paused, no record has room. So once this has returned, the end stands still.
+    pub(super) fn set_paused(&self, is_paused: bool) {
+        self.lanes.iter().for_each(|lane| lane.lock().is_paused = is_paused);
     }
 
     pub(super) fn close(&self) {

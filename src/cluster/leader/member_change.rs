@@ -1,7 +1,7 @@
 //! What adding, replacing or removing a node does to the policy.
 
 use crate::cluster::error::Error;
-use crate::cluster::failover::check_name;
+use crate::cluster::failover::{Ladder, RecordError, check_name};
 use crate::policy::{InvalidPolicy, Member, Policy};
 use crate::text::excerpt;
 
@@ -29,9 +29,36 @@ impl MemberChange {
 
     /// An addition or a replacement that has been made already changes nothing, so a host may ask
     /// again after a failover.
-    pub(crate) fn applied_to(&self, policy: &Policy, primary: &str) -> Result<Policy, Error> {
+    pub(crate) fn applied_to(&self, ladder: &Ladder, primary: &str) -> Result<Ladder, Error> {
+        let preferred = self.applied_to_preferred(ladder.preferred(), primary)?;
+        let changed = |fallback| self.applied_to_fallback(fallback, ladder.preferred());
+        let fallbacks: Result<Vec<_>, _> = ladder.fallbacks().iter().map(changed).collect();
+        Ok(Ladder::new(preferred, fallbacks?).map_err(RecordError::Fallbacks)?)
+    }
+
+    fn applied_to_fallback(
+        &self,
+        fallback: &Policy,
+        preferred: &Policy,
+    ) -> Result<Policy, InvalidPolicy> {
+        match self {
+            Self::Add { name, .. } if fallback.is_empty() || fallback.lists(name) => {
+                Ok(fallback.clone())
+            }
+            Self::Add { name, beside: Some(beside) } => with_member(fallback, name, Some(beside)),
+            // One that leaves some nodes out may be meant for a zone, which the new node need not be in.
+            Self::Add { name, beside: None } if preferred.names().all(|it| fallback.lists(it)) => {
+                with_member(fallback, name, None)
+            }
+            Self::Replace { old, new } if fallback.lists(old) => fallback.replace(old, new),
+            Self::Remove(name) if fallback.lists(name) => fallback.remove(name),
+            _ => Ok(fallback.clone()),
+        }
+    }
+
+    fn applied_to_preferred(&self, policy: &Policy, primary: &str) -> Result<Policy, Error> {
         self.newcomer().map(check_name).transpose()?;
-        let lists = |name: &str| policy.names().any(|listed| listed.eq_ignore_ascii_case(name));
+        let lists = |name: &str| policy.lists(name);
         let is_nested = policy.members().any(|member| matches!(member, Member::Group(_)));
         let changed = match self {
             _ if policy.is_empty() => {
@@ -43,7 +70,7 @@ impl MemberChange {
                 if name.eq_ignore_ascii_case(primary) =>
             {
                 return Err(Error::Membership(
-                    "that node is the primary, so first take over on another",
+                    "that node is the primary, so first hand over to another",
                 ));
             }
             Self::Add { name, .. } if lists(name) => policy.clone(),

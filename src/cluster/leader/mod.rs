@@ -16,7 +16,7 @@ pub use self::observer::Observer;
 pub(super) use self::queue::{Demand, Queue, Size};
 use super::config::Config;
 use super::error::Error;
-use super::failover::Term;
+use super::failover::{Ladder, RecordError, Term};
 use super::mailbox::Mailbox;
 use crate::coordinator::SyncRep;
 use crate::level::Level;
@@ -46,7 +46,7 @@ use crate::walsnd::PolicyVersion;
 #[derive(Clone, Debug)]
 pub struct Leader(Arc<Inner>);
 
-pub(super) type PolicyRequest = (Policy, oneshot::Sender<Result<PolicyVersion, Error>>);
+pub(super) type PolicyRequest = (Ladder, oneshot::Sender<Result<PolicyVersion, Error>>);
 
 type MemberRequest = (MemberChange, oneshot::Sender<Result<(), Error>>);
 
@@ -152,7 +152,7 @@ impl Leader {
     }
 
     /// Stores `policy` in the cluster record, and then puts it in force. The older ones leave the
-    /// record by themselves, once it is established.
+    /// record by themselves, once it is established. It has no fallbacks, whatever the last one had.
     ///
     /// Nothing checks that it can be met. One that cannot stops commits, and keeps failovers from
     /// going on without this node. So first see that [`Observer::subscribe_quorum_of`] finds it met.
@@ -167,13 +167,34 @@ impl Leader {
     /// If the future is dropped, the change may still be made, but not after one that is asked for
     /// later.
     pub async fn set_policy(&self, policy: Policy) -> Result<PolicyVersion, Error> {
+        self.set_policy_with_fallbacks(policy, []).await
+    }
+
+    /// Like [`set_policy`](Self::set_policy), with
+    /// [fallbacks](super::failover::ClusterRecord::create_with_fallbacks).
+    ///
+    /// # Errors
+    ///
+    /// As for [`set_policy`](Self::set_policy), if the fallbacks are refused, or if the cluster is
+    /// [still being upgraded](Error::NotUpgraded).
+    ///
+    /// # Cancel safety
+    ///
+    /// As for [`set_policy`](Self::set_policy).
+    pub async fn set_policy_with_fallbacks(
+        &self,
+        policy: Policy,
+        fallbacks: impl IntoIterator<Item = Policy>,
+    ) -> Result<PolicyVersion, Error> {
+        let ladder = Ladder::new(policy, fallbacks).map_err(RecordError::Fallbacks)?;
         let (answer, answered) = oneshot::channel();
-        self.0.policies.post((policy, answer)).map_err(|_| Error::NotPrimary)?;
+        self.0.policies.post((ladder, answer)).map_err(|_| Error::NotPrimary)?;
         answered.await.map_err(|_| Error::NotPrimary)?
     }
 
     /// Adds the node called `name` to the policy, whose count stays as it is. Open that node on an
-    /// empty directory and have it follow, before or after this call.
+    /// empty directory and have it follow, before or after this call. It also joins each fallback that
+    /// lists all the other nodes.
     ///
     /// It waits until the node has caught up, so commits never wait for its seeding. It returns once a
     /// failover can count on the node. Adding one that is listed already only waits for that.
@@ -192,7 +213,7 @@ impl Leader {
     }
 
     /// Like [`add_node`](Self::add_node), for a policy with inner groups: it joins each that lists
-    /// `beside`.
+    /// `beside`, in the fallbacks too.
     ///
     /// # Errors
     ///
@@ -222,7 +243,7 @@ impl Leader {
             .await
     }
 
-    /// Takes a node out of the policy, whose count stays as it is. It waits until the other
+    /// Takes a node out of the policy and its fallbacks, whose counts stay as they are. It waits until the other
     /// standbys can meet that. When it returns, no failover needs the node, so it may be switched
     /// off.
     ///

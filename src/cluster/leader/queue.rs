@@ -36,6 +36,7 @@ pub(crate) struct Queue {
 #[derive(Debug, Default)]
 struct Line {
     durable_end: u64,
+    is_paused: bool,
     is_closed: bool,
     engine: Option<Waker>,
     /// By ticket: the size of each committer's record, and its waker.
@@ -104,7 +105,7 @@ impl Queue {
         }
         let end = self.lanes.end();
         line.durable_end = durable_end.get();
-        while end < self.end_of_room(&line) {
+        while end < self.end_of_room(&line) && !line.is_paused {
             let Some((ticket, (bytes, waker))) = line.waiting.pop_first() else { break };
             line.invited.insert(ticket, bytes);
             line.invited_bytes += bytes as u64;
@@ -115,7 +116,9 @@ impl Queue {
             self.free_until.store(free_until, Ordering::Relaxed);
         }
         let demand = match (end - taken.get()) as usize {
-            0 if end == line.durable_end && !line.waiting.is_empty() => Demand::Latecomers,
+            0 if end == line.durable_end && !line.waiting.is_empty() && !line.is_paused => {
+                Demand::Latecomers
+            }
             0 => Demand::Nothing,
             bytes => Demand::Records(Size { bytes, commits: self.lanes.commits() }),
         };
@@ -134,6 +137,14 @@ impl Queue {
     pub(crate) fn withdraw_invitations(&self) {
         let mut line = self.line.lock();
         (line.invited, line.invited_bytes) = (BTreeMap::new(), 0);
+    }
+
+    /// While the queue is paused, committers line up as if it were full. If the term then ends, their
+    /// records are in no log. Returns the end of the records that have got in.
+    pub(crate) fn set_paused(&self, is_paused: bool) -> Lsn {
+        self.line.lock().is_paused = is_paused;
+        self.lanes.set_paused(is_paused);
+        Lsn::new(self.lanes.end())
     }
 
     pub(super) fn close(&self) {

@@ -1,5 +1,7 @@
 //! Puts each message in a frame, with its length, its version and a checksum.
 
+use std::sync::Arc;
+
 use super::Message;
 use crate::cluster::failover::FormatError;
 use crate::cluster::failover::codec::{Field, Version, Versioned};
@@ -47,6 +49,12 @@ impl<'a> Message<'a> {
             Self::Confirmed(lsn) => lsn.put(tagged(b'C', out)),
             Self::Probe(number) => number.put(tagged(b'Q', out)),
             Self::Echo(number) => number.put(tagged(b'q', out)),
+            Self::Heartbeat(is_healthy) => is_healthy.put(tagged(b'A', out)),
+            Self::Overview(overview) => overview.put(tagged(b'S', out)),
+            Self::Barrier(number) => number.put(tagged(b'N', out)),
+            Self::BarrierAt(number, position) => (*number, *position).put(tagged(b'n', out)),
+            Self::Invite => out.push(b'I'),
+            Self::Declined(why) => why.put(tagged(b'i', out)),
             Self::Base(welcome) => welcome.put_as(version, tagged(b'B', out)),
             Self::Chunk(offset, bytes) => {
                 offset.put(tagged(b'b', out));
@@ -84,6 +92,12 @@ impl<'a> Message<'a> {
             b'p' => boxed(version, body).map(Self::Polled),
             b'Q' => Field::from_whole(body).map(Self::Probe),
             b'q' => Field::from_whole(body).map(Self::Echo),
+            b'A' => Field::from_whole(body).map(Self::Heartbeat),
+            b'S' => Field::from_whole(body).map(Arc::new).map(Self::Overview),
+            b'N' => Field::from_whole(body).map(Self::Barrier),
+            b'n' => Field::from_whole(body).map(|(number, at)| Self::BarrierAt(number, at)),
+            b'I' => body.is_empty().then_some(Self::Invite),
+            b'i' => Field::from_whole(body).map(Self::Declined),
             b'B' => boxed(version, body).map(Self::Base),
             b'b' => body
                 .split_first_chunk()

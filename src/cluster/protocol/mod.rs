@@ -13,8 +13,8 @@
 //! A node that cannot go on from the other's log gets a `Base` in place of its `Welcome`: the same
 //! fields, then `Chunk`s, and a `BaseEnd`. Once it has installed that, it says hello again.
 //!
-//! Either end may say why it closes, with `Refused`. The stream has PostgreSQL's own messages, one
-//! more for what is confirmed, and a probe.
+//! Either end may say why it closes, with `Refused`. The stream has PostgreSQL's own messages, and
+//! ours for what is confirmed, for heartbeats and the status, for reads, and for a hand-over.
 //!
 //! A node dials in the version of its cluster record, and answers in the version that it was
 //! dialled in. So it speaks version 2 only once every node does.
@@ -22,10 +22,13 @@
 mod frame;
 mod piece;
 
+use std::sync::Arc;
+
 pub(crate) use self::frame::frame_length;
 pub(crate) use self::piece::{NO_TIME, OpenPiece, Piece};
 use super::failover::codec::{Field, versioned};
 use super::failover::{History, Identity, NodeState, Report, Runs, Stamp, Term};
+use super::status::Overview;
 use crate::lsn::Lsn;
 use crate::sender::{SenderMessage, StandbyMessage};
 
@@ -51,9 +54,20 @@ pub(crate) enum Message<'a> {
     Standby(StandbyMessage),
     /// How far the primary's log is confirmed.
     Confirmed(Lsn),
-    /// The primary asks whether the standby is still there. It sends the number back at once.
+    /// The primary asks whether the standby still follows it. That sends the number back at once.
     Probe(u64),
+    /// The number of the last probe. It is also the standby's heartbeat.
     Echo(u64),
+    /// Says whether the primary is healthy. One that is not should be replaced, if that can be done.
+    Heartbeat(bool),
+    Overview(Arc<Overview>),
+    /// A standby asks for the position of its read barriers, up to the one of this number.
+    Barrier(u64),
+    BarrierAt(u64, Lsn),
+    /// The primary has stopped taking commits, and asks this standby to take over.
+    Invite,
+    /// Why that has not.
+    Declined(String),
     /// A base is about to be sent. The welcome's `start` is its position.
     Base(Box<Welcome>),
     /// Its bytes from this offset on. One with none only shows that the sender is still there.
@@ -81,14 +95,21 @@ pub(crate) struct Hello {
     pub(crate) is_rebuilding: bool,
     /// What its state machine has applied, if it has one. The highest position asks for a base.
     pub(crate) applied: Option<Lsn>,
+    /// Whether its priority lets it lead.
+    pub(crate) may_lead: bool,
 }
 
 versioned!(Hello { cluster, name, promised, history, flushed } and {
-    identity, seen, runs, is_rebuilding, applied
+    identity, seen, runs, is_rebuilding, applied, may_lead
 });
 
 impl Hello {
-    pub(crate) fn of(state: &NodeState, flushed: Lsn, applied: Option<Lsn>) -> Box<Self> {
+    pub(crate) fn of(
+        state: &NodeState,
+        flushed: Lsn,
+        applied: Option<Lsn>,
+        may_lead: bool,
+    ) -> Box<Self> {
         let NodeState { promised, identity, .. } = *state;
         Box::new(Self {
             cluster: state.cluster.clone(),
@@ -101,6 +122,7 @@ impl Hello {
             runs: state.runs.clone(),
             is_rebuilding: !state.knows_its_votes(),
             applied,
+            may_lead,
         })
     }
 }

@@ -4,7 +4,8 @@ use support::with_right_checksum;
 
 use super::*;
 use crate::cluster::failover::codec::Version;
-use crate::cluster::failover::{ClusterRecord, FormatError};
+use crate::cluster::failover::{ClusterRecord, FormatError, Stance};
+use crate::cluster::status::{Condition, NodeRole, NodeStatus};
 use crate::level::Positions;
 use crate::limits;
 
@@ -54,7 +55,9 @@ fn the_samples_of_a_record_are_read_whole() {
         );
         assert_eq!(record.encode().unwrap(), sample);
     }
-    assert_eq!(records.map(|it| (it.identity.is_some(), it.roster.len())), [(false, 0), (true, 1)]);
+    assert_eq!(records[1].preferred_policy().to_string(), "ALL (b, c, d)");
+    let added = records.map(|it| (it.identity.is_some(), it.roster.len(), it.fallbacks().len()));
+    assert_eq!(added, [(false, 0, 0), (true, 1, 2)]);
 }
 
 #[test]
@@ -77,12 +80,31 @@ fn the_samples_of_a_state_are_read_whole() {
     assert_eq!(new.encode(), STATES[1]);
 }
 
+fn overview() -> Overview {
+    let node = NodeStatus {
+        name: "a".into(),
+        role: NodeRole::Seeding,
+        lag_bytes: Some(1),
+        lag_micros: None,
+        apply_lag_bytes: Some(2),
+    };
+    Overview {
+        condition: Condition::NoQuorum,
+        why_commits_wait: Some("why".into()),
+        policy: "ALL (b, c)".parse().unwrap(),
+        has_fallen_back: true,
+        confirmed: Lsn::new(7),
+        survivable_losses: 3,
+        nodes: vec![node],
+    }
+}
+
 /// Every kind of message, as the node with `state` would send it.
 fn messages(state: &NodeState) -> Vec<Message<'static>> {
     let (identity, seen, run) = (state.identity, state.seen.clone(), state.runs.latest());
     let earlier = NodeState { promised: Term::new(2), ..state.clone() };
     let (time, reply_requested) = (Default::default(), true);
-    let hello = Hello::of(&earlier, Lsn::new(4), run.map(|_| Lsn::new(3)));
+    let hello = Hello::of(&earlier, Lsn::new(4), run.map(|_| Lsn::new(3)), run.is_some());
     let report = Report { history: run.map(|_| history()), ..Report::of(state, Lsn::new(4)) };
     let fence = Fence {
         cluster: "test".into(),
@@ -111,7 +133,9 @@ fn messages(state: &NodeState) -> Vec<Message<'static>> {
         Message::Confirmed(Lsn::new(7)),
     ];
     if run.is_some() {
-        let polled = Box::new(Report { unreadable: Some("why".into()), is_slow: true, ..report });
+        let stance = Stance { has_primary: true, is_stalled: false, priority: 5 };
+        let polled =
+            Box::new(Report { unreadable: Some("why".into()), is_slow: true, stance, ..report });
         messages.extend([
             Message::Poll(hello.clone()),
             Message::Polled(polled),
@@ -122,6 +146,12 @@ fn messages(state: &NodeState) -> Vec<Message<'static>> {
             Message::BaseEnd(4),
             Message::Borrow(Lsn::new(1), hello),
             Message::Lent(b"ne "),
+            Message::Heartbeat(true),
+            Message::Overview(overview().into()),
+            Message::Barrier(6),
+            Message::BarrierAt(6, Lsn::new(7)),
+            Message::Invite,
+            Message::Declined("why".into()),
         ]);
     }
     messages
@@ -195,7 +225,7 @@ fn the_longest_history_fits_and_what_is_past_the_limit_is_refused_at_once() {
         ..NodeState::decode(STATES[1]).unwrap()
     };
     assert_eq!(NodeState::decode(&state.encode()).as_ref(), Ok(&state));
-    let (hello, mut bytes) = (Message::Hello(Hello::of(&state, Lsn::ZERO, None)), Vec::new());
+    let (hello, mut bytes) = (Message::Hello(Hello::of(&state, Lsn::ZERO, None, true)), Vec::new());
     hello.encode(Version::LATEST, &mut bytes);
     assert_eq!(decode(&bytes), Ok(Some(hello)));
     assert_eq!(decode(b"GET "), Err(FormatError::TooLarge("message")));

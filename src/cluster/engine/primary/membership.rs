@@ -54,7 +54,7 @@ impl Membership {
             if answer.is_canceled() {
                 continue;
             }
-            match stage.next(local, leader, standbys, upkeep) {
+            match stage.next(local, standbys, upkeep) {
                 Ok(Stage::Done) => drop(answer.send(Ok(()))),
                 Ok(stage) => self.requests.push((stage, answer)),
                 Err(error) => drop(answer.send(Err(error))),
@@ -67,27 +67,27 @@ impl Stage {
     fn next(
         mut self,
         local: &Local,
-        leader: &Leader,
         standbys: &Standbys,
         upkeep: &mut Upkeep,
     ) -> Result<Self, Error> {
         Ok(match &mut self {
             // It is being asked again, and a failover may still need the node.
-            Self::Waiting(MemberChange::Remove(name)) if is_on_its_way_out(name, local, leader) => {
+            Self::Waiting(MemberChange::Remove(name)) if is_on_its_way_out(name, local, upkeep) => {
                 Self::Settling
             }
             // While another write is under way, the policy in force may be about to change.
             Self::Waiting(change) if upkeep.is_idle() => {
-                let old = leader.rep().policy();
-                let new = change.applied_to(&old, &local.state().name)?;
+                let new = change.applied_to(upkeep.ladder(), &local.state().name)?;
                 let caught_up = standbys.streaming.iter().filter(|it| it.has_caught_up());
                 let names = Vec::from_iter(caught_up.map(|standby| standby.name.clone()));
                 let is_there = |name: &str| {
                     local.is_named(name) || names.iter().any(|it| it.eq_ignore_ascii_case(name))
                 };
-                if !(change.newcomer().is_none_or(is_there) && new.could_be_satisfied_by(&names)) {
+                if !(change.newcomer().is_none_or(is_there)
+                    && new.preferred().could_be_satisfied_by(&names))
+                {
                     self
-                } else if new == old {
+                } else if new == *upkeep.ladder() {
                     Self::Settling
                 } else {
                     Self::Storing(upkeep.request(new))
@@ -103,10 +103,10 @@ impl Stage {
     }
 }
 
-fn is_on_its_way_out(name: &str, local: &Local, leader: &Leader) -> bool {
+fn is_on_its_way_out(name: &str, local: &Local, upkeep: &Upkeep) -> bool {
     let is_in_record =
         |known: &KnownRecord| known.record.nodes().contains(&name.to_ascii_lowercase());
-    !leader.rep().policy().names().any(|listed| listed.eq_ignore_ascii_case(name))
+    !upkeep.ladder().preferred().lists(name)
         && !local.is_named(name)
         && local.record.as_ref().is_some_and(is_in_record)
 }

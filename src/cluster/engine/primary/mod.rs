@@ -8,31 +8,42 @@
 //!   reply is counted after that. It also ends when the node finds damage that only a peer can repair.
 
 mod admission;
+mod fallback;
 mod gather;
+mod health;
+mod margin;
 mod membership;
+mod presence;
+mod pulse;
+mod rounds;
 mod standby;
 mod tail;
 mod upkeep;
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
+use std::sync::Arc;
 use std::task::Waker;
 use std::time::Duration;
 
 use self::admission::Standbys;
 use self::gather::Gather;
 use self::membership::Membership;
+use self::pulse::Pulse;
+use self::rounds::Rounds;
+use self::standby::Standby;
 use self::tail::Tail;
 use self::upkeep::Upkeep;
 use super::action::Link;
 use super::local::Local;
 use super::outside::{Deadline, Outside};
 use crate::cluster::error::Error;
+use crate::cluster::failover::ClusterRecord;
 use crate::cluster::leader::{Batch, Demand, Leader, Size};
-use crate::cluster::protocol::{Hello, OpenPiece};
+use crate::cluster::protocol::{Hello, Message, OpenPiece};
+use crate::cluster::status::Overview;
 use crate::coordinator::{DurableEnd, SyncRep};
 use crate::level::Level;
 use crate::lsn::Lsn;
-use crate::policy::Policy;
 
 /// How long room in the queue is kept for committers that have been woken, while the log is idle.
 const INVITATIONS_LAST: Duration = Duration::from_millis(10);
@@ -44,6 +55,8 @@ pub(super) struct Primary {
     standbys: Standbys,
     upkeep: Upkeep,
     membership: Membership,
+    pulse: Pulse,
+    rounds: Rounds,
     gather: Gather,
     batch: Batch,
     tail: Tail,
@@ -56,24 +69,34 @@ pub(super) struct Primary {
 }
 
 impl Primary {
-    /// The node's history must end in the term that it has promised, and be durable.
-    pub(super) fn new(outside: &Outside, local: &Local, policy: Policy) -> Self {
+    /// The node's history must end in the term that it has promised, and be durable. It goes on with the
+    /// policies of `record`, and does not expect the nodes that were `absent` from its failover.
+    pub(super) fn new(
+        outside: &Outside,
+        local: &Local,
+        record: &ClusterRecord,
+        absent: &BTreeSet<String>,
+    ) -> Self {
         let (state, config) = (local.state(), &outside.config);
         debug_assert!(state.history.term() == state.promised && local.disk.is_dependable());
         let succession = Some(state.history.clone().succession(Some(state.name.clone())));
         let rep = SyncRep::succeeding(
             succession,
             &state.cluster,
-            policy,
+            record.policy().clone(),
             local.disk.durable(),
             config.slots,
         );
         let rep = rep.expect("the number of slots was checked");
+        let expected =
+            record.nodes().into_iter().filter(|it| !absent.contains(it) && !local.is_named(it));
         Self {
             durable_end: rep.overlap_syncs(),
             leader: Leader::new(rep, state.promised, config),
             standbys: Standbys::default(),
-            upkeep: Upkeep::new(outside, local),
+            upkeep: Upkeep::new(outside, local, record.ladder()),
+            pulse: Pulse::new(outside, expected),
+            rounds: Rounds::default(),
             membership: Membership::default(),
             gather: Gather::default(),
             batch: Batch::default(),
@@ -96,11 +119,54 @@ impl Primary {
         self.standbys.streaming.iter().map(|standby| (standby.link, standby.sent))
     }
 
-    /// Returns whether the term goes on.
-    pub(super) fn advance(
+    pub(super) fn is_healthy(&self) -> bool {
+        self.pulse.health.is_healthy
+    }
+
+    pub(super) fn overview(&mut self, outside: &Outside, local: &Local) -> Arc<Overview> {
+        self.pulse.overview(outside, local, &self.leader.rep().0, &self.standbys.streaming)
+    }
+
+    fn standby(&mut self, name: &str) -> Option<&mut Standby> {
+        self.standbys.streaming.iter_mut().find(|it| it.name == name)
+    }
+
+    /// Whether that standby would soon have all our WAL, if no more came.
+    pub(super) fn is_close_behind(&self, outside: &Outside, name: &str) -> bool {
+        let near =
+            self.leader.rep().wal_end().get().saturating_sub(outside.config.queue_bytes as u64);
+        let mut named =
+            self.standbys.streaming.iter().filter(|it| it.name == name && it.is_probed());
+        named.any(|it| it.has_caught_up() && !it.is_silent(outside) && it.flushed().get() >= near)
+    }
+
+    /// Stops or resumes taking commits. Returns the end of those that it has taken.
+    pub(super) fn set_paused(&mut self, is_paused: bool) -> Lsn {
+        self.pulse.is_handing_over = is_paused;
+        self.standbys.streaming.iter_mut().for_each(|standby| standby.is_spare = false);
+        self.leader.queue().set_paused(is_paused)
+    }
+
+    /// Asks that standby to take over, if it has synced up to `end`. Returns whether it has.
+    pub(super) fn invite(&mut self, outside: &mut Outside, name: &str, end: Lsn) -> bool {
+        let Some(standby) = self.standby(name).filter(|it| it.flushed() >= end) else {
+            return false;
+        };
+        standby.decline = None;
+        outside.links.send(standby.link, &Message::Invite);
+        true
+    }
+
+    pub(super) fn take_decline(&mut self, name: &str) -> Option<String> {
+        self.standby(name)?.decline.take()
+    }
+
+    /// Returns whether the term goes on. The peers that are `seeding` have yet to be admitted.
+    pub(super) fn advance<'a>(
         &mut self,
         outside: &mut Outside,
         local: &mut Local,
+        seeding: impl Iterator<Item = &'a str>,
         waker: &Waker,
     ) -> bool {
         local.promise(outside, local.record_term);
@@ -127,11 +193,21 @@ impl Primary {
         if let Some(end) = synced {
             local.disk.note_record_end(end);
             self.durable_end.advance(end);
+            // Under an empty policy that has acknowledged commits, and the policy may change below.
+            local.note_confirmed(confirmed(rep));
         }
         self.standbys.each(outside, |standby, outside| standby.listen(outside, local));
         let is_on_roster =
             |local: &Local, name: &str, run| self.upkeep.is_on_roster(local, name, run);
         self.standbys.admit(outside, local, rep, is_on_roster);
+        self.pulse.advance(
+            outside,
+            local,
+            rep,
+            &self.standbys.streaming,
+            &mut self.upkeep,
+            seeding,
+        );
         self.upkeep.advance(outside, local, &self.leader, &self.standbys, waker);
         self.membership.advance(
             outside,
@@ -144,6 +220,7 @@ impl Primary {
 
         let decided = (confirmed(rep), rep.is_established());
         local.note_confirmed(decided.0);
+        self.rounds.advance(outside, local, &self.leader, &mut self.standbys.streaming);
         self.look_after_latecomers(outside, demand);
         let queued = self.write(outside, local, demand);
         let (rep, is_chatty) = (&self.leader.rep().0, self.gather.is_chatty());

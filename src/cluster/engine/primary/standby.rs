@@ -46,9 +46,19 @@ pub(super) struct Standby {
     /// How far it has been told that the log is confirmed, and when we last sent it WAL or that.
     told: Lsn,
     told_at: Instant,
-    is_spare: bool,
+    pub(super) is_spare: bool,
+    /// Version 1 has no probes and no heartbeats.
+    is_probed: bool,
     probes: u64,
     echoed: u64,
+    /// The number of its last read barrier that no round has taken yet, and of the last that one has.
+    barrier: Option<u64>,
+    barrier_in_round: Option<u64>,
+    /// The probe that it has been sent for the round under way.
+    round_probe: Option<u64>,
+    pub(super) may_lead: bool,
+    /// Why it has not taken over, when it was invited to.
+    pub(super) decline: Option<String>,
 }
 
 impl Standby {
@@ -86,8 +96,14 @@ impl Standby {
             told: Lsn::ZERO,
             told_at: outside.now,
             is_spare: false,
+            is_probed: outside.links.version(link) > Version::One,
             probes: 0,
             echoed: 0,
+            barrier: None,
+            barrier_in_round: None,
+            round_probe: None,
+            may_lead: hello.may_lead,
+            decline: None,
         })
     }
 
@@ -102,6 +118,51 @@ impl Standby {
             && snapshot.state() == State::Streaming
             && snapshot.positions().get(Level::Flush) >= self.inherited
             && snapshot.positions().get(Level::Apply) >= self.to_apply
+    }
+
+    pub(super) fn is_voting(&self) -> bool {
+        self.has_replied && self.sender.handle().snapshot().state() == State::Streaming
+    }
+
+    pub(super) fn is_probed(&self) -> bool {
+        self.is_probed
+    }
+
+    pub(super) fn is_drained(&self, outside: &Outside) -> bool {
+        outside.links.is_drained(self.link)
+    }
+
+    /// One that sends no heartbeats counts as heard for as long as it is connected.
+    pub(super) fn heard_at(&self, outside: &Outside) -> Instant {
+        if self.is_probed { outside.links.heard_at(self.link) } else { outside.now }
+    }
+
+    pub(super) fn is_silent(&self, outside: &Outside) -> bool {
+        outside.now.duration_since(self.heard_at(outside)) >= outside.config.presence()
+    }
+
+    pub(super) fn wants_round(&self) -> bool {
+        self.barrier.is_some()
+    }
+
+    pub(super) fn join_round(&mut self) {
+        (self.barrier_in_round, self.round_probe) = (self.barrier.take(), None);
+    }
+
+    /// Returns whether it has echoed a probe that was sent since the round began (rule 17).
+    pub(super) fn poll_round(&mut self, outside: &mut Outside) -> bool {
+        if self.round_probe.is_none() && self.is_probed {
+            self.round_probe = Some(self.probe(outside));
+        }
+        self.round_probe.is_some_and(|probe| self.has_echoed(probe))
+    }
+
+    pub(super) fn end_round(&mut self, outside: &mut Outside, position: Lsn) {
+        if let Some(number) = self.barrier_in_round.take() {
+            outside.links.send(self.link, &Message::BarrierAt(number, position));
+            // Its readers now wait for that WAL.
+            self.is_spare = false;
+        }
     }
 
     /// Asks for a sign of life. Unlike a reply, that cannot have been on its way already.
@@ -131,7 +192,9 @@ impl Standby {
                         self.is_spare = self.flushed() <= confirmed;
                     }
                 }
-                Message::Echo(probe) => self.echoed = probe,
+                Message::Echo(probe) if probe <= self.probes => self.echoed = probe,
+                Message::Barrier(number) => self.barrier = Some(number),
+                Message::Declined(why) => self.decline = Some(why),
                 other => {
                     let refused = refusal_in(other)?;
                     return Err(local.heed(outside, refused));

@@ -13,15 +13,17 @@ use crate::cluster::engine::local::{KnownRecord, Local};
 use crate::cluster::engine::outside::{Deadline, Outside};
 use crate::cluster::engine::record::{Update, warn};
 use crate::cluster::error::Error;
-use crate::cluster::failover::{ClusterRecord, Entry, Id, RecordError};
+use crate::cluster::failover::{ClusterRecord, Entry, Id, Ladder, RecordError};
 use crate::cluster::leader::{Leader, PolicyRequest};
 use crate::policy::Policy;
 use crate::walsnd::PolicyVersion;
 
 #[derive(Debug)]
 pub(super) struct Upkeep {
-    requests: VecDeque<PolicyRequest>,
-    writing: Option<(Update, Option<PolicyRequest>)>,
+    /// The policy in force is one of these.
+    ladder: Ladder,
+    requests: VecDeque<Change>,
+    writing: Option<(Update, Option<Change>)>,
     /// Whether a swap of ours may yet land. The next write defeats or corrects it.
     is_in_doubt: bool,
     /// The names whose runs that swap, or the one under way, would change.
@@ -31,9 +33,24 @@ pub(super) struct Upkeep {
     peers: BTreeSet<String>,
 }
 
+#[derive(Debug)]
+struct Change {
+    ladder: Ladder,
+    policy: Policy,
+    /// `None` for a fallback or a return, which nobody has asked for.
+    answer: Option<oneshot::Sender<Result<PolicyVersion, Error>>>,
+}
+
+impl Change {
+    fn asked((ladder, answer): PolicyRequest) -> Self {
+        Self { policy: ladder.preferred().clone(), ladder, answer: Some(answer) }
+    }
+}
+
 impl Upkeep {
-    pub(super) fn new(outside: &Outside, local: &Local) -> Self {
+    pub(super) fn new(outside: &Outside, local: &Local, ladder: Ladder) -> Self {
         Self {
+            ladder,
             requests: VecDeque::new(),
             writing: None,
             is_in_doubt: false,
@@ -51,6 +68,10 @@ impl Upkeep {
                 .is_some_and(|known| known.record.roster.get(name) == Some(&run))
     }
 
+    pub(super) fn ladder(&self) -> &Ladder {
+        &self.ladder
+    }
+
     pub(super) fn is_idle(&self) -> bool {
         self.requests.is_empty() && self.writing.is_none()
     }
@@ -65,11 +86,17 @@ impl Upkeep {
     /// As [`Leader::set_policy`] does.
     pub(super) fn request(
         &mut self,
-        policy: Policy,
+        ladder: Ladder,
     ) -> oneshot::Receiver<Result<PolicyVersion, Error>> {
         let (answer, answered) = oneshot::channel();
-        self.requests.push_back((policy, answer));
+        self.requests.push_back(Change::asked((ladder, answer)));
         answered
+    }
+
+    /// Puts another policy of the ladder in force, like any change of policy (rules 8 to 10). So the
+    /// store decides between this and a failover: whichever swaps first wins.
+    pub(super) fn shift_to(&mut self, policy: Policy) {
+        self.requests.push_back(Change { ladder: self.ladder.clone(), policy, answer: None });
     }
 
     pub(super) fn advance(
@@ -80,9 +107,16 @@ impl Upkeep {
         standbys: &Standbys,
         waker: &Waker,
     ) {
-        self.requests.extend(leader.policies().take(waker));
+        self.requests.extend(leader.policies().take(waker).into_iter().map(Change::asked));
         if self.writing.is_none() {
             let request = self.requests.pop_front();
+            let is_old = local.record.as_ref().is_none_or(|known| known.record.identity.is_none());
+            // A record of version 1 has no place for fallbacks.
+            if is_old && request.as_ref().is_some_and(|it| !it.ladder.fallbacks().is_empty()) {
+                request.and_then(|it| it.answer).map(|answer| answer.send(Err(Error::NotUpgraded)));
+                outside.must_repeat = true;
+                return;
+            }
             if request.is_some()
                 || (self.is_untidy(local, leader, standbys) && outside.has_passed(self.retry_at))
             {
@@ -95,11 +129,12 @@ impl Upkeep {
             record.check_term(leader.term())?;
             let in_force = || Entry::new(leader.rep().policy(), &me);
             match &request {
-                Some((policy, _)) => record.add_if_room(Entry::new(policy.clone(), &me))?,
+                Some(change) => record.add_if_room(Entry::new(change.policy.clone(), &me))?,
                 // Older policies go only once ours is established (rule 10).
                 None if leader.rep().is_established() => record.keep_only(in_force())?,
                 None => record.add(in_force())?,
             }
+            record.set_ladder(request.as_ref().map_or(&self.ladder, |change| &change.ladder));
             if self.may_migrate(standbys) {
                 record.migrate();
             }
@@ -121,11 +156,15 @@ impl Upkeep {
         }
         match (request, outcome) {
             // A policy is in the record before it is in force (rule 8).
-            (Some((policy, answer)), outcome) => {
-                let version = outcome.map(|_| leader.rep().0.set_policy(policy));
-                drop(answer.send(version.map_err(Into::into)));
+            (Some(Change { ladder, policy, answer }), Ok(_)) => {
+                self.ladder = ladder;
+                let version = leader.rep().0.set_policy(policy);
+                answer.map(|answer| answer.send(Ok(version)));
             }
-            (None, Err(error)) => warn(local, &error),
+            (Some(Change { answer: Some(answer), .. }), Err(error)) => {
+                drop(answer.send(Err(error.into())))
+            }
+            (_, Err(error)) => warn(local, &error),
             (None, Ok(_)) => {}
         }
     }

@@ -132,8 +132,8 @@ fn each_change_gives_its_policy_or_says_why_not() {
         (ALL, MemberChange::Remove("x".into()), r#""x""#),
     ];
     for (policy, change, expected) in cases {
-        match change.applied_to(&policy.parse().unwrap(), "a") {
-            Ok(policy) => assert_eq!(policy.to_string(), expected),
+        match change.applied_to(&Ladder::of(policy.parse().unwrap()), "a") {
+            Ok(ladder) => assert_eq!(ladder.preferred().to_string(), expected),
             Err(error) => assert!(error.to_string().contains(expected), "{change:?}: {error}"),
         }
     }

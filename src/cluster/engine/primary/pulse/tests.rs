@@ -1,0 +1,69 @@
+use crate::cluster::engine::rig::*;
+
+fn three() -> Cluster {
+    Cluster::automatic_under(&["ANY 1 (a, b, c)"], &["a", "b", "c"]).0
+}
+
+fn roles(status: &ClusterStatus) -> Vec<NodeRole> {
+    status.nodes().iter().map(|node| node.role()).collect()
+}
+
+#[test]
+fn every_node_shows_the_whole_cluster() {
+    let mut cluster = three();
+    for name in ["a", "b", "c"] {
+        let status = cluster.status(name);
+        assert_eq!((status.node(), status.primary()), (name, Some("a")));
+        assert_eq!((status.condition(), status.why_commits_wait()), (Condition::Committing, None));
+        assert_eq!((status.survivable_losses(), status.confirmed()), (1, Some(Lsn::new(4))));
+        assert_eq!(roles(&status), [NodeRole::Primary, NodeRole::Standby, NodeRole::Standby]);
+    }
+}
+
+#[test]
+fn a_standby_that_hangs_shows_a_lag_that_grows() {
+    let mut cluster = three();
+    cluster.node("c").is_cut_off = true;
+    assert!(cluster.can_commit("a"));
+    cluster.pass(3 * SILENCE);
+    let table = "\
+test, as a sees it in term 2: committing
+policy ANY 1 (a, b, c); survivable losses: 0
+name  role     behind   lag    unapplied
+a     primary  0 bytes         9 bytes
+b     standby  0 bytes  0.0ns  9 bytes
+c     absent   5 bytes  3.0s   9 bytes";
+    assert_eq!(cluster.status("a").to_string(), table);
+}
+
+#[test]
+fn each_reason_for_commits_to_wait_is_named() {
+    type Fault = fn(&mut Cluster);
+    let faults: [(Fault, _, _); 4] = [
+        (|it| it.node("a").hangs = &["sync"], Condition::DiskStalled, "the primary's disk"),
+        (|it| it.crash("c"), Condition::NoQuorum, r#"["c"] do not answer"#),
+        (|it| it.node("c").hangs = &["sync"], Condition::StandbysBehind, "c is 5 bytes behind"),
+        (|it| it.crash("a"), Condition::NoPrimary, "connection refused"),
+    ];
+    for (fault, condition, words) in faults {
+        let (mut cluster, _) = Cluster::automatic_under(&["ANY 2 (a, b, c)"], &["a", "b", "c"]);
+        fault(&mut cluster);
+        assert!(!cluster.can_commit("a"));
+        cluster.pass(2 * SILENCE);
+        let status = cluster.status("b");
+        assert_eq!(status.condition(), condition);
+        assert!(status.why_commits_wait().unwrap().contains(words), "{status}");
+    }
+}
+
+#[test]
+fn a_primary_that_was_suspended_reads_before_it_judges_its_standbys() {
+    let (mut cluster, leader) = Cluster::automatic_under(&["ANY 1 (a, b)", ""], &["a", "b"]);
+    cluster.node("b").hangs = &["record"];
+    cluster.part("a", &["b"]);
+    cluster.now += 3 * SILENCE;
+    cluster.settle();
+    cluster.cuts.clear();
+    cluster.pass(SILENCE);
+    assert_eq!(leader.rep().status().policy_version().get(), 1);
+}
