@@ -1,7 +1,7 @@
 //! Everything that involves more than one node's log. Nothing outside this folder knows of it.
 //!
 //! Each part uses only those before it: `failover`, `status`, `protocol`, `leader`, `engine`,
-//! `driver`, `transport`. `file_log` and `conformance` need only `failover` and `log`, and `engine` needs neither.
+//! `driver`. `file_log` and `conformance` need only `failover` and `log`, and `engine` needs neither.
 
 mod config;
 pub mod conformance;

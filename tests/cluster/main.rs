@@ -3,6 +3,7 @@
 //!
 //! Time is paused in most of these, so a sleep ends only once every task has nothing left to do.
 
+mod automatic;
 mod conformance;
 mod driver;
 mod dropping;
@@ -16,6 +17,8 @@ mod record;
 mod replica;
 mod rig;
 mod stalls;
+#[cfg(feature = "transport")]
+mod transport;
 
 #[global_allocator]
 static ALLOCATOR: support::counting::Counting = support::counting::Counting;

@@ -286,6 +286,27 @@ impl Cluster {
         Ok(())
     }
 
+    /// Its nodes run by themselves, and a is their primary.
+    pub async fn automatic(policies: &[&str], names: &[&str]) -> (Self, Leader) {
+        let (cluster, mut policies) = (Self::default(), policies.iter().map(|text| policy(text)));
+        let preferred = policies.next().unwrap();
+        ClusterRecord::create_with_fallbacks(&cluster.record, "test", preferred, policies)
+            .await
+            .unwrap();
+        for name in names {
+            cluster.run(name, Disk::default()).await;
+        }
+        let leader = cluster.node("a").elected().await.unwrap();
+        sleep(2 * MOMENT).await;
+        (cluster, leader)
+    }
+
+    pub async fn run(&self, machine: &str, disk: Disk) {
+        let (node, cluster) = (self.open_idle(machine, disk).await.unwrap(), self.clone());
+        let machine = machine.to_owned();
+        tokio::spawn(node.run(move |peer| cluster.dial(&machine, &peer)));
+    }
+
     fn complain(&self, machine: &str, error: Error) {
         self.inner().complaints.entry(machine.into()).or_default().push(error.to_string());
     }

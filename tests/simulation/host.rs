@@ -543,7 +543,7 @@ impl Client {
                     state.counts.count(Event::Executions);
                 }
                 Err(ExecuteError::NotPrimary { .. }) => {
-                    drop(state.oracle.never_appended.insert(record))
+                    state.oracle.never_appended.insert(record);
                 }
                 Err(_) => {}
             }

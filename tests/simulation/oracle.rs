@@ -111,6 +111,8 @@ impl Oracle {
 
     pub fn check_final_log(&mut self, log: &[u8]) {
         self.took_office(Term::new(u64::MAX), log.to_vec());
+        // A drill may follow, and acknowledge more.
+        self.inherited.pop();
         let mut rest = log;
         while let Some((record, after)) =
             rest.first().map(|&length| rest.split_at(length.max(1).into()))

@@ -98,7 +98,11 @@ mod state_machine;
 mod task;
 #[cfg(feature = "tokio")]
 mod timer;
+#[cfg(feature = "transport")]
+mod transport;
 
+#[cfg(feature = "transport")]
+pub use self::transport::{Network, Transport, TransportError};
 #[cfg(feature = "tokio")]
 pub use self::{
     node::Node,

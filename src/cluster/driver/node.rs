@@ -54,11 +54,15 @@ pub struct Node<L, S> {
 }
 
 /// Stops the node when it is dropped.
-struct Handle(Arc<Shared>);
+struct Handle {
+    shared: Arc<Shared>,
+    #[cfg(feature = "transport")]
+    running: std::sync::Weak<super::shared::Running>,
+}
 
 impl Drop for Handle {
     fn drop(&mut self) {
-        let _ = self.0.post(Command::ShutDown);
+        let _ = self.shared.post(Command::ShutDown);
     }
 }
 
@@ -92,14 +96,19 @@ impl<L: Log, S: Store + 'static> Node<L, S> {
             Poll::Pending => Poll::Pending,
         })
         .await?;
-        let (handle, log) = (Arc::new(Handle(task.shared())), Arc::clone(&task.log));
+        let handle = Arc::new(Handle {
+            shared: task.shared(),
+            #[cfg(feature = "transport")]
+            running: Arc::downgrade(&task.running),
+        });
+        let log = Arc::clone(&task.log);
         tokio::spawn(poll_fn(move |cx| task.poll(cx).map(drop)));
         Ok(Self { handle, log, store: PhantomData })
     }
 
     /// Runs the node by itself, over a transport of your own: it follows the primary, and takes over when
     /// the cluster has lost that. Spawn this, and pass each incoming connection to
-    /// [`serve_peer`](Self::serve_peer). With the `transport` feature, `transport::Transport` does both.
+    /// [`serve_peer`](Self::serve_peer). With the `transport` feature, a `Transport` does both.
     ///
     /// It returns why the node has stopped, and does not keep it from stopping. A later call of this or
     /// of [`follow`](Self::follow) takes its place. `dial` connects to a node, given its name in ASCII lower
@@ -425,7 +434,13 @@ impl<S: Store + 'static> Node<FileLog, S> {
 
 impl<L, S> Node<L, S> {
     pub(super) fn shared(&self) -> &Arc<Shared> {
-        &self.handle.0
+        &self.handle.shared
+    }
+
+    /// For a task that must end before the node has stopped. `None` if it has already.
+    #[cfg(feature = "transport")]
+    pub(super) fn running(&self) -> Option<Arc<super::shared::Running>> {
+        self.handle.running.upgrade()
     }
 
     /// The handle for commits, while this node is the primary.

@@ -7,6 +7,7 @@ use std::io;
 use std::ops::Range;
 use std::pin::pin;
 use std::sync::Arc;
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use tokio::sync::{Notify, mpsc, oneshot};
@@ -54,6 +55,7 @@ pub(super) enum Notice {
 pub(super) struct Shared {
     pub(super) commands: Mailbox<Command>,
     pub(super) has_machine: bool,
+    pub(super) timeout: Duration,
     view: Mutex<View>,
     view_changed: Notify,
 }
@@ -83,10 +85,11 @@ impl Drop for Running {
 }
 
 impl Shared {
-    pub(super) fn new(has_machine: bool) -> Self {
+    pub(super) fn new(has_machine: bool, timeout: Duration) -> Self {
         Self {
             commands: Mailbox::new(),
             has_machine,
+            timeout,
             view: Mutex::default(),
             view_changed: Notify::new(),
         }

@@ -25,7 +25,11 @@ pub(super) struct Socket {
 
 impl Socket {
     pub(super) fn new(stream: impl Stream + 'static) -> Self {
-        Self { stream: Box::pin(stream), wants_input: false, output: None, written: 0 }
+        Self::boxed(Box::pin(stream))
+    }
+
+    pub(super) fn boxed(stream: Pin<Box<dyn Stream>>) -> Self {
+        Self { stream, wants_input: false, output: None, written: 0 }
     }
 
     /// Is ready when a write has ended. Without one, it is pending.

@@ -8,7 +8,7 @@ use std::io;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use tokio::sync::{mpsc, oneshot};
 
@@ -44,7 +44,6 @@ pub(super) struct NodeTask<L, S> {
     pub(super) log: Arc<L>,
     store: Arc<S>,
     machine: Option<Box<dyn Machine>>,
-    timeout: Duration,
     calls: Vec<(Call, Calling)>,
     sockets: BTreeMap<Link, Socket>,
     /// Dropping one of these ends its dial.
@@ -62,7 +61,7 @@ pub(super) struct NodeTask<L, S> {
     primary: Option<String>,
     shared: StoppingOnDrop,
     /// Last, so that the node has stopped only once the engine, its calls and its log are dropped.
-    running: Arc<Running>,
+    pub(super) running: Arc<Running>,
 }
 
 struct StoppingOnDrop(Arc<Shared>);
@@ -82,9 +81,8 @@ impl<L: Log, S: Store + 'static> NodeTask<L, S> {
             Some(durable) => Engine::with_machine(name, durable, config, now())?,
             None => Engine::new(name, config, now())?,
         };
-        let shared = Arc::new(Shared::new(machine.is_some()));
+        let shared = Arc::new(Shared::new(machine.is_some(), timeout));
         Ok(Self {
-            timeout,
             engine,
             log,
             store: Arc::new(store),
@@ -214,7 +212,7 @@ impl<L: Log, S: Store + 'static> NodeTask<L, S> {
             Action::Close(link, last) => {
                 self.dials.remove(&link);
                 if let Some(socket) = self.sockets.remove(&link).filter(|_| !last.is_empty()) {
-                    tokio::spawn(socket.close_with(last, self.timeout));
+                    tokio::spawn(socket.close_with(last, self.shared.0.timeout));
                 }
             }
             Action::Finished(request, outcome) => {

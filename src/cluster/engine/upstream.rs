@@ -263,9 +263,11 @@ impl Upstream {
         if !has_welcome || outside.links.version(self.link) == Version::One {
             return;
         }
-        // Heartbeats wait behind WAL while our disk is slow, and that must not pass for our loss.
+        // Heartbeats wait behind WAL while the link or our disk is slow, and that must not pass for our
+        // loss. But if we hear nothing, the primary should do without us before we try to replace it.
         let due = self.echo.1.checked_add(2 * outside.config.heartbeat_interval());
-        if outside.has_passed(due) && outside.links.is_drained(self.link) {
+        let is_busy = self.heard_at > self.echo.1 || !self.has_room(local);
+        if is_busy && outside.has_passed(due) && outside.links.is_drained(self.link) {
             self.send_echo(outside, self.echo.0);
             outside.must_repeat = true;
         }

@@ -148,7 +148,7 @@ fn an_old_timeline_is_served_and_counted_up_to_its_end() {
         .concat();
     std::io::Write::write_all(&mut a.0, &both).unwrap();
     a.receive_wal(START, SWITCH);
-    assert_eq!(a.read().unwrap().0, b'c');
+    assert_eq!(a.tag_after_keepalives(), b'c');
     a.send(b"c", b"");
     let ending = a.answer();
     assert!(

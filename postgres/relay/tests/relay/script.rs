@@ -90,6 +90,12 @@ impl Peer {
         }
     }
 
+    /// Of the next message that is not a keepalive. One of those may come at any time.
+    pub fn tag_after_keepalives(&mut self) -> u8 {
+        let is_keepalive = |(tag, body): &(u8, Vec<u8>)| *tag == b'd' && body[0] == b'k';
+        std::iter::from_fn(|| self.read()).find(|it| !is_keepalive(it)).unwrap().0
+    }
+
     fn tell(&mut self, message: SenderMessage<'_>) {
         let mut payload = Vec::new();
         message.encode(&mut payload);

@@ -47,7 +47,7 @@ fn half_a_record_beyond_the_fork_is_dropped_and_confirms_nothing_afterwards() {
     a.reply([end; 3]);
 
     assert_eq!(rig.reconnect(Log { timeline: 2, switch: fork, slot: 0, ..LOG }), Some(START));
-    assert_eq!(a.read().unwrap().0, b'c', "its stream is ended, and not its connection");
+    assert_eq!(a.tag_after_keepalives(), b'c', "its stream is ended, and not its connection");
     a.send(b"c", b"");
     assert!(a.answer().contains("0/5FFFA0"));
     let report = status(&rig.lab, &rig.relay);

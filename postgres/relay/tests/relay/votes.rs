@@ -17,7 +17,7 @@ fn a_standby_ahead_of_the_primary_stays_refused_until_it_is_readmitted() {
     let (positions, time) = (Positions::all(Lsn::new(START + 200)), Timestamp::default());
     a.receive_wal(START, START + 100);
     a.say(StandbyMessage::Reply { positions, time, reply_requested: true });
-    assert_eq!(a.read().unwrap().0, b'E');
+    assert_eq!(a.tag_after_keepalives(), b'E');
 
     rig.restart(LOG, A);
     rig.write(START, START + 300);

@@ -204,7 +204,7 @@ impl Primary {
             outside,
             local,
             rep,
-            &self.standbys.streaming,
+            &mut self.standbys.streaming,
             &mut self.upkeep,
             seeding,
         );

@@ -53,7 +53,7 @@ impl Pulse {
         outside: &mut Outside,
         local: &Local,
         rep: &SyncRep,
-        standbys: &[Standby],
+        standbys: &mut [Standby],
         upkeep: &mut Upkeep,
         seeding: impl Iterator<Item = &'a str>,
     ) {
@@ -71,12 +71,17 @@ impl Pulse {
             self.shift_policy(outside, rep, standbys, upkeep);
         }
 
-        let is_overview_due = self.beats % BEATS_IN_AN_OVERVIEW == 0 && !standbys.is_empty();
-        let overview = is_overview_due.then(|| self.overview(outside, local, rep, standbys));
         self.beats = self.beats.wrapping_add(1);
-        for standby in standbys.iter().filter(|standby| standby.is_probed()) {
-            if let Some(overview) = overview.clone().filter(|_| standby.is_drained(outside)) {
+        if self.beats % BEATS_IN_AN_OVERVIEW == 0 {
+            standbys.iter_mut().for_each(|standby| standby.needs_overview = true);
+        }
+        let is_wanted = standbys.iter().any(|standby| standby.needs_overview);
+        let overview = is_wanted.then(|| self.overview(outside, local, rep, standbys));
+        for standby in standbys.iter_mut().filter(|standby| standby.is_probed()) {
+            let is_due = standby.needs_overview && outside.links.is_drained(standby.link);
+            if let Some(overview) = overview.clone().filter(|_| is_due) {
                 outside.links.send(standby.link, &Message::Overview(overview));
+                standby.needs_overview = false;
             }
             outside.links.send(standby.link, &Message::Heartbeat(self.health.is_healthy));
         }
@@ -105,6 +110,8 @@ impl Pulse {
         rep: &SyncRep,
         standbys: &[Standby],
     ) -> Arc<Overview> {
+        // The policy may have changed since the last beat.
+        self.health.update(outside, local, rep, &self.presence, !self.seeding.is_empty());
         let condition =
             if self.is_handing_over { Condition::HandingOver } else { self.health.condition };
         let is_ready = |it: &&Standby| self.presence.answers(&it.name) && it.has_caught_up();

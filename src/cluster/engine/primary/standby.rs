@@ -51,12 +51,15 @@ pub(super) struct Standby {
     is_probed: bool,
     probes: u64,
     echoed: u64,
+    /// Only an echo shows that it hears us. Its reads would go on asking even if it did not.
+    echoed_at: Instant,
     /// The number of its last read barrier that no round has taken yet, and of the last that one has.
     barrier: Option<u64>,
     barrier_in_round: Option<u64>,
     /// The probe that it has been sent for the round under way.
     round_probe: Option<u64>,
     pub(super) may_lead: bool,
+    pub(super) needs_overview: bool,
     /// Why it has not taken over, when it was invited to.
     pub(super) decline: Option<String>,
 }
@@ -99,10 +102,12 @@ impl Standby {
             is_probed: outside.links.version(link) > Version::One,
             probes: 0,
             echoed: 0,
+            echoed_at: outside.now,
             barrier: None,
             barrier_in_round: None,
             round_probe: None,
             may_lead: hello.may_lead,
+            needs_overview: true,
             decline: None,
         })
     }
@@ -128,13 +133,9 @@ impl Standby {
         self.is_probed
     }
 
-    pub(super) fn is_drained(&self, outside: &Outside) -> bool {
-        outside.links.is_drained(self.link)
-    }
-
     /// One that sends no heartbeats counts as heard for as long as it is connected.
     pub(super) fn heard_at(&self, outside: &Outside) -> Instant {
-        if self.is_probed { outside.links.heard_at(self.link) } else { outside.now }
+        if self.is_probed { self.echoed_at } else { outside.now }
     }
 
     pub(super) fn is_silent(&self, outside: &Outside) -> bool {
@@ -192,7 +193,9 @@ impl Standby {
                         self.is_spare = self.flushed() <= confirmed;
                     }
                 }
-                Message::Echo(probe) if probe <= self.probes => self.echoed = probe,
+                Message::Echo(probe) if probe <= self.probes => {
+                    (self.echoed, self.echoed_at) = (probe, outside.now)
+                }
                 Message::Barrier(number) => self.barrier = Some(number),
                 Message::Declined(why) => self.decline = Some(why),
                 other => {

@@ -91,6 +91,17 @@ fn between_two_that_are_parted_the_primary_goes_on_if_it_has_the_store() {
 }
 
 #[test]
+fn a_standby_that_is_heard_but_hears_nothing_is_done_without() {
+    let mut cluster = two();
+    cluster.cuts = vec![("a", "b")];
+    for _ in 0..30 {
+        cluster.read_barrier("b");
+        cluster.pass(SILENCE / 10);
+    }
+    assert_eq!((cluster.can_commit("a"), cluster.record().term().get()), (true, 2));
+}
+
+#[test]
 fn a_fallback_that_lands_after_the_poll_stops_the_failover() {
     let mut cluster = two();
     cluster.part("a", &["b"]);
