@@ -5,7 +5,7 @@ fn main() {
     // This exports the few hooks that only our own models need.
     println!("cargo::rustc-cfg=syncrep_loom");
     // The last three have no races for loom to model.
-    let features = r#""loom", "prometheus", "serde", "tokio""#;
+    let features = r#""loom", "prometheus", "serde", "tokio", "transport""#;
     println!("cargo::rustc-check-cfg=cfg(feature, values({features}))");
     println!("cargo::rerun-if-changed=build.rs");
 }

@@ -43,13 +43,14 @@ fn memory(field: &str) -> Result<u64> {
 pub async fn run(cluster: Cluster, name: &str) -> Result<()> {
     let (began, file) = (Instant::now(), cluster.0.join(format!("{name}.image")));
     let image = Image::new(Some(file.clone()).filter(|file| file.exists()));
-    let node = cluster.open(name, image, Config::default().retained_bytes(RETAINED_BYTES)).await?;
+    let config = Config::default().retained_bytes(RETAINED_BYTES).priority((name == "a").into());
+    let node = cluster.open(name, image, config).await?;
     node.read_stale(|_| ()).await?;
     let (start_up, count, mut load, mut copying) =
         (began.elapsed(), Arc::default(), JoinSet::new(), None);
     let leader = || node.node().leader().ok_or("it does not lead");
     obey(async |order| match *order {
-        ["lead"] => Ok(cluster.take_over(&node).await?.term().to_string()),
+        ["lead"] => Ok(node.node().elected().await?.term().to_string()),
         ["write", bytes] => {
             let records = bytes.parse::<u64>()? / (RECORD_BYTES as u64 + 6);
             clients(&node, &Arc::default(), records)

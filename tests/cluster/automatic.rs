@@ -1,6 +1,7 @@
 //! Nodes that run by themselves, through the driver and on tokio's paused clock.
 
 use std::io;
+use std::time::Duration;
 
 use syncrep::Unconfirmed;
 use syncrep::driver::{Config, Error, Node};
@@ -103,8 +104,8 @@ async fn strangers_cannot_fill_memory_or_keep_a_peer_out() {
 async fn a_bad_option_is_refused_by_its_name() {
     let config = Config::default;
     for (config, name) in [
-        (config().timeout(MOMENT * 0), "timeout"),
-        (config().failover_timeout(MOMENT * 0), "failover_timeout"),
+        (config().timeout(Duration::ZERO), "timeout"),
+        (config().failover_timeout(Duration::ZERO), "failover_timeout"),
         (config().failover_timeout(2 * TIMEOUT), "failover_timeout"),
         (config().slots(1 << 20), "slots"),
         (config().send_bytes(0), "send_bytes"),

@@ -139,7 +139,9 @@ impl Host<LogOnFiles> {
                 self.world().sleep_ticks(1..=1).await;
                 continue;
             };
-            records.iter().for_each(|(end, record)| drop(ledger.take(end, record)));
+            if records.iter().any(|(end, record)| ledger.take(end, record).is_err()) {
+                return;
+            }
             confirmed = if records.is_empty() { further } else { records.end() };
             let _ = self.node.applied(records.end()).await;
         }

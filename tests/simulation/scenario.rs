@@ -120,9 +120,9 @@ impl Scenario {
             "{nodes} nodes under {policy:?}, upgrading: {is_upgrading}, harm to {harm:?}, {setting}"
         ));
         let witness = this.rng.usize(..2 * nodes);
-        for node in 0..nodes {
+        for (node, name) in NAMES[..nodes].iter().enumerate() {
             let priority = if is_automatic && node == witness { 0 } else { this.rng.u32(1..=2) };
-            state.note(format_args!("{} has priority {priority}", NAMES[node]));
+            state.note(format_args!("{name} has priority {priority}"));
             tokio::spawn(host::run(world.clone(), node, config.clone().priority(priority)));
         }
         this

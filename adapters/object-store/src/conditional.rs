@@ -6,6 +6,10 @@ use object_store::path::Path;
 use object_store::{Error, ObjectStore, ObjectStoreExt, PutMode, UpdateVersion};
 use syncrep::limits;
 
+/// MinIO may close a connection on which it has refused a write, just as the client uses that for the next. The
+/// client does not repeat such a write, but its condition makes that safe.
+const REPEATS: usize = 3;
+
 pub(crate) async fn get(
     bucket: &dyn ObjectStore,
     path: &Path,
@@ -35,7 +39,14 @@ pub(crate) async fn put_if(
     value: &[u8],
 ) -> io::Result<bool> {
     let mode = version.map_or(PutMode::Create, PutMode::Update);
-    match bucket.put_opts(path, value.to_vec().into(), mode.into()).await {
+    let put = || bucket.put_opts(path, value.to_vec().into(), mode.clone().into());
+    let mut outcome = put().await;
+    for _ in 0..REPEATS {
+        if matches!(outcome, Err(Error::Generic { .. })) {
+            outcome = put().await;
+        }
+    }
+    match outcome {
         Ok(_) => Ok(true),
         Err(Error::AlreadyExists { .. } | Error::Precondition { .. }) => Ok(false),
         Err(error @ (Error::NotImplemented { .. } | Error::NotSupported { .. })) => {

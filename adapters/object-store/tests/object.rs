@@ -77,7 +77,8 @@ async fn a_bucket_that_does_not_honour_conditions_is_refused() {
 
 #[tokio::test]
 async fn it_keeps_its_promises_on_a_bucket_that_is_odd_but_sound() {
-    for quirk in [Quirk::GoesByVersion, Quirk::RepeatsEachWrite, Quirk::ConflictsNowAndThen] {
+    use Quirk::*;
+    for quirk in [GoesByVersion, RepeatsEachWrite, ConflictsNowAndThen, BreaksConnections] {
         let bucket = Arc::new(Bucket::new(quirk));
         let store = Object::open(bucket.clone(), "record").await.unwrap();
         check_store(async || Ok(store.clone())).await.unwrap();
@@ -107,18 +108,20 @@ enum Quirk {
     RepeatsEachWrite,
     /// It refuses a write whose condition holds.
     ConflictsNowAndThen,
+    /// Every other write lands, if it may, and gets no answer.
+    BreaksConnections,
 }
 
 #[derive(Debug)]
 struct Bucket {
     inner: InMemory,
     quirk: Quirk,
-    has_conflicted: AtomicBool,
+    has_just_failed: AtomicBool,
 }
 
 impl Bucket {
     fn new(quirk: Quirk) -> Self {
-        Self { inner: InMemory::new(), quirk, has_conflicted: AtomicBool::new(false) }
+        Self { inner: InMemory::new(), quirk, has_just_failed: AtomicBool::new(false) }
     }
 }
 
@@ -153,8 +156,12 @@ impl ObjectStore for Bucket {
                 let _ = self.inner.put_opts(path, payload.clone(), mode.clone().into()).await;
                 mode
             }
-            (Quirk::ConflictsNowAndThen, _) if !self.has_conflicted.fetch_not(Ordering::SeqCst) => {
+            (Quirk::ConflictsNowAndThen, _) if !self.has_just_failed.fetch_not(Ordering::SeqCst) => {
                 return Err(exists());
+            }
+            (Quirk::BreaksConnections, mode) if !self.has_just_failed.fetch_not(Ordering::SeqCst) => {
+                let _ = self.inner.put_opts(path, payload, mode.into()).await;
+                return Err(Error::Generic { store: "mock", source: "connection reset".into() });
             }
             (_, mode) => mode,
         };

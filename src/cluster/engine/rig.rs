@@ -480,7 +480,7 @@ impl Cluster {
     }
 
     fn is_cut(&self, from: &str, to: &str) -> bool {
-        self.cuts.iter().any(|cut| *cut == (from, to))
+        self.cuts.contains(&(from, to))
     }
 
     fn deliver(&mut self, name: &str) {

@@ -1,4 +1,4 @@
-//! Replicas as processes on loopback, for the soak and for the benchmark of trimming and seeding.
+//! Replicas as processes on loopback, for the soak and for the benchmarks that need them.
 //!
 //! A program starts copies of itself as nodes, and gives each its orders as lines. An answer starts
 //! with `ok` or `error`. Any other line is news.
@@ -7,19 +7,28 @@ use std::io;
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use syncrep::driver::{Config, FileLog, Leader, Replica, StateMachine};
+use rustix::process::{Pid, Signal, kill_process};
+use rustix::time::{ClockId, clock_gettime};
+use syncrep::driver::{Config, FileLog, Replica, StateMachine};
 use syncrep::failover::{ClusterRecord, FileStore};
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::process::{Child, ChildStdin, Command};
 use tokio::sync::mpsc;
+use tokio::task::JoinHandle;
 
 pub type Result<T> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;
 
 /// Whatever takes longer has stalled.
 pub const PATIENCE: Duration = Duration::from_secs(120);
+
+/// In microseconds, on a clock that all processes share.
+pub fn now() -> u64 {
+    let time = clock_gettime(ClockId::Monotonic);
+    time.tv_sec as u64 * 1_000_000 + time.tv_nsec as u64 / 1000
+}
 
 /// The directory with the cluster's record, and with each node's files and address.
 #[derive(Clone, Debug)]
@@ -47,7 +56,7 @@ impl Cluster {
         self.0.join(format!("{name}.address"))
     }
 
-    /// Opens a replica that serves its peers and follows the primary.
+    /// Opens a replica that runs by itself.
     pub async fn open<M: StateMachine>(
         &self,
         name: &str,
@@ -65,21 +74,9 @@ impl Cluster {
                 tokio::spawn(node.serve(stream));
             }
         });
-        let (node, cluster) = (replica.node().clone(), self.clone());
-        tokio::spawn(async move {
-            loop {
-                eprintln!("not following: {}", node.follow(|peer| cluster.dial(&peer)).await);
-                tokio::time::sleep(Duration::from_millis(20)).await;
-            }
-        });
+        let cluster = self.clone();
+        tokio::spawn(replica.node().run(move |peer| cluster.dial(&peer)));
         Ok(replica)
-    }
-
-    pub async fn take_over<M: StateMachine>(
-        &self,
-        replica: &Replica<M, FileLog, FileStore>,
-    ) -> Result<Leader> {
-        Ok(replica.node().take_over(|peer| self.dial(&peer)).await?)
     }
 
     fn dial(&self, peer: &str) -> impl Future<Output = io::Result<TcpStream>> + use<> {
@@ -107,7 +104,7 @@ impl Cluster {
         let (orders, output) =
             child.stdin.take().zip(child.stdout.take()).ok_or("it has no pipes")?;
         let (answer, answers) = mpsc::unbounded_channel();
-        tokio::spawn(async move {
+        let listening = tokio::spawn(async move {
             let mut output = BufReader::new(output);
             let mut line = String::new();
             // A kill may cut the last line short.
@@ -122,6 +119,8 @@ impl Cluster {
             child,
             orders,
             answers,
+            listening: Some(listening),
+            is_frozen: false,
         })
     }
 }
@@ -133,6 +132,8 @@ pub struct Process {
     child: Child,
     orders: ChildStdin,
     answers: mpsc::UnboundedReceiver<String>,
+    listening: Option<JoinHandle<()>>,
+    is_frozen: bool,
 }
 
 impl Process {
@@ -153,15 +154,38 @@ impl Process {
         Ok(self.try_ask(order).await??)
     }
 
-    pub fn is_killed(&self) -> bool {
-        self.child.id().is_none()
+    pub fn is_running(&self) -> bool {
+        self.child.id().is_some() && !self.is_frozen
     }
 
-    /// With `kill -9`. Its address goes first, so that nobody dials a port that is no longer ours.
+    /// To its peers, a frozen process is like one behind a network that drops every packet.
+    pub fn set_frozen(&mut self, is_frozen: bool) -> Result<()> {
+        let pid = self.child.id().and_then(|id| Pid::from_raw(id as i32)).ok_or("it is dead")?;
+        self.is_frozen = is_frozen;
+        Ok(kill_process(pid, if is_frozen { Signal::STOP } else { Signal::CONT })?)
+    }
+
+    /// With `kill -9`. Its address goes first, so that nobody dials a port that is no longer ours. All
+    /// of its news has been passed on when this returns.
     pub async fn kill(&mut self) -> Result<()> {
         let _ = std::fs::remove_file(&self.address_file);
-        Ok(self.child.kill().await?)
+        self.child.kill().await?;
+        Ok(self.listening.take().ok_or("it is dead")?.await?)
     }
+}
+
+/// Waits until one of the `nodes` that run answers `is leading` with `true`.
+pub async fn leader_among(nodes: &mut [Process]) -> Result<usize> {
+    let began = Instant::now();
+    while began.elapsed() < PATIENCE {
+        for (index, node) in nodes.iter_mut().enumerate() {
+            if node.is_running() && node.ask("is leading").await? == "true" {
+                return Ok(index);
+            }
+        }
+        tokio::time::sleep(Duration::from_millis(10)).await;
+    }
+    Err("a stall: no node takes over".into())
 }
 
 /// Of the files in it. One that goes meanwhile is left out.

@@ -1,8 +1,10 @@
-//! Three replicas under load, on real files. In each round one is killed, damaged or wiped. The cluster
-//! must then heal with nothing but a take-over, and every node must have every acknowledged record.
+//! Three replicas under load, on real files. In each round one is killed, frozen, damaged or wiped, or
+//! hands over. The cluster must then heal by itself. Every node must have every acknowledged record, and
+//! no read may be stale.
 
 mod harm;
 mod node;
+mod register;
 mod rounds;
 
 use std::process::ExitCode;

@@ -1,15 +1,16 @@
-//! The faults, and the check of every acknowledged record.
+//! The faults, and the checks after each.
 
 use std::fmt;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use syncrep_soak::{Cluster, PATIENCE, Process, Result, bytes_in};
+use syncrep_soak::{Cluster, PATIENCE, Process, Result, bytes_in, leader_among, now};
 use tokio::sync::mpsc;
 use tokio::time::sleep;
 
 use crate::harm;
 use crate::node::{MEAN_RECORD_BYTES, RETAINED_BYTES};
+use crate::register::Register;
 
 const NAMES: [&str; 3] = ["a", "b", "c"];
 /// Damage that nobody has noticed is trimmed away within this many, so a good copy is always left.
@@ -19,8 +20,11 @@ const RECORDS_IN_A_ROUND: usize = 4 * RETAINED_BYTES as usize / MEAN_RECORD_BYTE
 pub struct Counts {
     seconds: u64,
     checked: usize,
-    failovers: u64,
+    reads: u64,
+    terms: u64,
+    hand_overs: u64,
     kills: u64,
+    freezes: u64,
     flipped_bits: u64,
     removed_files: u64,
     wipes: u64,
@@ -35,6 +39,7 @@ struct Soak {
     unchecked: Vec<(u64, u64)>,
     /// The last that was. Its hash covers all before it, so it is checked again.
     last_checked: Option<(u64, u64)>,
+    register: Register,
     counts: Counts,
 }
 
@@ -49,27 +54,65 @@ pub async fn run(directory: &Path, time: Duration) -> Result<Counts> {
         news,
         unchecked: Vec::new(),
         last_checked: None,
+        register: Register::default(),
         counts: Counts::default(),
     };
-    let began = Instant::now();
-    loop {
-        soak.commit(RECORDS_IN_A_ROUND).await?;
-        soak.check().await?;
-        if began.elapsed() >= time {
-            return Ok(Counts { seconds: began.elapsed().as_secs(), ..soak.counts });
-        }
-        soak.upset().await?;
+    match soak.run(time).await {
+        Ok(()) => Ok(soak.counts),
+        Err(error) => Err(format!("{error}{}", soak.statuses().await).into()),
     }
 }
 
 impl Soak {
+    async fn run(&mut self, time: Duration) -> Result<()> {
+        let began = Instant::now();
+        loop {
+            self.commit(RECORDS_IN_A_ROUND).await?;
+            let time_of_news = now();
+            self.check().await?;
+            let is_over = began.elapsed() >= time;
+            if is_over || self.register.is_due(time_of_news) {
+                // Each node has answered since, which it does after its earlier news.
+                self.collect()?;
+                self.register.check_up_to(time_of_news)?;
+            }
+            if is_over {
+                self.counts.terms = self.nodes[0].ask("term").await?.parse()?;
+                (self.counts.seconds, self.counts.reads) =
+                    (began.elapsed().as_secs(), self.register.reads);
+                return Ok(());
+            }
+            self.upset().await?;
+        }
+    }
+
+    async fn statuses(&mut self) -> String {
+        let mut text = String::new();
+        for node in self.nodes.iter_mut().filter(|node| node.is_running()) {
+            text += &node.ask("status").await.map_or(String::new(), |it| format!("\n{it}"));
+        }
+        text
+    }
+
     async fn upset(&mut self) -> Result<()> {
-        let victim = fastrand::usize(..NAMES.len());
-        let directory = self.cluster.0.join(NAMES[victim]);
-        let kind = fastrand::u8(..7);
+        let leader = leader_among(&mut self.nodes).await?;
+        let victim = if fastrand::bool() { leader } else { fastrand::usize(..NAMES.len()) };
+        let (directory, other) = (self.cluster.0.join(NAMES[victim]), (victim + 1) % NAMES.len());
+        let kind = fastrand::u8(..9);
+        if kind == 7 {
+            let order = format!("hand over to {}", NAMES[other]);
+            self.counts.hand_overs += u64::from(self.nodes[leader].try_ask(&order).await?.is_ok());
+            return Ok(());
+        }
+        if kind == 8 {
+            // A primary wakes up deposed, with its clients in the middle of their calls.
+            self.nodes[victim].set_frozen(true)?;
+            self.commit(RECORDS_IN_A_ROUND / 2).await?;
+            self.counts.freezes += 1;
+            return self.nodes[victim].set_frozen(false);
+        }
         if kind == 0 {
             // It finds this while it runs, if another node comes back and needs that WAL.
-            let other = (victim + 1) % NAMES.len();
             self.kill(other).await?;
             self.commit(RECORDS_IN_A_ROUND / 8).await?;
             self.counts.flipped_bits += u64::from(harm::flip_a_bit(&directory)?);
@@ -108,33 +151,11 @@ impl Soak {
         Ok(())
     }
 
-    /// The node that leads. If none does, it has some node take over.
-    async fn leader(&mut self) -> Result<usize> {
-        let began = Instant::now();
-        loop {
-            let running =
-                Vec::from_iter((0..NAMES.len()).filter(|&node| !self.nodes[node].is_killed()));
-            for &node in &running {
-                if self.nodes[node].ask("is leading").await? == "true" {
-                    return Ok(node);
-                }
-            }
-            match self.nodes[running[fastrand::usize(..running.len())]].try_ask("lead").await? {
-                Ok(_) => self.counts.failovers += 1,
-                Err(why) if began.elapsed() > PATIENCE => {
-                    return Err(format!("a stall: {why}").into());
-                }
-                Err(_) => sleep(Duration::from_millis(20)).await,
-            }
-        }
-    }
-
     /// Waits until so many more records have been acknowledged.
     async fn commit(&mut self, records: usize) -> Result<()> {
         self.collect()?;
         let (goal, began) = (self.unchecked.len() + records, Instant::now());
         while self.unchecked.len() < goal {
-            self.leader().await?;
             sleep(Duration::from_millis(10)).await;
             self.collect()?;
             if began.elapsed() > PATIENCE {
@@ -146,8 +167,11 @@ impl Soak {
 
     fn collect(&mut self) -> Result<()> {
         while let Ok(line) = self.news.1.try_recv() {
-            let (number, hash) = line.split_once(' ').ok_or("a node says something else")?;
-            self.unchecked.push((number.parse()?, hash.parse()?));
+            let (what, numbers) = line.split_once(' ').unwrap_or((&line, ""));
+            match (what, &numbers_in(numbers)?[..]) {
+                ("acknowledged", &[number, hash]) => self.unchecked.push((number, hash)),
+                (what, numbers) => self.register.hear(what, numbers)?,
+            }
         }
         Ok(())
     }
@@ -164,12 +188,9 @@ impl Soak {
                 if began.elapsed() > PATIENCE {
                     return Err(format!("a stall: {name} does not catch up").into());
                 }
-                self.leader().await?;
                 sleep(Duration::from_millis(10)).await;
             }
-            let answer = self.nodes[node].ask("hashes").await?;
-            let numbers =
-                answer.split(' ').map(str::parse).collect::<std::result::Result<Vec<u64>, _>>()?;
+            let numbers = numbers_in(&self.nodes[node].ask("hashes").await?)?;
             let hash_of =
                 |number: u64| numbers.get(1 + number.checked_sub(numbers[0])? as usize).copied();
             if let Some((number, _)) =
@@ -187,20 +208,24 @@ impl Soak {
         self.last_checked = Some(last);
         // The clients print in any order, so news of a few earlier records may still be on its way.
         let forget = format!("forget {}", last.0.saturating_sub(4 * RECORDS_IN_A_ROUND as u64));
-        let leader = self.leader().await?;
+        let leader = leader_among(&mut self.nodes).await?;
         self.nodes[leader].try_ask(&forget).await.map(drop)
     }
 }
 
+fn numbers_in(text: &str) -> Result<Vec<u64>> {
+    text.split(' ').map(|number| Ok(number.parse()?)).collect()
+}
+
 impl fmt::Display for Counts {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { seconds, checked, failovers, kills, flipped_bits, removed_files, wipes, .. } =
-            self;
+        let Self { seconds, checked, reads, terms, hand_overs, .. } = self;
+        let Self { kills, freezes, flipped_bits, removed_files, wipes, .. } = self;
         write!(
             f,
-            "{seconds} s: {checked} acknowledged records checked on every node, 0 lost; {failovers} failovers, \
-             {kills} kills, {flipped_bits} flipped bits, {removed_files} removed files, {wipes} wiped nodes; \
-             at most {:.1} MB on a disk",
+            "{seconds} s: {checked} acknowledged records checked on every node, 0 lost; {reads} reads, 0 stale; \
+             {terms} terms, {hand_overs} hand-overs, {kills} kills, {freezes} freezes, {flipped_bits} flipped bits, \
+             {removed_files} removed files, {wipes} wiped nodes; at most {:.1} MB on a disk",
             self.most_bytes as f64 / 1e6
         )
     }
