@@ -1,7 +1,11 @@
 //! What a host of a Raft crate adds to be fast: all the records that are queued become one entry.
 
-use std::task::{Context, Poll, Waker};
+use std::future::poll_fn;
+use std::sync::Arc;
+use std::task::{Context, Poll, Waker, ready};
 
+use futures_util::stream::FuturesOrdered;
+use futures_util::{FutureExt, StreamExt};
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
@@ -63,6 +67,24 @@ impl GroupCommit {
         };
         proposer.into_iter().for_each(Waker::wake);
         released.await.unwrap();
+    }
+
+    /// Has `perform` do each batch. That gives `false` only as the runtime shuts down.
+    pub async fn serve<F: Future<Output = bool>>(self: Arc<Self>, perform: impl Fn(Vec<u8>) -> F) {
+        let mut begun = FuturesOrdered::new();
+        poll_fn(move |cx| {
+            loop {
+                while let Poll::Ready(Some(clients)) = begun.poll_next_unpin(cx) {
+                    release(clients);
+                }
+                if begun.len() == self.tuning.depth {
+                    return Poll::Pending;
+                }
+                let Batch { bytes, clients } = ready!(self.poll_batch(cx));
+                begun.push_back(perform(bytes).map(|done| if done { clients } else { Vec::new() }));
+            }
+        })
+        .await
     }
 
     pub fn poll_batch(&self, cx: &mut Context<'_>) -> Poll<Batch> {

@@ -1,7 +1,8 @@
-//! Whole commits through syncrep, openraft and raft-rs, on the same disks. See docs/performance.md.
+//! Whole commits through syncrep, openraft and raft-rs, on the same disks, and linearizable reads. See docs/performance.md.
 //!
 //! ```text
 //! cargo run --release --manifest-path benches/raft/Cargo.toml [-- [memory|1ms|files].. [CLIENTS].. [CONTENDER]..]
+//! cargo run --release --manifest-path benches/raft/Cargo.toml -- reads
 //! ```
 //!
 //! Arguments pick some of the rows and columns. `TMPDIR` says where the files go.
@@ -13,6 +14,7 @@ mod measure;
 mod open_raft;
 mod ours;
 mod raft_rs;
+mod reads;
 mod wire;
 
 use std::process::ExitCode;
@@ -47,6 +49,14 @@ fn main() -> ExitCode {
         ("files", contenders::<Files>()),
     ];
     let arguments = Vec::from_iter(std::env::args().skip(1));
+    if arguments == ["reads"] {
+        println!("| Readers | {} | Ours over the better rival |", reads::HEADINGS);
+        println!("|{}", " ---: |".repeat(6));
+        for readers in [1, 64, 4096] {
+            println!("| {readers} | {} |", race(reads::CONTENDERS.map(Some), readers));
+        }
+        return ExitCode::SUCCESS;
+    }
     let has = |word: &str| arguments.iter().any(|argument| argument == word);
     let crowds = Vec::from_iter(
         arguments.iter().filter_map(|it| it.parse().ok().filter(|&n: &usize| n > 0)),
@@ -57,7 +67,7 @@ fn main() -> ExitCode {
     );
     if crowds.len() + named_disks + named_contenders != arguments.len() {
         eprintln!(
-            "expected any of memory, 1ms and files; of {CONTENDERS:?}; and numbers of clients"
+            "expected reads, or any of memory, 1ms and files; of {CONTENDERS:?}; and numbers of clients"
         );
         return ExitCode::from(2);
     }

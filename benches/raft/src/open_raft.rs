@@ -3,7 +3,6 @@
 
 use std::collections::{BTreeSet, VecDeque};
 use std::fmt;
-use std::future::poll_fn;
 use std::io;
 use std::ops::{Bound, RangeBounds};
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -12,8 +11,8 @@ use std::task::Poll;
 
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
-use futures_util::stream::{self, BoxStream, FuturesOrdered};
-use futures_util::{FutureExt, Stream, StreamExt};
+use futures_util::stream::{self, BoxStream};
+use futures_util::{Stream, StreamExt};
 use openraft::alias::{EntryOf, LogIdOf, SnapshotMetaOf, SnapshotOf, StoredMembershipOf, VoteOf};
 use openraft::errors::{RPCError, ReplicationClosed, StreamingError};
 use openraft::network::{RPCOption, RaftNetworkFactory, v2::RaftNetworkV2};
@@ -29,7 +28,7 @@ use parking_lot::Mutex;
 use tokio::sync::mpsc;
 
 use crate::disk::{Counted, Disk};
-use crate::group_commit::{Batch, GroupCommit, Tuning, release};
+use crate::group_commit::{GroupCommit, Tuning};
 use crate::measure::Cluster;
 use crate::wire::Wire;
 
@@ -44,38 +43,17 @@ impl fmt::Display for Records {
 
 openraft::declare_raft_types!(pub Types: D = Records, R = (), Node = ());
 
-type Raft = openraft::Raft<Types, Applied>;
+pub type Raft = openraft::Raft<Types, Applied>;
 
 pub struct OpenRaft(Arc<GroupCommit>);
 
 impl Cluster for OpenRaft {
     async fn start<D: Disk>(logs: [Counted<D>; 3], tuning: Tuning) -> Self {
-        let config = openraft::Config {
-            heartbeat_interval: 1_000,
-            election_timeout_min: 10_000,
-            election_timeout_max: 20_000,
-            snapshot_policy: SnapshotPolicy::Never,
-            broadcast_submitted_on_append: Some(true),
-            ..Default::default()
-        };
-        let (config, network) = (Arc::new(config.validate().unwrap()), Network::default());
-        let (applied, mut nodes) = (Arc::<[AtomicU64; 3]>::default(), Vec::new());
-        for (node, log) in logs.into_iter().enumerate() {
-            let (writes, unwritten) = mpsc::unbounded_channel();
-            tokio::spawn(write(log, unwritten));
-            let store = Store { kept: Arc::default(), writes, applied: Arc::clone(&applied) };
-            let applied = Applied { node, by_node: Arc::clone(&applied) };
-            nodes.push(
-                Raft::new(node as u64, Arc::clone(&config), network.clone(), store, applied)
-                    .await
-                    .unwrap(),
-            );
-        }
-        let leader = network.0.get_or_init(|| nodes)[0].clone();
-        leader.initialize(BTreeSet::from([0, 1, 2])).await.unwrap();
-        leader.wait(None).applied_index_at_least(Some(1), "the first entries").await.unwrap();
-        let queue = Arc::new(GroupCommit::new(tuning));
-        tokio::spawn(propose(leader, Arc::clone(&queue)));
+        let (leader, queue) = (start(logs).await, Arc::new(GroupCommit::new(tuning)));
+        tokio::spawn(Arc::clone(&queue).serve(move |bytes| {
+            let leader = leader.clone();
+            async move { leader.client_write(Records(bytes.into())).await.is_ok() }
+        }));
         Self(queue)
     }
 
@@ -84,26 +62,33 @@ impl Cluster for OpenRaft {
     }
 }
 
-async fn propose(leader: Raft, queue: Arc<GroupCommit>) {
-    let (leader, mut proposed) = (&leader, FuturesOrdered::new());
-    poll_fn(|cx| {
-        loop {
-            while let Poll::Ready(Some(clients)) = proposed.poll_next_unpin(cx) {
-                release(clients);
-            }
-            if proposed.len() == queue.tuning.depth {
-                return Poll::Pending;
-            }
-            let Batch { bytes, clients } = std::task::ready!(queue.poll_batch(cx));
-            // It fails only as the runtime shuts down.
-            proposed.push_back(
-                leader
-                    .client_write(Records(bytes.into()))
-                    .map(|done| done.map_or(Vec::new(), |_| clients)),
-            );
-        }
-    })
-    .await
+/// Returns the leader.
+pub async fn start<D: Disk>(logs: [Counted<D>; 3]) -> Raft {
+    let config = openraft::Config {
+        heartbeat_interval: 1_000,
+        election_timeout_min: 10_000,
+        election_timeout_max: 20_000,
+        snapshot_policy: SnapshotPolicy::Never,
+        broadcast_submitted_on_append: Some(true),
+        ..Default::default()
+    };
+    let (config, network) = (Arc::new(config.validate().unwrap()), Network::default());
+    let (applied, mut nodes) = (Arc::<[AtomicU64; 3]>::default(), Vec::new());
+    for (node, log) in logs.into_iter().enumerate() {
+        let (writes, unwritten) = mpsc::unbounded_channel();
+        tokio::spawn(write(log, unwritten));
+        let store = Store { kept: Arc::default(), writes, applied: Arc::clone(&applied) };
+        let applied = Applied { node, by_node: Arc::clone(&applied) };
+        nodes.push(
+            Raft::new(node as u64, Arc::clone(&config), network.clone(), store, applied)
+                .await
+                .unwrap(),
+        );
+    }
+    let leader = network.0.get_or_init(|| nodes)[0].clone();
+    leader.initialize(BTreeSet::from([0, 1, 2])).await.unwrap();
+    leader.wait(None).applied_index_at_least(Some(1), "the first entries").await.unwrap();
+    leader
 }
 
 type Write = (Vec<Bytes>, IOFlushed<Types>);
@@ -198,7 +183,7 @@ impl RaftLogStorage<Types> for Store {
     }
 }
 
-struct Applied {
+pub struct Applied {
     node: usize,
     by_node: Arc<[AtomicU64; 3]>,
 }
@@ -252,36 +237,53 @@ impl RaftNetworkFactory<Types> for Network {
     type Network = Peer;
 
     async fn new_client(&mut self, target: u64, (): &()) -> Peer {
-        Peer(self.0.get().unwrap()[target as usize].clone())
+        Peer { node: self.0.get().unwrap()[target as usize].clone(), connection: None }
     }
 }
 
-struct Peer(Raft);
+/// Each heartbeat is a stream of its own, so the connection is kept from one stream to the next.
+struct Peer {
+    node: Raft,
+    connection: Option<Connection>,
+}
+
+struct Connection {
+    wire: Wire,
+    unanswered: isize,
+    /// After a conflict the far end stops.
+    has_conflicted: bool,
+}
+
+impl Connection {
+    fn new(wire: Wire) -> Self {
+        Self { wire, unanswered: 0, has_conflicted: false }
+    }
+}
 
 type Appended = Result<AppendResult<Types>, RPCError<Types>>;
 
 /// Sends what `outgoing` gives, and gives what arrives.
 fn exchange<Out: serde::Serialize, In: serde::de::DeserializeOwned>(
-    mut wire: Wire,
+    (wire, unanswered): (&mut Wire, &mut isize),
     outgoing: impl Stream<Item = Out> + Unpin,
 ) -> impl Stream<Item = In> {
-    let (mut outgoing, mut unanswered) = (outgoing.fuse(), 0_isize);
+    let mut outgoing = outgoing.fuse();
     stream::poll_fn(move |cx| {
         while let Poll::Ready(Some(message)) = outgoing.poll_next_unpin(cx) {
             wire.queue(|out| bincode::serialize_into(out, &message).unwrap());
-            unanswered += 1;
+            *unanswered += 1;
         }
         wire.flush(cx);
-        if outgoing.is_done() && unanswered == 0 {
+        if outgoing.is_done() && *unanswered == 0 {
             return Poll::Ready(None);
         }
         let bytes = std::task::ready!(wire.poll_message(cx));
-        unanswered -= 1;
+        *unanswered -= 1;
         Poll::Ready(bytes.map(|bytes| bincode::deserialize(&bytes).unwrap()))
     })
 }
 
-async fn follow(node: Raft, wire: Wire) {
+async fn follow(node: Raft, mut wire: Wire) {
     let (arrived, mut requests) = mpsc::unbounded_channel();
     let answers = node.stream_append(stream::poll_fn(move |cx| requests.poll_recv(cx)));
     // It fails only as the runtime shuts down.
@@ -291,7 +293,7 @@ async fn follow(node: Raft, wire: Wire) {
             AppendError::HigherVote(_) => unreachable!("there is only one leader"),
         })
     });
-    exchange(wire, answers)
+    exchange((&mut wire, &mut 0), answers)
         .for_each(async |request: AppendEntriesRequest<Types>| _ = arrived.send(request))
         .await;
 }
@@ -313,12 +315,22 @@ impl RaftNetworkV2<Types> for Peer {
         _: RPCOption,
     ) -> BoxFuture<'s, Result<BoxStream<'s, Appended>, RPCError<Types>>> {
         Box::pin(async {
-            let [near, far] = Wire::pair().await;
-            tokio::spawn(follow(self.0.clone(), far));
-            let conflict = |log_id| AppendError::Conflict { log_id, hint: None };
-            Ok(exchange(near, requests)
-                .map(move |answer: Result<_, _>| Ok(answer.map_err(conflict)))
-                .boxed())
+            let connection = match self.connection.take() {
+                Some(idle) if idle.unanswered == 0 && !idle.has_conflicted => idle,
+                _ => {
+                    let [near, far] = Wire::pair().await;
+                    tokio::spawn(follow(self.node.clone(), far));
+                    Connection::new(near)
+                }
+            };
+            let Connection { wire, unanswered, has_conflicted } =
+                self.connection.insert(connection);
+            let answers =
+                exchange((wire, unanswered), requests).map(move |answer: Result<_, _>| {
+                    *has_conflicted |= answer.is_err();
+                    Ok(answer.map_err(|log_id| AppendError::Conflict { log_id, hint: None }))
+                });
+            Ok(answers.boxed())
         })
     }
 
@@ -327,7 +339,7 @@ impl RaftNetworkV2<Types> for Peer {
         request: VoteRequest<Types>,
         _: RPCOption,
     ) -> Result<VoteResponse<Types>, RPCError<Types>> {
-        Ok(self.0.vote(request).await.unwrap())
+        Ok(self.node.vote(request).await.unwrap())
     }
 
     async fn full_snapshot(
