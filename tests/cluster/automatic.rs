@@ -26,6 +26,19 @@ async fn a_read_waits_through_a_failover_and_the_others_say_who_leads() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_read_does_not_wait_out_the_timeout_of_an_earlier_one() {
+    let (cluster, _) = Cluster::of_three().await;
+    cluster.silence("a", &["b", "c", "store"]);
+    let (node, later) = (cluster.node("a"), cluster.node("a"));
+    let second = async {
+        tokio::task::yield_now().await;
+        timeout(TIMEOUT + MOMENT / 100, later.read_barrier()).await
+    };
+    let outcomes = tokio::join!(node.read_barrier(), second);
+    assert!(matches!(outcomes, (Err(Error::ReadTimedOut(_)), Ok(Err(Error::ReadTimedOut(_))))));
+}
+
+#[tokio::test(start_paused = true)]
 async fn under_load_a_hand_over_leaves_each_record_acknowledged_or_in_no_log() {
     let (cluster, leader) = Cluster::automatic(&[ALL], &["a", "b", "c"]).await;
     ["a", "b", "c"]

@@ -9,6 +9,7 @@ mod establishment;
 mod events;
 mod feed;
 mod group_commit;
+mod host;
 mod hosted;
 mod leader;
 mod liveness;

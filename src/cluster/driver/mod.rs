@@ -85,6 +85,8 @@ mod node;
 #[cfg(feature = "tokio")]
 mod pipe;
 #[cfg(feature = "tokio")]
+mod readers;
+#[cfg(feature = "tokio")]
 mod replica;
 #[cfg(feature = "tokio")]
 mod request;

@@ -12,6 +12,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use tokio::sync::{Notify, mpsc, oneshot};
 
+use super::readers::Reader;
 use super::socket::Socket;
 use crate::cluster::engine::Link;
 use crate::cluster::error::Error;
@@ -31,9 +32,6 @@ pub(super) enum Command {
     Applied(Lsn),
     ShutDown,
 }
-
-/// It waits for a read barrier.
-pub(super) type Reader = oneshot::Sender<Result<Lsn, Error>>;
 
 pub(super) enum Ask {
     Run,

@@ -12,7 +12,8 @@ use std::time::Instant;
 
 use tokio::sync::{mpsc, oneshot};
 
-use super::shared::{Ask, Command, Notice, Reader, Running, Shared};
+use super::readers::Readers;
+use super::shared::{Ask, Command, Notice, Running, Shared};
 use super::socket::{Socket, contain_panic};
 use super::timer::{Timer, now};
 use crate::cluster::config::Config;
@@ -49,9 +50,7 @@ pub(super) struct NodeTask<L, S> {
     /// Dropping one of these ends its dial.
     dials: BTreeMap<Link, oneshot::Sender<()>>,
     callers: BTreeMap<Request, mpsc::UnboundedSender<Notice>>,
-    /// Those that share each read barrier, and those that have come since the last was asked for.
-    readers: BTreeMap<Request, Vec<Reader>>,
-    new_readers: Vec<Reader>,
+    readers: Readers,
     buffer: Box<[u8]>,
     timer: Timer,
     /// As in the view: the revision of the state, the confirmed position, whether the state machine is
@@ -95,8 +94,7 @@ impl<L: Log, S: Store + 'static> NodeTask<L, S> {
             sockets: BTreeMap::new(),
             dials: BTreeMap::new(),
             callers: BTreeMap::new(),
-            readers: BTreeMap::new(),
-            new_readers: Vec::new(),
+            readers: Readers::default(),
             buffer: vec![0; READ_BYTES].into(),
             timer: Timer::new(),
             published: (None, Lsn::ZERO, false, false),
@@ -115,21 +113,21 @@ impl<L: Log, S: Store + 'static> NodeTask<L, S> {
     pub(super) fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Error> {
         let now = now();
         self.shared.0.commands.take(cx.waker()).into_iter().for_each(|it| self.obey(it, now));
-        if !self.new_readers.is_empty() {
-            self.readers
-                .insert(self.engine.read_barrier(now), std::mem::take(&mut self.new_readers));
-        }
         self.calls.retain_mut(|(call, future)| poll_call(&mut self.engine, *call, future, cx, now));
         for (&link, socket) in &mut self.sockets {
             poll_socket(&mut self.engine, link, socket, &mut self.buffer, cx, now);
         }
+
+        self.readers.advance(now, || self.engine.read_barrier(now));
 
         let mut is_idle = false;
         for _ in 0..ACTIONS_IN_A_ROW {
             match self.engine.poll(now, cx.waker()) {
                 Action::Yield => break,
                 Action::Sleep(deadline) => {
-                    is_idle = self.timer.poll_until(deadline, cx).is_pending();
+                    let deadline = deadline.into_iter().chain(self.readers.due(now)).min();
+                    is_idle =
+                        deadline != Some(now) && self.timer.poll_until(deadline, cx).is_pending();
                     break;
                 }
                 Action::Stopped(why) => {
@@ -176,7 +174,7 @@ impl<L: Log, S: Store + 'static> NodeTask<L, S> {
             Command::Dialled(link, Err(error)) => {
                 self.engine.handle(Event::Broken(link, error), now)
             }
-            Command::Read(reader) => self.new_readers.push(reader),
+            Command::Read(reader) => self.readers.push(reader),
             Command::Status(answer) => drop(self.engine.status(now).map(|it| answer.send(it))),
             Command::Applied(lsn) => self.engine.applied(lsn),
             Command::ShutDown => self.engine.shut_down(now),
@@ -217,17 +215,16 @@ impl<L: Log, S: Store + 'static> NodeTask<L, S> {
             }
             Action::Finished(request, outcome) => {
                 self.publish();
-                if let Some((readers, why)) =
-                    self.readers.remove(&request).zip(outcome.as_ref().err())
-                {
-                    readers.into_iter().for_each(|reader| drop(reader.send(Err(why.for_reader()))));
-                }
+                outcome
+                    .as_ref()
+                    .err()
+                    .into_iter()
+                    .for_each(|why| self.readers.release(request, Err(why)));
                 self.callers.remove(&request).map(|it| it.send(Notice::Finished(outcome)));
             }
             Action::Readable(request, position) => {
                 self.publish();
-                let readers = self.readers.remove(&request).into_iter().flatten();
-                readers.for_each(|reader| drop(reader.send(Ok(position))));
+                self.readers.release(request, Ok(position));
             }
             Action::Opened | Action::Yield | Action::Sleep(_) | Action::Stopped(_) => {}
         }
