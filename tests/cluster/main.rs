@@ -3,6 +3,8 @@
 //!
 //! Time is paused in most of these, so a sleep ends only once every task has nothing left to do.
 
+#[cfg(feature = "prometheus")]
+mod alerts;
 mod automatic;
 mod conformance;
 mod driver;

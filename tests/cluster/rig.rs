@@ -322,6 +322,11 @@ impl Cluster {
         self.inner().nodes[machine].clone()
     }
 
+    #[cfg(feature = "prometheus")]
+    pub fn nodes(&self) -> Vec<TestNode> {
+        self.inner().nodes.values().cloned().collect()
+    }
+
     pub fn disk(&self, machine: &str) -> Disk {
         self.node(machine).log().clone()
     }
