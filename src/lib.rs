@@ -52,6 +52,7 @@
 //! | --- | --- |
 //! | `blocking`, by default | `blocking`: group commit and both ends of the stream, on std threads and TCP |
 //! | `tokio` | `driver`: a whole node, which keeps every confirmed commit across a change of primary, and can drive a state machine |
+//! | `transport` | `driver::Transport`: TCP with mutual TLS, over which a cluster runs itself |
 //! | `failover` | `engine`: the same node with no runtime; `driver::FileLog`; `failover`: terms, histories and the cluster record; and `conformance`: checks for your own log or store |
 //! | `replslot` | `replslot`: named, durable replication slots |
 //! | `logical` | `logical`: a reorder buffer, publications and subscriptions |
@@ -152,3 +153,7 @@ struct Logical;
 #[cfg(all(doctest, feature = "tokio"))]
 #[doc = include_str!("../docs/replicas.md")]
 struct Replicas;
+
+#[cfg(all(doctest, feature = "failover"))]
+#[doc = include_str!("../docs/availability.md")]
+struct Availability;

@@ -1,9 +1,10 @@
 //! Runs a node of a cluster on tokio: as a standby, as the primary, and through failovers.
 //!
 //! The host brings its [`Log`], a [`Store`](crate::failover::Store) for the cluster record, and
-//! connections of any kind. It decides when to fail over, and `Node` does the rest. A `Replica` is
-//! a node that also drives a `StateMachine`, and so can trim its log and seed its peers. Those
-//! three need the `tokio` feature: the other types here also serve a host of the
+//! connections of any kind, or else a `Transport`. With `Node::run` the cluster fails over by itself,
+//! and with `Node::take_over` the host decides when. A `Replica` is a node that also drives a
+//! `StateMachine`, and so can trim its log and seed its peers. Those need the `tokio` feature, and
+//! `Transport` its own: the other types here also serve a host of the
 //! [engine](crate::engine).
 //!
 //! Here three nodes share one process, each with the `MemoryLog` that [`Log`] shows. The primary is
@@ -27,7 +28,8 @@
 //! for name in ["a", "b", "c"] {
 //!     let state = FileStore::new(directory.path().join(name));
 //!     let log = MemoryLog { bytes: Mutex::default(), state };
-//!     let node = Node::open(name, log, store.clone(), Config::default()).await?;
+//!     let config = Config::default().priority(if name == "a" { 2 } else { 1 });
+//!     let node = Node::open(name, log, store.clone(), config).await?;
 //!     nodes.push(node.clone());
 //!
 //!     // Every node answers its peers.
@@ -47,18 +49,10 @@
 //!         stream.set_nodelay(true).map(|()| stream)
 //!     }
 //! };
-//! // Every node follows the primary, whenever it is not the primary itself.
-//! for node in nodes.clone() {
-//!     let dial = dial.clone();
-//!     tokio::spawn(async move {
-//!         loop {
-//!             eprintln!("not following: {}", node.follow(&dial).await);
-//!             tokio::time::sleep(Duration::from_millis(50)).await;
-//!         }
-//!     });
-//! }
+//! // Every node follows the primary, and takes over if there is none.
+//! nodes.iter().for_each(|node| drop(tokio::spawn(node.run(dial.clone()))));
 //!
-//! let leader = nodes[0].take_over(&dial).await?;
+//! let leader = nodes[0].elected().await?;
 //! leader.commit(b"one\n").await?;
 //!
 //! // Until both standbys have caught up once, a failover cannot count on them.
@@ -67,7 +61,7 @@
 //! }
 //! nodes[0].shut_down().await;
 //!
-//! let leader = nodes[1].take_over(&dial).await?;
+//! let leader = tokio::select! { it = nodes[1].elected() => it?, it = nodes[2].elected() => it? };
 //! leader.commit(b"two\n").await?;
 //! assert_eq!(*nodes[1].log().bytes.lock().unwrap(), b"one\ntwo\n");
 //! # Ok(()) }
