@@ -132,6 +132,15 @@ impl Config {
         }
     }
 
+    pub(super) fn check_priority(&self) -> Result<(), Error> {
+        if self.priority > 0 { Ok(()) } else { Err(Error::MayNotLead("its priority is 0")) }
+    }
+
+    /// A disk or a state machine that takes this long for one call counts as hung, and not just as slow.
+    pub(super) fn hang(&self) -> Duration {
+        self.timeout / 2
+    }
+
     /// How long to wait for an answer that we can do without, while commits may be waiting for us.
     pub(super) fn moment(&self) -> Duration {
         let usual = Duration::from_millis(250).clamp(self.timeout / 40, self.timeout / 2);

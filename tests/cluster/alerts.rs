@@ -25,7 +25,9 @@ async fn start(policies: &[&str], names: &[&str], all_lead: bool) -> Cluster {
         .await
         .unwrap();
     for (index, name) in names.iter().enumerate() {
-        cluster.config = Config::default().failover_timeout(3 * MOMENT).priority((all_lead || index == 0).into());
+        cluster.config = Config::default()
+            .failover_timeout(3 * MOMENT)
+            .priority((all_lead || index == 0).into());
         cluster.run(name, Disk::default()).await;
         let node = cluster.node(name);
         tokio::spawn(async move {

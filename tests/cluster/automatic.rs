@@ -147,3 +147,32 @@ async fn a_store_that_ignores_conditions_is_refused() {
         ClusterRecord::create(&Careless(MemoryStore::default()), "test", policy(ALL)).await;
     assert!(matches!(created, Err(RecordError::IgnoresConditions)));
 }
+
+#[tokio::test(start_paused = true)]
+async fn disks_that_are_slower_than_the_failover_timeout_still_give_a_primary() {
+    let (cluster, _) = Cluster::automatic(&[ALL], &["a", "b", "c"]).await;
+    for disk in ["b", "c"].map(|name| cluster.disk(name)) {
+        disk.faults.set(&[Op::Sync], Fault::Takes(MOMENT * 13 / 10));
+        disk.state.faults.set(&[Op::Swap], Fault::Takes(MOMENT * 13 / 10));
+    }
+    cluster.kill("a").await;
+    let leader = timeout(2 * TIMEOUT, cluster.node("b").elected()).await.unwrap().unwrap();
+    assert!(commits_within(&leader, TIMEOUT).await && leader.term().get() == 3);
+}
+
+#[tokio::test(start_paused = true)]
+async fn few_of_the_strangers_that_were_refused_are_kept_open() {
+    let ((cluster, _), mut streams) = (Cluster::of_three().await, Vec::new());
+    for _ in 0..1000 {
+        let (mut near, far) = tokio::io::duplex(PIPE_BYTES);
+        near.write_all(b"GET / HTTP/1.1\r\n\r\n").await.unwrap();
+        assert!(cluster.node("a").serve(far).await.is_err());
+        streams.push(near);
+    }
+    sleep(MOMENT).await;
+    let mut open = 0;
+    for near in &mut streams {
+        open += usize::from(near.write_all(b"x").await.is_ok());
+    }
+    assert_eq!(open, 256);
+}

@@ -1,97 +1,107 @@
 //! Finds a member of the etcd cluster that answers. The client's own balancer would keep sending to one
 //! that has gone silent.
 
+use std::sync::OnceLock;
 use std::time::Duration;
 use std::{fmt, io};
 
 use etcd_client::{Client, ConnectOptions, Error, GetOptions, KvClient};
 use syncrep::limits;
 use tokio::sync::Mutex;
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout};
 
-/// How long each endpoint gets, in each round. The first is short, since a failover may be waiting.
-const PATIENCE: [Duration; 3] =
-    [Duration::from_millis(500), Duration::from_millis(1500), Duration::from_secs(5)];
+/// How long an endpoint gets. It is short while etcd is fast, since a failover may be waiting.
+const LEAST_PATIENCE: Duration = Duration::from_millis(500);
+const MOST_PATIENCE: Duration = Duration::from_secs(5);
+/// So many times each endpoint is tried in one call.
+const ROUNDS: usize = 3;
 
 pub(crate) struct Endpoints {
     urls: Vec<String>,
     options: Option<ConnectOptions>,
-    /// The index of the one to try first, and its client if the last call has succeeded.
-    current: Mutex<(usize, Option<KvClient>)>,
+    /// The key that the client may read, whose answer says which cluster an endpoint is of.
+    key: String,
+    /// That of the first endpoint that has answered.
+    cluster_id: OnceLock<u64>,
+    next: Mutex<Attempt>,
+}
+
+#[derive(Clone)]
+struct Attempt {
+    endpoint: usize,
+    /// If the last call there has succeeded.
+    client: Option<KvClient>,
+    patience: Duration,
 }
 
 impl Endpoints {
-    pub(crate) fn new(urls: Vec<String>, options: Option<ConnectOptions>) -> Self {
+    pub(crate) fn new(urls: Vec<String>, key: &str, options: Option<ConnectOptions>) -> Self {
         let urls = urls.iter().map(|url| url.trim().to_owned()).collect();
-        Self { urls, options, current: Mutex::default() }
+        let next = Mutex::new(Attempt { endpoint: 0, client: None, patience: LEAST_PATIENCE });
+        Self { urls, options, key: key.into(), cluster_id: OnceLock::new(), next }
     }
 
     async fn connect(&self, url: &str) -> Result<KvClient, Error> {
-        let client = Client::connect([url], self.options.clone()).await?;
-        Ok(client.kv_client().max_decoding_message_size(2 * limits::ENCODED_BYTES))
+        let mut client = Client::connect([url], self.options.clone()).await?.kv_client();
+        let answer = client.get(&*self.key, Some(GetOptions::new().with_count_only())).await?;
+        let id = answer.header().map_or(0, |header| header.cluster_id());
+        if *self.cluster_id.get_or_init(|| id) != id {
+            return Err(Error::InvalidArgs("it is of another etcd cluster than the others".into()));
+        }
+        Ok(client.max_decoding_message_size(2 * limits::ENCODED_BYTES))
     }
 
     /// Looks for mistakes that would otherwise show only on the day when the first endpoint fails.
-    pub(crate) async fn check(&self, key: &str) -> io::Result<()> {
+    pub(crate) async fn check(&self) -> io::Result<()> {
         let refused = |why: String| {
             Err(io::Error::new(io::ErrorKind::InvalidInput, format!("endpoints: {why}")))
         };
         if self.urls.is_empty() {
             return refused("there are none".into());
         }
-        let mut first = None;
         for url in &self.urls {
-            let count = Some(GetOptions::new().with_count_only());
-            let cluster = async {
-                let answer = self.connect(url).await?.get(key, count).await?;
-                Ok(answer.header().map(|header| header.cluster_id()))
-            };
-            match timeout(PATIENCE[0], cluster).await {
-                Ok(Err(error @ (Error::InvalidArgs(_) | Error::InvalidUri(_)))) => {
-                    return refused(format!("{url:?}: {error}"));
-                }
-                Ok(Ok(cluster)) => match *first.get_or_insert((url, cluster)) {
-                    (other, its) if its != cluster => {
-                        return refused(format!(
-                            "{other:?} and {url:?} are of different etcd clusters"
-                        ));
-                    }
-                    _ => {}
-                },
-                Ok(Err(_)) | Err(_) => {}
+            if let Ok(Err(error @ (Error::InvalidArgs(_) | Error::InvalidUri(_)))) =
+                timeout(LEAST_PATIENCE, self.connect(url)).await
+            {
+                return refused(format!("{url:?}: {error}"));
             }
         }
         Ok(())
     }
 
-    /// `attempt` may be begun several times, and dropped at any point.
-    pub(crate) async fn call<T, F>(&self, attempt: impl Fn(KvClient) -> F) -> io::Result<T>
+    /// `request` may be begun several times, and dropped at any point.
+    pub(crate) async fn call<T, F>(&self, request: impl Fn(KvClient) -> F) -> io::Result<T>
     where
         F: Future<Output = Result<T, Error>>,
     {
-        let (mut index, mut known) = self.current.lock().await.clone();
+        let Attempt { mut endpoint, mut client, mut patience } = self.next.lock().await.clone();
         let mut failures = vec![String::new(); self.urls.len()];
-        for patience in PATIENCE.into_iter().flat_map(|it| std::iter::repeat_n(it, self.urls.len()))
-        {
-            let (url, known) = (&self.urls[index], known.take());
+        for _ in 0..ROUNDS * self.urls.len() {
+            let (url, known, began) = (&self.urls[endpoint], client.take(), Instant::now());
             let outcome = timeout(patience, async {
                 let client = match known {
                     Some(client) => client,
                     None => self.connect(url).await?,
                 };
-                attempt(client.clone()).await.map(|result| (client, result))
+                request(client.clone()).await.map(|result| (client, result))
             });
-            failures[index] = match outcome.await {
+            let why = match outcome.await {
                 Ok(Ok((client, result))) => {
-                    *self.current.lock().await = (index, Some(client));
+                    // The next may be a swap, which takes two requests.
+                    let patience = (4 * began.elapsed()).clamp(LEAST_PATIENCE, MOST_PATIENCE);
+                    *self.next.lock().await = Attempt { endpoint, client: Some(client), patience };
                     return Ok(result);
                 }
-                Ok(Err(error)) => format!("{url:?}: {error}"),
-                Err(_) => format!("{url:?}: no answer in {patience:?}"),
+                Ok(Err(error)) => error.to_string(),
+                Err(_) => {
+                    let more = MOST_PATIENCE.min(3 * patience);
+                    format!("no answer in {:?}", std::mem::replace(&mut patience, more))
+                }
             };
-            index = (index + 1) % self.urls.len();
+            failures[endpoint] = format!("{url:?}: {why}");
+            endpoint = (endpoint + 1) % self.urls.len();
             // The caller may give up before we are through.
-            *self.current.lock().await = (index, None);
+            *self.next.lock().await = Attempt { endpoint, client: None, patience };
         }
         Err(io::Error::other(format!("etcd does not answer: {}", failures.join("; "))))
     }

@@ -29,8 +29,8 @@ use self::endpoints::Endpoints;
 
 /// A [`Store`] in one key of etcd. Cheap to clone.
 ///
-/// A value of over 1 MiB goes into parts under `KEY/parts/`, since etcd limits a request to 1.5 MiB. A
-/// call that fails or hangs is tried on the other endpoints, over a new connection and so with a new token.
+/// A value of over 1 MiB goes into parts under `KEY/parts/`, since etcd limits a request to 1.5 MiB. So
+/// an etcd user needs to read and write that prefix too. A call that fails or hangs is tried on the other endpoints, over a new connection and so with a new token.
 #[derive(Clone, Debug)]
 pub struct EtcdStore {
     endpoints: Arc<Endpoints>,
@@ -52,8 +52,9 @@ impl EtcdStore {
         if key.is_empty() {
             return Err(io::Error::new(io::ErrorKind::InvalidInput, "key: it cannot be empty"));
         }
-        let endpoints = Endpoints::new(endpoints.into_iter().map(Into::into).collect(), options);
-        endpoints.check(key).await?;
+        let endpoints =
+            Endpoints::new(endpoints.into_iter().map(Into::into).collect(), key, options);
+        endpoints.check().await?;
         let store = Self { endpoints: Arc::new(endpoints), key: key.into() };
         store.load().await.map(|_| store)
     }

@@ -17,7 +17,6 @@ pub(crate) struct Found {
     pub(crate) value: Option<Vec<u8>>,
     /// Zero for a key that does not exist, as in etcd's own comparisons.
     revision: i64,
-    is_in_parts: bool,
 }
 
 /// The keys of all parts are in this range, since `0` follows `/`.
@@ -32,11 +31,11 @@ fn own_parts(key: &str, id: u64) -> (String, String) {
 pub(crate) async fn read(mut client: KvClient, key: &str) -> Result<Found, Error> {
     let answer = client.get(key, None).await?;
     let Some(head) = answer.kvs().first() else {
-        return Ok(Found { value: None, revision: 0, is_in_parts: false });
+        return Ok(Found { value: None, revision: 0 });
     };
     let revision = head.mod_revision();
     let Some(manifest) = head.value().strip_prefix(MAGIC) else {
-        return Ok(Found { value: Some(head.value().into()), revision, is_in_parts: false });
+        return Ok(Found { value: Some(head.value().into()), revision });
     };
     let invalid = |why: &str| {
         Error::IoError(io::Error::new(io::ErrorKind::InvalidData, format!("{key:?} {why}")))
@@ -48,7 +47,7 @@ pub(crate) async fn read(mut client: KvClient, key: &str) -> Result<Found, Error
     let parts =
         client.get(start, Some(GetOptions::new().with_range(end).with_revision(now))).await?;
     let value = Vec::from_iter(parts.kvs().iter().map(|part| part.value())).concat();
-    Ok(Found { value: Some(value), revision, is_in_parts: true })
+    Ok(Found { value: Some(value), revision })
 }
 
 /// Returns whether the key was still as it was `found`.
@@ -69,11 +68,7 @@ pub(crate) async fn replace(
         let manifest = [MAGIC, VERSION, &id.to_be_bytes()].concat();
         vec![TxnOp::put(key, manifest, None), delete(first, start), delete(end, last)]
     } else {
-        Vec::from_iter(
-            [TxnOp::put(key, new, None)]
-                .into_iter()
-                .chain(found.is_in_parts.then(|| delete(first, last))),
-        )
+        vec![TxnOp::put(key, new, None), delete(first, last)]
     };
     let is_unchanged = Compare::mod_revision(key, CompareOp::Equal, found.revision);
     Ok(client.txn(Txn::new().when([is_unchanged]).and_then(changes)).await?.succeeded())

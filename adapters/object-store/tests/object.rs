@@ -156,10 +156,14 @@ impl ObjectStore for Bucket {
                 let _ = self.inner.put_opts(path, payload.clone(), mode.clone().into()).await;
                 mode
             }
-            (Quirk::ConflictsNowAndThen, _) if !self.has_just_failed.fetch_not(Ordering::SeqCst) => {
+            (Quirk::ConflictsNowAndThen, _)
+                if !self.has_just_failed.fetch_not(Ordering::SeqCst) =>
+            {
                 return Err(exists());
             }
-            (Quirk::BreaksConnections, mode) if !self.has_just_failed.fetch_not(Ordering::SeqCst) => {
+            (Quirk::BreaksConnections, mode)
+                if !self.has_just_failed.fetch_not(Ordering::SeqCst) =>
+            {
                 let _ = self.inner.put_opts(path, payload, mode.into()).await;
                 return Err(Error::Generic { store: "mock", source: "connection reset".into() });
             }

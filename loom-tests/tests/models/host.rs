@@ -81,6 +81,8 @@ pub struct Host {
 pub struct Node {
     pub engine: Engine,
     pub log: Vec<u8>,
+    /// How far it had confirmed its log when it was last dialled.
+    pub confirmed_when_dialled: u64,
 }
 
 impl Host {
@@ -91,7 +93,11 @@ impl Host {
         block_on(ClusterRecord::create(&record, "test", policy)).unwrap();
         let node = |name: &&str| {
             let config = Config::default().slots(1).queue_bytes(1);
-            Node { engine: Engine::new(name, config, now).unwrap(), log: Vec::new() }
+            Node {
+                engine: Engine::new(name, config, now).unwrap(),
+                log: Vec::new(),
+                confirmed_when_dialled: 0,
+            }
         };
         let (nodes, far_ends) = (NAMES[..nodes].iter().map(node).collect(), BTreeMap::new());
         let mut host = Self { nodes, now, signal: Arc::default(), record, far_ends };
@@ -126,7 +132,9 @@ impl Host {
                 self.tell(node, Event::Answered(call, Ok(answer)));
             }
             Action::Dial { link, .. } => {
-                let far_end = (1 - node, self.nodes[1 - node].engine.serve(None, self.now).1);
+                let peer = &mut self.nodes[1 - node];
+                peer.confirmed_when_dialled = peer.engine.confirmed().get();
+                let far_end = (1 - node, peer.engine.serve(None, self.now).1);
                 self.far_ends.extend([((node, link), far_end), (far_end, (node, link))]);
                 self.tell(node, Event::Connected(link));
             }

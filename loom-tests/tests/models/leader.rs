@@ -98,6 +98,7 @@ fn a_commit_that_races_with_a_hand_over_is_on_the_successor_or_in_no_log() {
             outcome => outcome.map(|_| b"x").unwrap(),
         };
         assert!(host.nodes.iter().all(|node| node.log == expected));
+        assert_eq!(host.nodes[0].confirmed_when_dialled, expected.len() as u64);
     });
 }
 

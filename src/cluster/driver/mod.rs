@@ -73,6 +73,8 @@
 #[cfg(feature = "tokio")]
 mod hosted;
 #[cfg(feature = "tokio")]
+mod latest;
+#[cfg(feature = "tokio")]
 mod machine_calls;
 #[cfg(feature = "tokio")]
 mod node;

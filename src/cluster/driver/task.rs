@@ -12,6 +12,7 @@ use std::time::Instant;
 
 use tokio::sync::{mpsc, oneshot};
 
+use super::latest::LatestTasks;
 use super::readers::Readers;
 use super::shared::{Ask, Command, Notice, Running, Shared};
 use super::socket::{Socket, contain_panic};
@@ -47,6 +48,8 @@ pub(super) struct NodeTask<L, S> {
     machine: Option<Box<dyn Machine>>,
     calls: Vec<(Call, Calling)>,
     sockets: BTreeMap<Link, Socket>,
+    /// They wait until the peer has read why its link is closed.
+    closing: LatestTasks,
     /// Dropping one of these ends its dial.
     dials: BTreeMap<Link, oneshot::Sender<()>>,
     callers: BTreeMap<Request, mpsc::UnboundedSender<Notice>>,
@@ -92,6 +95,7 @@ impl<L: Log, S: Store + 'static> NodeTask<L, S> {
             shared: StoppingOnDrop(shared),
             calls: Vec::new(),
             sockets: BTreeMap::new(),
+            closing: LatestTasks::default(),
             dials: BTreeMap::new(),
             callers: BTreeMap::new(),
             readers: Readers::default(),
@@ -210,16 +214,15 @@ impl<L: Log, S: Store + 'static> NodeTask<L, S> {
             Action::Close(link, last) => {
                 self.dials.remove(&link);
                 if let Some(socket) = self.sockets.remove(&link).filter(|_| !last.is_empty()) {
-                    tokio::spawn(socket.close_with(last, self.shared.0.timeout));
+                    let closing = tokio::spawn(socket.close_with(last, self.shared.0.timeout));
+                    self.closing.add(closing.abort_handle());
                 }
             }
             Action::Finished(request, outcome) => {
                 self.publish();
-                outcome
-                    .as_ref()
-                    .err()
-                    .into_iter()
-                    .for_each(|why| self.readers.release(request, Err(why)));
+                if let Err(why) = &outcome {
+                    self.readers.release(request, Err(why));
+                }
                 self.callers.remove(&request).map(|it| it.send(Notice::Finished(outcome)));
             }
             Action::Readable(request, position) => {

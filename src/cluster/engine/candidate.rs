@@ -48,6 +48,7 @@ pub(super) struct Candidate {
     since: Instant,
     absent: BTreeSet<String>,
     phase: Phase,
+    phase_began: Instant,
     /// `None` until the record has been read.
     canvass: Option<Canvass>,
     /// What the disk had done when we began.
@@ -100,6 +101,7 @@ impl Candidate {
             since: outside.now,
             absent: BTreeSet::new(),
             phase,
+            phase_began: outside.now,
             canvass: None,
             disk_before,
             term: None,
@@ -111,15 +113,19 @@ impl Candidate {
         self.term.is_some()
     }
 
-    /// Whether other nodes should leave the failover to it. A swap that hangs must not hold them up.
-    pub(super) fn is_going_ahead(&self, outside: &Outside) -> bool {
-        let is_prompt = |update: &Update| update.age(outside) < outside.config.presence();
-        self.has_raised_the_term() || matches!(&self.phase, Phase::Raising(it) if is_prompt(it))
+    /// Whether other nodes should leave the failover to it. A step that hangs must not hold them up.
+    pub(super) fn is_going_ahead(&self, outside: &Outside, local: &Local) -> bool {
+        let age = outside.now.duration_since(self.phase_began);
+        match self.phase {
+            Phase::Raising(_) => age < outside.config.presence(),
+            Phase::Fetching(..) => !local.is_disk_stalled(outside),
+            _ => self.has_raised_the_term() && age < outside.config.hang(),
+        }
     }
 
     /// Fails if there is no longer a reason to depose anybody.
     fn check_goal(&self, outside: &mut Outside, local: &Local) -> Result<(), Error> {
-        local.check_priority()?;
+        outside.config.check_priority()?;
         let silence = outside.config.silence();
         match self.goal {
             _ if self.term.is_some() || matches!(self.phase, Phase::Raising(_)) => Ok(()),
@@ -142,7 +148,7 @@ impl Candidate {
     ) -> Poll<Result<Outcome, Error>> {
         loop {
             match ready!(self.step(outside, local)) {
-                Ok(None) => outside.must_repeat = true,
+                Ok(None) => (self.phase_began, outside.must_repeat) = (outside.now, true),
                 Ok(Some(outcome)) => return Poll::Ready(Ok(outcome)),
                 Err(error) => return Poll::Ready(Err(error)),
             }
@@ -312,6 +318,11 @@ impl Candidate {
     fn begin_poll(&mut self, outside: &mut Outside, local: &Local) -> Result<(), Error> {
         let record =
             ClusterRecord::clone(&local.record.as_ref().ok_or(RecordError::Missing)?.record);
+        // Only the record that has just been read will do, since the node may have been added a moment ago.
+        if !matches!(self.goal, Goal::Check | Goal::Lead) && !record.lets_lead(&local.state().name)
+        {
+            return Err(Error::MayNotLead("the policy in force does not list it"));
+        }
         // A record that could not take the term, or our policy, would fail us after the fence.
         let entry = Entry::new(record.policy().clone(), &local.state().name);
         record

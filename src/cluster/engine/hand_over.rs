@@ -55,6 +55,9 @@ impl HandOver {
         match (self.stage, primary.filter(is_ours)) {
             (Stage::CatchingUp, Some(_)) if local.is_named(name) => return Poll::Ready(Ok(())),
             (Stage::CatchingUp, Some(primary)) if primary.is_close_behind(outside, name) => {
+                if !primary.could_commit_under(local, name) {
+                    return failed("could not commit with the other nodes that answer");
+                }
                 let (term, deadline) =
                     (primary.leader().term(), outside.after(outside.config.silence()));
                 (self.stage, outside.must_repeat) =

@@ -9,7 +9,6 @@ use super::disk::Disk;
 use super::machine::{Machine, Unopened};
 use super::mender::Mender;
 use super::outside::Outside;
-use crate::cluster::config::Config;
 use crate::cluster::damage::Damage;
 use crate::cluster::error::Error;
 use crate::cluster::failover::{
@@ -49,7 +48,6 @@ pub(super) struct Local {
     pub(super) is_store_reachable: bool,
     pub(super) barriers: Barriers,
     pub(super) invitation: Option<Invitation>,
-    may_lead: bool,
 }
 
 /// The latest cluster record that this process has read or written.
@@ -80,7 +78,7 @@ pub(super) struct FencedBy {
 }
 
 impl Local {
-    pub(super) fn new(mut disk: Disk, machine: Option<Unopened>, config: &Config) -> Self {
+    pub(super) fn new(mut disk: Disk, machine: Option<Unopened>) -> Self {
         let (machine, applied) = machine.map(|it| Machine::open(it, &mut disk)).unzip();
         Self {
             record_term: disk.state().seen.term,
@@ -99,7 +97,6 @@ impl Local {
             is_store_reachable: true,
             barriers: Barriers::default(),
             invitation: None,
-            may_lead: config.priority > 0,
         }
     }
 
@@ -133,16 +130,10 @@ impl Local {
         is_overdue(outside, self.disk.busy_since())
     }
 
-    pub(super) fn check_priority(&self) -> Result<(), Error> {
-        if self.may_lead { Ok(()) } else { Err(Error::MayNotLead("its priority is 0")) }
-    }
-
     /// For a failover that no operator has asked of this node.
     pub(super) fn check_may_lead(&self, outside: &Outside) -> Result<(), Error> {
-        self.check_priority()?;
-        if self.record.as_ref().is_some_and(|known| !known.record.lets_lead(&self.state().name)) {
-            Err(Error::MayNotLead("the policy in force does not list it"))
-        } else if self.is_disk_stalled(outside) {
+        outside.config.check_priority()?;
+        if self.is_disk_stalled(outside) {
             Err(Error::DiskStalled)
         } else if is_overdue(outside, self.applying_since()) {
             Err(Error::MachineStalled)
@@ -161,7 +152,7 @@ impl Local {
 
     pub(super) fn hello(&self) -> Box<Hello> {
         let applied = self.machine.as_ref().map(|it| it.claim(self.state(), self.applying()));
-        Hello::of(self.state(), self.disk.durable(), applied, self.may_lead)
+        Hello::of(self.state(), self.disk.durable(), applied)
     }
 
     pub(super) fn report(&self) -> Report {
@@ -339,7 +330,7 @@ impl Local {
 }
 
 fn is_overdue(outside: &Outside, since: Option<Instant>) -> bool {
-    since.is_some_and(|since| outside.now.duration_since(since) >= outside.config.silence())
+    since.is_some_and(|since| outside.now.duration_since(since) >= outside.config.hang())
 }
 
 /// The reason in a message that its receiver has no other use for.

@@ -318,6 +318,7 @@ impl Engine {
             cluster: local.state().cluster.clone(),
             node: local.state().name.to_ascii_lowercase(),
             term: local.promised(),
+            primary: self.primary().map(str::to_ascii_lowercase),
             is_store_reachable: local.is_store_reachable,
             trouble: self.roles.trouble(),
             overview: self.roles.overview(&self.outside, local),
@@ -414,7 +415,7 @@ impl Engine {
             (None, Some(opening), _) => match opening.advance(outside) {
                 Poll::Pending => {}
                 Poll::Ready(Ok(disk)) => {
-                    self.local = Some(Local::new(disk, opening.machine, &outside.config));
+                    self.local = Some(Local::new(disk, opening.machine));
                     (self.opening, outside.must_repeat) = (None, true);
                     outside.act(Action::Opened);
                 }

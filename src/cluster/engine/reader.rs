@@ -18,7 +18,7 @@ use crate::sender::SenderMessage;
 #[derive(Debug)]
 pub(super) struct Read {
     unsent: Range<Lsn>,
-    since: Instant,
+    pub(super) since: Instant,
     /// `None` while it waits for a truncation.
     call: Option<Call>,
     generation: u64,

@@ -1,7 +1,7 @@
 //! Reads and changes the cluster record, a call at a time.
 
 use std::task::{Poll, ready};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use super::action::{Call, Stored, Task};
 use super::local::Local;
@@ -58,10 +58,6 @@ enum Step {
 impl Update {
     pub(super) fn new(outside: &Outside, may_restore: bool) -> Self {
         Self { step: Step::Ready, since: outside.now, swaps: 0, may_restore }
-    }
-
-    pub(super) fn age(&self, outside: &Outside) -> Duration {
-        outside.now.duration_since(self.since)
     }
 
     /// `change` is applied again whenever another write has come in between. Returns what was

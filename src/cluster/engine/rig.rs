@@ -151,7 +151,7 @@ fn messages(mut bytes: &[u8]) -> Vec<Message<'_>> {
         Some(Message::decode(frame).unwrap().1)
     };
     let is_routine = |it: &Message<'_>| {
-        matches!(it, Message::Heartbeat(_) | Message::Overview(_) | Message::Echo(0))
+        matches!(it, Message::Heartbeat(_) | Message::Overview(_) | Message::Echo(0, _))
     };
     std::iter::from_fn(next).filter(|message| !is_routine(message)).collect()
 }
@@ -315,6 +315,15 @@ impl Cluster {
         change: impl FnOnce(&mut ClusterRecord) -> Result<(), RecordError>,
     ) {
         self.record = self.record().changed(change).unwrap().encode().unwrap();
+    }
+
+    /// Whether one of these nodes comes to commit within `time`.
+    pub(super) fn commits_within(&mut self, time: Duration, names: &[&str]) -> bool {
+        let end = self.now + time;
+        while self.now <= end && !names.iter().any(|name| self.can_commit(name)) {
+            self.pass(SILENCE / 10);
+        }
+        self.now <= end
     }
 
     /// What the node has done since this was last asked, of all that begins with one of `kinds`.

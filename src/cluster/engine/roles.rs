@@ -252,7 +252,7 @@ impl Roles {
         let has_primary = match &self.primary {
             Some(primary) => primary.is_healthy(),
             None => {
-                self.candidate.as_ref().is_some_and(|it| it.is_going_ahead(outside))
+                self.candidate.as_ref().is_some_and(|it| it.is_going_ahead(outside, local))
                     || local.contact.has_healthy_primary(outside)
             }
         };

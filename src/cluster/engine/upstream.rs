@@ -201,10 +201,10 @@ impl Upstream {
                     self.owes_answer |= reply_requested;
                 }
                 Message::Confirmed(lsn) if has_welcome => self.confirmed = self.confirmed.max(lsn),
-                Message::Probe(number) if has_welcome => self.send_echo(outside, number),
+                Message::Probe(number) if has_welcome => self.send_echo(outside, local, number),
                 Message::Heartbeat(is_healthy) if has_welcome => {
                     self.is_primary_healthy = is_healthy;
-                    self.send_echo(outside, self.echo.0);
+                    self.send_echo(outside, local, self.echo.0);
                 }
                 Message::Overview(overview) if has_welcome => {
                     self.note_contact(outside, local);
@@ -243,8 +243,9 @@ impl Upstream {
         Ok(())
     }
 
-    fn send_echo(&mut self, outside: &mut Outside, probe: u64) {
-        outside.links.send(self.link, &Message::Echo(probe));
+    fn send_echo(&mut self, outside: &mut Outside, local: &Local, probe: u64) {
+        let may_lead = local.is_store_reachable && local.check_may_lead(outside).is_ok();
+        outside.links.send(self.link, &Message::Echo(probe, may_lead));
         self.echo = (probe, outside.now);
     }
 
@@ -268,7 +269,7 @@ impl Upstream {
         let due = self.echo.1.checked_add(2 * outside.config.heartbeat_interval());
         let is_busy = self.heard_at > self.echo.1 || !self.has_room(local);
         if is_busy && outside.has_passed(due) && outside.links.is_drained(self.link) {
-            self.send_echo(outside, self.echo.0);
+            self.send_echo(outside, local, self.echo.0);
             outside.must_repeat = true;
         }
         if let Some(number) = local.barriers.unanswered().filter(|&it| Some(it) > self.barrier) {

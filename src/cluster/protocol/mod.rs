@@ -56,8 +56,8 @@ pub(crate) enum Message<'a> {
     Confirmed(Lsn),
     /// The primary asks whether the standby still follows it. That sends the number back at once.
     Probe(u64),
-    /// The number of the last probe. It is also the standby's heartbeat.
-    Echo(u64),
+    /// The number of the last probe. It is also the standby's heartbeat, and says whether that could take over.
+    Echo(u64, bool),
     /// Says whether the primary is healthy. One that is not should be replaced, if that can be done.
     Heartbeat(bool),
     Overview(Arc<Overview>),
@@ -95,21 +95,14 @@ pub(crate) struct Hello {
     pub(crate) is_rebuilding: bool,
     /// What its state machine has applied, if it has one. The highest position asks for a base.
     pub(crate) applied: Option<Lsn>,
-    /// Whether its priority lets it lead.
-    pub(crate) may_lead: bool,
 }
 
 versioned!(Hello { cluster, name, promised, history, flushed } and {
-    identity, seen, runs, is_rebuilding, applied, may_lead
+    identity, seen, runs, is_rebuilding, applied
 });
 
 impl Hello {
-    pub(crate) fn of(
-        state: &NodeState,
-        flushed: Lsn,
-        applied: Option<Lsn>,
-        may_lead: bool,
-    ) -> Box<Self> {
+    pub(crate) fn of(state: &NodeState, flushed: Lsn, applied: Option<Lsn>) -> Box<Self> {
         let NodeState { promised, identity, .. } = *state;
         Box::new(Self {
             cluster: state.cluster.clone(),
@@ -122,7 +115,6 @@ impl Hello {
             runs: state.runs.clone(),
             is_rebuilding: !state.knows_its_votes(),
             applied,
-            may_lead,
         })
     }
 }

@@ -104,7 +104,7 @@ fn messages(state: &NodeState) -> Vec<Message<'static>> {
     let (identity, seen, run) = (state.identity, state.seen.clone(), state.runs.latest());
     let earlier = NodeState { promised: Term::new(2), ..state.clone() };
     let (time, reply_requested) = (Default::default(), true);
-    let hello = Hello::of(&earlier, Lsn::new(4), run.map(|_| Lsn::new(3)), run.is_some());
+    let hello = Hello::of(&earlier, Lsn::new(4), run.map(|_| Lsn::new(3)));
     let report = Report { history: run.map(|_| history()), ..Report::of(state, Lsn::new(4)) };
     let fence = Fence {
         cluster: "test".into(),
@@ -140,7 +140,7 @@ fn messages(state: &NodeState) -> Vec<Message<'static>> {
             Message::Poll(hello.clone()),
             Message::Polled(polled),
             Message::Probe(1),
-            Message::Echo(1),
+            Message::Echo(1, true),
             Message::Base(Welcome::of(&earlier, Lsn::new(4), Lsn::new(7))),
             Message::Chunk(2, b"se"),
             Message::BaseEnd(4),
@@ -225,7 +225,7 @@ fn the_longest_history_fits_and_what_is_past_the_limit_is_refused_at_once() {
         ..NodeState::decode(STATES[1]).unwrap()
     };
     assert_eq!(NodeState::decode(&state.encode()).as_ref(), Ok(&state));
-    let (hello, mut bytes) = (Message::Hello(Hello::of(&state, Lsn::ZERO, None, true)), Vec::new());
+    let (hello, mut bytes) = (Message::Hello(Hello::of(&state, Lsn::ZERO, None)), Vec::new());
     hello.encode(Version::LATEST, &mut bytes);
     assert_eq!(decode(&bytes), Ok(Some(hello)));
     assert_eq!(decode(b"GET "), Err(FormatError::TooLarge("message")));

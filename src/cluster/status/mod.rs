@@ -22,6 +22,7 @@ pub struct ClusterStatus {
     pub(super) cluster: String,
     pub(super) node: String,
     pub(super) term: Term,
+    pub(super) primary: Option<String>,
     pub(super) is_store_reachable: bool,
     /// Why this node last failed to follow, and to take over.
     pub(super) trouble: Option<String>,
@@ -68,6 +69,8 @@ enumeration! {
         MachineStalled = "machine_stalled",
         /// The primary is handing over to another node.
         HandingOver = "handing_over",
+        /// This node hears a primary that has told it no more, as while it is being seeded.
+        Unknown = "unknown",
     }
 }
 
@@ -117,18 +120,23 @@ impl ClusterStatus {
 
     /// Who leads, if this node hears a primary or is one.
     pub fn primary(&self) -> Option<&str> {
-        self.nodes().first().map(NodeStatus::name)
+        self.primary.as_deref()
     }
 
     /// Whether commits go on.
     pub fn condition(&self) -> Condition {
-        self.overview.as_ref().map_or(Condition::NoPrimary, |overview| overview.condition)
+        match (&self.overview, &self.primary) {
+            (Some(overview), _) => overview.condition,
+            (None, Some(_)) => Condition::Unknown,
+            (None, None) => Condition::NoPrimary,
+        }
     }
 
     /// Unless they do, the cause in words: which standbys are missing, or why no failover can go on.
     pub fn why_commits_wait(&self) -> Option<&str> {
         match &self.overview {
             Some(overview) => overview.why_commits_wait.as_deref(),
+            None if self.primary.is_some() => None,
             None => Some(self.trouble.as_deref().unwrap_or("this node hears no primary")),
         }
     }

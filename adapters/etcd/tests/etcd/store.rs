@@ -1,5 +1,6 @@
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::time::Duration;
 
 use syncrep::conformance::check_store;
 use syncrep::failover::{ClusterRecord, Store};
@@ -152,9 +153,64 @@ async fn a_bad_setting_is_refused_by_its_name() {
         (&[][..], "key", "endpoints: there are none"),
         (&[url], "", "key: it cannot be empty"),
         (&[url, "http://not a url"], "key", "endpoints: \"http://not a url\""),
-        (&[url, other_url], "key", "are of different etcd clusters"),
+        (&[url, other_url], "key", "is of another etcd cluster"),
     ] {
         let error = EtcdStore::connect(urls.iter().copied(), key, None).await.unwrap_err();
         assert!(error.to_string().contains(expected), "{error}");
     }
+}
+
+#[tokio::test]
+async fn an_endpoint_of_another_cluster_is_not_used_even_if_it_was_silent_at_the_start() {
+    let (etcd, other) = (Etcd::start::<1>().await, Etcd::start::<1>().await);
+    other.signal(0, "STOP").await;
+    let store = EtcdStore::connect([&etcd.urls[0], &other.urls[0]], "key", None).await.unwrap();
+    other.signal(0, "CONT").await;
+    drop(etcd);
+    let error = store.load().await.unwrap_err().to_string();
+    assert!(error.contains("of another etcd cluster"), "{error}");
+}
+
+#[tokio::test]
+async fn the_parts_of_a_swap_that_broke_off_go_with_the_next() {
+    let etcd = Etcd::start::<1>().await;
+    let (store, mut client) =
+        (store_in(&etcd).await, Client::connect(&etcd.urls, None).await.unwrap());
+    client.put("key/parts/0000000000000007/0000", "left behind", None).await.unwrap();
+    assert!(store.compare_and_swap(None, b"small").await.unwrap());
+    let parts = client.get("key/", Some(GetOptions::new().with_prefix())).await.unwrap();
+    assert_eq!(parts.count(), 0);
+}
+
+#[tokio::test]
+async fn once_etcd_has_proved_slow_its_answers_are_waited_for() {
+    let (etcd, proxy) = (Etcd::start::<1>().await, TcpListener::bind("127.0.0.1:0").await.unwrap());
+    let (url, address) =
+        (format!("http://{}", proxy.local_addr().unwrap()), etcd.urls[0].replace("http://", ""));
+    let connections = Arc::new(AtomicUsize::new(0));
+    let counted = Arc::clone(&connections);
+    tokio::spawn(async move {
+        while let Ok((near, _)) = proxy.accept().await {
+            counted.fetch_add(1, Ordering::SeqCst);
+            let (mut from_near, mut to_near) = near.into_split();
+            let (mut from_far, mut to_far) =
+                TcpStream::connect(&address).await.unwrap().into_split();
+            tokio::spawn(async move { tokio::io::copy(&mut from_near, &mut to_far).await });
+            tokio::spawn(async move {
+                let mut answer = [0; 4096];
+                while let bytes @ 1.. = from_far.read(&mut answer).await? {
+                    if answer[..bytes].windows(4).any(|it| it == b"slow") {
+                        tokio::time::sleep(Duration::from_millis(700)).await;
+                    }
+                    to_near.write_all(&answer[..bytes]).await?;
+                }
+                std::io::Result::Ok(())
+            });
+        }
+    });
+    assert!(store_in(&etcd).await.compare_and_swap(None, b"slow").await.unwrap());
+    let store = EtcdStore::connect([url], "key", None).await.unwrap();
+    let before = connections.load(Ordering::SeqCst);
+    assert_eq!(store.load().await.unwrap().unwrap(), b"slow");
+    assert_eq!(connections.load(Ordering::SeqCst), before);
 }

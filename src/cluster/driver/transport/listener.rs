@@ -1,23 +1,20 @@
 //! Takes connections, and gives the node those that prove who they are.
 
-use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::net::{TcpListener, TcpStream};
-use tokio::task::{AbortHandle, JoinSet};
+use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
 use super::network::{Caller, Network};
+use crate::cluster::driver::latest::LatestTasks;
 use crate::cluster::driver::request::serve;
 use crate::cluster::driver::shared::{Running, Shared};
 use crate::cluster::driver::socket::Socket;
 use crate::cluster::failover::codec::Version;
 use crate::cluster::protocol::{Cause, Message, Refused};
 
-/// Beyond this the oldest is dropped, so that connections which stay silent cannot keep a peer out. Each
-/// holds at most one handshake message, which rustls limits to 64 KiB.
-const MOST_HANDSHAKES: usize = 256;
 const RELOAD_INTERVAL: Duration = Duration::from_secs(10);
 /// After a failed accept, as when the process has run out of file descriptors.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
@@ -34,22 +31,15 @@ pub(super) async fn run(listener: TcpListener, network: Network, running: Option
 }
 
 async fn accept_all(listener: TcpListener, network: &Network, shared: &Arc<Shared>) {
-    let (mut handshakes, mut oldest_first) = (JoinSet::new(), VecDeque::<AbortHandle>::new());
+    // Each holds at most one handshake message, which rustls limits to 64 KiB.
+    let (mut handshakes, mut latest) = (JoinSet::new(), LatestTasks::default());
     loop {
         let Ok((stream, _)) = listener.accept().await else {
             sleep(ACCEPT_PAUSE).await;
             continue;
         };
         while handshakes.try_join_next().is_some() {}
-        oldest_first.retain(|handshake| !handshake.is_finished());
-        if oldest_first.len() == MOST_HANDSHAKES {
-            oldest_first.pop_front().inspect(AbortHandle::abort);
-        }
-        oldest_first.push_back(handshakes.spawn(admit(
-            stream,
-            network.clone(),
-            Arc::clone(shared),
-        )));
+        latest.add(handshakes.spawn(admit(stream, network.clone(), Arc::clone(shared))));
     }
 }
 

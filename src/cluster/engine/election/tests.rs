@@ -165,6 +165,7 @@ fn a_node_whose_disk_hangs_is_not_counted_on() {
     let mut cluster = three();
     cluster.node("c").hangs = &["sync", "store"];
     assert!(cluster.can_commit("a"));
+    cluster.pass(TIMEOUT / 2);
     cluster.crash("a");
     cluster.pass(3 * SILENCE);
     assert_eq!(term(&cluster), 2);
@@ -219,4 +220,17 @@ fn commits_go_on_while_the_store_is_down() {
     assert!(cluster.can_commit("a"));
     let status = cluster.status("b");
     assert_eq!((status.is_store_reachable(), status.survivable_losses()), (false, 0));
+}
+
+#[test]
+fn a_primary_that_cannot_read_what_its_standbys_lack_is_replaced() {
+    for hangs in [true, false] {
+        let mut cluster = three();
+        let disk = cluster.node("a");
+        *(if hangs { &mut disk.hangs } else { &mut disk.fails }) = &["read"];
+        ["b", "c"].iter().for_each(|name| cluster.crash(name));
+        assert!(!cluster.can_commit("a"));
+        ["b", "c"].iter().for_each(|name| cluster.open(name));
+        assert!(cluster.commits_within(TIMEOUT * 8 / 10, &["b", "c"]), "hangs: {hangs}");
+    }
 }

@@ -92,3 +92,42 @@ fn only_a_primary_hands_over() {
     assert!(matches!(cluster.outcome("b", requests[0]), Some(Err(Error::NotPrimary))));
     assert!(matches!(cluster.outcome("a", requests[1]), Some(Ok(None))));
 }
+
+#[test]
+fn a_successor_that_could_not_commit_is_not_invited() {
+    let zones = "ALL (ANY 1 (a, b), ANY 1 (c, d))";
+    let (mut cluster, _) = Cluster::automatic_under(&[zones], &["a", "b", "c", "d"]);
+    cluster.crash("d");
+    cluster.pass(SILENCE);
+    assert!(failure(&mut cluster, "c", SILENCE / 10).contains("could not commit"));
+    assert!(cluster.can_commit("a"));
+
+    let (mut cluster, leader) = Cluster::automatic_under(&[ALL], &["a", "b", "c"]);
+    assert!(cluster.set_policy(&leader, "ANY 2 (b, c)").is_ready());
+    assert!(failure(&mut cluster, "b", SILENCE / 10).contains("could not commit"));
+    assert!(cluster.can_commit("a"));
+}
+
+#[test]
+fn a_node_that_has_just_been_added_takes_over() {
+    let (mut cluster, leader) = Cluster::automatic_under(&[ALL], &["a", "b", "c"]);
+    cluster.open("d");
+    cluster.pass(SILENCE);
+    let mut adding = Box::pin(leader.add_node("d"));
+    assert!(cluster.drive(&mut adding).is_pending());
+    cluster.pass(MOMENT);
+    assert!(matches!(poll_once(adding), Poll::Ready(Ok(()))));
+    let request = cluster.engine("a").hand_over("d");
+    cluster.pass(MOMENT);
+    assert!(matches!(cluster.outcome("a", request), Some(Ok(None))));
+}
+
+#[test]
+fn a_successor_that_hangs_once_it_has_raised_the_term_is_replaced_as_a_primary_would_be() {
+    let (mut cluster, _) = Cluster::automatic_under(&[ALL], &["a", "b", "c"]);
+    cluster.node("b").hangs = &["store promise 3"];
+    cluster.engine("a").hand_over("b");
+    cluster.pass(SILENCE);
+    assert!(cluster.leaders().is_empty());
+    assert!(cluster.commits_within(TIMEOUT * 6 / 10, &["a", "c"]));
+}

@@ -3,6 +3,7 @@
 use std::time::{Duration, Instant};
 
 use super::presence::Presence;
+use super::standby::Standby;
 use crate::cluster::engine::local::Local;
 use crate::cluster::engine::outside::Outside;
 use crate::cluster::status::Condition;
@@ -31,12 +32,18 @@ impl Health {
         }
     }
 
+    /// For how long commits have waited with none confirmed, as of the last update.
+    pub(super) fn standstill(&self, outside: &Outside) -> Duration {
+        outside.now.duration_since(self.progress.1)
+    }
+
     pub(super) fn update(
         &mut self,
         outside: &Outside,
         local: &Local,
         rep: &SyncRep,
         presence: &Presence,
+        standbys: &[Standby],
         is_seeding: bool,
     ) {
         let (config, now) = (&outside.config, outside.now);
@@ -45,7 +52,10 @@ impl Health {
         if local.confirmed != self.progress.0 || local.confirmed >= rep.durable_end() {
             self.progress = (local.confirmed, now);
         }
-        let (disk, machine) = (age(local.disk.busy_since()), age(local.applying_since()));
+        // A read that hangs matters only while commits wait.
+        let read = age(standbys.iter().filter_map(Standby::reading_since).min());
+        let disk = age(local.disk.busy_since()).max(read.min(self.standstill(outside)));
+        let machine = age(local.applying_since());
         let has_quorum = rep.policy().could_commit_with(&presence.answering());
         self.condition = if disk >= config.silence() {
             Condition::DiskStalled
@@ -53,7 +63,7 @@ impl Health {
             Condition::NoQuorum
         } else if machine >= config.silence() || local.is_machine_behind(outside) {
             Condition::MachineStalled
-        } else if age(Some(self.progress.1)) >= config.silence() {
+        } else if self.standstill(outside) >= config.silence() {
             Condition::StandbysBehind
         } else {
             Condition::Committing
@@ -63,7 +73,6 @@ impl Health {
         // cannot stream would fail each new primary in turn, so that is kept to one term in a timeout.
         self.has_committed |= rep.is_established();
         let is_new = !self.has_committed && age(Some(self.took_office)) < config.timeout;
-        self.is_healthy =
-            disk.max(machine) < config.timeout / 2 && (has_quorum || is_seeding || is_new);
+        self.is_healthy = disk.max(machine) < config.hang() && (has_quorum || is_seeding || is_new);
     }
 }

@@ -8,7 +8,7 @@ use crate::cluster::failover::ClusterRecord;
 /// of ten nodes.
 const MOST_STEPS: usize = 10 * 1024;
 
-/// A standby that has caught up and answers, and whether its priority lets it lead.
+/// A standby that has caught up and answers, and whether it could take over.
 pub(super) type Member = (String, bool);
 
 /// It keeps the last answer, since the search is exponential and its inputs seldom change.

@@ -140,6 +140,13 @@ impl Primary {
         named.any(|it| it.has_caught_up() && !it.is_silent(outside) && it.flushed().get() >= near)
     }
 
+    /// Whether this node and the other standbys could meet the policy, or a fallback, under that one.
+    pub(super) fn could_commit_under(&self, local: &Local, name: &str) -> bool {
+        let others = self.pulse.voting().into_iter().filter(|other| other != name);
+        let standbys = Vec::from_iter(others.chain([local.state().name.to_ascii_lowercase()]));
+        self.upkeep.ladder().best_for(&standbys).is_some()
+    }
+
     /// Stops or resumes taking commits. Returns the end of those that it has taken.
     pub(super) fn set_paused(&mut self, is_paused: bool) -> Lsn {
         self.pulse.is_handing_over = is_paused;
@@ -200,14 +207,7 @@ impl Primary {
         let is_on_roster =
             |local: &Local, name: &str, run| self.upkeep.is_on_roster(local, name, run);
         self.standbys.admit(outside, local, rep, is_on_roster);
-        self.pulse.advance(
-            outside,
-            local,
-            rep,
-            &mut self.standbys.streaming,
-            &mut self.upkeep,
-            seeding,
-        );
+        self.pulse.advance(outside, local, rep, &mut self.standbys, &mut self.upkeep, seeding);
         self.upkeep.advance(outside, local, &self.leader, &self.standbys, waker);
         self.membership.advance(
             outside,

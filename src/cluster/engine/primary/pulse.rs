@@ -4,6 +4,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use super::admission::Standbys;
 use super::fallback;
 use super::health::Health;
 use super::margin::Margin;
@@ -11,7 +12,7 @@ use super::presence::Presence;
 use super::standby::Standby;
 use super::upkeep::Upkeep;
 use crate::cluster::engine::local::Local;
-use crate::cluster::engine::outside::{Deadline, Outside};
+use crate::cluster::engine::outside::{Deadline, Outside, no_answer_in};
 use crate::cluster::protocol::Message;
 use crate::cluster::status::{Condition, NodeRole, NodeStatus, Overview};
 use crate::coordinator::SyncRep;
@@ -53,7 +54,7 @@ impl Pulse {
         outside: &mut Outside,
         local: &Local,
         rep: &SyncRep,
-        standbys: &mut [Standby],
+        all: &mut Standbys,
         upkeep: &mut Upkeep,
         seeding: impl Iterator<Item = &'a str>,
     ) {
@@ -65,12 +66,22 @@ impl Pulse {
         (self.due, outside.must_repeat) =
             (outside.after(outside.config.heartbeat_interval()), true);
         if !is_late {
+            let standbys = &all.streaming;
             self.seeding = seeding.map(str::to_ascii_lowercase).collect();
             self.presence.update(outside, standbys);
-            self.health.update(outside, local, rep, &self.presence, !self.seeding.is_empty());
+            self.health.update(
+                outside,
+                local,
+                rep,
+                &self.presence,
+                standbys,
+                !self.seeding.is_empty(),
+            );
             self.shift_policy(outside, rep, standbys, upkeep);
+            self.unseat_the_silent(outside, rep, all);
         }
 
+        let standbys = &mut all.streaming;
         self.beats = self.beats.wrapping_add(1);
         if self.beats % BEATS_IN_AN_OVERVIEW == 0 {
             standbys.iter_mut().for_each(|standby| standby.needs_overview = true);
@@ -85,6 +96,25 @@ impl Pulse {
             }
             outside.links.send(standby.link, &Message::Heartbeat(self.health.is_healthy));
         }
+    }
+
+    /// Under `FIRST` a silent standby keeps its place for as long as it is connected, though the next
+    /// could take that.
+    fn unseat_the_silent(&self, outside: &mut Outside, rep: &SyncRep, standbys: &mut Standbys) {
+        let patience = outside.config.presence();
+        if self.health.standstill(outside) >= patience
+            && rep.policy().could_commit_with(&self.presence.voting())
+        {
+            standbys.each(outside, |standby, outside| match standby.is_silent(outside) {
+                true => Err(no_answer_in(patience).into()),
+                false => Ok(()),
+            });
+        }
+    }
+
+    /// The standbys that vote, and have been heard of late.
+    pub(super) fn voting(&self) -> Vec<String> {
+        self.presence.voting()
     }
 
     fn shift_policy(
@@ -111,7 +141,7 @@ impl Pulse {
         standbys: &[Standby],
     ) -> Arc<Overview> {
         // The policy may have changed since the last beat.
-        self.health.update(outside, local, rep, &self.presence, !self.seeding.is_empty());
+        self.health.update(outside, local, rep, &self.presence, standbys, !self.seeding.is_empty());
         let condition =
             if self.is_handing_over { Condition::HandingOver } else { self.health.condition };
         let is_ready = |it: &&Standby| self.presence.answers(&it.name) && it.has_caught_up();
@@ -133,7 +163,7 @@ impl Pulse {
 
     fn explain(&self, condition: Condition, local: &Local, rep: &SyncRep) -> Option<String> {
         let why = match condition {
-            Condition::Committing | Condition::NoPrimary => return None,
+            Condition::Committing | Condition::NoPrimary | Condition::Unknown => return None,
             Condition::NoQuorum => {
                 let (policy, is_missing) = (rep.policy(), |name: &&str| {
                     !local.is_named(name) && !self.presence.answers(&name.to_ascii_lowercase())

@@ -58,6 +58,7 @@ pub(super) struct Standby {
     barrier_in_round: Option<u64>,
     /// The probe that it has been sent for the round under way.
     round_probe: Option<u64>,
+    /// As its last echo said.
     pub(super) may_lead: bool,
     pub(super) needs_overview: bool,
     /// Why it has not taken over, when it was invited to.
@@ -106,7 +107,7 @@ impl Standby {
             barrier: None,
             barrier_in_round: None,
             round_probe: None,
-            may_lead: hello.may_lead,
+            may_lead: false,
             needs_overview: true,
             decline: None,
         })
@@ -140,6 +141,11 @@ impl Standby {
 
     pub(super) fn is_silent(&self, outside: &Outside) -> bool {
         outside.now.duration_since(self.heard_at(outside)) >= outside.config.presence()
+    }
+
+    /// When the read of the log that it waits for began.
+    pub(super) fn reading_since(&self) -> Option<Instant> {
+        self.read.as_ref().map(|read| read.since)
     }
 
     pub(super) fn wants_round(&self) -> bool {
@@ -193,8 +199,8 @@ impl Standby {
                         self.is_spare = self.flushed() <= confirmed;
                     }
                 }
-                Message::Echo(probe) if probe <= self.probes => {
-                    (self.echoed, self.echoed_at) = (probe, outside.now)
+                Message::Echo(probe, may_lead) if probe <= self.probes => {
+                    (self.echoed, self.echoed_at, self.may_lead) = (probe, outside.now, may_lead)
                 }
                 Message::Barrier(number) => self.barrier = Some(number),
                 Message::Declined(why) => self.decline = Some(why),

@@ -179,3 +179,22 @@ fn fallbacks_that_cannot_be_used_are_refused() {
         assert!(matches!(outcome, Poll::Ready(Err(Error::Record(RecordError::Fallbacks(_))))));
     }
 }
+
+#[test]
+fn a_node_that_has_just_been_let_in_again_takes_over_in_time() {
+    let mut cluster = two();
+    cluster.crash("b");
+    cluster.pass(SILENCE);
+    cluster.open("b");
+    cluster.pass(SILENCE * 3 / 2);
+    assert_eq!(policies(&cluster), [BOTH]);
+    (cluster.node("a").is_cut_off, cluster.node("a").hangs) = (true, &["record"]);
+    assert!(cluster.commits_within(2 * SILENCE, &["b"]));
+}
+
+#[test]
+fn a_silent_standby_gives_its_place_under_first_to_the_next() {
+    let mut cluster = Cluster::automatic_under(&["FIRST 1 (a, b, c)"], &["a", "b", "c"]).0;
+    cluster.node("b").is_cut_off = true;
+    assert!(cluster.commits_within(SILENCE, &["a"]));
+}

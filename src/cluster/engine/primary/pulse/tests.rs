@@ -67,3 +67,25 @@ fn a_primary_that_was_suspended_reads_before_it_judges_its_standbys() {
     cluster.pass(SILENCE);
     assert_eq!(leader.rep().status().policy_version().get(), 1);
 }
+
+#[test]
+fn a_standby_that_cannot_reach_the_store_is_not_counted_on_to_take_over() {
+    let (mut cluster, _) = Cluster::automatic_under(&["ANY 1 (a, b)", ""], &["a", "b"]);
+    assert_eq!(cluster.status("a").survivable_losses(), 1);
+    cluster.node("b").fails = &["record"];
+    cluster.pass(TIMEOUT);
+    assert_eq!(cluster.status("a").survivable_losses(), 0);
+}
+
+#[test]
+fn a_node_that_is_being_seeded_says_who_leads() {
+    let (mut cluster, leader) = Cluster::of_replicas("ANY 1 (a, b, c)");
+    cluster.crash("c");
+    (0..2).for_each(|_| cluster.commit_many(&leader, 60));
+    cluster.node("c").hangs = &["write"];
+    cluster.wipe("c");
+    cluster.pass(SILENCE / 2);
+    let status = cluster.status("c");
+    assert_eq!((status.primary(), status.why_commits_wait()), (Some("a"), None), "{status}");
+    assert_eq!(status.condition().to_string(), "unknown");
+}
