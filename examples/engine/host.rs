@@ -147,6 +147,7 @@ impl Host {
             | Action::Opened
             | Action::Yield
             | Action::Sleep(_)
+            | Action::Readable(..)
             | Action::Stopped(_) => {}
         }
     }
