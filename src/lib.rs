@@ -59,7 +59,7 @@
 //! | `prometheus` | `prometheus`: the status as metrics |
 //! | `loom` | Under `--cfg loom`, your own models explore our atomics and mutexes |
 //! | `serde` | Serialised positions, policies and status |
-//! | `tracing` | Log events for the quorum and the synchronous standbys |
+//! | `tracing` | Log events for the quorum, the synchronous standbys, and a cluster's primary and faults |
 //!
 //! # What can wait for what
 //!

@@ -232,6 +232,9 @@ async fn a_bad_setting_is_refused_at_start_up_by_its_name() {
     let (mut expired, mut for_servers) = (naming(&["a"]), naming(&["a"]));
     expired.not_after = rcgen::date_time_ymd(2000, 1, 1);
     for_servers.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
+    let pems = [&authority, &other].map(|it| fs::read_to_string(it.path("ca.pem")).unwrap());
+    fs::write(other.path("joined.pem"), format!("{}{}", pems[0].trim_end(), pems[1])).unwrap();
+    fs::write(other.path("marked.pem"), format!("{}\u{feff}{}", pems[0], pems[1])).unwrap();
     let taken = std::net::TcpListener::bind(ANY_PORT).unwrap();
     for (transport, expected) in [
         (with_b("192.0.2.1:7000"), "addresses: \"192.0.2.1:7000\" is not on loopback"),
@@ -261,7 +264,9 @@ async fn a_bad_setting_is_refused_at_start_up_by_its_name() {
         (tls("both", naming(&["a", "b"])), "the certificate is for both"),
         (tls("expired", expired), "expired"),
         (tls("server", for_servers), "client authentication"),
-        (files(other.path("ca.pem"), "a.pem", "a.key"), "checked against"),
+        (files(other.path("ca.pem"), "a.pem", "a.key"), "signed by none of the authorities"),
+        (files(other.path("joined.pem"), "a.pem", "a.key"), "a certificate that cannot be read"),
+        (files(other.path("marked.pem"), "a.pem", "a.key"), "a certificate that cannot be read"),
         (files(other.path("none.pem"), "a.pem", "a.key"), "none.pem"),
         (files(authority.path("ca.pem"), "a.key", "a.pem"), "has no certificate in PEM"),
         (files(authority.path("ca.pem"), "a.pem", "a.pem"), "has no unencrypted key"),

@@ -223,8 +223,8 @@ impl<L: Log, S: Store + 'static> Node<L, S> {
     ///
     /// # Cancel safety
     ///
-    /// If the future is dropped, commits go on here, but a successor that has been invited may still take
-    /// over.
+    /// If the future is dropped, commits go on here, but a successor that is just raising the term may still
+    /// take over.
     pub async fn hand_over(&self, successor: &str) -> Result<(), Error> {
         Pending::begin(self.shared(), Ask::HandOver(successor.to_owned())).finish().await
     }

@@ -3,14 +3,17 @@
 use std::time::{Duration, Instant};
 
 use super::action::Request;
+use super::journal;
 use super::local::Local;
 use super::outside::{Deadline, Outside};
+use super::rehearsal::Rehearsal;
 use crate::cluster::error::Error;
 use crate::cluster::failover::Term;
 
 #[derive(Debug)]
 pub(super) struct Autopilot {
     pub(super) request: Request,
+    pub(super) rehearsal: Rehearsal,
     follows: Backoff,
     failovers: Backoff,
     /// The latest term that it knows of, and since when. Whoever raised that gets time to take office.
@@ -26,7 +29,8 @@ struct Backoff {
 
 impl Autopilot {
     pub(super) fn new(request: Request) -> Self {
-        Self { request, follows: Backoff::default(), failovers: Backoff::default(), term: None }
+        let (rehearsal, follows, failovers) = Default::default();
+        Self { request, rehearsal, follows, failovers, term: None }
     }
 
     pub(super) fn should_follow(&mut self, outside: &mut Outside, local: &Local) -> bool {
@@ -77,14 +81,11 @@ impl Backoff {
         self.next = Some((pause, outside.after(pause)));
         let why = Some(why.to_string());
         if std::mem::replace(&mut self.failure, why) != self.failure {
-            warn(local, self.failure.as_deref().unwrap_or_default());
+            journal::warn(
+                local,
+                "this node has no primary",
+                self.failure.as_deref().unwrap_or_default(),
+            );
         }
     }
-}
-
-fn warn(local: &Local, why: &str) {
-    #[cfg(feature = "tracing")]
-    tracing::warn!(log = ?local.state().cluster, ?why, "this node has no primary");
-    #[cfg(not(feature = "tracing"))]
-    let _ = (local, why);
 }

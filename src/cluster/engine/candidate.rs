@@ -198,7 +198,8 @@ impl Candidate {
                     Goal::Replace => {
                         Some(ready!(election::judge(outside, local, canvass, self.since))?)
                     }
-                    _ => None,
+                    Goal::Succeed(_) => ready!(is_still_invited(canvass)).map(|()| None)?,
+                    Goal::Check | Goal::Lead => None,
                 };
                 ready!(poll_is_favourable(canvass, local))?;
                 if !local.disk.has_answered_since(self.disk_before) {
@@ -321,7 +322,9 @@ impl Candidate {
         // Only the record that has just been read will do, since the node may have been added a moment ago.
         if !matches!(self.goal, Goal::Check | Goal::Lead) && !record.lets_lead(&local.state().name)
         {
-            return Err(Error::MayNotLead("the policy in force does not list it"));
+            return Err(Error::MayNotLead(
+                "the last primary went on without it, under a policy that does not list it",
+            ));
         }
         // A record that could not take the term, or our policy, would fail us after the fence.
         let entry = Entry::new(record.policy().clone(), &local.state().name);
@@ -383,6 +386,17 @@ fn mend(borrowers: &mut Vec<Borrower>, outside: &mut Outside, local: &mut Local)
         return Poll::Pending;
     }
     Poll::Ready(())
+}
+
+/// An invitation may have been on its way for so long that the primary has given up.
+fn is_still_invited(canvass: &Canvass) -> Poll<Result<(), Error>> {
+    match canvass.reports().any(|report| report.stance.is_handing_over) {
+        true => Poll::Ready(Ok(())),
+        false if canvass.is_over() => {
+            Poll::Ready(Err(Error::MayNotLead("it is no longer invited")))
+        }
+        false => Poll::Pending,
+    }
 }
 
 /// Nodes of version 1 cannot be polled, so there only our own history is looked at.

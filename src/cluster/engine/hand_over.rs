@@ -50,23 +50,32 @@ impl HandOver {
         let (name, since) = (&*self.successor, *self.since.get_or_insert(outside.now));
         let failed =
             |why: &str| Poll::Ready(Err(Error::HandOver(format!("{:?} {why}", excerpt(name)))));
+        let record = local.record.as_ref().map(|known| &known.record);
         let is_ours =
             |primary: &&mut Primary| self.term().is_none_or(|it| it == primary.leader().term());
         match (self.stage, primary.filter(is_ours)) {
             (Stage::CatchingUp, Some(_)) if local.is_named(name) => return Poll::Ready(Ok(())),
-            (Stage::CatchingUp, Some(primary)) if primary.is_close_behind(outside, name) => {
-                if !primary.could_commit_under(local, name) {
-                    return failed("could not commit with the other nodes that answer");
+            (Stage::CatchingUp, Some(_)) if record.is_some_and(|it| !it.nodes().contains(name)) => {
+                return failed("is in none of the cluster's policies");
+            }
+            (Stage::CatchingUp, Some(primary)) => {
+                let obstacle = if !primary.is_close_behind(outside, name) {
+                    "is not connected, or has not caught up"
+                } else if record.is_some_and(|it| !it.lets_lead(name)) {
+                    "is not in the policy in force"
+                } else if !primary.could_commit_under(local, name) {
+                    "could not commit with the other nodes that answer"
+                } else {
+                    let (term, deadline) =
+                        (primary.leader().term(), outside.after(outside.config.silence()));
+                    (self.stage, outside.must_repeat) =
+                        (Stage::Draining(term, deadline, primary.set_paused(true)), true);
+                    return Poll::Pending;
+                };
+                if outside.check_timeout(since).is_err() {
+                    return failed(obstacle);
                 }
-                let (term, deadline) =
-                    (primary.leader().term(), outside.after(outside.config.silence()));
-                (self.stage, outside.must_repeat) =
-                    (Stage::Draining(term, deadline, primary.set_paused(true)), true);
             }
-            (Stage::CatchingUp, Some(_)) if outside.check_timeout(since).is_err() => {
-                return failed("is not connected, or has not caught up");
-            }
-            (Stage::CatchingUp, Some(_)) => {}
             (Stage::CatchingUp | Stage::Draining(..), None) => {
                 return Poll::Ready(Err(Error::NotPrimary));
             }

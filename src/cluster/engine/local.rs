@@ -44,8 +44,10 @@ pub(super) struct Local {
     pub(super) claimed_term: Term,
     pub(super) fenced_by: Option<FencedBy>,
     pub(super) contact: Contact,
-    /// Whether the store has answered the last call for the record that has ended.
+    /// Whether the last call for the record that has ended found it.
     pub(super) is_store_reachable: bool,
+    /// Why some node that the primary hears cannot be dialled from here.
+    pub(super) unreachable: Option<String>,
     pub(super) barriers: Barriers,
     pub(super) invitation: Option<Invitation>,
 }
@@ -95,6 +97,7 @@ impl Local {
             fenced_by: None,
             contact: Contact::default(),
             is_store_reachable: true,
+            unreachable: None,
             barriers: Barriers::default(),
             invitation: None,
         }

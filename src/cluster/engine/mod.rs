@@ -63,6 +63,7 @@ mod election;
 mod follow;
 mod hand_on;
 mod hand_over;
+mod journal;
 mod links;
 mod loan;
 mod local;
@@ -74,6 +75,7 @@ mod primary;
 mod reader;
 mod recent;
 mod record;
+mod rehearsal;
 mod repair;
 mod replica;
 #[cfg(test)]
@@ -320,6 +322,7 @@ impl Engine {
             term: local.promised(),
             primary: self.primary().map(str::to_ascii_lowercase),
             is_store_reachable: local.is_store_reachable,
+            unreachable: local.unreachable.clone(),
             trouble: self.roles.trouble(),
             overview: self.roles.overview(&self.outside, local),
         })

@@ -4,6 +4,7 @@ use std::task::{Poll, ready};
 use std::time::Instant;
 
 use super::action::{Call, Stored, Task};
+use super::journal;
 use super::local::Local;
 use super::outside::Outside;
 use crate::cluster::failover::{ClusterRecord, RecordError, SWAP_ATTEMPTS, Stamp};
@@ -28,9 +29,10 @@ impl Load {
         local: &mut Local,
     ) -> Poll<Result<(), RecordError>> {
         let answer = ready!(outside.answer_in_time::<Option<Vec<u8>>>(self.call, self.since));
-        local.is_store_reachable = answer.is_ok();
-        let bytes = answer?;
-        Poll::Ready(local.note_record(outside, bytes.ok_or(RecordError::Missing)?, &self.seen))
+        let bytes = answer.map_err(RecordError::from).and_then(|it| it.ok_or(RecordError::Missing));
+        let outcome = bytes.and_then(|bytes| local.note_record(outside, bytes, &self.seen));
+        local.is_store_reachable = outcome.is_ok();
+        Poll::Ready(outcome)
     }
 
     pub(super) fn abandon(&self, outside: &mut Outside) {
@@ -115,8 +117,5 @@ impl Update {
 
 /// Logs a failure of the store that no caller is waiting to hear of.
 pub(super) fn warn(local: &Local, error: &RecordError) {
-    #[cfg(feature = "tracing")]
-    tracing::warn!(log = ?local.state().cluster, %error, "the cluster record could not be checked");
-    #[cfg(not(feature = "tracing"))]
-    let _ = (local, error);
+    journal::warn(local, "the cluster record could not be checked", error);
 }

@@ -14,6 +14,7 @@ use super::canvass::Canvass;
 use super::follow::Follow;
 use super::hand_on::HandOn;
 use super::hand_over::HandOver;
+use super::journal;
 use super::local::{Invitation, Local};
 use super::outside::Outside;
 use super::primary::Primary;
@@ -183,6 +184,7 @@ impl Roles {
             }
             return;
         };
+        autopilot.rehearsal.advance(outside, local, autopilot.request);
         let is_following = self.follow.as_ref().and_then(Follow::primary).is_some();
         if self.primary.is_some() || (is_following && local.contact.has_healthy_primary(outside)) {
             autopilot.is_well();
@@ -233,6 +235,7 @@ impl Roles {
             debug_assert!(self.primary.is_none());
             let primary =
                 self.primary.insert(Primary::new(outside, local, canvass.record(), &absent));
+            journal::note(local, "this node is the primary, under", canvass.record().policy());
             self.late_fences.push(*canvass);
             Some(primary.leader().clone())
         });
@@ -260,7 +263,13 @@ impl Roles {
             && self.primary.is_none()
             && local.check_may_lead(outside).is_ok();
         let priority = if stands { outside.config.priority.into() } else { 0 };
-        Stance { has_primary, is_stalled: local.is_disk_stalled(outside), priority }
+        let is_handing_over = self.primary.as_ref().is_some_and(Primary::is_paused);
+        Stance {
+            has_primary,
+            is_handing_over,
+            is_stalled: local.is_disk_stalled(outside),
+            priority,
+        }
     }
 
     fn advance_callers(&mut self, outside: &mut Outside, local: &mut Local) {

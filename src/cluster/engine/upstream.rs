@@ -17,13 +17,14 @@ use std::time::Instant;
 
 use super::action::{Link, Request};
 use super::base_receiver::BaseReceiver;
+use super::journal;
 use super::loan::Borrower;
 use super::local::{Invitation, Local, refusal_in};
 use super::outside::Outside;
 use crate::cluster::error::Error;
 use crate::cluster::failover::codec::Version;
 use crate::cluster::failover::{LogEnd, Term};
-use crate::cluster::protocol::{Cause, Message, Welcome};
+use crate::cluster::protocol::{Cause, Message, Readiness, Welcome};
 use crate::level::Positions;
 use crate::lsn::Lsn;
 use crate::sender::{SenderMessage, StandbyMessage, Timestamp};
@@ -219,7 +220,8 @@ impl Upstream {
                         (Some(Invitation::Received(self.term)), true);
                 }
                 Message::Welcome(welcome) if may_be_welcomed => {
-                    self.welcomed(outside, local, *welcome)?
+                    self.welcomed(outside, local, *welcome)?;
+                    journal::note(local, "this node takes the WAL of", &self.peer);
                 }
                 Message::Base(offer) if may_be_welcomed && local.machine.is_some() => {
                     self.check_offer(local, &offer)?;
@@ -245,7 +247,8 @@ impl Upstream {
 
     fn send_echo(&mut self, outside: &mut Outside, local: &Local, probe: u64) {
         let may_lead = local.is_store_reachable && local.check_may_lead(outside).is_ok();
-        outside.links.send(self.link, &Message::Echo(probe, may_lead));
+        let readiness = Readiness { may_lead, reaches_peers: local.unreachable.is_none() };
+        outside.links.send(self.link, &Message::Echo(probe, readiness));
         self.echo = (probe, outside.now);
     }
 

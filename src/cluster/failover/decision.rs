@@ -59,13 +59,15 @@ pub(crate) struct Report {
 pub(crate) struct Stance {
     /// It is a healthy primary, is taking over, or has just heard from such a node.
     pub(crate) has_primary: bool,
+    /// It is the primary, and waits for its successor.
+    pub(crate) is_handing_over: bool,
     /// Its disk is slow to answer, so it may be unable to promise or to vote.
     pub(crate) is_stalled: bool,
     /// Zero if it would not take over by itself.
     pub(crate) priority: u64,
 }
 
-fields!(Stance { has_primary, is_stalled, priority });
+fields!(Stance { has_primary, is_handing_over, is_stalled, priority });
 
 versioned!(Report { cluster, promised, name, log, is_rebuilding } and {
     runs, seen, history, confirmed, losses, unreadable, is_slow, former_end, stance

@@ -428,7 +428,9 @@ pub enum RecordError {
     #[error(transparent)]
     Format(#[from] FormatError),
     /// The store has no value.
-    #[error("the store has no cluster record; a new cluster needs `ClusterRecord::create`, once")]
+    #[error(
+        "the store has no cluster record: is it the right one? Only a new cluster needs `ClusterRecord::create`"
+    )]
     Missing,
     /// The store has a value already.
     #[error("the store already has a cluster record")]

@@ -48,7 +48,7 @@ impl<'a> Message<'a> {
             Self::Refused(refused) => refused.put_as(version, tagged(b'E', out)),
             Self::Confirmed(lsn) => lsn.put(tagged(b'C', out)),
             Self::Probe(number) => number.put(tagged(b'Q', out)),
-            Self::Echo(number, may_lead) => (*number, *may_lead).put(tagged(b'q', out)),
+            Self::Echo(number, readiness) => (*number, *readiness).put(tagged(b'q', out)),
             Self::Heartbeat(is_healthy) => is_healthy.put(tagged(b'A', out)),
             Self::Overview(overview) => overview.put(tagged(b'S', out)),
             Self::Barrier(number) => number.put(tagged(b'N', out)),
@@ -91,7 +91,9 @@ impl<'a> Message<'a> {
             b'P' => boxed(version, body).map(Self::Poll),
             b'p' => boxed(version, body).map(Self::Polled),
             b'Q' => Field::from_whole(body).map(Self::Probe),
-            b'q' => Field::from_whole(body).map(|(number, may_lead)| Self::Echo(number, may_lead)),
+            b'q' => {
+                Field::from_whole(body).map(|(number, readiness)| Self::Echo(number, readiness))
+            }
             b'A' => Field::from_whole(body).map(Self::Heartbeat),
             b'S' => Field::from_whole(body).map(Arc::new).map(Self::Overview),
             b'N' => Field::from_whole(body).map(Self::Barrier),

@@ -26,7 +26,7 @@ use std::sync::Arc;
 
 pub(crate) use self::frame::frame_length;
 pub(crate) use self::piece::{NO_TIME, OpenPiece, Piece};
-use super::failover::codec::{Field, versioned};
+use super::failover::codec::{Field, fields, versioned};
 use super::failover::{History, Identity, NodeState, Report, Runs, Stamp, Term};
 use super::status::Overview;
 use crate::lsn::Lsn;
@@ -56,8 +56,8 @@ pub(crate) enum Message<'a> {
     Confirmed(Lsn),
     /// The primary asks whether the standby still follows it. That sends the number back at once.
     Probe(u64),
-    /// The number of the last probe. It is also the standby's heartbeat, and says whether that could take over.
-    Echo(u64, bool),
+    /// The number of the last probe. It is also the standby's heartbeat.
+    Echo(u64, Readiness),
     /// Says whether the primary is healthy. One that is not should be replaced, if that can be done.
     Heartbeat(bool),
     Overview(Arc<Overview>),
@@ -118,6 +118,16 @@ impl Hello {
         })
     }
 }
+
+/// How a standby would fare if its primary were lost.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Readiness {
+    pub(crate) may_lead: bool,
+    /// If not, it might neither fence nor follow them.
+    pub(crate) reaches_peers: bool,
+}
+
+fields!(Readiness { may_lead, reaches_peers });
 
 /// The log that a node is about to be sent.
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -133,14 +133,15 @@ fn messages(state: &NodeState) -> Vec<Message<'static>> {
         Message::Confirmed(Lsn::new(7)),
     ];
     if run.is_some() {
-        let stance = Stance { has_primary: true, is_stalled: false, priority: 5 };
+        let stance =
+            Stance { has_primary: true, is_handing_over: true, is_stalled: false, priority: 5 };
         let polled =
             Box::new(Report { unreadable: Some("why".into()), is_slow: true, stance, ..report });
         messages.extend([
             Message::Poll(hello.clone()),
             Message::Polled(polled),
             Message::Probe(1),
-            Message::Echo(1, true),
+            Message::Echo(1, Readiness { may_lead: true, reaches_peers: false }),
             Message::Base(Welcome::of(&earlier, Lsn::new(4), Lsn::new(7))),
             Message::Chunk(2, b"se"),
             Message::BaseEnd(4),

@@ -24,6 +24,7 @@ pub struct ClusterStatus {
     pub(super) term: Term,
     pub(super) primary: Option<String>,
     pub(super) is_store_reachable: bool,
+    pub(super) unreachable: Option<String>,
     /// Why this node last failed to follow, and to take over.
     pub(super) trouble: Option<String>,
     pub(super) overview: Option<Arc<Overview>>,
@@ -165,7 +166,13 @@ impl ClusterStatus {
         self.overview.as_ref().map_or(0, |overview| overview.survivable_losses)
     }
 
-    /// Whether the store answered this node's last call for the cluster record.
+    /// On a standby that runs by itself: why it cannot dial some node that the primary hears. It tries each
+    /// once in every [timeout](crate::driver::Config::timeout), and no failover is counted on it meanwhile.
+    pub fn why_peer_is_unreachable(&self) -> Option<&str> {
+        self.unreachable.as_deref()
+    }
+
+    /// Whether this node's last call to the store found the cluster record there.
     pub fn is_store_reachable(&self) -> bool {
         self.is_store_reachable
     }

@@ -13,7 +13,13 @@ impl fmt::Display for ClusterStatus {
             write!(f, "\ncommits wait: {}", Inert(why))?;
         }
         if !self.is_store_reachable {
-            write!(f, "\nthe store does not answer, so there can be no failover or fallback")?;
+            write!(
+                f,
+                "\nthe store does not give the record, so this node cannot take over or fall back"
+            )?;
+        }
+        if let Some(why) = self.why_peer_is_unreachable() {
+            write!(f, "\na failover could fail, since this node cannot dial {}", Inert(why))?;
         }
         let Some(policy) = self.policy().map(ToString::to_string) else { return Ok(()) };
         let policy = Inert(if policy.is_empty() { "(empty)" } else { &policy });

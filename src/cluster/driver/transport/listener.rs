@@ -52,6 +52,8 @@ async fn admit(stream: TcpStream, network: Network, shared: Arc<Shared>) {
         Caller::Unknown => drop(tokio::spawn(serve(shared, None, socket))),
         Caller::Node(name) => drop(tokio::spawn(serve(shared, Some(name), socket))),
         Caller::Refused(reason) => {
+            #[cfg(feature = "tracing")]
+            tracing::warn!(why = ?reason, "a peer was refused");
             let mut refusal = Vec::new();
             Message::Refused(Refused { reason, cause: Cause::Other })
                 .encode(Version::One, &mut refusal);

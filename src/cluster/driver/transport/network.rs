@@ -11,7 +11,7 @@ use tokio::net::TcpStream;
 
 use super::addresses::Addresses;
 use super::error::TransportError;
-use super::tls::{Tls, owner, server_name};
+use super::tls::{Tls, explain, owner, server_name};
 use crate::cluster::driver::socket::Stream;
 
 pub(super) type Connection = Pin<Box<dyn Stream>>;
@@ -98,13 +98,21 @@ impl Network {
             let addresses = self.0.addresses.lock();
             (addresses.of(&node).map_err(io::Error::other)?, addresses.reach)
         };
-        let stream = TcpStream::connect(&*reach.resolve(&address).await?).await?;
-        stream.set_nodelay(true)?;
-        let Some(tls) = &self.0.tls else { return Ok(Box::pin(stream)) };
-        let stream =
-            tls.connector().connect(server_name(&node).map_err(io::Error::other)?, stream).await?;
-        owner(stream.get_ref().1.peer_certificates(), &self.names()).map_err(io::Error::other)?;
-        Ok(Box::pin(stream))
+        let connect = async {
+            let stream = TcpStream::connect(&*reach.resolve(&address).await?).await?;
+            stream.set_nodelay(true)?;
+            let Some(tls) = &self.0.tls else { return Ok(Box::pin(stream) as Connection) };
+            let name = server_name(&node).map_err(io::Error::other)?;
+            let stream = tls.connector().connect(name, stream).await?;
+            owner(stream.get_ref().1.peer_certificates(), &self.names())
+                .map_err(io::Error::other)?;
+            Ok(Box::pin(stream) as Connection)
+        };
+        connect.await.map_err(|error: io::Error| {
+            let of_tls = error.get_ref().and_then(|inner| inner.downcast_ref());
+            let why = of_tls.map_or_else(|| error.to_string(), explain);
+            io::Error::new(error.kind(), format!("{address}: {why}"))
+        })
     }
 
     pub(super) async fn accept(self, stream: TcpStream) -> io::Result<(Caller, Connection)> {

@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use parking_lot::Mutex;
+use tokio_rustls::rustls::CertificateError::{BadSignature, Other, UnknownIssuer};
 use tokio_rustls::rustls::client::danger::ServerCertVerifier;
 use tokio_rustls::rustls::client::{Resumption, WebPkiServerVerifier, verify_server_name};
 use tokio_rustls::rustls::crypto::{CryptoProvider, ring};
@@ -16,7 +17,7 @@ use tokio_rustls::rustls::pki_types::{
 };
 use tokio_rustls::rustls::server::{ParsedCertificate, WebPkiClientVerifier};
 use tokio_rustls::rustls::version::TLS13;
-use tokio_rustls::rustls::{ClientConfig, RootCertStore, ServerConfig};
+use tokio_rustls::rustls::{self, ClientConfig, RootCertStore, ServerConfig};
 use tokio_rustls::{TlsAcceptor, TlsConnector};
 
 use super::error::TransportError;
@@ -98,13 +99,18 @@ impl TlsFiles {
             .verify_server_cert(own, intermediates, &server_name(own_name)?, &[], now)
             .map(drop))
         .and_then(|()| of_clients.verify_client_cert(own, intermediates, now))
-        .map_err(|error| format!("{certificate:?}, checked against {authorities:?}: {error}"))?;
+        .map_err(|error| {
+            format!("{certificate:?}, checked against {authorities:?}: {}", explain(&error))
+        })?;
         owner(Some(&chain), names).map_err(about(certificate))?;
         let key = PrivateKeyDer::from_pem_slice(&read(key_path)?);
-        let key =
-            key.map_err(|error| format!("{key_path:?} has no unencrypted key in PEM: {error}"))?;
+        let key = key.map_err(|_| {
+            format!("{key_path:?} has no unencrypted key in PEM: remove any passphrase")
+        })?;
 
-        let mismatch = |error| format!("{key_path:?} cannot be used with {certificate:?}: {error}");
+        let mismatch = |error| {
+            format!("{key_path:?} cannot be used with {certificate:?}: {}", explain(&error))
+        };
         let client =
             ClientConfig::builder_with_provider(provider.clone()).with_protocol_versions(&[&TLS13]);
         let client = client.map_err(mismatch)?.with_webpki_verifier(of_servers);
@@ -137,15 +143,39 @@ fn read(path: &Path) -> Result<Vec<u8>, String> {
     {
         return Err(format!("{path:?} is larger than 1 MiB"));
     }
-    // Behind a byte order mark, the parser would silently skip the first item.
     Ok(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes).to_vec())
 }
 
 /// There is at least one.
 fn certificates_in(path: &Path) -> Result<Vec<CertificateDer<'static>>, String> {
-    let all: Result<Vec<_>, _> = CertificateDer::pem_slice_iter(&read(path)?).collect();
-    let all = Some(all.map_err(about(path))?).filter(|all| !all.is_empty());
-    all.ok_or_else(|| format!("{path:?} has no certificate in PEM"))
+    let bytes = read(path)?;
+    let all: Result<Vec<_>, _> = CertificateDer::pem_slice_iter(&bytes).collect();
+    // The parser silently skips what it does not recognise.
+    let marks = String::from_utf8_lossy(&bytes).matches("CERTIFICATE-----").count();
+    match all {
+        _ if marks == 0 => Err(format!("{path:?} has no certificate in PEM")),
+        Ok(all) if 2 * all.len() == marks => Ok(all),
+        _ => Err(format!(
+            "{path:?} has a certificate that cannot be read: each must be in base64, between lines that \
+             have only -----BEGIN CERTIFICATE----- and -----END CERTIFICATE-----"
+        )),
+    }
+}
+
+/// Says what is usually behind an error of rustls.
+pub(super) fn explain(error: &rustls::Error) -> String {
+    let hint = match error {
+        rustls::Error::InvalidCertificate(UnknownIssuer | BadSignature) => {
+            "it is signed by none of the authorities"
+        }
+        rustls::Error::InvalidCertificate(Other(_)) => {
+            "a node's own certificate must come first, be of X.509 version 3, and have CA:FALSE"
+        }
+        rustls::Error::InvalidMessage(_) => "the peer may not be using TLS",
+        rustls::Error::General(_) => "a key must be RSA, Ed25519, P-256 or P-384",
+        _ => return error.to_string(),
+    };
+    format!("{hint} ({error})")
 }
 
 pub(super) fn server_name(name: &str) -> Result<ServerName<'static>, String> {
@@ -168,7 +198,7 @@ pub(super) fn owner(
     };
     match Vec::from_iter(names.iter().filter(is_for))[..] {
         [name] => Ok(name.clone()),
-        [] => Err("the certificate is for no node that the transport has an address for".into()),
+        [] => Err("the certificate is for no node that the transport has an address for: a new node needs Network::set_address".into()),
         [one, other, ..] => Err(format!("the certificate is for both {one:?} and {other:?}")),
     }
 }

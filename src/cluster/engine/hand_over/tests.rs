@@ -99,12 +99,12 @@ fn a_successor_that_could_not_commit_is_not_invited() {
     let (mut cluster, _) = Cluster::automatic_under(&[zones], &["a", "b", "c", "d"]);
     cluster.crash("d");
     cluster.pass(SILENCE);
-    assert!(failure(&mut cluster, "c", SILENCE / 10).contains("could not commit"));
+    assert!(failure(&mut cluster, "c", TIMEOUT + MOMENT).contains("could not commit"));
     assert!(cluster.can_commit("a"));
 
     let (mut cluster, leader) = Cluster::automatic_under(&[ALL], &["a", "b", "c"]);
     assert!(cluster.set_policy(&leader, "ANY 2 (b, c)").is_ready());
-    assert!(failure(&mut cluster, "b", SILENCE / 10).contains("could not commit"));
+    assert!(failure(&mut cluster, "b", TIMEOUT + MOMENT).contains("could not commit"));
     assert!(cluster.can_commit("a"));
 }
 
@@ -130,4 +130,26 @@ fn a_successor_that_hangs_once_it_has_raised_the_term_is_replaced_as_a_primary_w
     cluster.pass(SILENCE);
     assert!(cluster.leaders().is_empty());
     assert!(cluster.commits_within(TIMEOUT * 6 / 10, &["a", "c"]));
+}
+
+#[test]
+fn an_invitation_that_arrives_late_deposes_nobody() {
+    let (mut cluster, _) = Cluster::automatic_under(&[ALL], &["a", "b", "c"]);
+    cluster.part("a", &["c"]);
+    assert!(failure(&mut cluster, "c", 3 * SILENCE).contains("has not taken over in time"));
+    cluster.cuts.clear();
+    cluster.pass(2 * SILENCE);
+    assert_eq!(cluster.leaders(), ["a"]);
+}
+
+#[test]
+fn a_hand_over_waits_for_the_policy_to_return_but_not_for_a_name_that_is_unknown() {
+    let (mut cluster, _) = Cluster::automatic_under(&["ANY 1 (a, b)", ""], &["a", "b"]);
+    assert!(failure(&mut cluster, "zz", SILENCE / 10).contains("in none of the cluster's"));
+    cluster.crash("b");
+    cluster.pass(SILENCE);
+    cluster.open("b");
+    let request = cluster.engine("a").hand_over("b");
+    cluster.pass(2 * SILENCE);
+    assert!(matches!(cluster.outcome("a", request), Some(Ok(None))));
 }

@@ -3,13 +3,14 @@
 use std::sync::Arc;
 
 use crate::cluster::failover::ClusterRecord;
+use crate::cluster::protocol::Readiness;
 
 /// Each set of lost nodes costs about one step for each name in the record. This is enough for every set
 /// of ten nodes.
 const MOST_STEPS: usize = 10 * 1024;
 
-/// A standby that has caught up and answers, and whether it could take over.
-pub(super) type Member = (String, bool);
+/// A standby that has caught up and answers.
+pub(super) type Member = (String, Readiness);
 
 /// It keeps the last answer, since the search is exponential and its inputs seldom change.
 #[derive(Debug, Default)]
@@ -31,16 +32,20 @@ fn survivable_losses(record: &ClusterRecord, standbys: &[Member]) -> u64 {
     let standbys = Vec::from_iter(standbys.iter().filter(|(name, _)| names.contains(name)));
     // The primary has the index after the last standby's.
     let survives = |lost: &[usize]| {
-        let left = || (0..).zip(&standbys).filter(|(index, _)| !lost.contains(index));
+        let is_failover = lost.contains(&standbys.len());
+        let is_left = |(index, (_, readiness)): &(usize, &&Member)| {
+            !lost.contains(index) && (readiness.reaches_peers || !is_failover)
+        };
+        let left = || (0..).zip(&standbys).filter(is_left);
         let names_but = |other: Option<usize>| {
             Vec::from_iter(left().filter(|it| Some(it.0) != other).map(|(_, it)| it.0.clone()))
         };
-        let could_lead = |(index, (name, may_lead)): (usize, &&Member)| {
-            *may_lead
+        let could_lead = |(index, (name, readiness)): (usize, &&Member)| {
+            readiness.may_lead
                 && record.lets_lead(name)
                 && ladder.best_for(&names_but(Some(index))).is_some()
         };
-        if lost.contains(&standbys.len()) {
+        if is_failover {
             record.could_fail_over_with(&names_but(None)) && left().any(could_lead)
         } else {
             ladder.best_for(&names_but(None)).is_some()

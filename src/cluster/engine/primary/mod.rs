@@ -34,6 +34,7 @@ use self::standby::Standby;
 use self::tail::Tail;
 use self::upkeep::Upkeep;
 use super::action::Link;
+use super::journal;
 use super::local::Local;
 use super::outside::{Deadline, Outside};
 use crate::cluster::error::Error;
@@ -145,6 +146,10 @@ impl Primary {
         let others = self.pulse.voting().into_iter().filter(|other| other != name);
         let standbys = Vec::from_iter(others.chain([local.state().name.to_ascii_lowercase()]));
         self.upkeep.ladder().best_for(&standbys).is_some()
+    }
+
+    pub(super) fn is_paused(&self) -> bool {
+        self.pulse.is_handing_over
     }
 
     /// Stops or resumes taking commits. Returns the end of those that it has taken.
@@ -287,6 +292,7 @@ impl Primary {
 
     fn end(&mut self, outside: &mut Outside, local: &mut Local) {
         self.leader.step_down();
+        journal::note(local, "this node is no longer the primary of term", self.leader.term());
         let why = || {
             let checked =
                 local.check_promise(self.leader.term()).and(local.check_undamaged(self.damages));

@@ -145,7 +145,7 @@ impl Pulse {
         let condition =
             if self.is_handing_over { Condition::HandingOver } else { self.health.condition };
         let is_ready = |it: &&Standby| self.presence.answers(&it.name) && it.has_caught_up();
-        let ready = standbys.iter().filter(is_ready).map(|it| (it.name.clone(), it.may_lead));
+        let ready = standbys.iter().filter(is_ready).map(|it| (it.name.clone(), it.readiness));
         let (record, policy) = (local.record.as_ref().map(|known| &known.record), rep.policy());
         Arc::new(Overview {
             condition,

@@ -17,7 +17,7 @@ use crate::cluster::engine::reader::Read;
 use crate::cluster::error::Error;
 use crate::cluster::failover::Id;
 use crate::cluster::failover::codec::Version;
-use crate::cluster::protocol::{Hello, Message, NO_TIME, Piece, Welcome};
+use crate::cluster::protocol::{Hello, Message, NO_TIME, Piece, Readiness, Welcome};
 use crate::coordinator::SyncRep;
 use crate::level::Level;
 use crate::lsn::Lsn;
@@ -59,7 +59,7 @@ pub(super) struct Standby {
     /// The probe that it has been sent for the round under way.
     round_probe: Option<u64>,
     /// As its last echo said.
-    pub(super) may_lead: bool,
+    pub(super) readiness: Readiness,
     pub(super) needs_overview: bool,
     /// Why it has not taken over, when it was invited to.
     pub(super) decline: Option<String>,
@@ -107,7 +107,7 @@ impl Standby {
             barrier: None,
             barrier_in_round: None,
             round_probe: None,
-            may_lead: false,
+            readiness: Readiness::default(),
             needs_overview: true,
             decline: None,
         })
@@ -199,8 +199,8 @@ impl Standby {
                         self.is_spare = self.flushed() <= confirmed;
                     }
                 }
-                Message::Echo(probe, may_lead) if probe <= self.probes => {
-                    (self.echoed, self.echoed_at, self.may_lead) = (probe, outside.now, may_lead)
+                Message::Echo(probe, readiness) if probe <= self.probes => {
+                    (self.echoed, self.echoed_at, self.readiness) = (probe, outside.now, readiness)
                 }
                 Message::Barrier(number) => self.barrier = Some(number),
                 Message::Declined(why) => self.decline = Some(why),

@@ -9,6 +9,7 @@ use std::task::{Poll, Waker};
 use futures_channel::oneshot;
 
 use super::admission::Standbys;
+use crate::cluster::engine::journal;
 use crate::cluster::engine::local::{KnownRecord, Local};
 use crate::cluster::engine::outside::{Deadline, Outside};
 use crate::cluster::engine::record::{Update, warn};
@@ -157,6 +158,9 @@ impl Upkeep {
         match (request, outcome) {
             // A policy is in the record before it is in force (rule 8).
             (Some(Change { ladder, policy, answer }), Ok(_)) => {
+                let is_preferred = policy == *ladder.preferred();
+                let what = if is_preferred { "the policy is" } else { "the policy falls back to" };
+                journal::note(local, what, &policy);
                 self.ladder = ladder;
                 let version = leader.rep().0.set_policy(policy);
                 answer.map(|answer| answer.send(Ok(version)));

@@ -52,7 +52,9 @@ fn a_flush_is_reported_only_up_to_an_end_that_the_primary_published() {
 #[test]
 fn a_gap_a_repeat_and_a_message_out_of_place_end_the_connection() {
     let welcome = Message::Welcome(greeted().2);
-    for message in [wal(5, b"two ", 9), wal(0, b"one ", 4), welcome, Message::Echo(1, true)] {
+    for message in
+        [wal(5, b"two ", 9), wal(0, b"one ", 4), welcome, Message::Echo(1, Default::default())]
+    {
         let (mut cluster, peer) = streaming();
         cluster.say(peer, &message);
         assert!(matches!(cluster.unfollowed("b"), Some(Error::Unexpected)), "{message:?}");

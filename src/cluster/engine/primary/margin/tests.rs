@@ -8,7 +8,10 @@ fn losses(policies: &[&str], standbys: &[&str]) -> u64 {
     let mut record = ClusterRecord::new("test", ladder.preferred().clone()).unwrap();
     record.keep_only(Entry::new(ladder.preferred().clone(), "a")).unwrap();
     record.set_ladder(&ladder);
-    let member = |name: &&str| (name.to_lowercase(), name.to_lowercase() == *name);
+    let member = |name: &&str| {
+        let may_lead = name.to_lowercase() == *name;
+        (name.to_lowercase(), Readiness { may_lead, reaches_peers: true })
+    };
     survivable_losses(&record, &Vec::from_iter(standbys.iter().map(member)))
 }
 

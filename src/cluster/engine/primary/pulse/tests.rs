@@ -89,3 +89,23 @@ fn a_node_that_is_being_seeded_says_who_leads() {
     assert_eq!((status.primary(), status.why_commits_wait()), (Some("a"), None), "{status}");
     assert_eq!(status.condition().to_string(), "unknown");
 }
+
+#[test]
+fn standbys_that_cannot_dial_each_other_are_not_counted_on_for_a_failover() {
+    let (mut cluster, _) = Cluster::automatic_under(&["ANY 1 (a, b, c)"], &["a", "b", "c"]);
+    cluster.part("b", &["c"]);
+    cluster.pass(2 * TIMEOUT + SILENCE);
+    assert_eq!(cluster.status("a").survivable_losses(), 0);
+    assert!(cluster.status("b").to_string().contains(r#"cannot dial "c""#));
+    cluster.cuts.clear();
+    cluster.pass(TIMEOUT + 2 * SILENCE);
+    assert_eq!(cluster.status("a").survivable_losses(), 1);
+}
+
+#[test]
+fn a_store_that_has_lost_the_record_counts_as_unreachable() {
+    let (mut cluster, _) = Cluster::automatic_under(&["ANY 1 (a, b, c)"], &["a", "b", "c"]);
+    cluster.record = Default::default();
+    cluster.pass(TIMEOUT);
+    assert!(!cluster.status("b").is_store_reachable());
+}
