@@ -179,7 +179,11 @@ impl<L: Log, S: Store + 'static> NodeTask<L, S> {
                 self.engine.handle(Event::Broken(link, error), now)
             }
             Command::Read(reader) => self.readers.push(reader),
-            Command::Status(answer) => drop(self.engine.status(now).map(|it| answer.send(it))),
+            Command::Status(answer) => {
+                if let Some(status) = self.engine.status(now) {
+                    let _ = answer.send(status);
+                }
+            }
             Command::Applied(lsn) => self.engine.applied(lsn),
             Command::ShutDown => self.engine.shut_down(now),
         }
