@@ -51,7 +51,8 @@ impl Counters {
         PolicyVersion(version)
     }
 
-    pub(super) fn policy_version(&self) -> PolicyVersion {
+    /// The version that was counted last.
+    pub fn policy_version(&self) -> PolicyVersion {
         PolicyVersion(self.policy_version.load(Ordering::Relaxed))
     }
 

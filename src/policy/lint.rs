@@ -41,6 +41,8 @@ pub enum Lint {
     EmptyName,
     /// This name has quotes such as `“` and `”`. They do not quote it, but are part of it.
     TypographicQuotes(String),
+    /// This name has a comma or a parenthesis, as when a list or a whole policy is put in double quotes.
+    QuotedList(String),
     /// This name has an invisible character, or a space at either end.
     InvisibleCharacter(String),
     /// This name is not ASCII, so PostgreSQL would never match it.
@@ -96,6 +98,8 @@ impl Policy {
                 lints.push(Lint::EmptyName);
             } else if name.contains(TYPOGRAPHIC_QUOTES) {
                 lints.push(Lint::TypographicQuotes(name.to_owned()));
+            } else if name.contains([',', '(']) {
+                lints.push(Lint::QuotedList(name.to_owned()));
             } else if name.contains(is_invisible) || name.trim() != name {
                 lints.push(Lint::InvisibleCharacter(name.to_owned()));
             } else if !name.is_ascii() {
@@ -193,6 +197,10 @@ impl fmt::Display for Lint {
             Self::TypographicQuotes(name) => {
                 write!(f, "{name:?} has typographic quotes: replace them with plain double quotes")
             }
+            Self::QuotedList(name) => write!(
+                f,
+                "{name:?} is one name: double quotes go round each name, and not round a list or a policy"
+            ),
             Self::InvisibleCharacter(name) => write!(f, "{name:?} has an invisible character"),
             Self::NotAscii(name) => write!(f, "{name:?} is not ASCII: {NEVER}"),
             Self::LongName(name) => {

@@ -31,6 +31,12 @@ const STOCK: &str = "SELECT json_build_object(
         SELECT FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace JOIN pg_roles r ON r.oid = relowner
         WHERE nspname = 'syncrep' AND relname IN ('status', 'standbys', 'levels') AND rolsuper
         HAVING count(*) = 3),
+    'logical_slots', (SELECT coalesce(json_agg(json_build_object(
+            'name', slot_name, 'pid', active_pid,
+            'awaits_standbys', coalesce(to_jsonb(s) -> 'failover' = 'true'
+                AND current_setting('synchronized_standby_slots', true) <> '', false))
+            ORDER BY slot_name), '[]')
+        FROM pg_replication_slots s WHERE slot_type = 'logical'),
     'waiting', (SELECT count(*) FROM pg_stat_activity WHERE wait_event = 'SyncRep'),
     'standbys', (SELECT coalesce(json_agg(json_build_object(
             'name', a.application_name, 'pid', w.pid, 'state', w.state,
@@ -66,9 +72,18 @@ struct Stock {
     module_policy: Option<String>,
     non_voting: Option<String>,
     has_views: bool,
+    logical_slots: Vec<LogicalSlot>,
     waiting: u64,
     standbys: Vec<Sender>,
     wal_end: Lsn,
+}
+
+#[derive(Deserialize)]
+struct LogicalSlot {
+    name: String,
+    pid: Option<i32>,
+    /// Whether `synchronized_standby_slots` holds it back.
+    awaits_standbys: bool,
 }
 
 #[derive(Deserialize)]
@@ -148,7 +163,9 @@ impl Primary {
             .context("cannot read synchronous_standby_names")?;
         let is_placeholder =
             |member| matches!(member, Member::Name(name) if name.eq_ignore_ascii_case(PLACEHOLDER));
-        let is_left_to_module = !own_rule.is_empty() && own_rule.members().all(is_placeholder);
+        let has_policy = stock.module_policy.as_ref().is_some_and(|it| !it.trim().is_empty());
+        let is_left_to_module =
+            (has_policy || !own_rule.is_empty()) && own_rule.members().all(is_placeholder);
         let mut primary = Self {
             decided_by: DecidedBy::Postgres,
             policy: own_rule,
@@ -171,13 +188,35 @@ impl Primary {
             (Some(policy), true) => {
                 primary.take_settings(&policy, &stock.non_voting.unwrap_or_default())?
             }
-            (Some(policy), false) => primary.is_module_bypassed = !policy.is_empty(),
+            (Some(_), false) => primary.is_module_bypassed = has_policy,
             (None, true) => {
                 primary.warn("pg_syncrep is not in shared_preload_libraries, so commits wait")
             }
             (None, false) => {}
         }
+        stock.logical_slots.iter().for_each(|slot| primary.examine(slot));
         Ok(primary)
+    }
+
+    fn examine(&mut self, LogicalSlot { name, pid, awaits_standbys }: &LogicalSlot) {
+        let is_named =
+            |it: &Sender| self.policy.names().any(|name| name.eq_ignore_ascii_case(&it.name));
+        let is_voter =
+            self.standbys.iter().any(|it| Some(it.pid) == *pid && it.voting && is_named(it));
+        let why = match (self.decided_by, awaits_standbys) {
+            (DecidedBy::Extension, true) => {
+                return self.warn(&format!(
+                    "the slot {name:?} stalls if one standby is lost: pg_syncrep holds it without \
+                     synchronized_standby_slots"
+                ));
+            }
+            (DecidedBy::Extension, false) if is_voter => "its consumer has a vote",
+            (DecidedBy::Postgres, false) if !self.waits_for_nobody() => {
+                "only pg_syncrep holds every slot"
+            }
+            _ => return,
+        };
+        self.warn(&format!("the slot {name:?} decodes commits that are not confirmed: {why}"));
     }
 
     fn take_views(&mut self, views: Extension) {
@@ -210,7 +249,7 @@ impl Primary {
         self.setup_warnings.push(warning.into());
     }
 
-    /// An empty `syncrep.policy` is different: under that, commits wait for ever.
+    /// With the placeholder, an empty `syncrep.policy` is different: commits then wait for ever.
     pub fn waits_for_nobody(&self) -> bool {
         self.policy.is_empty() && self.decided_by == DecidedBy::Postgres
     }
@@ -285,9 +324,9 @@ impl Primary {
 
         warnings.extend(self.setup_warnings.iter().cloned());
         if self.is_module_bypassed {
-            warnings.push(format!(
-                "commits do not wait for syncrep.policy: synchronous_standby_names is not '{PLACEHOLDER}'"
-            ));
+            warnings.push(
+                "commits do not wait for syncrep.policy: synchronous_standby_names names other standbys".into(),
+            );
         } else if self.waits_for_nobody() {
             warnings.push("commits wait for no standby: synchronous_standby_names is empty".into());
         }

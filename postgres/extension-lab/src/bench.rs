@@ -26,10 +26,7 @@ pub fn run(lab: &Lab, seconds: u32, turns: u32) -> Result<()> {
     // PostgreSQL's own side runs without the module loaded, so each turn restarts the primary.
     let (own_rule, policy) =
         (format!("synchronous_standby_names={POLICY}"), format!("syncrep.policy={POLICY}"));
-    let sides: [&[&str]; 2] = [
-        &[&own_rule],
-        &["shared_preload_libraries=pg_syncrep", "synchronous_standby_names=pg_syncrep", &policy],
-    ];
+    let sides: [&[&str]; 2] = [&[&own_rule], &["shared_preload_libraries=pg_syncrep", &policy]];
     let mut runs: [[Runs; 2]; 2] = Default::default();
     // Each side goes first as often as the other, so that a drift favours neither.
     for side in [0, 1, 1, 0].into_iter().cycle().take(2 * turns as usize) {
@@ -38,6 +35,7 @@ pub fn run(lab: &Lab, seconds: u32, turns: u32) -> Result<()> {
         let are_level = "SELECT count(*) = 3 FROM pg_stat_replication \
                          WHERE state = 'streaming' AND flush_lsn = pg_current_wal_flush_lsn()";
         lab.until_true(&primary, are_level)?;
+        lab.until_true(&primary, "SELECT count(*) > 0 FROM pgbench_branches")?;
         // The first writes after a checkpoint are of whole pages.
         pgbench(lab, &source, 32, 1, &mut Runs::default())?;
         for (runs, clients) in runs[side].iter_mut().zip(CLIENTS) {

@@ -1,13 +1,50 @@
-//! A cluster loses a zone, and gets it back.
+//! A commit is cancelled, with and without the module. Then a cluster loses a zone, and gets it back.
+
+use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use pg_syncrep_lab::{configuration, local_sql, primary};
-use syncrep_lab::{Lab, Signal, output};
+use syncrep_lab::{Lab, Signal, conninfo, free_port, output};
 
 const POLICY: &str = "ALL (ANY 1 (a1, a2), ANY 1 (b1, b2))";
 
 pub fn run(lab: &Lab) -> Result<()> {
-    println!("Starting a primary, and two standbys in each of zones a and b, with:\n");
+    println!("== A commit waits for a standby that is down, and is cancelled");
+    cancel(lab, "stock", "Stock PostgreSQL", "synchronous_standby_names = 'a'")?;
+    cancel(lab, "guarded", "With pg_syncrep", &configuration("a"))?;
+    lose_a_zone(lab)
+}
+
+fn cancel(lab: &Lab, name: &str, title: &str, lines: &str) -> Result<()> {
+    let primary = primary(lab, name, 16, lines)?;
+    local_sql(lab, &primary, "CREATE TABLE orders (id int)")?;
+    lab.copy(&primary, &format!("{name}-standby"))?;
+    let follow = || {
+        let upstream = format!("primary_conninfo={}", conninfo(primary.port, "a"));
+        lab.start(&format!("{name}-standby"), free_port()?, &[&upstream])
+    };
+    let mut standby = follow()?;
+    lab.until_true(&primary, "SELECT count(*) = 0 FROM orders")?;
+    standby.process.stop(Signal::QUIT)?;
+
+    let mut order = lab.spawn("order", &mut lab.psql(&primary, "INSERT INTO orders VALUES (1)"))?;
+    let cancel = "SELECT pg_cancel_backend(pid) FROM pg_stat_activity WHERE wait_event = 'SyncRep'";
+    lab.until_true(&primary, cancel)?;
+    std::thread::sleep(Duration::from_secs(1));
+    let is_waiting = order.child.try_wait()?.is_none();
+    let client = if is_waiting { "still waits" } else { "is told of success" };
+    let rows = lab.sql(&primary, "SELECT count(*) FROM orders")?;
+    println!("{title}: the client {client}. Rows that others see: {rows}. Copies on a standby: 0.");
+    if is_waiting {
+        let _standby = follow()?;
+        ensure!(order.exit()?.success(), "the commit failed: {}", order.log());
+        println!("The standby is back, and only now does the commit succeed.");
+    }
+    Ok(())
+}
+
+fn lose_a_zone(lab: &Lab) -> Result<()> {
+    println!("\n== Starting a primary, and two standbys in each of zones a and b, with:\n");
     print!("{}", configuration(POLICY));
     let primary = primary(lab, "primary", 16, &configuration(POLICY))?;
     local_sql(lab, &primary, "CREATE TABLE orders (id int)")?;

@@ -60,11 +60,8 @@ pub fn initialise(lab: &Lab, name: &str, segment_megabytes: u32, lines: &str) ->
 
 /// The lines of `postgresql.conf` that put `policy` in force.
 pub fn configuration(policy: &str) -> String {
-    format!(
-        "shared_preload_libraries = 'pg_syncrep'\nsynchronous_standby_names = 'pg_syncrep'\n\
-         syncrep.policy = '{}'\n",
-        policy.replace('\'', "''")
-    )
+    let policy = policy.replace('\'', "''");
+    format!("shared_preload_libraries = 'pg_syncrep'\nsyncrep.policy = '{policy}'\n")
 }
 
 /// Adds lines to a server's `postgresql.conf`, which its base backups take with them.

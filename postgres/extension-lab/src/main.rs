@@ -2,13 +2,16 @@
 
 mod bench;
 mod demo;
+mod suites;
+
+use std::path::PathBuf;
 
 use clap::Parser;
 
 /// Runs pg_syncrep on a throw-away cluster. PG_BINDIR picks the PostgreSQL.
 #[derive(Parser)]
 enum Action {
-    /// Loses a zone, and gets it back.
+    /// Cancels a commit, with and without the module. Then loses a zone, and gets it back.
     Demo,
     /// Compares it with PostgreSQL's own ANY 2, in turns.
     Bench {
@@ -19,6 +22,11 @@ enum Action {
         #[arg(long, default_value_t = 60, value_parser = clap::value_parser!(u32).range(1..))]
         turns: u32,
     },
+    /// Runs PostgreSQL's regression and isolation suites with the module loaded.
+    Suites {
+        /// PostgreSQL's source tree, of the server's own version.
+        source: PathBuf,
+    },
 }
 
 fn main() -> anyhow::Result<()> {
@@ -28,5 +36,6 @@ fn main() -> anyhow::Result<()> {
     match action {
         Action::Demo => demo::run(&lab),
         Action::Bench { seconds, turns } => bench::run(&lab, seconds, turns),
+        Action::Suites { source } => suites::run(&lab, &source),
     }
 }

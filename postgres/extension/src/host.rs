@@ -3,10 +3,11 @@
 use std::cell::{Cell, RefCell};
 
 use syncrep::hosted::{Counters, Host, SlotCopy};
-use syncrep::{ConnectionId, Lsn, Policy, Positions, Standby};
+use syncrep::{ConnectionId, Level, Lsn, Policy, Positions, Standby};
 
+use crate::gate;
 use crate::server::{self, SharedMemory, WakeUps};
-use crate::settings::{Enforcement, NonVoting, Settings};
+use crate::settings::{Configured, Enforcement, NonVoting, Settings};
 
 pub struct Postgres {
     memory: SharedMemory,
@@ -41,7 +42,8 @@ impl Host for Postgres {
     }
 
     fn policy(&self) -> Policy {
-        let Settings { policy, non_voting, enforcement, .. } = self.memory.settings();
+        let Settings { configured: Configured { policy, non_voting, .. }, enforcement } =
+            self.memory.settings();
         self.enforcement.set(enforcement);
         // Both passed their check hooks. If either failed now, the empty policy confirms nothing.
         let Ok(non_voting) = NonVoting::parse(&non_voting) else { return Policy::empty() };
@@ -56,7 +58,7 @@ impl Host for Postgres {
     fn standby(&self, slot: usize) -> Option<(ConnectionId, Standby)> {
         let entry = self.memory.entry(slot)?;
         let name = entry.name.as_str();
-        let voting = entry.is_on_current_timeline && !self.non_voting.borrow().contains(name);
+        let voting = entry.doubt.is_none() && !self.non_voting.borrow().contains(name);
         Some((entry.copy.connection(), Standby::new(name).kind(entry.kind).voting(voting)))
     }
 
@@ -73,6 +75,8 @@ impl Host for Postgres {
     }
 
     fn release(&self, decision: Positions) {
+        // That notes the inherited WAL. The earlier it does, the less WAL readers wait for.
+        gate::closed_until(self.memory);
         let mut wake_ups = self.wake_ups.borrow_mut();
         let mut queues = self.memory.lock_queues();
         let has_risen = queues.confirm(decision);
@@ -83,6 +87,7 @@ impl Host for Postgres {
         drop(queues);
         wake_ups.deliver();
         if has_risen {
+            self.memory.raise_confirmed_flush(decision.get(Level::Flush));
             self.memory.announce_confirmation();
         }
     }

@@ -1,7 +1,7 @@
 //! `pg_syncrep`: a syncrep policy inside stock PostgreSQL.
 //!
-//! With `synchronous_standby_names` naming a standby that never connects, committing backends queue
-//! as usual and PostgreSQL releases none of them. This module releases them instead:
+//! PostgreSQL is made to believe that it has a synchronous standby, which never connects. So committing
+//! backends queue as usual, and it releases none of them. This module releases them instead:
 //!
 //! - One background [`worker`] reads the settings, and publishes each version in shared memory.
 //! - Each WAL [`sender`] checks its standby's replies, stores them beside its own `WalSnd`, and
@@ -10,8 +10,14 @@
 //!   protocol and the tally are [`syncrep::hosted`]'s, where loom checks them.
 //! - Backends only read, in [`sql`].
 //!
+//! It also closes the three other ways out for a commit that is not confirmed. A wait cannot be
+//! interrupted (`server/commit.rs`), what recovery has made visible is behind a [`gate`], and logical
+//! [`decoding`] stays behind the policy.
+//!
 //! Everything that touches PostgreSQL's memory or calls its functions is in [`server`].
 
+mod decoding;
+mod gate;
 mod host;
 mod sender;
 #[allow(unsafe_code)]
@@ -31,5 +37,10 @@ pub extern "C-unwind" fn _PG_init() {
         stream_starts: sender::stream_starts,
         look_for_events: sender::look_for_events,
         stream_ends: sender::stream_ends,
+        logs_in: gate::logs_in,
+        runs_query: gate::runs_query,
+        sends_decoded: decoding::sends_decoded,
+        sends_row: decoding::sends_row,
+        decodes_in_sql: decoding::decodes_in_sql,
     });
 }

@@ -2,17 +2,23 @@
 //!
 //! PostgreSQL writes each reply into its `WalSnd` before anybody can check it, and leaves it there
 //! from one stream to the next. So decisions read an [`Entry`] beside the `WalSnd`, under the same
-//! spinlock, and only the replies that pass [`Stream::take_reply`] are copied there.
+//! spinlock, and only what is believed of each reply is copied there.
 
 use std::cell::RefCell;
+use std::time::{Duration, Instant};
 
 use pgrx::{PgLogLevel, PgSqlErrorCode};
 use syncrep::hosted::{Decider, SlotCopy};
 use syncrep::{Kind, Level, Lsn, Positions, State};
+use syncrep_votes::{Log, Verdict, Vote};
 
 use crate::host::Postgres;
-use crate::server::{self, Entry, Name, OwnWalSnd, Reply, SharedMemory};
+use crate::server::{self, Doubt, Entry, Name, OwnWalSnd, Reply, SharedMemory};
 use crate::settings::PLACEHOLDER;
+
+/// A standby reports its replay only when it has something else to say, so one that is on trial is asked. The
+/// pause doubles from the first of these to the second.
+const ASKING_PAUSES: [Duration; 2] = [Duration::from_millis(2), Duration::from_millis(250)];
 
 thread_local!(static STREAM: RefCell<Option<Stream>> = const { RefCell::new(None) });
 
@@ -33,7 +39,9 @@ fn refuse_placeholder(application_name: &str) {
 /// The client has logged in, or its last command is over.
 pub fn awaits_command(memory: SharedMemory, own: OwnWalSnd) {
     stream_ends(memory, own);
-    refuse_placeholder(&server::application_name());
+    let name = server::application_name();
+    refuse_placeholder(&name);
+    memory.set_name(own.slot(), Name::new(&name));
 }
 
 /// The sender is about to answer `command`, a `START_REPLICATION`, with a stream.
@@ -49,28 +57,33 @@ pub fn stream_starts(memory: SharedMemory, own: OwnWalSnd, command: &str) {
     let is_on_current_timeline =
         kind == Kind::Logical || server::timeline().is_some_and(|it| asks_for(command, it));
 
+    let (slot, from) =
+        (own.replication_slot(), command.split([' ', ';']).find_map(|it| it.parse().ok()));
+    let vote = Vote::new(false, from.unwrap_or(Lsn::MAX), slot.map(|it| it.0), Lsn::ZERO);
+    let is_backup =
+        slot.is_some_and(|(_, is_temporary)| is_temporary) || memory.is_backing_up(&name);
+
     let (state, last_reply) = (own.state(), own.last_reply());
     let copy = SlotCopy::new(memory.counters().next_connection(), state);
-    let entry = Entry {
-        pid: own.pid(),
-        name: Name::new(&name),
-        kind,
-        is_on_current_timeline,
-        is_disbelieved: false,
-        copy,
-    };
+    let doubt = (!is_on_current_timeline).then_some(Doubt::OtherTimeline);
+    let entry =
+        Entry { pid: own.pid(), name: Name::new(&name), kind, doubt, is_disbelieved: false, copy };
     memory.set_entry(own.slot(), Some(entry));
-    let mut decider = Decider::new(Postgres::new(memory));
-    decider.changed();
-    STREAM.set(Some(Stream {
-        decider,
+    let mut stream = Stream {
+        decider: Decider::new(Postgres::new(memory)),
         own,
         name,
-        is_on_current_timeline,
+        vote: (kind == Kind::Physical).then_some(vote),
+        is_backup,
+        counts_up_to: if is_on_current_timeline { Ok(Lsn::MAX) } else { Err(Doubt::OtherTimeline) },
+        asking: None,
+        has_flushed: false,
         state,
         last_reply,
         foreign: [None; 3],
-    }));
+    };
+    stream.changed();
+    STREAM.set(Some(stream));
 }
 
 /// Whether a physical `START_REPLICATION` asks for the `current` timeline, as it does by default.
@@ -101,13 +114,22 @@ pub fn stream_ends(memory: SharedMemory, own: OwnWalSnd) {
     STREAM.with(|stream| stream.try_borrow_mut().map(|mut stream| *stream = None).ok());
     memory.set_entry(own.slot(), None);
     Decider::new(Postgres::new(memory)).changed();
+    memory.wake_worker();
 }
 
 struct Stream {
     decider: Decider<Postgres>,
     own: OwnWalSnd,
     name: String,
-    is_on_current_timeline: bool,
+    /// A logical client has none: its slot shows what it has been sent.
+    vote: Option<Vote>,
+    /// Whether it is the stream of a base backup, unless it replays. That copy is deleted if the backup fails.
+    is_backup: bool,
+    counts_up_to: Result<Lsn, Doubt>,
+    /// While it is on trial: when it is next asked for a reply, and the pause before that.
+    asking: Option<(Instant, Duration)>,
+    /// Until then it is no part of a quorum.
+    has_flushed: bool,
     /// These two are what our `WalSnd` held when we last looked.
     state: State,
     last_reply: Reply,
@@ -120,21 +142,32 @@ impl Stream {
     /// A reply is handled before a change of state, since it was made in the earlier state.
     fn look_for_events(&mut self) {
         let reply = self.own.last_reply();
-        if reply != self.last_reply {
-            self.last_reply = reply;
-            if self.is_on_current_timeline && !server::is_in_recovery() {
+        let is_new = std::mem::replace(&mut self.last_reply, reply) != reply;
+        if self.counts_up_to != Err(Doubt::OtherTimeline) {
+            if is_new && !server::is_in_recovery() {
                 self.take_reply(reply.positions);
+            } else if self.counts_up_to != Ok(Lsn::MAX) {
+                self.review(false);
             }
         }
         let state = self.own.state();
         if state != self.state {
             self.state = state;
-            let (memory, slot) = (self.decider.host().memory(), self.own.slot());
+            let (memory, slot) = (self.memory(), self.own.slot());
             if let Some(copy) = memory.copy(slot) {
                 memory.set_copy(slot, copy.with_state(state));
             }
-            self.decider.changed();
+            self.changed();
         }
+    }
+
+    fn memory(&self) -> SharedMemory {
+        self.decider.host().memory()
+    }
+
+    fn changed(&mut self) {
+        self.decider.changed();
+        self.memory().wake_worker();
     }
 
     fn take_reply(&mut self, reported: Positions) {
@@ -144,20 +177,75 @@ impl Stream {
         if Level::ALL.into_iter().any(is_foreign) {
             return;
         }
-        // After a change of timeline, `pg_receivewal` goes on reporting its flush on the old one,
-        // which may be beyond the fork. Its write gives that away, by being lower.
-        if apply == Lsn::ZERO && flush > write && self.own.kind() == Kind::Physical {
-            let why = format!("its flush, at {flush}, may be of an earlier timeline");
-            return self.disbelieve([None, Some(flush), None], why);
+        let wal_end = server::wal_end().unwrap_or_default();
+        let beyond = Level::ALL.map(|level| Some(positions.get(level)).filter(|&at| at > wal_end));
+        if let Some(at) = beyond.into_iter().flatten().max() {
+            return self
+                .disbelieve(beyond, format!("it reports {at}, but the WAL ends at {wal_end}"));
         }
-        match self.decider.reply(self.own.slot(), positions) {
-            Ok(()) if self.is_disbelieved() => self.set_foreign([None; 3]),
-            Ok(()) => {}
-            Err(error) => {
-                let if_beyond =
-                    |level| Some(positions.get(level)).filter(|&at| at > error.wal_end());
-                self.disbelieve(Level::ALL.map(if_beyond), error.to_string());
+        if self.is_disbelieved() {
+            self.set_foreign([None; 3]);
+        }
+        match &mut self.vote {
+            Some(vote) => {
+                vote.replied(positions);
+                self.review(true);
             }
+            None => self.count(positions),
+        }
+    }
+
+    /// Counts as much of a physical client's last reply as is believed.
+    fn review(&mut self, has_replied: bool) {
+        let (memory, slot, now) = (self.memory(), self.own.slot(), Instant::now());
+        let Some(vote) = &mut self.vote else { return };
+        let log = Log {
+            end: server::wal_end().unwrap_or_default(),
+            sent: self.own.sent(),
+            confirmed: memory.confirmed_flush(),
+            unseen_floor: Lsn::ZERO,
+            segment_bytes: server::segment_bytes(),
+        };
+        let counts_up_to = match vote.review(log, now) {
+            _ if self.is_backup && vote.is_archiver() => Err(Doubt::BaseBackup),
+            Verdict::CountsUpTo(cap) => Ok(cap),
+            Verdict::OnTrial => Err(Doubt::OnTrial),
+            Verdict::SkippedWal | Verdict::Excluded | Verdict::BelowFloor => Err(Doubt::SkippedWal),
+        };
+        let (believed, is_being_tried) = (vote.positions(), vote.deadline().is_some());
+        if is_being_tried && self.asking.is_none_or(|(due, _)| now >= due) {
+            let pause = self.asking.map_or(ASKING_PAUSES[0], |it| ASKING_PAUSES[1].min(2 * it.1));
+            self.asking = Some((now + pause, pause));
+            self.own.ask_for_reply(self.own.sent());
+            // Its timer counts whole milliseconds, by another clock.
+            self.own.wake_after(pause + Duration::from_millis(1));
+        }
+
+        // The vote goes before the reply is stored, and comes back only after.
+        let before = std::mem::replace(&mut self.counts_up_to, counts_up_to);
+        let is_news = before.err() != counts_up_to.err();
+        if is_news && counts_up_to.is_err() {
+            memory.set_doubt(slot, counts_up_to.err());
+            self.changed();
+        }
+        if has_replied || before != counts_up_to {
+            let cap = counts_up_to.unwrap_or(Lsn::MAX);
+            let [write, flush, apply] = Level::ALL.map(|level| believed.get(level).min(cap));
+            self.count(Positions::new(write, flush, apply));
+        }
+        if is_news && counts_up_to.is_ok() {
+            memory.set_doubt(slot, None);
+            self.changed();
+        }
+    }
+
+    fn count(&mut self, positions: Positions) {
+        let (memory, slot) = (self.memory(), self.own.slot());
+        let had_flushed =
+            std::mem::replace(&mut self.has_flushed, positions.get(Level::Flush) > Lsn::ZERO);
+        self.decider.reply(slot, positions).expect("the end of WAL only grows");
+        if had_flushed != self.has_flushed {
+            memory.wake_worker();
         }
     }
 
@@ -174,7 +262,7 @@ impl Stream {
 
     fn set_foreign(&mut self, foreign: [Option<Lsn>; 3]) {
         self.foreign = foreign;
-        self.decider.host().memory().set_disbelieved(self.own.slot(), self.is_disbelieved());
+        self.memory().set_disbelieved(self.own.slot(), self.is_disbelieved());
     }
 }
 

@@ -9,8 +9,9 @@ use pgrx::{PgLogLevel, name, pg_extern};
 use syncrep::hosted::{Decider, View};
 use syncrep::{Explanation, Level, Lsn, SyncRepStandbyData, SyncState};
 
+use crate::gate;
 use crate::host::Postgres;
-use crate::server::{self, Entry, SharedMemory, in_database_encoding};
+use crate::server::{self, Doubt, Entry, SharedMemory, in_database_encoding};
 use crate::settings::{Enforcement, parse_policy};
 
 /// pgrx has no `pg_lsn`, which is passed as these 64 bits.
@@ -61,7 +62,7 @@ fn status() -> TableIterator<
         name!(policy_version, i64),
         name!(enforced, bool),
         name!(established, bool),
-        name!(problem, Option<&'static str>),
+        name!(problem, Option<String>),
     ),
 > {
     let (view, enforcement) = look();
@@ -72,7 +73,10 @@ fn status() -> TableIterator<
         is_enforced,
         // Otherwise PostgreSQL may be acknowledging commits that the policy's standbys lack.
         is_enforced && view.is_established(),
-        enforcement.problem(view.policy()).or_else(|| memory().settings().notice()),
+        (enforcement.problem(view.policy()).map(String::from))
+            .or_else(|| memory().settings().configured.notice())
+            .or_else(|| gate::closed_until(memory()).map(gate::why_closed))
+            .map(in_database_encoding),
     ))
 }
 
@@ -166,8 +170,12 @@ fn lint(policy: Option<&[u8]>) -> SetOfIterator<'static, String> {
         }),
         None => view.policy().clone(),
     };
-    let problems = enforcement.problem(&policy).into_iter().chain(memory().settings().notice());
-    warnings.extend(problems.map(String::from));
+    // A policy that is proposed would be enforced.
+    let problem = enforcement
+        .problem(&policy)
+        .filter(|_| enforcement != Enforcement::Off || policy.is_empty());
+    warnings.extend(problem.map(String::from));
+    warnings.extend(memory().settings().configured.lints());
     if !server::may_read_all_stats() {
         warnings.extend(policy.lint().iter().map(ToString::to_string));
         return SetOfIterator::new(warnings.into_iter().map(in_database_encoding));
@@ -175,10 +183,13 @@ fn lint(policy: Option<&[u8]>) -> SetOfIterator<'static, String> {
 
     warnings.extend(policy.lint_against(view.snapshots()).iter().map(ToString::to_string));
     for ((name, standby), role) in view.snapshots().iter().zip(policy.roles(view.snapshots())) {
-        if entry_of(standby).is_some_and(|entry| entry.is_disbelieved) {
+        let entry = entry_of(standby);
+        if entry.is_some_and(|entry| entry.is_disbelieved) {
             warnings.push(format!(
                 "{name:?} reports WAL of another history or timeline, so its replies are ignored"
             ));
+        } else if let Some(doubt) = entry.and_then(|entry| entry.doubt) {
+            warnings.push(format!("{name:?} has no vote: {}", why_no_vote(doubt)));
         } else if role.sync_state() != SyncState::Async
             && standby.positions().get(Level::Apply) == Lsn::ZERO
         {
@@ -189,6 +200,17 @@ fn lint(policy: Option<&[u8]>) -> SetOfIterator<'static, String> {
         }
     }
     SetOfIterator::new(warnings.into_iter().map(in_database_encoding))
+}
+
+fn why_no_vote(doubt: Doubt) -> &'static str {
+    match doubt {
+        Doubt::OtherTimeline => "it does not stream the primary's timeline",
+        Doubt::BaseBackup => "it is the stream of a base backup",
+        Doubt::SkippedWal => {
+            "it replays nothing, and started after both its slot's position and the last confirmed one"
+        }
+        Doubt::OnTrial => "it has not yet replayed any WAL from this server",
+    }
 }
 
 /// Whether a policy confirmed `lsn` in time. By default that covers every commit so far.

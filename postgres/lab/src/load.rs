@@ -45,7 +45,8 @@ impl Load {
     /// The rows that were acknowledged, and that `server` does not have.
     pub fn missing_from(&self, lab: &Lab, server: &Server) -> Vec<u64> {
         let mut missing = self.acknowledged.lock().unwrap().clone();
-        let rows = lab.sql(server, "SELECT id FROM t").unwrap();
+        // With that setting, pg_syncrep lets us read before the server has a quorum.
+        let rows = lab.sql(server, "SET synchronous_commit = local; SELECT id FROM t").unwrap();
         let rows: HashSet<u64> = rows.lines().map(|id| id.parse().unwrap()).collect();
         missing.retain(|id| !rows.contains(id));
         missing

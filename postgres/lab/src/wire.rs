@@ -98,6 +98,7 @@ impl Wire {
         let positions = Positions::new(write.into(), flush.into(), apply.into());
         let time = Timestamp::from(std::time::SystemTime::now());
         self.say(StandbyMessage::Reply { positions, time, reply_requested: true });
-        while self.read().unwrap().1[0] != b'k' {}
+        // A keepalive that itself asks for a reply is not the answer.
+        while !matches!(self.read().unwrap().1[..], [b'k', .., 0]) {}
     }
 }

@@ -160,3 +160,23 @@ fn the_extension_is_asked_or_else_its_settings_are_read() {
     lab.set_synchronous(&primary, "a").unwrap();
     eventually(&["status", &server], 3, &["commits do not wait for syncrep.policy"]);
 }
+
+#[test]
+fn each_logical_slot_that_is_not_held_is_named() {
+    let lab = pg_syncrep_lab::lab().unwrap();
+    let lines = configuration("ANY 1 (a, voter)") + "wal_level = logical";
+    let primary = pg_syncrep_lab::primary(&lab, "primary", 1, &lines).unwrap();
+    let (_a, server) = (standby(&lab, &primary, "a"), address(&primary));
+    let create = "SELECT pg_create_logical_replication_slot(unnest('{held, free}'::name[]), 'test_decoding')";
+    local_sql(&lab, &primary, create).unwrap();
+    let (mut command, source) =
+        (lab.program("pg_recvlogical"), syncrep_lab::conninfo(primary.port, "voter"));
+    command.args(["--start", "-Sfree", "-f-", "-d", &(source + " dbname=postgres")]);
+    let _voter = lab.spawn("voter", &mut command).unwrap();
+    let run =
+        eventually(&["check", &server], 0, &[r#"the slot "free" decodes commits that are not"#]);
+    assert!(!run.says(0, &[r#""held""#]));
+
+    lab.set_synchronous(&primary, "a").unwrap();
+    eventually(&["check", &server], 3, &[r#"the slot "held" decodes commits that are not"#]);
+}

@@ -1,11 +1,16 @@
 //! `pg_syncrep` in a real PostgreSQL, with real standbys and with scripted ones.
 
 mod rig;
+mod witnesses;
 
+mod commits;
+mod decoding;
 mod failover;
 mod installing;
 mod manual;
 mod operating;
+mod recovery;
+mod reloads;
 mod replies;
 mod scenarios;
 mod settings;

@@ -37,4 +37,6 @@ fn it_is_set_up_and_turned_off_as_the_manual_says() {
 fn the_demo_runs() {
     let shown = output(Command::new(env!("CARGO_BIN_EXE_pg-syncrep-lab")).arg("demo")).unwrap();
     assert!(shown.contains("b1 is not connected") && shown.contains("b2 is back"), "{shown}");
+    assert!(shown.contains("is told of success. Rows that others see: 1"), "{shown}");
+    assert!(shown.contains("still waits. Rows that others see: 0"), "{shown}");
 }

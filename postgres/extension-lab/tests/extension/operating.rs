@@ -19,6 +19,7 @@ fn under_load(rig: &mut Rig, operate: impl FnOnce(&mut Rig, &Load), stop: Signal
         }
     }
     rig.sql(Load::TABLE);
+    rig.until_sql("SELECT problem FROM syncrep.status", "");
     let (load, port) = (Load::default(), rig.primary.port);
     std::thread::scope(|scope| {
         let rig = Stop(rig, stop);
@@ -131,6 +132,7 @@ fn a_logical_subscriber_votes() {
         "CREATE TABLE t (id bigint); CREATE TABLE other (id int); CREATE PUBLICATION p FOR TABLE t",
     );
     let mut subscriber = subscribe(&rig, "s", "");
+    rig.until_sql("SELECT problem FROM syncrep.status", "");
     let commit = |sql: &str| {
         let mut client = Wire::log_in(rig.primary.port, &[]).0;
         client.send(b"Q", format!("{sql}\0").as_bytes());

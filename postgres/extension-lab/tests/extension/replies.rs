@@ -4,9 +4,9 @@ use std::io::Write;
 
 use syncrep::sender::{StandbyMessage, Timestamp};
 use syncrep::{Lsn, Positions};
-use syncrep_lab::{Signal, Wire};
+use syncrep_lab::{Signal, Wire, conninfo};
 
-use crate::rig::Rig;
+use crate::rig::{Rig, pass_trial};
 
 const SEGMENT: u64 = 1 << 20;
 
@@ -30,7 +30,7 @@ fn a_reply_beyond_the_end_of_wal_stays_unbelieved_when_the_wal_passes_it() {
     let (mut commit, claim) = (rig.commit(), rig.wal_end() + 5000);
     let mut a = rig.standby_at("a", claim);
     assert_eq!(rig.waiting(), 1);
-    rig.until_logged("ignoring the replies of \"a\": the standby reports write at");
+    rig.until_logged("ignoring the replies of \"a\": it reports");
     assert!(rig.sql("SELECT syncrep.lint()").contains("its replies are ignored"));
 
     let end = rig.write_wal(10_000);
@@ -55,9 +55,11 @@ fn replay_may_jump_to_the_end_of_the_segment_but_confirms_nothing_there() {
 #[test]
 fn an_archivers_flush_from_another_timeline_is_ignored_until_it_changes() {
     let rig = Rig::new("archiver");
-    let (before, mut commit) = (rig.wal_end(), rig.commit());
+    let before = rig.wal_end();
+    rig.disconnect(rig.standby_at("archiver", before));
+    let mut commit = rig.commit();
     let (stale, end) = (rig.wal_end(), rig.write_wal(100));
-    let mut archiver = rig.standby("archiver");
+    let mut archiver = rig.newcomer("archiver", before);
     archiver.reply_exactly([before, stale, 0]);
     archiver.reply_exactly([end, stale, 0]);
     assert_eq!(rig.waiting(), 1);
@@ -80,6 +82,7 @@ fn a_stream_that_ends_gives_up_its_seat_and_the_next_starts_afresh() {
     let flush = "SELECT flush_lsn FROM syncrep.standbys WHERE application_name = 'a'";
     rig.stream(&mut a, &Lsn::new(before).to_string());
     assert_eq!(rig.sql(flush), "");
+    pass_trial(&mut a);
     a.reply_exactly([before; 3]);
     assert_eq!(rig.sql(flush), Lsn::new(before).to_string());
 }
@@ -192,4 +195,63 @@ fn a_sender_that_is_cancelled_while_we_log_can_stream_again() {
     rig.stream(&mut a, &Lsn::new(rig.wal_end()).to_string());
     a.reply_exactly([rig.wal_end(); 3]);
     assert!(commit.is_acknowledged());
+}
+
+#[test]
+fn a_new_archiver_does_not_confirm_what_it_has_skipped() {
+    let rig = Rig::new("archiver");
+    let (_commit, end) = (rig.commit(), rig.write_wal(100));
+    let mut archiver = rig.newcomer("archiver", end);
+    archiver.reply_exactly([end, end, 0]);
+    assert_eq!(rig.waiting(), 1);
+    assert!(rig.sql("SELECT syncrep.lint()").contains("it replays nothing, and started after"));
+}
+
+/// One that has run as a primary flushes our WAL on top of its own, and only its replay notices.
+#[test]
+fn a_standby_votes_only_once_it_has_replayed_some_of_our_wal() {
+    let rig = Rig::new("a");
+    let (before, mut commit) = (rig.wal_end(), rig.commit());
+    let (end, mut a) = (rig.wal_end(), rig.newcomer("a", before));
+    a.reply_exactly([before; 3]);
+    assert!(rig.sql("SELECT syncrep.lint()").contains("has not yet replayed"));
+    // It is asked, since it would not say so by itself.
+    while !matches!(a.read().unwrap().1[..], [b'k', .., 1]) {}
+    a.reply_exactly([end, end, end]);
+    assert!(commit.is_acknowledged());
+}
+
+#[test]
+fn a_base_backup_has_no_vote() {
+    let rig = Rig::new("b1");
+    rig.sql("SELECT pg_create_physical_replication_slot('kept', true)");
+    for (directory, slot) in [("one", &[][..]), ("two", &["--slot=kept"])] {
+        rig.disconnect(rig.standby_at("b1", rig.wal_end()));
+        let mut command = rig.lab.program("pg_basebackup");
+        let source = conninfo(rig.primary.port, "b1");
+        command.args(["-D", directory, "-d", &source, "-cfast", "-r32k", "-s1"]).args(slot);
+        let _backup = rig.lab.spawn("backup", &mut command).unwrap();
+        rig.until_sql("SELECT count(*) FROM syncrep.standbys", "1");
+        let (waiting, _commit) = (rig.waiting(), rig.commit());
+        let end = Lsn::new(rig.wal_end());
+        rig.sql("SELECT pg_switch_wal()");
+        rig.until_sql(&format!("SELECT flush_lsn >= '{end}' FROM syncrep.standbys"), "t");
+        assert_eq!(rig.waiting(), waiting + 1);
+        assert!(rig.sql("SELECT syncrep.lint()").contains("the stream of a base backup"));
+        rig.sql("SELECT pg_terminate_backend(pid, 60000) FROM pg_stat_replication");
+    }
+}
+
+#[test]
+fn the_log_has_one_line_when_the_quorum_is_lost_and_one_when_it_is_back() {
+    let rig = Rig::new("ALL (ANY 1 (a1, a2), b)");
+    let count = |text| rig.primary.process.log().matches(text).count();
+    let [a1, a2, _b] = ["a1", "a2", "b"].map(|name| rig.standby_at(name, rig.wal_end()));
+    rig.until_logged("has its quorum");
+    [a1, a2].into_iter().for_each(|standby| rig.disconnect(standby));
+    rig.until_logged("a2 is not connected");
+    crate::until("it is lost", || count("has lost its quorum") == 1);
+    let _a2 = rig.standby_at("a2", rig.wal_end());
+    crate::until("it is back", || count("has its quorum") == 2);
+    assert_eq!(count("has lost its quorum"), 1);
 }

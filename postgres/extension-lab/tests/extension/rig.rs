@@ -117,10 +117,18 @@ impl Rig {
     }
 
     pub fn commit_with(&self, synchronous_commit: &str) -> Wire {
+        self.begin(
+            synchronous_commit,
+            "SELECT pg_logical_emit_message(true, 'x', repeat('x', 300))",
+        )
+    }
+
+    /// A session that has sent `sql`, which has come to wait in that queue.
+    pub fn begin(&self, synchronous_commit: &str, sql: &str) -> Wire {
         let before = self.waiting();
         let settings = [("synchronous_commit", synchronous_commit), ("application_name", "commit")];
         let (mut client, _) = Wire::log_in(self.primary.port, &settings);
-        client.send(b"Q", b"SELECT pg_logical_emit_message(true, 'x', repeat('x', 300))\0");
+        client.send(b"Q", format!("{sql}\0").as_bytes());
         until("the commit waits", || self.waiting() > before);
         client
     }
@@ -129,11 +137,23 @@ impl Rig {
         Wire::log_in(self.primary.port, &[("replication", "true"), ("application_name", name)])
     }
 
-    /// A scripted standby that is streaming, and has not replied.
+    /// A scripted client that is streaming, and has not replied.
+    pub fn newcomer(&self, name: &str, from: u64) -> Wire {
+        let (mut client, _) = self.replication_client(name);
+        self.stream(&mut client, &Lsn::new(from).to_string());
+        client
+    }
+
+    /// A scripted standby that is past its trial, and has reported no position.
     pub fn standby(&self, name: &str) -> Wire {
-        let (mut standby, _) = self.replication_client(name);
-        self.stream(&mut standby, &Lsn::new(self.wal_end()).to_string());
+        let mut standby = self.newcomer(name, self.wal_end());
+        pass_trial(&mut standby);
         standby
+    }
+
+    /// Readers get in once the policy has been met, which this standby must do alone.
+    pub fn let_readers_in(&self, name: &str) {
+        self.disconnect(self.standby_at(name, self.wal_end()));
     }
 
     pub fn standby_at(&self, name: &str, offset: u64) -> Wire {
@@ -179,11 +199,31 @@ impl Rig {
         self.lab.follow(name, self.primary.port, settings).unwrap()
     }
 
+    /// Kills a backend, and waits until the server has recovered.
+    pub fn crash(&self) {
+        let restarts = || self.primary.process.log().matches("reinitializing").count();
+        let before = restarts();
+        signal(&self.sql("SELECT pg_backend_pid()"), Signal::KILL);
+        until("the server restarts", || restarts() > before);
+        self.reconnect();
+    }
+
+    pub fn restart(&mut self) {
+        self.primary.process.stop(Signal::INT).unwrap();
+        self.primary = self.lab.start(&self.primary.name, self.primary.port, &[]).unwrap();
+        self.reconnect();
+    }
+
     pub fn until_voting(&self, names: &str) {
         let voters = "SELECT string_agg(application_name, ' ' ORDER BY application_name) \
                       FROM syncrep.standbys WHERE sync_state IN ('quorum', 'sync')";
         self.until_sql(voters, names);
     }
+}
+
+/// Its replay moves, and it flushes nothing.
+pub fn pass_trial(standby: &mut Wire) {
+    [1, 2, 0].into_iter().for_each(|apply| standby.reply_exactly([0, 0, apply]));
 }
 
 fn admin_of(server: &Server) -> Client {
@@ -194,4 +234,13 @@ fn admin_of(server: &Server) -> Client {
 /// For a process of one of this test's own servers.
 pub fn signal(pid: &str, signal: Signal) {
     kill_process(Pid::from_raw(pid.parse().unwrap()).unwrap(), signal).unwrap();
+}
+
+/// Waits until the process has taken every signal that it has been sent, and has gone back to sleep.
+pub fn until_signals_are_taken(pid: &str) {
+    until("the signals are taken", || {
+        let status = std::fs::read_to_string(format!("/proc/{pid}/status")).unwrap_or_default();
+        status.is_empty()
+            || (status.contains("ShdPnd:\t0000000000000000") && status.contains("State:\tS"))
+    });
 }

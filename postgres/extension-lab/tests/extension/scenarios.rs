@@ -11,6 +11,7 @@ mod replay;
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use pg_syncrep_lab::configuration;
 use serde_json::Value;
 use syncrep_lab::Wire;
 
@@ -55,7 +56,8 @@ fn can_be_played(step: &Value) -> bool {
 
 /// Returns how many were played, and the names of the others.
 fn play_all(file: &str) -> (usize, Vec<String>) {
-    let (rig, mut played, mut left_out) = (Rig::new(""), 0, Vec::new());
+    let (rig, mut played, mut left_out) =
+        (Rig::with(&(configuration("") + "synchronous_standby_names = pg_syncrep")), 0, Vec::new());
     for line in file.lines() {
         let scenario: Value = serde_json::from_str(line).unwrap();
         let (name, steps) =
@@ -134,8 +136,8 @@ impl<'a> Player<'a> {
             }
         }
         self.standbys.into_values().for_each(|(standby, _)| self.rig.disconnect(standby));
-        self.rig.sql("SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE application_name = 'commit'");
-        until("the commits are gone", || self.rig.waiting() == 0);
+        self.rig.set_policy("last");
+        self.rig.disconnect(self.rig.standby_at("last", self.rig.wal_end()));
         self.rig.set_policy("");
     }
 

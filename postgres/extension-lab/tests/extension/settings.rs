@@ -34,9 +34,9 @@ fn a_bad_policy_is_refused_and_leaves_the_old_one() {
 }
 
 #[test]
-fn commits_wait_under_a_missing_empty_or_unreadable_policy() {
+fn with_the_placeholder_commits_wait_under_a_missing_or_empty_policy() {
     let preload = "shared_preload_libraries = pg_syncrep\nsynchronous_standby_names = pg_syncrep";
-    for line in ["", "syncrep.policy = ''", "syncrep.policy = 'a,'"] {
+    for line in ["", "syncrep.policy = ''"] {
         let rig = Rig::with(&format!("{preload}\n{line}"));
         rig.until_logged("syncrep.policy is empty, so commits wait");
         let (mut commit, _a) = (rig.commit(), rig.standby_at("a", rig.wal_end()));
@@ -45,24 +45,61 @@ fn commits_wait_under_a_missing_empty_or_unreadable_policy() {
         assert!(commit.is_acknowledged());
 
         rig.sql("ALTER SYSTEM RESET syncrep.policy");
-        if !line.contains("a,") {
-            rig.sql("SELECT pg_reload_conf()");
-            rig.until_in_force("");
-            let (_commit, _a) = (rig.commit(), rig.standby_at("a", rig.wal_end()));
-            assert_eq!(rig.waiting(), 1);
-        }
+        rig.sql("SELECT pg_reload_conf()");
+        rig.until_in_force("");
+        let (_commit, _a) = (rig.commit(), rig.standby_at("a", rig.wal_end()));
+        assert_eq!(rig.waiting(), 1);
     }
 }
 
 #[test]
-fn a_server_does_not_start_with_an_unreadable_list_of_non_voters() {
+fn a_server_does_not_start_with_a_bad_or_misspelt_setting() {
     let lab = lab().unwrap();
-    initialise(&lab, "primary", 1, &(configuration("a") + "syncrep.non_voting = 'a-1'")).unwrap();
-    let mut postgres = lab.program("postgres");
-    let mut server =
-        lab.spawn("primary", postgres.args(["-D", "primary", "-h", "", "-k", ""])).unwrap();
-    assert!(!server.exit().unwrap().success());
-    assert!(server.log().contains("FATAL:  invalid value for parameter \"syncrep.non_voting\""));
+    initialise(&lab, "primary", 1, &configuration("a")).unwrap();
+    for (setting, cause) in [
+        ("syncrep.non_voting=a-1", "invalid value for parameter \"syncrep.non_voting\""),
+        ("syncrep.policy=a,", "invalid value for parameter \"syncrep.policy\""),
+        ("syncrep.nonvoting=a", "\"syncrep.nonvoting\" is neither"),
+        ("pg_syncrep.policy=a", "\"pg_syncrep.policy\" is neither"),
+    ] {
+        let mut postgres = lab.program("postgres");
+        postgres.args(["-D", "primary", "-h", "", "-k", "", "-c", setting]);
+        let mut server = lab.spawn("primary", &mut postgres).unwrap();
+        assert!(!server.exit().unwrap().success());
+        assert!(server.log().contains(&format!("FATAL:  {cause}")), "{}", server.log());
+    }
+}
+
+#[test]
+fn a_setting_on_the_command_line_outlasts_a_reload() {
+    let mut rig = Rig::new("a");
+    rig.primary.process.stop(Signal::INT).unwrap();
+    rig.primary = rig.lab.start("primary", rig.primary.port, &["syncrep.policy=b"]).unwrap();
+    rig.reconnect();
+    rig.set("syncrep.non_voting", "x");
+    rig.until_sql("SHOW syncrep.non_voting", "x");
+    assert_eq!(rig.sql("SHOW syncrep.policy"), "b");
+}
+
+#[test]
+fn a_list_or_a_policy_in_double_quotes_is_named() {
+    let rig = Rig::new("\"ANY 1 (a)\"");
+    rig.set("syncrep.non_voting", "\"pg1, x\"");
+    rig.until_logged("syncrep.non_voting: \"pg1, x\" is one name");
+    assert_eq!(rig.sql("SELECT syncrep.lint()").matches("is one name").count(), 2);
+}
+
+#[test]
+fn it_says_when_the_server_makes_no_commit_wait() {
+    for (line, cause) in [
+        ("synchronous_commit = local", "synchronous_commit is local"),
+        ("max_wal_senders = 0", "max_wal_senders is 0"),
+    ] {
+        let rig = Rig::with(&(configuration("a") + line));
+        rig.until_logged(cause);
+        let status = format!("SELECT enforced, problem LIKE '%{cause}%' FROM syncrep.status");
+        assert_eq!(rig.sql(&status), "f|t");
+    }
 }
 
 #[test]
@@ -110,25 +147,29 @@ fn postgresqls_own_rule_is_not_weakened_and_the_log_says_who_decides() {
         rig.sql(STATUS) == "t|t"
     });
 
-    let mut commit = rig.commit();
+    let (mut commit, version) =
+        (rig.commit(), rig.sql("SELECT policy_version FROM syncrep.status"));
     rig.set("synchronous_standby_names", "");
+    rig.until_sql(
+        &format!("SELECT policy_version > {version} AND enforced FROM syncrep.status"),
+        "t",
+    );
+    assert_eq!((rig.waiting(), &*rig.sql("SHOW synchronous_standby_names")), (1, ""));
+    a.reply_exactly([rig.wal_end(); 3]);
     assert!(commit.is_acknowledged());
-    rig.until_logged("WARNING:  commits do not wait for syncrep.policy, since synchronous_standby_names is empty");
-    assert!(rig.sql("SELECT syncrep.lint()").contains("is empty: set it to 'pg_syncrep'"));
 }
 
 #[test]
-fn it_is_not_enforced_until_the_checkpointer_has_reloaded() {
-    let rig = Rig::with("shared_preload_libraries = pg_syncrep\nsyncrep.policy = a");
-    rig.until_logged("synchronous_standby_names is empty");
-    let checkpointer =
-        rig.sql("SELECT pid FROM pg_stat_activity WHERE backend_type = 'checkpointer'");
-    crate::rig::signal(&checkpointer, Signal::STOP);
-    rig.set("synchronous_standby_names", "pg_syncrep");
+fn it_is_not_enforced_until_the_senders_have_reloaded() {
+    let rig = Rig::with(&(configuration("a") + "synchronous_standby_names = b"));
+    let b = rig.standby("b");
+    let sender = rig.pid_of(&b);
+    crate::rig::signal(&sender, Signal::STOP);
+    rig.set("synchronous_standby_names", "");
     let status = "SELECT enforced, problem LIKE 'some processes%' FROM syncrep.status";
     rig.until_sql(status, "f|t");
-    crate::rig::signal(&checkpointer, Signal::CONT);
-    rig.until_sql(status, "t|");
+    crate::rig::signal(&sender, Signal::CONT);
+    rig.until_sql("SELECT enforced FROM syncrep.status", "t");
 }
 
 #[test]
@@ -199,9 +240,11 @@ fn commits_that_slipped_past_a_slow_worker_are_not_called_established() {
     let (worker, version) = (rig.worker(), rig.sql("SELECT policy_version FROM syncrep.status"));
     crate::rig::signal(&worker, Signal::STOP);
     let mut commit = rig.commit();
-    rig.set("synchronous_standby_names", "");
+    rig.set("synchronous_standby_names", "b");
+    rig.until_sql("SHOW synchronous_standby_names", "b");
+    let _b = rig.standby_at("b", rig.wal_end());
     let (is_acknowledged, meanwhile) = (commit.is_acknowledged(), rig.sql(STATUS));
-    rig.set("synchronous_standby_names", "pg_syncrep");
+    rig.set("synchronous_standby_names", "");
     crate::rig::signal(&worker, Signal::CONT);
     assert_eq!((is_acknowledged, &*meanwhile), (true, "f|f"));
     rig.until_sql(&format!("{STATUS} WHERE policy_version > {version}"), "t|f");

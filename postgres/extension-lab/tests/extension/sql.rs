@@ -6,13 +6,13 @@ use syncrep_lab::Wire;
 use crate::rig::Rig;
 
 #[test]
-fn a_cancelled_commit_can_find_out_the_truth() {
+fn a_commit_that_did_not_wait_can_do_so_later() {
     let rig = Rig::new("a");
     let before = rig.wal_end();
-    let (mut a, mut client) = (rig.standby_at("a", before), rig.commit());
+    let mut a = rig.standby_at("a", before);
+    let (mut client, _) = Wire::log_in(rig.primary.port, &[("synchronous_commit", "local")]);
+    client.query("SELECT pg_logical_emit_message(true, 'x', 'x')");
     let pid = rig.pid_of(&client);
-    rig.sql(&format!("SELECT pg_cancel_backend({pid})"));
-    assert!(client.answer().contains("might not have been replicated"));
     assert!(client.query("SELECT syncrep.wait('10 ms')::text").contains("false"));
     assert_eq!(rig.sql(&format!("SELECT syncrep.wait('0', lsn => '{}')", Lsn::new(before))), "t");
 
@@ -91,7 +91,9 @@ fn the_views_say_what_is_confirmed_and_established() {
 
 #[test]
 fn details_need_the_privileges_that_pg_stat_replication_needs() {
-    let rig = Rig::new("ALL (a, secret1)");
+    let rig = Rig::new("a");
+    rig.let_readers_in("a");
+    rig.set_policy("ALL (a, secret1)");
     let _standbys = ["a", "secret2"].map(|name| rig.standby_at(name, rig.wal_end()));
     rig.sql("CREATE ROLE plain; CREATE ROLE monitor IN ROLE pg_monitor");
     let standby = "SELECT application_name, state, flush_lsn IS NULL, sync_priority IS NULL";

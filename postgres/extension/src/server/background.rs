@@ -6,7 +6,7 @@ use std::time::Duration;
 use pgrx::bgworkers::{BackgroundWorkerBuilder, BgWorkerStartTime};
 use pgrx::{pg_guard, pg_sys};
 
-use super::{SharedMemory, guc, hooks};
+use super::{SharedMemory, accepted, hooks, reload};
 
 // pgrx's own handler for SIGHUP reloads inside the signal handler, and its bindings of these two
 // are Rust wrappers, which a signal must not enter.
@@ -18,7 +18,8 @@ unsafe extern "C-unwind" {
 #[derive(PartialEq, Eq)]
 pub enum WorkerEvent {
     Reload,
-    Timeout,
+    /// The time is up, or a sender has had a change.
+    Other,
     Shutdown,
 }
 
@@ -48,45 +49,36 @@ pub extern "C-unwind" fn pg_syncrep_worker(_argument: pg_sys::Datum) {
         pqsignal(pg_sys::SIGTERM as c_int, Some(SignalHandlerForShutdownRequest));
         pg_sys::BackgroundWorkerUnblockSignals();
     }
-    // The postmaster remembers any value that it has ever refused. Only the file can say if it is
-    // still there.
-    if guc::has_missed_reload(memory) || guc::has_refused_value() {
-        guc::reload();
+    memory.note_worker();
+    // Otherwise the files are not read, since they may have been edited for some later reload.
+    if let (_, false) = accepted::reloads() {
+        reload::reload();
     }
     (hooks().run_worker)(memory);
     // SAFETY: nothing of ours is left to drop. With 0, the postmaster would never start another.
     unsafe { pg_sys::proc_exit(1) };
 }
 
-/// Sleeps until the configuration has been reloaded, or `timeout` has passed.
-pub fn wait_for_reload(timeout: Option<Duration>) -> WorkerEvent {
+/// Sleeps until the worker's latch is set, or `timeout` has passed.
+pub fn wait_for_event(timeout: Option<Duration>) -> WorkerEvent {
     let events = pg_sys::WL_LATCH_SET | pg_sys::WL_EXIT_ON_PM_DEATH;
     let (events, millis) = match timeout {
         Some(timeout) => (events | pg_sys::WL_TIMEOUT, timeout.as_millis() as i64),
         None => (events, -1),
     };
     // SAFETY: the flags are written by signal handlers, so they are read as volatile. The handlers
-    // then set the latch, which is reset before the flags are looked at again.
+    // then set the latch, which is reset before anything is looked at.
     unsafe {
-        loop {
-            pg_sys::ResetLatch(pg_sys::MyLatch);
-            if (&raw const pg_sys::ShutdownRequestPending).read_volatile() != 0 {
-                return WorkerEvent::Shutdown;
-            }
-            if (&raw const pg_sys::ConfigReloadPending).read_volatile() != 0 {
-                (&raw mut pg_sys::ConfigReloadPending).write_volatile(0);
-                guc::reload();
-                return WorkerEvent::Reload;
-            }
-            let woken_by = pg_sys::WaitLatch(
-                pg_sys::MyLatch,
-                events as c_int,
-                millis,
-                pg_sys::PG_WAIT_EXTENSION,
-            );
-            if woken_by & pg_sys::WL_TIMEOUT as c_int != 0 {
-                return WorkerEvent::Timeout;
-            }
+        pg_sys::WaitLatch(pg_sys::MyLatch, events as c_int, millis, pg_sys::PG_WAIT_EXTENSION);
+        pg_sys::ResetLatch(pg_sys::MyLatch);
+        if (&raw const pg_sys::ShutdownRequestPending).read_volatile() != 0 {
+            WorkerEvent::Shutdown
+        } else if (&raw const pg_sys::ConfigReloadPending).read_volatile() != 0 {
+            (&raw mut pg_sys::ConfigReloadPending).write_volatile(0);
+            reload::reload();
+            WorkerEvent::Reload
+        } else {
+            WorkerEvent::Other
         }
     }
 }

@@ -6,47 +6,98 @@
 
 use std::cell::Cell;
 use std::ptr;
-use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU8, AtomicU64};
 use std::time::Instant;
 
 use pgrx::{pg_guard, pg_sys};
 use syncrep::hosted::{Counters, SlotCopy};
-use syncrep::{Kind, PolicyVersion, Positions, limits};
+use syncrep::{Kind, Lsn, PolicyVersion, Positions, limits};
 
+use super::accepted::accepted_settings;
 use super::lock::{Locked, with_spinlock};
-use super::queues::Queues;
-use crate::settings::{Enforcement, Settings};
+use super::queues::{Queues, WakeUps};
+use crate::settings::{Configured, Enforcement, MOST_REASON_CHARS, Settings};
 
 const NAME: &std::ffi::CStr = c"pg_syncrep";
 
 #[repr(C)]
 struct Header {
     counters: Counters,
-    /// See `guc.rs`.
-    postmaster_reloads: AtomicU64,
+    flags: Flags,
     /// What the policies have confirmed. Under `SyncRepLock`.
     confirmed: Positions,
     confirmed_has_risen: pg_sys::ConditionVariable,
-    /// The lock for the four fields that follow. This pointer is set once, when the memory is made.
+    /// This pointer is set once, when the memory is made.
     settings_lock: *mut pg_sys::LWLock,
-    enforcement: Enforcement,
-    are_outdated: bool,
-    policy: Text<{ limits::POLICY_BYTES }>,
-    non_voting: Text<{ limits::POLICY_BYTES }>,
+    /// Under that lock.
+    configured: Stored,
     /// One for each `WalSnd`, under that slot's spinlock.
-    entries: [Option<Entry>; 0],
+    slots: [Slot; 0],
 }
 
-/// What we know of a sender that is streaming. Only that sender writes it.
+/// What any process reads with no lock. All zeros are what a new server has. Each is written and read with
+/// SeqCst, which pairs every read with the last write.
+struct Flags {
+    /// Written under the lock of the settings.
+    enforcement: AtomicU8,
+    /// A copy of that watermark, which may be behind it.
+    confirmed_flush: AtomicU64,
+    /// At least the end of the WAL with which the server became the primary, or 0 until that is noted.
+    inherited_wal: AtomicU64,
+    is_gate_open: AtomicBool,
+    has_given_up_waits: AtomicBool,
+    worker: AtomicPtr<pg_sys::Latch>,
+}
+
+/// A [`Configured`] that shared memory can hold. The check hooks have refused any text that would not fit.
+pub(super) struct Stored {
+    policy: Text<{ limits::POLICY_BYTES }>,
+    non_voting: Text<{ limits::POLICY_BYTES }>,
+    held_back: Text<{ 4 * MOST_REASON_CHARS }>,
+}
+
+impl Stored {
+    pub(super) fn get(&self) -> Configured {
+        let [policy, non_voting, held_back] =
+            [self.policy.as_str(), self.non_voting.as_str(), self.held_back.as_str()]
+                .map(String::from);
+        Configured { policy, non_voting, held_back }
+    }
+
+    pub(super) fn set(&mut self, configured: &Configured) {
+        self.policy.set(&configured.policy);
+        self.non_voting.set(&configured.non_voting);
+        self.held_back.set(&configured.held_back);
+    }
+}
+
+/// Only its sender writes it.
+struct Slot {
+    /// The `application_name` of the last client that had it, streaming or not.
+    name: Name,
+    entry: Option<Entry>,
+}
+
+/// What we know of a sender that is streaming.
 #[derive(Clone, Copy)]
 pub struct Entry {
     pub pid: i32,
     pub name: Name,
     pub kind: Kind,
-    pub is_on_current_timeline: bool,
+    pub doubt: Option<Doubt>,
     /// Whether its latest replies were ignored.
     pub is_disbelieved: bool,
     pub copy: SlotCopy,
+}
+
+/// Why a client has no vote, whatever the settings say.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Doubt {
+    OtherTimeline,
+    BaseBackup,
+    SkippedWal,
+    OnTrial,
 }
 
 /// PostgreSQL cuts an `application_name` to 63 bytes, and may then write each of them as `\xNN`.
@@ -94,18 +145,13 @@ pub(super) fn install_hooks() {
     }
 }
 
-// A background worker ignores SIGHUP until it has a handler, so it can miss a reload just after it
-// is forked. The postmaster therefore counts the times that it reads our settings, both in its own
-// memory and in shared memory. A worker that has inherited a lower count has missed one.
-thread_local!(pub(super) static RELOADS: Cell<u64> = const { Cell::new(0) });
-
 fn slots() -> usize {
     // SAFETY: this reads a global variable, which only a restart changes.
     unsafe { pg_sys::max_wal_senders as usize }
 }
 
 fn size() -> usize {
-    size_of::<Header>() + slots() * size_of::<Option<Entry>>()
+    size_of::<Header>() + slots() * size_of::<Slot>()
 }
 
 #[pg_guard]
@@ -131,12 +177,12 @@ unsafe extern "C-unwind" fn create() {
         let header = pg_sys::ShmemInitStruct(NAME.as_ptr(), size(), &mut false).cast::<Header>();
         header.write_bytes(0, 1);
         (&raw mut (*header).counters).write(Counters::new());
-        (*header).postmaster_reloads = AtomicU64::new(RELOADS.get());
         pg_sys::ConditionVariableInit(&raw mut (*header).confirmed_has_risen);
         (*header).settings_lock = &raw mut (*pg_sys::GetNamedLWLockTranche(NAME.as_ptr())).lock;
-        (&raw mut (*header).enforcement).write(Enforcement::Starting);
+        (*header).configured.set(&accepted_settings());
         let memory = SharedMemory(header);
-        (0..slots()).for_each(|slot| memory.slot(slot).1.write(None));
+        (0..slots())
+            .for_each(|slot| memory.slot(slot).1.write(Slot { name: Name::new(""), entry: None }));
         ATTACHED.set(Some(memory));
     }
 }
@@ -152,58 +198,104 @@ impl SharedMemory {
         unsafe { &(*self.0).counters }
     }
 
-    pub(super) fn postmaster_reloads(&self) -> &AtomicU64 {
+    fn flags(&self) -> &Flags {
         // SAFETY: as for the counters.
-        unsafe { &(*self.0).postmaster_reloads }
+        unsafe { &(*self.0).flags }
     }
 
     pub fn settings(self) -> Settings {
-        // SAFETY: these fields are read under their lock.
+        // SAFETY: it is read under its lock.
         unsafe {
             let _locked = Locked::new((*self.0).settings_lock);
-            Settings {
-                policy: (*self.0).policy.as_str().into(),
-                non_voting: (*self.0).non_voting.as_str().into(),
-                enforcement: (*self.0).enforcement,
-                are_outdated: (*self.0).are_outdated,
-            }
+            Settings { configured: (*self.0).configured.get(), enforcement: self.enforcement() }
         }
     }
 
-    /// The check hooks have refused any text that would not fit.
     pub fn publish(self, settings: &Settings) -> PolicyVersion {
-        // SAFETY: these fields are written under their lock.
+        // SAFETY: it is written under its lock.
         unsafe {
             let _locked = Locked::new((*self.0).settings_lock);
-            (*self.0).policy.set(&settings.policy);
-            (*self.0).non_voting.set(&settings.non_voting);
-            (*self.0).enforcement = settings.enforcement;
-            (*self.0).are_outdated = settings.are_outdated;
+            (*self.0).configured.set(&settings.configured);
+            self.flags().enforcement.store(settings.enforcement as u8, SeqCst);
             self.counters().next_policy_version()
         }
+    }
+
+    pub fn enforcement(self) -> Enforcement {
+        Enforcement::ALL[usize::from(self.flags().enforcement.load(SeqCst))]
+    }
+
+    pub fn confirmed_flush(self) -> Lsn {
+        Lsn::new(self.flags().confirmed_flush.load(SeqCst))
+    }
+
+    pub fn raise_confirmed_flush(self, flush: Lsn) {
+        self.flags().confirmed_flush.fetch_max(flush.get(), SeqCst);
+    }
+
+    /// The first caller's `wal_end` stays.
+    pub fn inherited_wal(self, wal_end: Lsn) -> Lsn {
+        let first = self.flags().inherited_wal.compare_exchange(0, wal_end.get(), SeqCst, SeqCst);
+        first.map_or_else(Lsn::new, |_| wal_end)
+    }
+
+    pub fn is_gate_open(self) -> bool {
+        self.flags().is_gate_open.load(SeqCst)
+    }
+
+    pub fn open_gate(self) {
+        self.flags().is_gate_open.store(true, SeqCst);
+    }
+
+    pub fn has_given_up_waits(self) -> bool {
+        self.flags().has_given_up_waits.load(SeqCst)
+    }
+
+    pub(super) fn note_waits_given_up(self) {
+        self.flags().has_given_up_waits.store(true, SeqCst);
+    }
+
+    pub(super) fn note_worker(self) {
+        // SAFETY: this reads a global variable.
+        self.flags().worker.store(unsafe { pg_sys::MyLatch }, SeqCst);
+    }
+
+    pub fn wake_worker(self) {
+        let latch = self.flags().worker.load(SeqCst);
+        if !latch.is_null() {
+            // SAFETY: it is in a `PGPROC`, which is never freed. For another owner it is a spurious wake-up.
+            unsafe { pg_sys::SetLatch(latch) };
+        }
+    }
+
+    /// Ends every wait, now and until [further notice](Queues::stop_letting_all_pass).
+    pub fn let_all_pass(self) {
+        let mut wake_ups = WakeUps::default();
+        self.lock_queues().release(Positions::all(Lsn::MAX), &mut wake_ups);
+        wake_ups.deliver();
     }
 
     pub fn slots(self) -> usize {
         slots()
     }
 
-    fn slot(self, slot: usize) -> (*mut pg_sys::WalSnd, *mut Option<Entry>) {
+    fn slot(self, slot: usize) -> (*mut pg_sys::WalSnd, *mut Slot) {
         assert!(slot < slots());
         // SAFETY: both arrays have an element for each slot.
         unsafe {
             let walsnds = (&raw mut (*pg_sys::WalSndCtl).walsnds).cast::<pg_sys::WalSnd>();
-            (walsnds.add(slot), (&raw mut (*self.0).entries).cast::<Option<Entry>>().add(slot))
+            (walsnds.add(slot), (&raw mut (*self.0).slots).cast::<Slot>().add(slot))
         }
     }
 
     /// Runs `access` on the entry, if the sender that wrote it still has that `WalSnd`. It runs
     /// under the spinlock, so it must only copy a few fields.
     fn with_entry<T>(self, slot: usize, access: impl FnOnce(&mut Entry) -> T) -> Option<T> {
-        let (walsnd, entry) = self.slot(slot);
+        let (walsnd, ours) = self.slot(slot);
         // SAFETY: the spinlock gives us the only access to both.
         unsafe {
             with_spinlock(walsnd, || {
-                (*entry).as_mut().filter(|it| it.pid == (*walsnd).pid).map(access)
+                (*ours).entry.as_mut().filter(|it| it.pid == (*walsnd).pid).map(access)
             })
         }
     }
@@ -225,10 +317,32 @@ impl SharedMemory {
         self.with_entry(slot, |entry| entry.is_disbelieved = is_disbelieved);
     }
 
+    pub fn set_doubt(self, slot: usize, doubt: Option<Doubt>) {
+        self.with_entry(slot, |entry| entry.doubt = doubt);
+    }
+
     pub fn set_entry(self, slot: usize, new: Option<Entry>) {
-        let (walsnd, entry) = self.slot(slot);
+        let (walsnd, ours) = self.slot(slot);
         // SAFETY: it is written under the slot's spinlock.
-        unsafe { with_spinlock(walsnd, || *entry = new) }
+        unsafe { with_spinlock(walsnd, || (*ours).entry = new) }
+    }
+
+    pub fn set_name(self, slot: usize, name: Name) {
+        let (walsnd, ours) = self.slot(slot);
+        // SAFETY: as above.
+        unsafe { with_spinlock(walsnd, || (*ours).name = name) }
+    }
+
+    /// Whether a client of this name is being sent a base backup.
+    pub fn is_backing_up(self, name: &str) -> bool {
+        (0..slots()).map(|slot| self.slot(slot)).any(|(walsnd, ours)| {
+            // SAFETY: these are read under the slot's spinlock.
+            let (pid, state, its_name) =
+                unsafe { with_spinlock(walsnd, || ((*walsnd).pid, (*walsnd).state, (*ours).name)) };
+            pid != 0
+                && state == pg_sys::WalSndState::WALSNDSTATE_BACKUP
+                && its_name.as_str() == name
+        })
     }
 
     /// Whether PostgreSQL's own processes are making commits wait, and releasing none: the

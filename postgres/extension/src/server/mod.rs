@@ -5,23 +5,29 @@
 //! into PostgreSQL goes through pgrx's guard, which turns an error into a panic, so that no
 //! `longjmp` passes over a Rust frame.
 
+mod accepted;
 mod background;
+mod commit;
 mod guc;
 mod lock;
 mod memory;
 mod process;
 mod queues;
+mod reload;
+mod session;
 mod walsender;
 
 use std::sync::OnceLock;
 
 use pgrx::{PgLogLevel, PgSqlErrorCode, pg_sys};
+use syncrep::Lsn;
 
-pub use self::background::{WorkerEvent, wait_for_reload};
-pub use self::guc::{NON_VOTING, POLICY, has_refused_value};
-pub use self::memory::{Entry, Name, SharedMemory};
+pub use self::accepted::accepted_settings;
+pub use self::background::{WorkerEvent, wait_for_event};
+pub use self::memory::{Doubt, Entry, Name, SharedMemory};
 pub use self::process::*;
 pub use self::queues::WakeUps;
+pub use self::session::{is_administrator, is_superuser};
 pub use self::walsender::{OwnWalSnd, Reply};
 
 /// Before these minor versions, commits waited for no standby just after the server had started.
@@ -34,6 +40,11 @@ pub struct Hooks {
     pub stream_starts: fn(SharedMemory, OwnWalSnd, &str),
     pub look_for_events: fn(),
     pub stream_ends: fn(SharedMemory, OwnWalSnd),
+    pub logs_in: fn(SharedMemory),
+    pub runs_query: fn(SharedMemory, &dyn Fn() -> bool),
+    pub sends_decoded: fn(SharedMemory, OwnWalSnd, Lsn, bool),
+    pub sends_row: fn(SharedMemory, &str),
+    pub decodes_in_sql: fn(SharedMemory),
 }
 
 /// The postmaster sets this, and every other process inherits it.
@@ -49,6 +60,11 @@ pub fn load(hooks: Hooks) {
     if unsafe { !pg_sys::process_shared_preload_libraries_in_progress } {
         // `CREATE EXTENSION` must still work, or a dump could not be restored. The functions say
         // what is missing when they are called.
+        return;
+    }
+    // SAFETY: as above.
+    if unsafe { !pg_sys::IsPostmasterEnvironment || pg_sys::IsBinaryUpgrade } {
+        // Single-user mode and `pg_upgrade` have no standbys and no worker, so any wait would be for ever.
         return;
     }
     // PostgreSQL has already refused a module that was built for another major version.
@@ -69,7 +85,9 @@ pub fn load(hooks: Hooks) {
         report(PgLogLevel::WARNING, PgSqlErrorCode::ERRCODE_WARNING, message);
     }
     HOOKS.get_or_init(|| hooks);
-    guc::define();
+    accepted::create(&guc::define());
+    commit::install_hooks();
+    session::install_hooks();
     memory::install_hooks();
     walsender::install_hook();
     background::register();

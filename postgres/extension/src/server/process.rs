@@ -1,6 +1,6 @@
 //! What this process knows of the server, and its messages.
 
-use std::ffi::{CStr, c_char};
+use std::ffi::{CStr, c_char, c_int};
 
 use pgrx::pg_sys::panic::ErrorReport;
 use pgrx::{PgLogLevel, PgSqlErrorCode, pg_sys};
@@ -68,6 +68,40 @@ pub fn flush_wal() -> Option<Lsn> {
     // SAFETY: as above, and this much WAL has been reserved.
     unsafe { pg_sys::XLogFlush(end) };
     Some(Lsn::new(end))
+}
+
+/// Whether this process's `synchronous_commit` asks for standbys.
+pub fn do_commits_wait() -> bool {
+    let local = pg_sys::SyncCommitLevel::SYNCHRONOUS_COMMIT_LOCAL_FLUSH as i32;
+    // SAFETY: this reads a global variable.
+    unsafe { pg_sys::synchronous_commit > local }
+}
+
+pub fn is_postmaster_alive() -> bool {
+    unsafe extern "C" {
+        static mut postmaster_possibly_dead: c_int;
+        fn PostmasterIsAliveInternal() -> bool;
+    }
+    // SAFETY: this is `PostmasterIsAlive`. A signal handler sets the flag.
+    unsafe {
+        (&raw const postmaster_possibly_dead).read_volatile() == 0 || PostmasterIsAliveInternal()
+    }
+}
+
+/// The postmaster says so in its lock file before it signals anybody. A signal handler may call this.
+pub fn is_shutting_down() -> bool {
+    const STATUS_LINE: usize = 7;
+    let mut text = [0; 4096];
+    // SAFETY: every process runs in the data directory, and the buffer has that size. If the file cannot be
+    // opened, the other two calls fail too.
+    let length = unsafe {
+        let file = libc::open(c"postmaster.pid".as_ptr(), libc::O_RDONLY);
+        let length = libc::read(file, text.as_mut_ptr().cast(), text.len());
+        libc::close(file);
+        length
+    };
+    let mut lines = text[..length.max(0) as usize].split(|&byte| byte == b'\n');
+    lines.nth(STATUS_LINE) == Some(b"stopping")
 }
 
 pub fn has_uncommitted_writes() -> bool {

@@ -99,6 +99,17 @@ impl Queues {
         }
     }
 
+    /// Undoes a [release](Self::release) of every position that there can be.
+    pub fn stop_letting_all_pass(&mut self) {
+        for level in Level::ALL {
+            // SAFETY: we hold the lock.
+            let watermark = unsafe { &mut (*pg_sys::WalSndCtl).lsn[level as usize] };
+            if *watermark == Lsn::MAX.get() {
+                *watermark = 0;
+            }
+        }
+    }
+
     pub fn waiters(&self, level: Level) -> Waiters {
         // SAFETY: a queued backend changes its `waitLSN` only once it has left, which needs the
         // lock.

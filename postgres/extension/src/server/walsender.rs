@@ -1,4 +1,4 @@
-//! How a WAL sender comes to call us. PostgreSQL has no hook for replies, so we wrap two of the
+//! How a WAL sender comes to call us. PostgreSQL has no hook for replies, so we wrap three of the
 //! functions through which a sender uses its socket:
 //!
 //! - `is_send_pending`. Each loop that reads replies (`WalSndLoop`, `WalSndWaitForWal` and
@@ -6,18 +6,24 @@
 //!   sender that has more WAL to decode may take one more record first.
 //! - `putmessage`. `CopyBothResponse` starts a stream, and `ReadyForQuery` follows the login, and
 //!   the end of a stream, whether that was orderly or an error.
+//! - `putmessage_noblock`. All of a stream goes through it.
 
 use std::cell::Cell;
 use std::ffi::{c_char, c_int};
 use std::ptr;
+use std::time::{Duration, SystemTime};
 
 use pgrx::pg_sys::ffi::pg_guard_ffi_boundary;
 use pgrx::{pg_guard, pg_sys};
-use syncrep::{Kind, Positions, State};
+use syncrep::sender::{SenderMessage, Timestamp};
+use syncrep::{Kind, Lsn, Positions, State};
 
 use super::{SharedMemory, hooks, owned};
 
 const COPY_BOTH_RESPONSE: u8 = b'W';
+const COPY_DATA: u8 = b'd';
+const COPY_DONE: u8 = b'c';
+const DATA_ROW: u8 = b'D';
 const READY_FOR_QUERY: u8 = b'Z';
 
 /// `PQcommMethods`, from `libpq/libpq.h`.
@@ -38,11 +44,16 @@ type AuthenticationHook = Option<unsafe extern "C-unwind" fn(*mut pg_sys::Port, 
 unsafe extern "C" {
     static mut PqCommMethods: *const SocketMethods;
     static mut ClientAuthentication_hook: AuthenticationHook;
+    fn RegisterTimeout(id: c_int, handler: extern "C" fn()) -> c_int;
+    fn enable_timeout_after(id: c_int, millis: c_int);
 }
 
 thread_local! {
     static NEXT_HOOK: Cell<AuthenticationHook> = const { Cell::new(None) };
     static WRAPPED: Cell<*const SocketMethods> = const { Cell::new(ptr::null()) };
+    /// Whether a stream's messages may be sent.
+    static IS_STREAMING: Cell<bool> = const { Cell::new(false) };
+    static TIMEOUT: Cell<Option<c_int>> = const { Cell::new(None) };
 }
 
 pub(super) fn install_hook() {
@@ -60,7 +71,8 @@ unsafe extern "C-unwind" fn authenticated(port: *mut pg_sys::Port, status: c_int
         }
         if status == pg_sys::STATUS_OK as c_int && pg_sys::am_walsender {
             WRAPPED.set(PqCommMethods);
-            let ours = SocketMethods { is_send_pending, putmessage, ..*PqCommMethods };
+            let ours =
+                SocketMethods { is_send_pending, putmessage, putmessage_noblock, ..*PqCommMethods };
             PqCommMethods = Box::leak(Box::new(ours));
             // This runs before the sender gives up its `WalSnd`.
             pg_sys::before_shmem_exit(Some(exiting), pg_sys::Datum::null());
@@ -77,12 +89,18 @@ unsafe extern "C-unwind" fn is_send_pending() -> bool {
 
 #[pg_guard]
 unsafe extern "C-unwind" fn putmessage(tag: c_char, body: *const c_char, length: usize) -> c_int {
+    // SAFETY: it is null, or the command that is running.
+    let command = || unsafe { owned(pg_sys::debug_query_string) };
     match (tag as u8, SharedMemory::attached().zip(OwnWalSnd::get())) {
         (COPY_BOTH_RESPONSE, Some((memory, own))) => {
-            // SAFETY: it is null, or the command that is running.
-            (hooks().stream_starts)(memory, own, &unsafe { owned(pg_sys::debug_query_string) });
+            (hooks().stream_starts)(memory, own, &command());
+            IS_STREAMING.set(true);
         }
-        (READY_FOR_QUERY, Some((memory, own))) => (hooks().awaits_command)(memory, own),
+        (DATA_ROW, Some((memory, _))) => (hooks().sends_row)(memory, &command()),
+        (READY_FOR_QUERY, Some((memory, own))) => {
+            IS_STREAMING.set(false);
+            (hooks().awaits_command)(memory, own);
+        }
         _ => {}
     }
     // SAFETY: as in `is_send_pending`, and the arguments are passed on unchanged.
@@ -90,7 +108,40 @@ unsafe extern "C-unwind" fn putmessage(tag: c_char, body: *const c_char, length:
 }
 
 #[pg_guard]
+unsafe extern "C-unwind" fn putmessage_noblock(tag: c_char, body: *const c_char, length: usize) {
+    match (tag as u8, SharedMemory::attached().zip(OwnWalSnd::get())) {
+        (COPY_DATA, Some((memory, own))) if has_logical_slot() => {
+            // SAFETY: the body has that length.
+            let message = unsafe { std::slice::from_raw_parts(body.cast::<u8>(), length) };
+            // Data and keepalives both have a position after their tag.
+            if let Some(position) = message.get(1..).and_then(<[u8]>::first_chunk) {
+                let position = Lsn::new(u64::from_be_bytes(*position));
+                (hooks().sends_decoded)(memory, own, position, message[0] == b'w');
+            }
+        }
+        (COPY_DONE, _) => IS_STREAMING.set(false),
+        _ => {}
+    }
+    // SAFETY: as in `putmessage`.
+    unsafe { pg_guard_ffi_boundary(|| ((*WRAPPED.get()).putmessage_noblock)(tag, body, length)) }
+}
+
+pub(super) fn is_streaming() -> bool {
+    IS_STREAMING.get()
+}
+
+fn replication_slot() -> Option<pg_sys::ReplicationSlotPersistentData> {
+    // SAFETY: we have acquired the slot, so the fields that we use change only in this process.
+    unsafe { Some(pg_sys::MyReplicationSlot).filter(|it| !it.is_null()).map(|it| (*it).data) }
+}
+
+pub(super) fn has_logical_slot() -> bool {
+    replication_slot().is_some_and(|slot| slot.database != pg_sys::InvalidOid)
+}
+
+#[pg_guard]
 unsafe extern "C-unwind" fn exiting(_code: c_int, _argument: pg_sys::Datum) {
+    IS_STREAMING.set(false);
     if let Some((memory, own)) = SharedMemory::attached().zip(OwnWalSnd::get()) {
         (hooks().stream_ends)(memory, own);
     }
@@ -125,12 +176,53 @@ impl OwnWalSnd {
 
     /// The kind of the stream. A connection to a database may ask for either.
     pub fn kind(self) -> Kind {
-        // SAFETY: we have acquired the replication slot, and its database never changes.
-        let has_logical_slot = unsafe {
-            let slot = pg_sys::MyReplicationSlot;
-            !slot.is_null() && (*slot).data.database != pg_sys::InvalidOid
-        };
-        if has_logical_slot { Kind::Logical } else { Kind::Physical }
+        if has_logical_slot() { Kind::Logical } else { Kind::Physical }
+    }
+
+    /// The restart position of its replication slot, and whether that is temporary.
+    pub fn replication_slot(self) -> Option<(Lsn, bool)> {
+        let temporary = pg_sys::ReplicationSlotPersistency::RS_TEMPORARY;
+        replication_slot().map(|slot| (slot.restart_lsn.into(), slot.persistency == temporary))
+    }
+
+    /// How far it has sent the WAL, or decoded it.
+    pub fn sent(self) -> Lsn {
+        // SAFETY: only this process writes it.
+        Lsn::new(unsafe { (*self.0).sentPtr })
+    }
+
+    /// Sends a keepalive, between two of the sender's own messages.
+    pub fn ask_for_reply(self, position: Lsn) {
+        let (mut message, time) = (Vec::new(), Timestamp::from(SystemTime::now()));
+        SenderMessage::Keepalive { position, time, reply_requested: true }.encode(&mut message);
+        if is_streaming() {
+            let (tag, body, length) = (COPY_DATA as c_char, message.as_ptr().cast(), message.len());
+            // SAFETY: as in `putmessage`, and the body has that length.
+            unsafe {
+                pg_guard_ffi_boundary(|| ((*WRAPPED.get()).putmessage_noblock)(tag, body, length))
+            }
+            self.flush();
+        }
+    }
+
+    /// Sends what the socket takes. If the client has gone, the next check for interrupts ends the process.
+    pub fn flush(self) {
+        // SAFETY: as in `is_send_pending`.
+        unsafe { pg_guard_ffi_boundary(|| ((*WRAPPED.get()).flush_if_writable)()) };
+    }
+
+    /// Has the sender go round its loop after this long.
+    pub fn wake_after(self, time: Duration) {
+        /// PostgreSQL sets the latch for every timeout.
+        extern "C" fn do_nothing() {}
+        // SAFETY: any id beyond PostgreSQL's own asks for a free one. The handler is called in a signal.
+        unsafe {
+            pg_guard_ffi_boundary(|| {
+                let id = TIMEOUT.get().unwrap_or_else(|| RegisterTimeout(c_int::MAX, do_nothing));
+                TIMEOUT.set(Some(id));
+                enable_timeout_after(id, time.as_millis() as c_int);
+            });
+        }
     }
 
     pub fn state(self) -> State {

@@ -11,7 +11,6 @@ mod settings;
 mod start;
 mod streaming;
 mod tls;
-mod vote;
 mod wire;
 
 use std::convert::Infallible;

@@ -8,13 +8,13 @@ use futures_util::SinkExt;
 use pgwire::messages::copy::{CopyBothResponse, CopyDone};
 use syncrep::Lsn;
 use syncrep::replslot::Lease;
+use syncrep_votes::Vote;
 use tracing::{info, warn};
 
 use super::response::Type::{Int8, Text};
 use super::response::{Refusal, complete, row, text};
 use super::session::Session;
 use super::streaming::{Ending, Stream, refusal_of_other_history};
-use super::vote::Vote;
 use super::wire::{self, Backend, Frontend};
 use crate::relay::Timeline;
 use crate::wal::Switch;

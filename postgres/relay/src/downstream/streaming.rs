@@ -15,12 +15,12 @@ use futures_util::{SinkExt, StreamExt};
 use syncrep::replslot::Lease;
 use syncrep::sender::{Config, Disconnect, Output, Sender, SenderMessage, StandbyMessage, Step};
 use syncrep::{Level, Lsn, Positions, Standby};
+use syncrep_votes::{Log, Verdict, Vote};
 use tokio::time::Sleep;
 use tracing::error;
 
 use super::response::Refusal;
 use super::session::Session;
-use super::vote::{Log, Verdict, Vote};
 use super::wire::{self, Backend, Frontend, ServerWire};
 use crate::primary;
 use crate::relay::{Relay, StandbyNote, Timeline};
@@ -191,7 +191,7 @@ impl<'a> Stream<'a> {
             let [_, flushed, _] = up_to(believed.min(self.until.unwrap_or(end)).min(end));
             lease.advance(flushed, flushed)?;
         }
-        let note = StandbyNote { reported, why_no_vote: self.vote.why_none(verdict) };
+        let note = StandbyNote { reported, why_no_vote: why_no_vote(self.vote, verdict) };
         timeline.standbys.lock().insert(self.sender.handle().snapshot().connection(), note);
         Ok(())
     }
@@ -332,4 +332,24 @@ impl Drop for Stream<'_> {
     fn drop(&mut self) {
         self.timeline.standbys.lock().remove(&self.sender.handle().snapshot().connection());
     }
+}
+
+fn why_no_vote(vote: &Vote, verdict: Verdict) -> Option<String> {
+    let slot = if vote.has_slot() { "its slot's position and " } else { "" };
+    Some(match verdict {
+        Verdict::CountsUpTo(_) => return None,
+        Verdict::Excluded => "it is excluded by --non-voting".into(),
+        Verdict::SkippedWal => format!(
+            "it reports no apply position, and started at {}, after {slot}the last confirmed position",
+            vote.start()
+        ),
+        Verdict::OnTrial => {
+            "it has not yet replayed any WAL from this relay; if the primary is idle, \
+                             a CHECKPOINT there gives it some"
+                .into()
+        }
+        Verdict::BelowFloor => {
+            "it lacks WAL that may have been confirmed before the relay started".into()
+        }
+    })
 }

@@ -21,6 +21,7 @@ const TRIAL_ONCE_ACKNOWLEDGED: Duration = Duration::from_secs(1);
 /// How long it lasts once such WAL has been sent, whatever the standby says.
 const TRIAL_ONCE_SENT: Duration = Duration::from_secs(10);
 
+#[derive(Debug)]
 pub struct Vote {
     is_excluded: bool,
     /// Where its stream began.
@@ -35,7 +36,7 @@ pub struct Vote {
     pub reported: Option<Positions>,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug)]
 enum Replay {
     NotReported,
     OnTrial {
@@ -49,8 +50,8 @@ enum Replay {
     Proven,
 }
 
-/// What the relay's log looks like just now.
-#[derive(Clone, Copy)]
+/// What the server's log looks like just now.
+#[derive(Clone, Copy, Debug)]
 pub struct Log {
     pub end: Lsn,
     pub sent: Lsn,
@@ -162,24 +163,12 @@ impl Vote {
         }
     }
 
-    pub fn why_none(&self, verdict: Verdict) -> Option<String> {
-        let slot = if self.slot.is_some() { "its slot's position and " } else { "" };
-        Some(match verdict {
-            Verdict::CountsUpTo(_) => return None,
-            Verdict::Excluded => "it is excluded by --non-voting".into(),
-            Verdict::SkippedWal => format!(
-                "it reports no apply position, and started at {}, after {slot}the last confirmed position",
-                self.from
-            ),
-            Verdict::OnTrial => {
-                "it has not yet replayed any WAL from this relay; if the primary is idle, \
-a CHECKPOINT there gives it some"
-                    .into()
-            }
-            Verdict::BelowFloor => {
-                "it lacks WAL that may have been confirmed before the relay started".into()
-            }
-        })
+    pub fn start(&self) -> Lsn {
+        self.from
+    }
+
+    pub fn has_slot(&self) -> bool {
+        self.slot.is_some()
     }
 }
 

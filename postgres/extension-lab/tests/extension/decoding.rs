@@ -1,0 +1,138 @@
+//! Logical decoding stays behind the policy.
+
+use pg_syncrep_lab::{configuration, major_version};
+use syncrep::sender::SenderMessage;
+use syncrep_lab::{Signal, Wire};
+
+use crate::rig::Rig;
+
+const POLICY: &str = "ANY 1 (a, b)";
+
+fn rig() -> (Rig, Wire) {
+    let rig = Rig::with(&(configuration(POLICY) + "wal_level = logical"));
+    rig.until_in_force(POLICY);
+    rig.sql("CREATE TABLE t (word text); CREATE PUBLICATION p FOR TABLE t");
+    rig.sql("SELECT pg_create_logical_replication_slot('plain', 'pgoutput')");
+    let a = rig.standby_at("a", rig.wal_end());
+    (rig, a)
+}
+
+fn consumer(rig: &Rig, name: &str) -> Wire {
+    Wire::log_in(rig.primary.port, &[("replication", "database"), ("application_name", name)]).0
+}
+
+fn start(consumer: &mut Wire, slot: &str) {
+    let options = "(proto_version '1', publication_names 'p')";
+    let answer = consumer.query(&format!("START_REPLICATION SLOT {slot} LOGICAL 0/0 {options}"));
+    assert!(answer.starts_with("W:"), "{answer}");
+}
+
+/// Reads until the sender says that it is held. It must send no data, and no position beyond `confirmed`.
+fn until_held(consumer: &mut Wire, confirmed: u64) {
+    loop {
+        match SenderMessage::decode(&consumer.read().unwrap().1).unwrap() {
+            SenderMessage::Keepalive { position, .. } if position.get() == 0 => return,
+            SenderMessage::Keepalive { position, .. } => assert!(position.get() <= confirmed),
+            other => panic!("{other:?}"),
+        }
+    }
+}
+
+fn until_sent(consumer: &mut Wire, word: &str) {
+    while !String::from_utf8_lossy(&consumer.read().unwrap().1).contains(word) {}
+}
+
+fn until_waiting(rig: &Rig, client: &Wire) {
+    let pid = rig.pid_of(client);
+    rig.until_sql(
+        &format!("SELECT wait_event FROM pg_stat_activity WHERE pid = {pid}"),
+        "Extension",
+    );
+}
+
+#[test]
+fn a_stream_has_nothing_unconfirmed_and_does_not_stall_on_one_lost_standby() {
+    let (rig, mut a) = rig();
+    let mut slots = vec!["plain"];
+    if major_version(&rig.lab, "primary").unwrap() >= 17 {
+        rig.sql(
+            "SELECT pg_create_logical_replication_slot('failover', 'pgoutput', failover => true)",
+        );
+        slots.push("failover");
+    }
+    let confirmed = rig.wal_end();
+    a.reply_exactly([confirmed; 3]);
+    let _commit = rig.begin("on", "INSERT INTO t VALUES ('waiting')");
+    rig.sql("INSERT INTO t VALUES ('local')");
+    let mut consumers = Vec::from_iter(slots.iter().map(|_| consumer(&rig, "cdc")));
+    consumers.iter_mut().zip(&slots).for_each(|(consumer, slot)| start(consumer, slot));
+    consumers.iter_mut().for_each(|consumer| until_held(consumer, confirmed));
+
+    rig.disconnect(a);
+    let _b = rig.standby_at("b", rig.wal_end());
+    for consumer in &mut consumers {
+        ["waiting", "local"].iter().for_each(|word| until_sent(consumer, word));
+    }
+}
+
+#[test]
+fn a_sender_that_is_held_gives_up_its_slot_to_a_new_consumer_and_lets_the_server_stop() {
+    let (mut rig, a) = rig();
+    let confirmed = rig.wal_end();
+    rig.disconnect(a);
+    rig.sql("INSERT INTO t VALUES ('local')");
+    for is_last in [false, true] {
+        let mut consumer = consumer(&rig, "cdc");
+        start(&mut consumer, "plain");
+        until_held(&mut consumer, confirmed);
+        if is_last {
+            assert!(rig.primary.process.stop(Signal::INT).unwrap().success());
+            assert!(!consumer.answer().contains("local"));
+        } else {
+            rig.disconnect(consumer);
+        }
+    }
+}
+
+#[test]
+fn a_consumer_is_held_unless_it_has_a_vote() {
+    let (rig, _a) = rig();
+    let (confirmed, mut consumer) = (rig.wal_end(), consumer(&rig, "cdc"));
+    rig.try_set(&[("syncrep.policy", "ANY 1 (*, cdc)"), ("syncrep.non_voting", "cdc")]).unwrap();
+    rig.until_in_force("ANY 1 (*, cdc)");
+    rig.sql("INSERT INTO t VALUES ('local')");
+    start(&mut consumer, "plain");
+    until_held(&mut consumer, confirmed);
+    rig.set("syncrep.non_voting", "");
+    until_sent(&mut consumer, "local");
+}
+
+#[test]
+fn a_function_decodes_nothing_unconfirmed_and_loses_nothing_when_it_is_cancelled() {
+    let (rig, mut a) = rig();
+    let (mut client, _) = Wire::log_in(rig.primary.port, &[]);
+    let changes = "pg_logical_slot_get_binary_changes('plain', NULL, NULL, 'proto_version', '1', 'publication_names', 'p')";
+    let query = format!("SELECT encode(data, 'escape') FROM {changes}\0");
+    for word in ["first", "second"] {
+        rig.sql(&format!("INSERT INTO t VALUES ('{word}')"));
+        client.send(b"Q", query.as_bytes());
+        until_waiting(&rig, &client);
+        rig.sql(&format!("SELECT pg_cancel_backend({})", rig.pid_of(&client)));
+        assert!(client.answer().contains("canceling statement"));
+
+        client.send(b"Q", query.as_bytes());
+        until_waiting(&rig, &client);
+        a.reply_exactly([rig.wal_end(); 3]);
+        assert!(client.answer().contains(word));
+    }
+}
+
+#[test]
+fn a_new_slot_gives_its_snapshot_only_once_that_is_confirmed() {
+    let (rig, mut a) = rig();
+    let mut consumer = consumer(&rig, "cdc");
+    consumer.send(b"Q", b"CREATE_REPLICATION_SLOT new LOGICAL pgoutput\0");
+    until_waiting(&rig, &consumer);
+    a.reply_exactly([rig.wal_end(); 3]);
+    assert!(consumer.answer().contains("D:"));
+}

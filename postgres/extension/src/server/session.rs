@@ -1,0 +1,128 @@
+//! How a session comes to call us: when it logs in, runs a query, or decodes WAL through a function.
+
+use std::cell::Cell;
+use std::ffi::c_void;
+use std::ptr;
+
+use pgrx::pg_guard;
+use pgrx::pg_sys::{self, List, SubXactEvent, XactEvent};
+
+use super::walsender::{has_logical_slot, is_streaming};
+use super::{SharedMemory, hooks};
+
+thread_local! {
+    static NEXT_PERMISSIONS_HOOK: Cell<pg_sys::ExecutorCheckPerms_hook_type> = const { Cell::new(None) };
+    /// Whether the call that holds a logical slot has been held back already.
+    static IS_DECODING: Cell<bool> = const { Cell::new(false) };
+}
+
+pub(super) fn install_hooks() {
+    // SAFETY: this is when modules set hooks, and every process inherits them.
+    unsafe {
+        pg_sys::RegisterXactCallback(Some(on_transaction), ptr::null_mut());
+        pg_sys::RegisterSubXactCallback(Some(on_subtransaction), ptr::null_mut());
+        pg_sys::CacheRegisterRelcacheCallback(Some(on_invalidation), pg_sys::Datum::null());
+        let hook = &raw mut pg_sys::ExecutorCheckPerms_hook;
+        NEXT_PERMISSIONS_HOOK.set(ptr::replace(hook, Some(on_permissions)));
+    }
+}
+
+#[pg_guard]
+unsafe extern "C-unwind" fn on_transaction(event: XactEvent::Type, _argument: *mut c_void) {
+    // SAFETY: these are global variables.
+    let is_logging_in = unsafe {
+        pg_sys::Mode == pg_sys::ProcessingMode::InitProcessing
+            && !pg_sys::MyProcPort.is_null()
+            && !pg_sys::am_walsender
+    };
+    match (event, SharedMemory::attached()) {
+        // Unlike the hook for authentication, this comes once the database's grants can be read.
+        (XactEvent::XACT_EVENT_PRE_COMMIT, Some(memory)) if is_logging_in => {
+            (hooks().logs_in)(memory)
+        }
+        _ => IS_DECODING.set(false),
+    }
+}
+
+unsafe extern "C-unwind" fn on_subtransaction(
+    event: SubXactEvent::Type,
+    _own: pg_sys::SubTransactionId,
+    _parent: pg_sys::SubTransactionId,
+    _argument: *mut c_void,
+) {
+    if event == SubXactEvent::SUBXACT_EVENT_ABORT_SUB {
+        IS_DECODING.set(false);
+    }
+}
+
+/// The functions that decode have no hook. But each empties the caches once it has its slot and knows how far
+/// it will read, and again when it has given the slot up.
+#[pg_guard]
+unsafe extern "C-unwind" fn on_invalidation(_argument: pg_sys::Datum, relation: pg_sys::Oid) {
+    if relation == pg_sys::InvalidOid {
+        let is_decoding = has_logical_slot() && !is_streaming();
+        let has_begun = !IS_DECODING.replace(is_decoding) && is_decoding;
+        SharedMemory::attached().filter(|_| has_begun).into_iter().for_each(hooks().decodes_in_sql);
+    }
+}
+
+/// Every query and every `COPY` comes here, after it has taken its snapshot.
+unsafe extern "C-unwind" fn on_permissions(
+    tables: *mut List,
+    #[cfg(not(feature = "pg15"))] permissions: *mut List,
+    should_report: bool,
+) -> bool {
+    // SAFETY: the arguments are passed on unchanged, and an error passes over nothing that must be dropped.
+    unsafe {
+        before_query(tables);
+        let Some(next) = NEXT_PERMISSIONS_HOOK.get() else { return true };
+        next(
+            tables,
+            #[cfg(not(feature = "pg15"))]
+            permissions,
+            should_report,
+        )
+    }
+}
+
+#[pg_guard]
+unsafe extern "C-unwind" fn before_query(tables: *mut List) {
+    let uses_a_table = || {
+        // SAFETY: it is null, or a list of the query's range table entries.
+        let entry = |index| unsafe {
+            &*(*(*tables).elements.add(index)).ptr_value.cast::<pg_sys::RangeTblEntry>()
+        };
+        // SAFETY: as above.
+        let count = unsafe { tables.as_ref() }.map_or(0, |list| list.length as usize);
+        (0..count).map(entry).any(|entry| {
+            entry.rtekind == pg_sys::RTEKind::RTE_RELATION
+                && entry.relkind as u8 != pg_sys::RELKIND_VIEW
+                && u32::from(entry.relid) >= pg_sys::FirstNormalObjectId
+        })
+    };
+    SharedMemory::attached().inspect(|&memory| (hooks().runs_query)(memory, &uses_a_table));
+}
+
+/// These two are only for a process that is in a transaction.
+pub fn is_superuser() -> bool {
+    // SAFETY: it looks the role up in the catalogue.
+    unsafe { pg_sys::superuser() }
+}
+
+/// Whether the role may replicate, monitor, or read files as `pg_rewind` does.
+pub fn is_administrator() -> bool {
+    let (read_file, execute) =
+        (pg_sys::F_PG_READ_BINARY_FILE_TEXT.into(), pg_sys::ACL_EXECUTE as _);
+    // SAFETY: as above.
+    unsafe {
+        let role = pg_sys::GetUserId();
+        #[cfg(feature = "pg15")]
+        let may_read = pg_sys::pg_proc_aclcheck(read_file, role, execute);
+        #[cfg(not(feature = "pg15"))]
+        let may_read =
+            pg_sys::object_aclcheck(pg_sys::ProcedureRelationId, read_file, role, execute);
+        may_read == pg_sys::AclResult::ACLCHECK_OK
+            || pg_sys::has_rolreplication(role)
+            || super::may_read_all_stats()
+    }
+}
