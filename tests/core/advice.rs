@@ -135,6 +135,8 @@ fn each_slip_draws_its_warning() {
         ("\"\"", &[], "a name is empty"),
         ("ANY 1 (“a”)", &[], "\"“a”\" has typographic quotes"),
         ("ANY 1 (\"pg-1”, “pg-2\")", &[], "has typographic quotes"),
+        ("\"pg1, x\"", &[], "is one name"),
+        ("\"ANY 1 (a)\"", &[], "is one name"),
         ("‚a‛", &[], "has typographic quotes"),
         ("＂a＂", &[], "has typographic quotes"),
         (&"n".repeat(64), &[], "is over 63 bytes"),
