@@ -11,6 +11,13 @@ use syncrep_lab::{Lab, free_port, output};
 pub fn run(lab: &Lab, source: &Path) -> Result<()> {
     let pg_config = |option| output(Command::new(lab.programs().join("pg_config")).arg(option));
     let source = std::path::absolute(source)?;
+    let version = pg_config("--version")?.split(' ').nth(1).unwrap_or_default().to_owned();
+    let configure = std::fs::read_to_string(source.join("configure"))
+        .context("it is not PostgreSQL's source")?;
+    ensure!(
+        configure.contains(&format!("PACKAGE_VERSION='{version}'")),
+        "this needs the source of {version}"
+    );
     for suite in ["regress", "isolation"] {
         output(
             lab.program("/bin/cp").arg("-R").arg(source.join("src/test").join(suite)).arg(suite),

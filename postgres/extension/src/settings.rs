@@ -28,13 +28,19 @@ pub struct Settings {
 pub struct Configured {
     pub policy: String,
     pub non_voting: String,
+    /// Whether `synchronous_standby_names` was set then. A reload that empties it and has a bad policy must not
+    /// leave commits with no rule at all.
+    pub had_standby_names: bool,
     /// Why the last reload has left them as they were, or else empty.
     pub held_back: String,
 }
 
 impl Configured {
     /// Takes names and values, of which the last counts.
-    pub fn from_lines(lines: impl Iterator<Item = (String, Vec<u8>)>) -> Result<Self, String> {
+    pub fn from_lines(
+        lines: impl Iterator<Item = (String, Vec<u8>)>,
+        had_standby_names: bool,
+    ) -> Result<Self, String> {
         let mut values = [Vec::new(), Vec::new()];
         for (name, value) in lines {
             match &*name.to_ascii_lowercase() {
@@ -50,7 +56,7 @@ impl Configured {
             check(name, value).map_err(|why| format!("invalid value for parameter {name:?}: {why}"))
         };
         let (policy, non_voting) = (checked(POLICY, &values[0])?, checked(NON_VOTING, &values[1])?);
-        Ok(Self { policy, non_voting, held_back: String::new() })
+        Ok(Self { policy, non_voting, had_standby_names, held_back: String::new() })
     }
 
     pub fn held_back(self, why: &str) -> Self {
@@ -109,11 +115,11 @@ impl Enforcement {
         Self::Enforced,
     ];
 
-    pub fn of(synchronous_standby_names: &str, has_policy: bool) -> Self {
+    pub fn of(synchronous_standby_names: &str, must_wait: bool) -> Self {
         let is_placeholder =
             |member| matches!(member, Member::Name(name) if name.eq_ignore_ascii_case(PLACEHOLDER));
         match synchronous_standby_names.parse::<Policy>() {
-            Ok(rule) if rule.is_empty() && !has_policy => Self::Off,
+            Ok(rule) if rule.is_empty() && !must_wait => Self::Off,
             Ok(rule) if rule.members().all(is_placeholder) => Self::Enforced,
             _ => Self::OwnRule,
         }

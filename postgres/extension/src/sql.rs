@@ -73,8 +73,8 @@ fn status() -> TableIterator<
         is_enforced,
         // Otherwise PostgreSQL may be acknowledging commits that the policy's standbys lack.
         is_enforced && view.is_established(),
-        (enforcement.problem(view.policy()).map(String::from))
-            .or_else(|| memory().settings().configured.notice())
+        (memory().settings().configured.notice())
+            .or_else(|| enforcement.problem(view.policy()).map(String::from))
             .or_else(|| gate::closed_until(memory()).map(gate::why_closed))
             .map(in_database_encoding),
     ))

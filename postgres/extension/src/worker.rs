@@ -41,7 +41,8 @@ pub fn run(memory: SharedMemory) {
 
 fn enforcement(memory: SharedMemory, configured: &Configured) -> Enforcement {
     let has_policy = configured.policy.parse::<Policy>().is_ok_and(|policy| !policy.is_empty());
-    match Enforcement::of(&server::synchronous_standby_names(), has_policy) {
+    let must_wait = has_policy || configured.had_standby_names;
+    match Enforcement::of(&server::synchronous_standby_names(), must_wait) {
         Enforcement::Off => Enforcement::Off,
         _ if memory.slots() == 0 => Enforcement::NoSenders,
         Enforcement::Enforced if !memory.is_server_holding_commits() => Enforcement::TakingOver,

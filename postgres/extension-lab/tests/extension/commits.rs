@@ -80,6 +80,8 @@ fn a_session_can_be_cancelled_again_after_a_commit_that_has_failed() {
     let rig = rig();
     let (mut client, _) = Wire::log_in(rig.primary.port, &[]);
     assert!(client.query("COMMIT PREPARED 'none'").contains("does not exist"));
+    client.query("BEGIN; SAVEPOINT s; COMMIT PREPARED 'none'");
+    client.query("ROLLBACK TO s");
     let answer = client.query("SELECT pg_cancel_backend(pg_backend_pid()), pg_sleep(3600)");
     assert!(answer.contains("canceling statement"), "{answer}");
 }
@@ -113,4 +115,40 @@ fn relaxing_or_emptying_the_policy_is_the_way_out() {
     assert_eq!(rig.sql("SELECT enforced FROM syncrep.status"), "f");
     rig.set_policy("a");
     let _waits = rig.commit();
+}
+
+#[test]
+fn under_postgresqls_own_rule_a_cancel_means_what_it_does_there() {
+    let rig = Rig::with(&(configuration("") + "synchronous_standby_names = a"));
+    rig.until_logged("names other standbys");
+    let mut client = rig.commit();
+    signal(&rig.pid_of(&client), Signal::INT);
+    assert!(client.answer().contains("might not have been replicated"));
+}
+
+#[test]
+fn a_smart_shutdown_lets_a_session_go_on_when_another_drops_its_temporary_table() {
+    let mut rig = rig();
+    let [mut leaving, mut staying] = [(); 2].map(|()| Wire::log_in(rig.primary.port, &[]).0);
+    leaving.query("BEGIN; SET LOCAL synchronous_commit = local; CREATE TEMP TABLE u (); COMMIT");
+    let pid = rig.pid_of(&leaving);
+    rig.primary.process.signal(Signal::TERM).unwrap();
+    rig.until_logged("smart shutdown");
+    drop(leaving);
+    rig.until_sql(&format!("SELECT count(*) FROM pg_stat_activity WHERE pid = {pid}"), "0");
+    assert!(!staying.query("TABLE t").contains("FATAL"));
+}
+
+/// The postmaster signals its children one after another, and the idle ones come between these two.
+#[test]
+fn a_wait_that_is_given_up_shows_its_row_to_no_session_that_waits_for_its_lock() {
+    let mut rig = rig();
+    rig.sql(INSERT);
+    let (mut reader, _) = Wire::log_in(rig.primary.port, &[]);
+    let _idle = Vec::from_iter((0..80).map(|_| Wire::log_in(rig.primary.port, &[])));
+    let _writer = rig.begin("on", "UPDATE t SET id = 777");
+    reader.send(b"Q", b"BEGIN; SELECT id FROM t FOR SHARE\0");
+    rig.until_sql("SELECT count(*) FROM pg_stat_activity WHERE wait_event_type = 'Lock'", "1");
+    assert!(rig.primary.process.stop(Signal::INT).unwrap().success());
+    assert!(!reader.answer().contains("D:"));
 }

@@ -7,6 +7,7 @@ use syncrep_lab::{Signal, Wire};
 use crate::rig::Rig;
 
 const POLICY: &str = "ANY 1 (a, b)";
+const CHANGES: &str = "pg_logical_slot_get_binary_changes('plain', NULL, NULL, 'proto_version', '1', 'publication_names', 'p')";
 
 fn rig() -> (Rig, Wire) {
     let rig = Rig::with(&(configuration(POLICY) + "wal_level = logical"));
@@ -39,7 +40,7 @@ fn until_held(consumer: &mut Wire, confirmed: u64) {
 }
 
 fn until_sent(consumer: &mut Wire, word: &str) {
-    while !String::from_utf8_lossy(&consumer.read().unwrap().1).contains(word) {}
+    crate::until(word, || String::from_utf8_lossy(&consumer.read().unwrap().1).contains(word));
 }
 
 fn until_waiting(rig: &Rig, client: &Wire) {
@@ -111,8 +112,7 @@ fn a_consumer_is_held_unless_it_has_a_vote() {
 fn a_function_decodes_nothing_unconfirmed_and_loses_nothing_when_it_is_cancelled() {
     let (rig, mut a) = rig();
     let (mut client, _) = Wire::log_in(rig.primary.port, &[]);
-    let changes = "pg_logical_slot_get_binary_changes('plain', NULL, NULL, 'proto_version', '1', 'publication_names', 'p')";
-    let query = format!("SELECT encode(data, 'escape') FROM {changes}\0");
+    let query = format!("SELECT encode(data, 'escape') FROM {CHANGES}\0");
     for word in ["first", "second"] {
         rig.sql(&format!("INSERT INTO t VALUES ('{word}')"));
         client.send(b"Q", query.as_bytes());
@@ -135,4 +135,36 @@ fn a_new_slot_gives_its_snapshot_only_once_that_is_confirmed() {
     until_waiting(&rig, &consumer);
     a.reply_exactly([rig.wal_end(); 3]);
     assert!(consumer.answer().contains("D:"));
+}
+
+#[test]
+fn a_function_is_held_after_an_advance_in_the_same_transaction() {
+    let (rig, mut a) = rig();
+    let (mut client, _) = Wire::log_in(rig.primary.port, &[]);
+    a.reply_exactly([rig.wal_end(); 3]);
+    client
+        .send(b"Q", b"BEGIN; SELECT pg_replication_slot_advance('plain', pg_current_wal_lsn())\0");
+    let is_idle = format!("SELECT state FROM pg_stat_activity WHERE pid = {}", rig.pid_of(&client));
+    crate::until("it has advanced", || {
+        a.reply_exactly([rig.wal_end(); 3]);
+        rig.sql(&is_idle) == "idle in transaction"
+    });
+    rig.sql("INSERT INTO t VALUES ('local')");
+    client.send(b"Q", format!("SELECT FROM {CHANGES}\0").as_bytes());
+    until_waiting(&rig, &client);
+}
+
+/// A subscriber stops replying while it waits for the sync of a table.
+#[test]
+fn the_sync_of_a_table_is_held_unless_a_logical_voter_streams() {
+    let (rig, _a) = rig();
+    rig.sql("SELECT pg_copy_logical_replication_slot('plain', 'sync')");
+    let (confirmed, mut sync) = (rig.wal_end(), consumer(&rig, "pg_16400_sync_16390_7000"));
+    rig.set_policy("voter");
+    rig.sql("INSERT INTO t VALUES ('local')");
+    start(&mut sync, "sync");
+    until_held(&mut sync, confirmed);
+    let mut voter = consumer(&rig, "voter");
+    start(&mut voter, "plain");
+    until_sent(&mut sync, "local");
 }

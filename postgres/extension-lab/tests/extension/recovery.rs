@@ -34,7 +34,10 @@ fn assert_closed(rig: &Rig) {
             answer.contains("not yet accepting reads") && !answer.contains("ERROR"),
             "{answer}"
         );
+        let functions = ["SELECT pg_xact_status('3')", "SELECT lo_get(1)"];
         for sql in ["TABLE t", "TABLE v", "COPY t TO STDOUT", "DO $$ BEGIN PERFORM FROM t; END $$"]
+            .iter()
+            .chain(&functions)
         {
             assert!(client.query(sql).contains(CANNOT_CONNECT_NOW), "{user}: {sql}");
         }

@@ -249,3 +249,17 @@ fn commits_that_slipped_past_a_slow_worker_are_not_called_established() {
     assert_eq!((is_acknowledged, &*meanwhile), (true, "f|f"));
     rig.until_sql(&format!("{STATUS} WHERE policy_version > {version}"), "t|f");
 }
+
+#[test]
+fn a_bad_policy_does_not_replace_postgresqls_own_rule_with_none() {
+    let rig = Rig::with(&(configuration("") + "synchronous_standby_names = a"));
+    let mut commit = rig.commit();
+    configure(&rig.lab, "primary", "synchronous_standby_names = ''\nsyncrep.policy = 'ANY 1 (a'")
+        .unwrap();
+    rig.sql("SELECT pg_reload_conf()");
+    rig.until_sql("SELECT problem LIKE '%earlier values%' FROM syncrep.status", "t");
+    assert_eq!(rig.waiting(), 1);
+    rig.set_policy("a");
+    let _a = rig.standby_at("a", rig.wal_end());
+    assert!(commit.is_acknowledged());
+}

@@ -8,7 +8,7 @@ use std::cell::Cell;
 use std::ptr;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::SeqCst};
 
-use super::memory::Stored;
+use super::text::Stored;
 use crate::settings::Configured;
 
 /// All zeros are a valid one.

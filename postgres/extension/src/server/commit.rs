@@ -5,7 +5,7 @@
 //! it has ended, ours stand in for them, and note the signal for later.
 //!
 //! A shutdown's SIGTERM does get through, or one without a quorum would never end. PostgreSQL then tells
-//! the client nothing more, and no other session may start a query.
+//! the client nothing more. Its commit does show, so every other session is ended first.
 
 use std::cell::Cell;
 use std::ffi::{c_char, c_int, c_void};
@@ -17,6 +17,7 @@ use pgrx::pg_guard;
 use pgrx::pg_sys::{self, XactEvent};
 
 use super::{SharedMemory, do_commits_wait, has_uncommitted_writes, is_shutting_down};
+use crate::settings::Enforcement;
 
 // pgrx's binding is a Rust wrapper, which a signal must not enter.
 unsafe extern "C-unwind" {
@@ -80,7 +81,9 @@ unsafe extern "C-unwind" fn on_utility(
     }
     // SAFETY: PostgreSQL passes a utility statement, and the arguments are passed on unchanged.
     unsafe {
-        before_utility((*statement).utilityStmt);
+        if context == pg_sys::ProcessUtilityContext::PROCESS_UTILITY_TOPLEVEL {
+            before_utility((*statement).utilityStmt);
+        }
         let next = NEXT_UTILITY_HOOK.get().unwrap_or(standard_ProcessUtility);
         next(
             statement,
@@ -95,13 +98,14 @@ unsafe extern "C-unwind" fn on_utility(
     }
 }
 
-/// These two wait inside the command. The transaction that runs it ends right after.
+/// These two wait inside the command. The transaction that runs it ends right after, unless that is a
+/// block, in which they are refused.
 #[pg_guard]
 unsafe extern "C-unwind" fn before_utility(node: *mut pg_sys::Node) {
     use pg_sys::TransactionStmtKind::{TRANS_STMT_COMMIT_PREPARED, TRANS_STMT_ROLLBACK_PREPARED};
     // SAFETY: a node has the type that its tag says.
     let kind = unsafe {
-        ((*node).type_ == pg_sys::NodeTag::T_TransactionStmt)
+        ((*node).type_ == pg_sys::NodeTag::T_TransactionStmt && !pg_sys::IsTransactionBlock())
             .then(|| (*node.cast::<pg_sys::TransactionStmt>()).kind)
     };
     if matches!(kind, Some(TRANS_STMT_COMMIT_PREPARED | TRANS_STMT_ROLLBACK_PREPARED)) {
@@ -110,7 +114,9 @@ unsafe extern "C-unwind" fn before_utility(node: *mut pg_sys::Node) {
 }
 
 fn defer_signals() {
-    if !do_commits_wait() || REPLACED.get().is_some() {
+    let stands_aside =
+        SharedMemory::attached().is_none_or(|it| it.enforcement() == Enforcement::OwnRule);
+    if stands_aside || !do_commits_wait() || REPLACED.get().is_some() {
         return;
     }
     // SAFETY: all zeros are an action with an empty mask, and the handler has the signature that the flag
@@ -133,9 +139,10 @@ fn defer_signals() {
         if ptr::replace(&raw mut pg_sys::ProcDiePending, 0) != 0 {
             WAS_TERMINATED.store(true, Relaxed);
         }
-        // A session drops its temporary tables as it exits, when it has already had its SIGTERM.
-        if (pg_sys::proc_exit_inprogress || WAS_TERMINATED.load(Relaxed)) && is_shutting_down() {
-            give_up();
+        // A session drops its temporary tables as it exits, when it may have had the shutdown's one SIGTERM.
+        if pg_sys::proc_exit_inprogress && is_shutting_down() {
+            pg_sys::synchronous_commit =
+                pg_sys::SyncCommitLevel::SYNCHRONOUS_COMMIT_LOCAL_FLUSH as c_int;
         }
     }
 }
@@ -149,18 +156,33 @@ extern "C" fn on_signal(signal: c_int, sender: *mut libc::siginfo_t, _context: *
     // SAFETY: the kernel passes who has sent it. The code that was interrupted may be about to read `errno`.
     unsafe {
         let errno = *libc::__errno_location();
-        // The postmaster also sends it to stop one background worker.
-        if (*sender).si_pid() == pg_sys::PostmasterPid && is_shutting_down() {
-            give_up();
+        // The postmaster also sends it to stop one background worker. And its signal is lost in that of
+        // another backend, if both are pending at once.
+        let is_shutdown = (*sender).si_pid() == pg_sys::PostmasterPid && is_shutting_down();
+        if let Some(memory) =
+            SharedMemory::attached().filter(|it| is_shutdown || it.has_given_up_waits())
+        {
+            give_up(memory);
         }
         *libc::__errno_location() = errno;
     }
 }
 
-fn give_up() {
-    SharedMemory::attached().inspect(|memory| memory.note_waits_given_up());
-    // SAFETY: this is what PostgreSQL's own handler does.
+fn give_up(memory: SharedMemory) {
+    memory.note_waits_given_up();
+    // SAFETY: the first so many `PGPROC`s are those of sessions, and are never freed. Their fields are read
+    // without a lock, as `pg_terminate_backend` does. The last three lines are PostgreSQL's own handler.
     unsafe {
+        // The postmaster may have yet to come to a session that is waiting for one of our locks.
+        for index in 0..pg_sys::MaxConnections as usize {
+            let other = (*pg_sys::ProcGlobal).allProcs.add(index);
+            let pid = (&raw const (*other).pid).read_volatile();
+            let state = (&raw const (*other).syncRepState).read_volatile();
+            if pid > 0 && pid != pg_sys::MyProcPid && state == pg_sys::SYNC_REP_NOT_WAITING as c_int
+            {
+                libc::kill(pid, SIGTERM);
+            }
+        }
         (&raw mut pg_sys::ProcDiePending).write_volatile(1);
         (&raw mut pg_sys::InterruptPending).write_volatile(1);
         SetLatch(pg_sys::MyLatch);

@@ -28,7 +28,7 @@ pub(super) fn define() -> Configured {
         unsafe { (owned((*it).name), (*it).flags & pg_sys::GUC_CUSTOM_PLACEHOLDER as i32 != 0, it) }
     });
     let lines = given.filter(|it| it.1).map(|(name, _, it)| (name, value_of(it)));
-    let initial = Configured::from_lines(lines).unwrap_or_else(|why| {
+    let initial = Configured::from_lines(lines, has_standby_names()).unwrap_or_else(|why| {
         report(PgLogLevel::FATAL, PgSqlErrorCode::ERRCODE_INVALID_PARAMETER_VALUE, why);
         unreachable!("the server exits")
     });
@@ -66,6 +66,10 @@ pub(super) fn define() -> Configured {
     }
     make_commits_queue();
     initial
+}
+
+pub(super) fn has_standby_names() -> bool {
+    !super::synchronous_standby_names().is_empty()
 }
 
 /// Commits queue only while the variable behind `synchronous_standby_names` is not empty. So we give the setting

@@ -12,12 +12,13 @@ use std::time::Instant;
 
 use pgrx::{pg_guard, pg_sys};
 use syncrep::hosted::{Counters, SlotCopy};
-use syncrep::{Kind, Lsn, PolicyVersion, Positions, limits};
+use syncrep::{Kind, Lsn, PolicyVersion, Positions};
 
 use super::accepted::accepted_settings;
 use super::lock::{Locked, with_spinlock};
 use super::queues::{Queues, WakeUps};
-use crate::settings::{Configured, Enforcement, MOST_REASON_CHARS, Settings};
+use super::text::{Name, Stored};
+use crate::settings::{Enforcement, Settings};
 
 const NAME: &std::ffi::CStr = c"pg_syncrep";
 
@@ -50,28 +51,6 @@ struct Flags {
     worker: AtomicPtr<pg_sys::Latch>,
 }
 
-/// A [`Configured`] that shared memory can hold. The check hooks have refused any text that would not fit.
-pub(super) struct Stored {
-    policy: Text<{ limits::POLICY_BYTES }>,
-    non_voting: Text<{ limits::POLICY_BYTES }>,
-    held_back: Text<{ 4 * MOST_REASON_CHARS }>,
-}
-
-impl Stored {
-    pub(super) fn get(&self) -> Configured {
-        let [policy, non_voting, held_back] =
-            [self.policy.as_str(), self.non_voting.as_str(), self.held_back.as_str()]
-                .map(String::from);
-        Configured { policy, non_voting, held_back }
-    }
-
-    pub(super) fn set(&mut self, configured: &Configured) {
-        self.policy.set(&configured.policy);
-        self.non_voting.set(&configured.non_voting);
-        self.held_back.set(&configured.held_back);
-    }
-}
-
 /// Only its sender writes it.
 struct Slot {
     /// The `application_name` of the last client that had it, streaming or not.
@@ -98,33 +77,6 @@ pub enum Doubt {
     BaseBackup,
     SkippedWal,
     OnTrial,
-}
-
-/// PostgreSQL cuts an `application_name` to 63 bytes, and may then write each of them as `\xNN`.
-pub type Name = Text<{ 4 * pg_sys::NAMEDATALEN as usize }>;
-
-/// A string that shared memory can hold. All zeros make an empty one.
-#[derive(Clone, Copy)]
-pub struct Text<const CAPACITY: usize> {
-    length: usize,
-    bytes: [u8; CAPACITY],
-}
-
-impl<const CAPACITY: usize> Text<CAPACITY> {
-    pub fn new(text: &str) -> Self {
-        let mut new = Self { length: 0, bytes: [0; CAPACITY] };
-        new.set(text);
-        new
-    }
-
-    fn set(&mut self, text: &str) {
-        self.bytes[..text.len()].copy_from_slice(text.as_bytes());
-        self.length = text.len();
-    }
-
-    pub fn as_str(&self) -> &str {
-        str::from_utf8(&self.bytes[..self.length]).unwrap_or_default()
-    }
 }
 
 #[derive(Clone, Copy)]

@@ -15,6 +15,7 @@ mod process;
 mod queues;
 mod reload;
 mod session;
+mod text;
 mod walsender;
 
 use std::sync::OnceLock;
@@ -24,10 +25,11 @@ use syncrep::Lsn;
 
 pub use self::accepted::accepted_settings;
 pub use self::background::{WorkerEvent, wait_for_event};
-pub use self::memory::{Doubt, Entry, Name, SharedMemory};
+pub use self::memory::{Doubt, Entry, SharedMemory};
 pub use self::process::*;
 pub use self::queues::WakeUps;
 pub use self::session::{is_administrator, is_superuser};
+pub use self::text::Name;
 pub use self::walsender::{OwnWalSnd, Reply};
 
 /// Before these minor versions, commits waited for no standby just after the server had started.

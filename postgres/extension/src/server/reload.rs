@@ -20,7 +20,10 @@ pub(super) fn reload() {
     let lines = read_files().filter(|_| is_applied).ok_or_else(|| String::from("it has an error"));
     let settings = lines
         .and_then(|lines| {
-            Configured::from_lines(lines.into_iter().chain(guc::given_as_arguments()))
+            Configured::from_lines(
+                lines.into_iter().chain(guc::given_as_arguments()),
+                guc::has_standby_names(),
+            )
         })
         .unwrap_or_else(|why| accepted::accepted_settings().held_back(&why));
     accepted::store(&settings, reloads);

@@ -1,7 +1,7 @@
 //! How a session comes to call us: when it logs in, runs a query, or decodes WAL through a function.
 
 use std::cell::Cell;
-use std::ffi::c_void;
+use std::ffi::{c_int, c_void};
 use std::ptr;
 
 use pgrx::pg_guard;
@@ -12,8 +12,9 @@ use super::{SharedMemory, hooks};
 
 thread_local! {
     static NEXT_PERMISSIONS_HOOK: Cell<pg_sys::ExecutorCheckPerms_hook_type> = const { Cell::new(None) };
-    /// Whether the call that holds a logical slot has been held back already.
-    static IS_DECODING: Cell<bool> = const { Cell::new(false) };
+    static NEXT_ACCESS_HOOK: Cell<pg_sys::object_access_hook_type> = const { Cell::new(None) };
+    /// It stays set if an error ends the wait.
+    static IS_HOLDING: Cell<bool> = const { Cell::new(false) };
 }
 
 pub(super) fn install_hooks() {
@@ -22,6 +23,7 @@ pub(super) fn install_hooks() {
         pg_sys::RegisterXactCallback(Some(on_transaction), ptr::null_mut());
         pg_sys::RegisterSubXactCallback(Some(on_subtransaction), ptr::null_mut());
         pg_sys::CacheRegisterRelcacheCallback(Some(on_invalidation), pg_sys::Datum::null());
+        NEXT_ACCESS_HOOK.set(ptr::replace(&raw mut pg_sys::object_access_hook, Some(on_access)));
         let hook = &raw mut pg_sys::ExecutorCheckPerms_hook;
         NEXT_PERMISSIONS_HOOK.set(ptr::replace(hook, Some(on_permissions)));
     }
@@ -40,7 +42,7 @@ unsafe extern "C-unwind" fn on_transaction(event: XactEvent::Type, _argument: *m
         (XactEvent::XACT_EVENT_PRE_COMMIT, Some(memory)) if is_logging_in => {
             (hooks().logs_in)(memory)
         }
-        _ => IS_DECODING.set(false),
+        _ => IS_HOLDING.set(false),
     }
 }
 
@@ -51,19 +53,51 @@ unsafe extern "C-unwind" fn on_subtransaction(
     _argument: *mut c_void,
 ) {
     if event == SubXactEvent::SUBXACT_EVENT_ABORT_SUB {
-        IS_DECODING.set(false);
+        IS_HOLDING.set(false);
     }
 }
 
 /// The functions that decode have no hook. But each empties the caches once it has its slot and knows how far
-/// it will read, and again when it has given the slot up.
+/// it will read. It does so again as it cleans up after an error, and must not then wait once more.
 #[pg_guard]
 unsafe extern "C-unwind" fn on_invalidation(_argument: pg_sys::Datum, relation: pg_sys::Oid) {
-    if relation == pg_sys::InvalidOid {
-        let is_decoding = has_logical_slot() && !is_streaming();
-        let has_begun = !IS_DECODING.replace(is_decoding) && is_decoding;
-        SharedMemory::attached().filter(|_| has_begun).into_iter().for_each(hooks().decodes_in_sql);
+    if relation == pg_sys::InvalidOid && has_logical_slot() && !is_streaming() {
+        if !IS_HOLDING.replace(true) {
+            SharedMemory::attached().into_iter().for_each(hooks().decodes_in_sql);
+        }
+        IS_HOLDING.set(false);
     }
+}
+
+unsafe extern "C-unwind" fn on_access(
+    access: pg_sys::ObjectAccessType::Type,
+    class: pg_sys::Oid,
+    object: pg_sys::Oid,
+    part: c_int,
+    argument: *mut c_void,
+) {
+    use pg_sys::{F_LO_EXPORT, F_LO_GET_OID, F_LO_GET_OID_INT8_INT4, F_LO_OPEN};
+    use pg_sys::{F_PG_XACT_STATUS, F_TXID_STATUS};
+    // These show what has been committed, with no table.
+    let of_large_objects = [F_LO_OPEN, F_LO_EXPORT, F_LO_GET_OID.into(), F_LO_GET_OID_INT8_INT4];
+    let shows_commits = [F_PG_XACT_STATUS, F_TXID_STATUS]
+        .iter()
+        .chain(&of_large_objects)
+        .any(|&it| it == u32::from(object));
+    // SAFETY: as in `on_permissions`.
+    unsafe {
+        if access == pg_sys::ObjectAccessType::OAT_FUNCTION_EXECUTE && shows_commits {
+            before_function();
+        }
+        if let Some(next) = NEXT_ACCESS_HOOK.get() {
+            next(access, class, object, part, argument);
+        }
+    }
+}
+
+#[pg_guard]
+unsafe extern "C-unwind" fn before_function() {
+    SharedMemory::attached().inspect(|&memory| (hooks().runs_query)(memory, &|| true));
 }
 
 /// Every query and every `COPY` comes here, after it has taken its snapshot.
