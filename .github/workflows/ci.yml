@@ -36,4 +36,9 @@ jobs:
       - run: scripts/upgrade
       - uses: mamba-org/setup-micromamba@v2
       - run: sudo apt-get update && sudo apt-get install -y libclang-dev
+      - run: scripts/sanitize 5
+      - run: >
+          for major in 15 16 17; do PG_BINDIR=$(scripts/tool postgresql=$major)/bin
+          bash -ec 'source scripts/prerequisites;
+          cargo test --locked -p syncrep-relay -p pg-syncrep-lab -p syncrepctl -- --test-threads 4' || exit; done
       - run: scripts/doc-steps --benchmarks

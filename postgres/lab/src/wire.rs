@@ -94,11 +94,21 @@ impl Wire {
     }
 
     /// Replies as a standby, and waits until the other end has taken the reply in.
-    pub fn reply_exactly(&mut self, [write, flush, apply]: [u64; 3]) {
+    pub fn reply_exactly(&mut self, positions: [u64; 3]) {
+        self.reply(positions);
+        while self.read().unwrap().1[0] != b'k' {}
+    }
+
+    /// The same, but a keepalive that itself asks for a reply is not taken for the answer. PostgreSQL's
+    /// answer never does, and the relay's may.
+    pub fn reply_to_postgres(&mut self, positions: [u64; 3]) {
+        self.reply(positions);
+        while !matches!(self.read().unwrap().1[..], [b'k', .., 0]) {}
+    }
+
+    fn reply(&mut self, [write, flush, apply]: [u64; 3]) {
         let positions = Positions::new(write.into(), flush.into(), apply.into());
         let time = Timestamp::from(std::time::SystemTime::now());
         self.say(StandbyMessage::Reply { positions, time, reply_requested: true });
-        // A keepalive that itself asks for a reply is not the answer.
-        while !matches!(self.read().unwrap().1[..], [b'k', .., 0]) {}
     }
 }

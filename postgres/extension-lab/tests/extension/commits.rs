@@ -31,7 +31,7 @@ fn no_signal_shows_a_commit_or_answers_its_client() {
             let now = (rig.waiting(), rig.sql("SELECT count(*) FROM t"));
             assert_eq!(now, (1, before.clone()), "{function}, {sql}");
 
-            a.reply_exactly([rig.wal_end(); 3]);
+            a.reply_to_postgres([rig.wal_end(); 3]);
             let answer = client.answer();
             assert!(!answer.contains("WARNING"), "{answer}");
             if function == "pg_terminate_backend" {
@@ -56,7 +56,7 @@ fn a_timeout_or_a_cancel_stops_a_procedure_once_its_commit_is_confirmed() {
     signal(&pid, Signal::INT);
     until_signals_are_taken(&pid);
     assert_eq!(rig.sql("SELECT count(*) FROM t"), "0");
-    a.reply_exactly([rig.wal_end(); 3]);
+    a.reply_to_postgres([rig.wal_end(); 3]);
     assert!(client.answer().contains("canceling statement"));
     assert_eq!(rig.sql("SELECT count(*) FROM t"), "1");
 }

@@ -62,7 +62,7 @@ fn a_stream_has_nothing_unconfirmed_and_does_not_stall_on_one_lost_standby() {
         slots.push("failover");
     }
     let confirmed = rig.wal_end();
-    a.reply_exactly([confirmed; 3]);
+    a.reply_to_postgres([confirmed; 3]);
     let _commit = rig.begin("on", "INSERT INTO t VALUES ('waiting')");
     rig.sql("INSERT INTO t VALUES ('local')");
     let mut consumers = Vec::from_iter(slots.iter().map(|_| consumer(&rig, "cdc")));
@@ -122,7 +122,7 @@ fn a_function_decodes_nothing_unconfirmed_and_loses_nothing_when_it_is_cancelled
 
         client.send(b"Q", query.as_bytes());
         until_waiting(&rig, &client);
-        a.reply_exactly([rig.wal_end(); 3]);
+        a.reply_to_postgres([rig.wal_end(); 3]);
         assert!(client.answer().contains(word));
     }
 }
@@ -133,7 +133,7 @@ fn a_new_slot_gives_its_snapshot_only_once_that_is_confirmed() {
     let mut consumer = consumer(&rig, "cdc");
     consumer.send(b"Q", b"CREATE_REPLICATION_SLOT new LOGICAL pgoutput\0");
     until_waiting(&rig, &consumer);
-    a.reply_exactly([rig.wal_end(); 3]);
+    a.reply_to_postgres([rig.wal_end(); 3]);
     assert!(consumer.answer().contains("D:"));
 }
 
@@ -141,12 +141,12 @@ fn a_new_slot_gives_its_snapshot_only_once_that_is_confirmed() {
 fn a_function_is_held_after_an_advance_in_the_same_transaction() {
     let (rig, mut a) = rig();
     let (mut client, _) = Wire::log_in(rig.primary.port, &[]);
-    a.reply_exactly([rig.wal_end(); 3]);
+    a.reply_to_postgres([rig.wal_end(); 3]);
     client
         .send(b"Q", b"BEGIN; SELECT pg_replication_slot_advance('plain', pg_current_wal_lsn())\0");
     let is_idle = format!("SELECT state FROM pg_stat_activity WHERE pid = {}", rig.pid_of(&client));
     crate::until("it has advanced", || {
-        a.reply_exactly([rig.wal_end(); 3]);
+        a.reply_to_postgres([rig.wal_end(); 3]);
         rig.sql(&is_idle) == "idle in transaction"
     });
     rig.sql("INSERT INTO t VALUES ('local')");

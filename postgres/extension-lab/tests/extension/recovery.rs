@@ -61,7 +61,7 @@ fn after_a_crash_nobody_reads_a_commit_that_was_waiting() {
     assert_closed(&rig);
     // An operator can still look, by saying that the policy does not matter.
     assert_eq!(rig.sql("TABLE t"), "1");
-    a.reply_exactly([rig.wal_end(); 3]);
+    a.reply_to_postgres([rig.wal_end(); 3]);
     assert_open(&rig);
 
     rig.disconnect(a);

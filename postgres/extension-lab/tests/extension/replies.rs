@@ -1,4 +1,4 @@
-//! Which replies count, and when a decision is made. `reply_exactly` returns after the decision.
+//! Which replies count, and when a decision is made. `reply_to_postgres` returns after the decision.
 
 use std::io::Write;
 
@@ -18,9 +18,9 @@ fn a_commit_is_released_at_its_last_byte_and_no_sooner() {
     let why = rig.why_waiting();
     let lacks = why.strip_prefix("needs the first 1 of (a), has 0: a is ").expect(&why);
     let end = before + lacks.strip_suffix(" bytes behind").expect(&why).parse::<u64>().unwrap();
-    a.reply_exactly([end, end - 1, end]);
+    a.reply_to_postgres([end, end - 1, end]);
     assert_eq!(rig.waiting(), 1);
-    a.reply_exactly([end - 1, end, 1]);
+    a.reply_to_postgres([end - 1, end, 1]);
     assert!(commit.is_acknowledged());
 }
 
@@ -34,10 +34,10 @@ fn a_reply_beyond_the_end_of_wal_stays_unbelieved_when_the_wal_passes_it() {
     assert!(rig.sql("SELECT syncrep.lint()").contains("its replies are ignored"));
 
     let end = rig.write_wal(10_000);
-    a.reply_exactly([claim; 3]);
-    a.reply_exactly([end, end, claim]);
+    a.reply_to_postgres([claim; 3]);
+    a.reply_to_postgres([end, end, claim]);
     assert_eq!(rig.waiting(), 1);
-    a.reply_exactly([end; 3]);
+    a.reply_to_postgres([end; 3]);
     assert!(commit.is_acknowledged());
     assert_eq!(rig.sql("SELECT syncrep.lint()"), "");
 }
@@ -47,7 +47,7 @@ fn replay_may_jump_to_the_end_of_the_segment_but_confirms_nothing_there() {
     let rig = Rig::new("a");
     let (mut commit, end) = (rig.commit(), rig.wal_end());
     let mut a = rig.standby("a");
-    a.reply_exactly([end, end, end.next_multiple_of(SEGMENT)]);
+    a.reply_to_postgres([end, end, end.next_multiple_of(SEGMENT)]);
     assert!(commit.is_acknowledged());
     let _still_waits = rig.commit_with("remote_apply");
 }
@@ -60,10 +60,10 @@ fn an_archivers_flush_from_another_timeline_is_ignored_until_it_changes() {
     let mut commit = rig.commit();
     let (stale, end) = (rig.wal_end(), rig.write_wal(100));
     let mut archiver = rig.newcomer("archiver", before);
-    archiver.reply_exactly([before, stale, 0]);
-    archiver.reply_exactly([end, stale, 0]);
+    archiver.reply_to_postgres([before, stale, 0]);
+    archiver.reply_to_postgres([end, stale, 0]);
     assert_eq!(rig.waiting(), 1);
-    archiver.reply_exactly([end, end, 0]);
+    archiver.reply_to_postgres([end, end, 0]);
     assert!(commit.is_acknowledged());
     assert!(rig.sql("SELECT syncrep.lint()").contains("votes but replays nothing"));
 }
@@ -83,7 +83,7 @@ fn a_stream_that_ends_gives_up_its_seat_and_the_next_starts_afresh() {
     rig.stream(&mut a, &Lsn::new(before).to_string());
     assert_eq!(rig.sql(flush), "");
     pass_trial(&mut a);
-    a.reply_exactly([before; 3]);
+    a.reply_to_postgres([before; 3]);
     assert_eq!(rig.sql(flush), Lsn::new(before).to_string());
 }
 
@@ -163,7 +163,7 @@ fn a_standby_on_an_earlier_timeline_has_no_vote() {
     }
     assert_eq!(rig.waiting(), 1);
     rig.stream(&mut cascading, &format!("{} TIMELINE 2", Lsn::new(end)));
-    cascading.reply_exactly([end; 3]);
+    cascading.reply_to_postgres([end; 3]);
     assert!(commit.is_acknowledged());
 }
 
@@ -193,7 +193,7 @@ fn a_sender_that_is_cancelled_while_we_log_can_stream_again() {
     a.0.write_all(&reply[10..]).unwrap();
     assert!(a.answer().contains("canceling statement"));
     rig.stream(&mut a, &Lsn::new(rig.wal_end()).to_string());
-    a.reply_exactly([rig.wal_end(); 3]);
+    a.reply_to_postgres([rig.wal_end(); 3]);
     assert!(commit.is_acknowledged());
 }
 
@@ -202,7 +202,7 @@ fn a_new_archiver_does_not_confirm_what_it_has_skipped() {
     let rig = Rig::new("archiver");
     let (_commit, end) = (rig.commit(), rig.write_wal(100));
     let mut archiver = rig.newcomer("archiver", end);
-    archiver.reply_exactly([end, end, 0]);
+    archiver.reply_to_postgres([end, end, 0]);
     assert_eq!(rig.waiting(), 1);
     assert!(rig.sql("SELECT syncrep.lint()").contains("it replays nothing, and started after"));
 }
@@ -213,11 +213,11 @@ fn a_standby_votes_only_once_it_has_replayed_some_of_our_wal() {
     let rig = Rig::new("a");
     let (before, mut commit) = (rig.wal_end(), rig.commit());
     let (end, mut a) = (rig.wal_end(), rig.newcomer("a", before));
-    a.reply_exactly([before; 3]);
+    a.reply_to_postgres([before; 3]);
     assert!(rig.sql("SELECT syncrep.lint()").contains("has not yet replayed"));
     // It is asked, since it would not say so by itself.
     while !matches!(a.read().unwrap().1[..], [b'k', .., 1]) {}
-    a.reply_exactly([end, end, end]);
+    a.reply_to_postgres([end, end, end]);
     assert!(commit.is_acknowledged());
 }
 

@@ -158,7 +158,7 @@ impl Rig {
 
     pub fn standby_at(&self, name: &str, offset: u64) -> Wire {
         let mut standby = self.standby(name);
-        standby.reply_exactly([offset; 3]);
+        standby.reply_to_postgres([offset; 3]);
         standby
     }
 
@@ -223,7 +223,7 @@ impl Rig {
 
 /// Its replay moves, and it flushes nothing.
 pub fn pass_trial(standby: &mut Wire) {
-    [1, 2, 0].into_iter().for_each(|apply| standby.reply_exactly([0, 0, apply]));
+    [1, 2, 0].into_iter().for_each(|apply| standby.reply_to_postgres([0, 0, apply]));
 }
 
 fn admin_of(server: &Server) -> Client {

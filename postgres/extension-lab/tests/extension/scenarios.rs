@@ -158,7 +158,7 @@ impl<'a> Player<'a> {
             "disconnect" => self.rig.disconnect(self.standbys.remove(&id).unwrap().0),
             "reply" => {
                 let reply = LEVELS.map(|(level, _)| self.positions[&step[level].as_u64().unwrap()]);
-                self.standbys.get_mut(&id).unwrap().0.reply_exactly(reply);
+                self.standbys.get_mut(&id).unwrap().0.reply_to_postgres(reply);
             }
             _ => {}
         }

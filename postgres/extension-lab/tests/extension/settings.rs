@@ -136,14 +136,14 @@ fn postgresqls_own_rule_is_not_weakened_and_the_log_says_who_decides() {
     rig.set("synchronous_standby_names", "ANY 2 (a, b)");
     rig.until_logged("synchronous_standby_names names other standbys");
     let mut commit = rig.commit();
-    a.reply_exactly([rig.wal_end(); 3]);
+    a.reply_to_postgres([rig.wal_end(); 3]);
     assert_eq!((rig.waiting(), &*rig.sql(STATUS)), (1, "f|f"));
     assert!(rig.why_waiting().contains("names other standbys"));
 
     rig.set("synchronous_standby_names", "ANY 1 (\"PG_syncrep\")");
     assert!(commit.is_acknowledged());
     crate::until("it is established", || {
-        a.reply_exactly([rig.wal_end(); 3]);
+        a.reply_to_postgres([rig.wal_end(); 3]);
         rig.sql(STATUS) == "t|t"
     });
 
@@ -155,7 +155,7 @@ fn postgresqls_own_rule_is_not_weakened_and_the_log_says_who_decides() {
         "t",
     );
     assert_eq!((rig.waiting(), &*rig.sql("SHOW synchronous_standby_names")), (1, ""));
-    a.reply_exactly([rig.wal_end(); 3]);
+    a.reply_to_postgres([rig.wal_end(); 3]);
     assert!(commit.is_acknowledged());
 }
 
@@ -190,7 +190,7 @@ fn without_its_worker_or_its_module_commits_wait_and_sql_says_why() {
     let rig = Rig::with(&(configuration("a") + "max_worker_processes = 0"));
     let (_commit, mut a) = (rig.commit(), rig.replication_client("a").0);
     rig.stream(&mut a, &syncrep::Lsn::new(rig.wal_end()).to_string());
-    a.reply_exactly([rig.wal_end(); 3]);
+    a.reply_to_postgres([rig.wal_end(); 3]);
     assert!(rig.waiting() == 1 && rig.why_waiting().contains("max_worker_processes"));
 
     let rig = Rig::with("");
@@ -234,7 +234,7 @@ fn commits_that_slipped_past_a_slow_worker_are_not_called_established() {
     let rig = Rig::new("a");
     let mut a = rig.standby("a");
     crate::until("it is established", || {
-        a.reply_exactly([rig.wal_end(); 3]);
+        a.reply_to_postgres([rig.wal_end(); 3]);
         rig.sql(STATUS) == "t|t"
     });
     let (worker, version) = (rig.worker(), rig.sql("SELECT policy_version FROM syncrep.status"));

@@ -30,7 +30,7 @@ fn a_commit_that_did_not_wait_can_do_so_later() {
     client.send(b"Q", b"SELECT syncrep.wait('1 h')::text\0");
     until_asleep();
     let end = rig.wal_end();
-    a.reply_exactly([end, end, before]);
+    a.reply_to_postgres([end, end, before]);
     assert!(client.answer().contains("true"));
     assert!(client.query("SELECT syncrep.wait('1 ms', 'APPLY')::text").contains("false"));
 }
@@ -67,7 +67,7 @@ fn the_views_say_what_is_confirmed_and_established() {
     );
     let (early, end) = (rig.wal_end(), rig.write_wal(100));
     let (mut a, mut b) = (rig.standby("a"), rig.standby_at("b", early));
-    a.reply_exactly([end, end, 0]);
+    a.reply_to_postgres([end, end, 0]);
     let end_text = Lsn::new(end);
     assert_eq!(
         rig.sql("SELECT level, confirmed_lsn, has_quorum FROM syncrep.levels"),
@@ -79,12 +79,12 @@ fn the_views_say_what_is_confirmed_and_established() {
     );
 
     rig.set_policy("ALL (a, b)");
-    b.reply_exactly([early; 3]);
+    b.reply_to_postgres([early; 3]);
     assert_eq!(rig.sql("SELECT established FROM syncrep.status"), "f");
     crate::until("it is established", || {
         let end = rig.wal_end();
-        a.reply_exactly([end; 3]);
-        b.reply_exactly([end; 3]);
+        a.reply_to_postgres([end; 3]);
+        b.reply_to_postgres([end; 3]);
         rig.sql("SELECT established FROM syncrep.status") == "t"
     });
 }
@@ -145,7 +145,7 @@ fn a_wait_is_not_held_up_by_a_record_that_is_half_flushed() {
     let is_whole = format!("SELECT pg_current_wal_flush_lsn() + 40 >= '{record_end}'");
     assert_eq!(rig.sql(&is_whole), "t");
     crate::until("it is confirmed", || {
-        a.reply_exactly([rig.wal_end(); 3]);
+        a.reply_to_postgres([rig.wal_end(); 3]);
         rig.sql("SELECT syncrep.wait('0', 'apply')") == "t"
     });
 }
