@@ -213,13 +213,6 @@ impl Stream {
             Verdict::SkippedWal | Verdict::Excluded | Verdict::BelowFloor => Err(Doubt::SkippedWal),
         };
         let (believed, is_being_tried) = (vote.positions(), vote.deadline().is_some());
-        if is_being_tried && self.asking.is_none_or(|(due, _)| now >= due) {
-            let pause = self.asking.map_or(ASKING_PAUSES[0], |it| ASKING_PAUSES[1].min(2 * it.1));
-            self.asking = Some((now + pause, pause));
-            self.own.ask_for_reply(self.own.sent());
-            // Its timer counts whole milliseconds, by another clock.
-            self.own.wake_after(pause + Duration::from_millis(1));
-        }
 
         // The vote goes before the reply is stored, and comes back only after.
         let before = std::mem::replace(&mut self.counts_up_to, counts_up_to);
@@ -236,6 +229,15 @@ impl Stream {
         if is_news && counts_up_to.is_ok() {
             memory.set_doubt(slot, None);
             self.changed();
+        }
+
+        // Last, since it also sends the answer to the reply, which should find that reply counted.
+        if is_being_tried && self.asking.is_none_or(|(due, _)| now >= due) {
+            let pause = self.asking.map_or(ASKING_PAUSES[0], |it| ASKING_PAUSES[1].min(2 * it.1));
+            self.asking = Some((now + pause, pause));
+            self.own.ask_for_reply(self.own.sent());
+            // Its timer counts whole milliseconds, by another clock.
+            self.own.wake_after(pause + Duration::from_millis(1));
         }
     }
 
