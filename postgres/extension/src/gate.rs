@@ -36,10 +36,10 @@ pub fn logs_in(memory: SharedMemory) {
     }
 }
 
-/// For those, and for sessions that have lived through a promotion. Applications too connect as superusers,
-/// so one reads a table only if it has said that it does not go by the policy.
+/// Checks each query of an administrator, or of a session that has lived through a promotion. Applications too
+/// connect as superusers, so a superuser reads tables only with `synchronous_commit` at `local` or `off`.
 pub fn runs_query(memory: SharedMemory, uses_a_table: &dyn Fn() -> bool) {
-    // The waits that this has ended no longer hide their commits.
+    // A shutdown or the postmaster's death ends the waits, and their unconfirmed commits then show.
     if memory.has_given_up_waits() || !server::is_postmaster_alive() {
         let message = "terminating connection, since the server is shutting down";
         server::report(PgLogLevel::FATAL, ERRCODE_ADMIN_SHUTDOWN, message.into());

@@ -75,7 +75,7 @@ impl Host for Postgres {
     }
 
     fn release(&self, decision: Positions) {
-        // That notes the inherited WAL. The earlier it does, the less WAL readers wait for.
+        // The first call fixes the position that readers wait for. The earlier that is, the shorter they wait.
         gate::closed_until(self.memory);
         let mut wake_ups = self.wake_ups.borrow_mut();
         let mut queues = self.memory.lock_queues();

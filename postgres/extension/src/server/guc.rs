@@ -33,37 +33,21 @@ pub(super) fn define() -> Configured {
         unreachable!("the server exits")
     });
 
-    // SAFETY: the hooks have `#[pg_guard]`, and the prefix is copied. A misspelt name is then an error in
-    // `ALTER SYSTEM`.
-    unsafe {
-        let about = c"Which standbys must have a commit before it is acknowledged.";
-        let (name, value) = (c"syncrep.policy", &VALUES[0]);
-        GucRegistry::define_string_guc_with_hooks(
-            name,
-            about,
-            c"",
-            value,
-            GucContext::Sighup,
-            GucFlags::empty(),
-            Some(check_policy),
-            None,
-            Some(show_policy),
-        );
-        let about = c"Names of standbys that confirm nothing, whatever the policy says.";
-        let (name, value) = (c"syncrep.non_voting", &VALUES[1]);
-        GucRegistry::define_string_guc_with_hooks(
-            name,
-            about,
-            c"",
-            value,
-            GucContext::Sighup,
-            GucFlags::empty(),
-            Some(check_non_voting),
-            None,
-            Some(show_non_voting),
-        );
-        pg_sys::MarkGUCPrefixReserved(c"syncrep".as_ptr());
-    }
+    let define = |name, about, value, check, show| {
+        let (context, flags) = (GucContext::Sighup, GucFlags::empty());
+        // SAFETY: all the hooks that are passed below have `#[pg_guard]`.
+        unsafe {
+            GucRegistry::define_string_guc_with_hooks(
+                name, about, c"", value, context, flags, check, None, show,
+            );
+        }
+    };
+    let about = c"Which standbys must have a commit before it is acknowledged.";
+    define(c"syncrep.policy", about, &VALUES[0], Some(check_policy), Some(show_policy));
+    let about = c"Names of standbys that confirm nothing, whatever the policy says.";
+    define(c"syncrep.non_voting", about, &VALUES[1], Some(check_non_voting), Some(show_non_voting));
+    // SAFETY: it copies the prefix. A misspelt name is then an error in `ALTER SYSTEM`.
+    unsafe { pg_sys::MarkGUCPrefixReserved(c"syncrep".as_ptr()) };
     make_commits_queue();
     initial
 }

@@ -13,7 +13,7 @@ use super::{SharedMemory, hooks};
 thread_local! {
     static NEXT_PERMISSIONS_HOOK: Cell<pg_sys::ExecutorCheckPerms_hook_type> = const { Cell::new(None) };
     static NEXT_ACCESS_HOOK: Cell<pg_sys::object_access_hook_type> = const { Cell::new(None) };
-    /// It stays set if an error ends the wait.
+    /// Set while a function waits to decode. An error leaves it set, so that the clean-up does not wait again.
     static IS_HOLDING: Cell<bool> = const { Cell::new(false) };
 }
 
