@@ -146,12 +146,20 @@ fn may_be_beyond(lsn: Lsn, policy: &Policy, members: &[(&str, Option<Lsn>)]) -> 
 }
 
 impl Policy {
-    /// Whether these standbys, each a copy of its own, could confirm a commit that no other has.
-    pub(crate) fn could_be_satisfied_by(&self, standbys: &[String]) -> bool {
+    /// Whether the standbys of these names could confirm a commit that no other has. Each counts as a copy of
+    /// its own. An empty policy confirms nothing.
+    ///
+    /// ```
+    /// let policy: syncrep::Policy = "ALL (ANY 1 (a1, a2), FIRST 1 (b1, b2))".parse()?;
+    /// assert!(policy.could_be_satisfied_by(&["a1", "b2"]));
+    /// assert!(!policy.could_be_satisfied_by(&["a1", "a2"]));
+    /// # Ok::<(), syncrep::ParsePolicyError>(())
+    /// ```
+    pub fn could_be_satisfied_by(&self, standbys: &[impl AsRef<str>]) -> bool {
         // With the others absent, these are the best ranked. That is right, since under FIRST any
         // standby may have been synchronous.
         let alone = standbys.iter().enumerate().map(|(copy, name)| {
-            (Standby::new(name).identity(copy.to_string()), Positions::all(Lsn::MAX))
+            (Standby::new(name.as_ref()).identity(copy.to_string()), Positions::all(Lsn::MAX))
         });
         self.decide(&alone.collect()).is_some()
     }

@@ -11,7 +11,7 @@ use tokio::sync::oneshot;
 
 use crate::conninfo::ConnInfo;
 use crate::error::{Error, one_line};
-use crate::libpq::{Conn, CopyData, Received, Reply};
+use crate::libpq::{self, Conn, CopyData, Received, Reply};
 
 /// How long a server may take over a command, or over reading what we send.
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -44,16 +44,7 @@ impl Row {
 impl Connection {
     /// Tries each host in turn, as libpq does.
     pub async fn connect(info: &ConnInfo) -> Result<Self, Error> {
-        // This keeps OpenSSL from freeing its state at exit, while a thread may still be
-        // connecting.
-        openssl_sys::init();
-        // Only libpq's blocking call honours `connect_timeout` for each host, and name lookups
-        // block in any case. The thread is not tokio's, so that a runtime need not wait for it to
-        // stop.
-        let (pairs, (done, connected)) = (info.0.clone(), oneshot::channel());
-        let connect = move || _ = done.send(Conn::connect(&pairs));
-        std::thread::Builder::new().spawn(connect).map_err(broken)?;
-        let conn = connected.await.map_err(broken)??.map_err(|message| {
+        let conn = on_own_thread(info, Conn::connect).await?.map_err(|message| {
             let server_was_tried = ["connection to server", "could not translate host name"];
             if server_was_tried.iter().any(|words| message.contains(words)) {
                 Error::connection(&message)
@@ -65,20 +56,19 @@ impl Connection {
         Ok(Self { conn, socket, info: info.clone() })
     }
 
+    /// Whether any of these hosts answers, even if only to refuse the login.
+    pub async fn ping(info: &ConnInfo) -> bool {
+        on_own_thread(info, libpq::ping).await.unwrap_or(false)
+    }
+
     /// The settings with which another connection would reach this very server.
     pub fn for_this_server(&self) -> ConnInfo {
         self.info.clone().with_only(self.conn.server())
     }
 
-    /// Its settings, but with the first of several hosts tried last. `None` if there is only one.
-    pub fn for_another_server(&self) -> Option<ConnInfo> {
-        self.info.clone().with_hosts_rotated(&self.conn.options())
-    }
-
     /// The host and port, for people to read.
     pub fn server(&self) -> String {
-        let [host, _, port] = self.conn.server();
-        format!("{} port {port}", one_line(&host))
+        self.for_this_server().server()
     }
 
     /// A setting that the server reports of its own accord, such as `server_version`.
@@ -162,6 +152,19 @@ impl Connection {
         }
         self.conn.read()
     }
+}
+
+/// Only libpq's blocking calls honour `connect_timeout` for each host, and name lookups block in any case. The
+/// thread is not tokio's, so that a runtime need not wait for it to stop.
+async fn on_own_thread<T: Send + 'static>(
+    info: &ConnInfo,
+    call: impl FnOnce(&[(String, String)]) -> Result<T, Error> + Send + 'static,
+) -> Result<T, Error> {
+    // This keeps OpenSSL from freeing its state at exit, while a thread may still be connecting.
+    openssl_sys::init();
+    let (pairs, (done, outcome)) = (info.0.clone(), oneshot::channel());
+    std::thread::Builder::new().spawn(move || _ = done.send(call(&pairs))).map_err(broken)?;
+    outcome.await.map_err(broken)?
 }
 
 fn broken(error: impl ToString) -> Error {

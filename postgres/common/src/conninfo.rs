@@ -57,10 +57,10 @@ impl ConnInfo {
         Ok(())
     }
 
-    /// For physical replication. As for a standby, `.pgpass` is searched for `replication`.
+    /// For physical replication. As for a standby, `.pgpass` is searched for `replication`, whatever `dbname` says.
     #[must_use]
     pub fn for_replication(self) -> Self {
-        self.or("dbname", "replication").with("replication", "true")
+        self.with("dbname", "replication").with("replication", "true")
     }
 
     /// Sets an option.
@@ -77,22 +77,41 @@ impl ConnInfo {
         if self.get(key).is_some() { self } else { self.with(key, value) }
     }
 
-    /// `resolved` are the options as libpq worked them out, wherever they came from.
-    pub(crate) fn with_hosts_rotated(self, resolved: &[(String, String)]) -> Option<Self> {
-        let lists = resolved.iter().filter(|(key, _)| HOST_LISTS.contains(&key.as_str()));
-        let lists: Vec<_> =
-            lists.filter_map(|(key, list)| Some((key, list.split_once(',')?))).collect();
-        let rotate = |info: Self, &(key, (first, rest)): &(&String, _)| {
-            info.with(key, &format!("{rest},{first}"))
-        };
-        (!lists.is_empty()).then(|| lists.iter().fold(self, rotate))
+    /// The value that the string, the environment or a service file gives to an option.
+    pub fn resolved(&self, key: &str) -> Option<String> {
+        Self(libpq::resolve(&self.0)).get(key).map(String::from)
+    }
+
+    /// These settings once for each of their hosts, in order.
+    pub fn hosts(&self) -> Vec<Self> {
+        let resolved = Self(libpq::resolve(&self.0));
+        let lists =
+            HOST_LISTS.map(|key| Vec::from_iter(resolved.get(key).unwrap_or("").split(',')));
+        // One port serves for all hosts.
+        let item =
+            |list: &Vec<&str>, index: usize| list.get(index).unwrap_or(&list[0]).trim().into();
+        let only = |index| self.clone().with_only(lists.each_ref().map(|list| item(list, index)));
+        (0..lists[0].len().max(lists[1].len())).map(only).collect()
+    }
+
+    /// These settings, for the hosts of `other`.
+    #[must_use]
+    pub fn at(self, other: &Self) -> Self {
+        self.with_only(HOST_LISTS.map(|key| other.get(key).unwrap_or_default().into()))
+    }
+
+    /// The host and port, for people to read.
+    pub fn server(&self) -> String {
+        let host = self.get("host").or(self.get("hostaddr")).unwrap_or("localhost");
+        format!("{} port {}", one_line(host), self.get("port").unwrap_or("5432"))
     }
 
     pub(crate) fn with_only(self, server: [String; 3]) -> Self {
         HOST_LISTS.iter().zip(server).fold(self, |info, (key, value)| info.with(key, &value))
     }
 
-    fn get(&self, key: &str) -> Option<&str> {
+    /// The value that the string itself gives to an option.
+    pub fn get(&self, key: &str) -> Option<&str> {
         let value = self.0.iter().find(|(other, _)| other == key).map(|(_, value)| value.as_str());
         value.filter(|value| !value.is_empty())
     }
@@ -144,13 +163,11 @@ mod tests {
     }
 
     #[test]
-    fn hosts_rotate_together_with_their_ports() {
-        let rotated = |text| {
-            let info = ConnInfo::parse(text).unwrap();
-            info.clone().with_hosts_rotated(&info.0)
+    fn each_host_has_its_own_port_or_the_only_one() {
+        let hosts = |text| {
+            Vec::from_iter(ConnInfo::parse(text).unwrap().hosts().iter().map(ConnInfo::server))
         };
-        let info = rotated("postgres://a:1,b:2,c:3").unwrap();
-        assert_eq!([info.get("host"), info.get("port")], [Some("b,c,a"), Some("2,3,1")]);
-        assert!(rotated("host=a").is_none());
+        assert_eq!(hosts("postgres://a:1,b:2"), ["a port 1", "b port 2"]);
+        assert_eq!(hosts("host=a,b port=3"), ["a port 3", "b port 3"]);
     }
 }

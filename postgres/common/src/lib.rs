@@ -9,6 +9,7 @@ mod connection;
 mod conninfo;
 mod error;
 mod libpq;
+pub mod passwords;
 pub mod policy_text;
 pub mod report;
 
@@ -16,3 +17,6 @@ pub use self::connection::{Connection, Row};
 pub use self::conninfo::ConnInfo;
 pub use self::error::Error;
 pub use self::libpq::CopyData;
+
+/// The setting by which a relay is known at log-in. Its value differs for each run of each relay.
+pub const RELAY_INSTANCE: &str = "syncrep.relay_instance";

@@ -56,6 +56,39 @@ unsafe fn take_options(options: *mut PQconninfoOption) -> Option<Vec<(String, St
     Some(pairs)
 }
 
+/// Gives `call` the two arrays in which libpq takes options. They last until it returns.
+fn with_arrays<T>(
+    pairs: &[(String, String)],
+    call: impl FnOnce(*const *const c_char, *const *const c_char) -> T,
+) -> Result<T, Error> {
+    let column = |pick: fn(&(String, String)) -> &String| {
+        pairs.iter().map(|pair| c_string(pick(pair))).collect::<Result<Vec<_>, _>>()
+    };
+    let (keywords, values) = (column(|pair| &pair.0)?, column(|pair| &pair.1)?);
+    let pointers = |strings: &[CString]| -> Vec<_> {
+        strings.iter().map(|string| string.as_ptr()).chain([ptr::null()]).collect()
+    };
+    Ok(call(pointers(&keywords).as_ptr(), pointers(&values).as_ptr()))
+}
+
+/// Whether a server answers, even if only to refuse. Blocks.
+pub(crate) fn ping(pairs: &[(String, String)]) -> Result<bool, Error> {
+    // SAFETY: both arrays end with null.
+    let answer = with_arrays(pairs, |keys, values| unsafe { PQpingParams(keys, values, 0) })?;
+    Ok(matches!(answer, PGPing::PQPING_OK | PGPing::PQPING_REJECT))
+}
+
+/// These options, with those from the environment and from a service file.
+pub(crate) fn resolve(pairs: &[(String, String)]) -> Vec<(String, String)> {
+    // libpq fills them in only for a connection. A bad value stops that before it dials.
+    let pairs = [pairs, &[("gssencmode".into(), "none".into())]].concat();
+    // SAFETY: both arrays end with null.
+    let conn = with_arrays(&pairs, |keys, values| unsafe { PQconnectStartParams(keys, values, 0) });
+    let conn = conn.ok().and_then(NonNull::new).map(Conn);
+    // SAFETY: the connection is live, and gives an array that is ours.
+    conn.and_then(|conn| unsafe { take_options(PQconninfo(conn.raw())) }).unwrap_or_default()
+}
+
 /// A connection that does not block once it has been made.
 #[derive(Debug)]
 pub(crate) struct Conn(NonNull<PGconn>);
@@ -82,17 +115,9 @@ pub(crate) enum Received {
 impl Conn {
     /// Blocks. The error is libpq's text.
     pub(crate) fn connect(pairs: &[(String, String)]) -> Result<Result<Self, String>, Error> {
-        let column = |pick: fn(&(String, String)) -> &String| {
-            pairs.iter().map(|pair| c_string(pick(pair))).collect::<Result<Vec<_>, _>>()
-        };
-        let (keywords, values) = (column(|pair| &pair.0)?, column(|pair| &pair.1)?);
-        let pointers = |strings: &[CString]| -> Vec<_> {
-            strings.iter().map(|string| string.as_ptr()).chain([ptr::null()]).collect()
-        };
-        // SAFETY: both arrays end with null, and their strings outlive the call.
-        let conn = unsafe {
-            PQconnectdbParams(pointers(&keywords).as_ptr(), pointers(&values).as_ptr(), 0)
-        };
+        // SAFETY: both arrays end with null.
+        let conn =
+            with_arrays(pairs, |keys, values| unsafe { PQconnectdbParams(keys, values, 0) })?;
         let Some(conn) = NonNull::new(conn).map(Self) else {
             return Ok(Err("out of memory".into()));
         };
@@ -144,12 +169,6 @@ impl Conn {
             let ssl = PQsslStruct(self.raw(), c"OpenSSL".as_ptr());
             !ssl.is_null() && openssl_sys::SSL_pending(ssl.cast()) > 0
         }
-    }
-
-    /// Its options, with those from the environment and from a service file.
-    pub(crate) fn options(&self) -> Vec<(String, String)> {
-        // SAFETY: the connection is live, and gives an array that is ours.
-        unsafe { take_options(PQconninfo(self.raw())) }.unwrap_or_default()
     }
 
     /// The host, address and port that it is connected to.

@@ -4,8 +4,9 @@ use std::fs::File;
 use std::io::Read;
 use std::path::Path;
 
-use anyhow::{Context, Result, bail, ensure};
-use syncrep::{Policy, limits};
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use syncrep::{Lint, Policy, SynchronousCommit, limits};
+use syncrep_votes::{NameList, is_left_to_module, lists};
 
 /// Forgives what editors add, `#` comments, and lines pasted from `postgresql.conf`. It never reads
 /// nothing as "no standby is needed".
@@ -13,26 +14,24 @@ pub fn parse(text: &str) -> Result<Policy> {
     let text = without_comments(text.trim_start_matches('\u{feff}'));
     let text = pasted_policy(&text)?.unwrap_or(text);
     ensure!(!text.trim_ascii().is_empty(), "the policy is empty, so it could confirm nothing");
-    text.trim_ascii().parse().context("bad policy")
+    let text = text.trim_ascii();
+    let is_path = text.contains(['/', '.']) && !text.contains(['"', '(', '=']);
+    let policy: Policy = text.parse().context(if is_path {
+        "bad policy; for a file, use --policy-file"
+    } else {
+        "bad policy"
+    })?;
+    if let [quoted @ Lint::QuotedList(_)] = &policy.lint()[..]
+        && policy.members().len() == 1
+    {
+        bail!("bad policy: {quoted}");
+    }
+    Ok(policy)
 }
 
 /// The same for a file.
 pub fn read(path: &Path) -> Result<Policy> {
     read_text(path).and_then(|text| parse(&text)).with_context(|| format!("{path:?}"))
-}
-
-/// Reads the file of this name if there is one, and otherwise takes `argument` for a policy.
-pub fn read_or_parse(argument: &str) -> Result<Policy> {
-    let path = Path::new(argument);
-    // Outside quotes, no policy has a slash.
-    let is_path = argument.contains('/') && !argument.contains(['"', '#']);
-    if is_path || path.is_file() {
-        read(path)
-    } else if argument.contains('.') && !argument.contains(['=', '"', ' ']) {
-        parse(argument).context("no file has that name")
-    } else {
-        parse(argument)
-    }
 }
 
 /// A small file that a person wrote.
@@ -62,33 +61,58 @@ fn without_comments(text: &str) -> String {
     text.chars().filter(is_kept).collect()
 }
 
-/// The policy in `text`, if all its lines are settings from the set-up of PostgreSQL or
-/// `pg_syncrep`.
+/// The policy in `text`, if all its lines are settings of `postgresql.conf`, and one of them has a policy. The
+/// others are ignored, unless they change what that policy means.
 fn pasted_policy(text: &str) -> Result<Option<String>> {
-    let (mut own_rule, mut module_policy) = (None, None);
-    for line in text.lines().map(str::trim_ascii).filter(|line| !line.is_empty()) {
-        let Some((name, value)) = setting(line) else { return Ok(None) };
-        match name.to_ascii_lowercase().as_str() {
-            "synchronous_standby_names" => own_rule = Some(value),
-            "syncrep.policy" => module_policy = Some(value),
-            "shared_preload_libraries" => {}
-            _ => return Ok(None),
+    let lines = text.lines().map(str::trim_ascii).filter(|line| !line.is_empty());
+    let is_double_quoted = |line: &str| {
+        line.split_once('=')
+            .is_some_and(|(name, value)| !name.contains('"') && value.trim_ascii().starts_with('"'))
+    };
+    ensure!(!lines.clone().any(is_double_quoted), "the value of a setting takes single quotes");
+    let Some(settings) = lines.map(setting).collect::<Option<Vec<_>>>() else { return Ok(None) };
+    let value = |name: &str| {
+        settings.iter().rfind(|it| it.0.eq_ignore_ascii_case(name)).map(|it| it.1.as_str())
+    };
+    let own_rule = value("synchronous_standby_names");
+    let is_left_to_module = |rule: &&str| rule.parse().is_ok_and(|it| is_left_to_module(&it));
+    let policy = match (own_rule.filter(|rule| !is_left_to_module(rule)), value("syncrep.policy")) {
+        (Some(rule), Some(policy)) if !policy.is_empty() => {
+            bail!(
+                "synchronous_standby_names is {rule:?}, which bypasses syncrep.policy: give one of them"
+            )
         }
-    }
-    match own_rule {
-        Some(rule) if !rule.eq_ignore_ascii_case("pg_syncrep") => Ok(Some(rule)),
-        Some(_) if module_policy.is_none() => {
+        (Some(policy), _) | (None, Some(policy)) => policy,
+        (None, None) if own_rule.is_some_and(|rule| !rule.trim().is_empty()) => {
             bail!("pg_syncrep is only the extension's placeholder: give syncrep.policy instead")
         }
-        _ => Ok(module_policy),
+        (None, None) => return Ok(own_rule.map(String::from)),
+    };
+    if let Some(level) = value("synchronous_commit") {
+        let waits = level.parse().is_ok_and(|it: SynchronousCommit| it.level().is_some());
+        ensure!(
+            waits,
+            "synchronous_commit is {level:?}, so commits would not wait for this policy"
+        );
     }
+    let non_voting = NameList::from_setting(value("syncrep.non_voting").unwrap_or_default());
+    let non_voting = non_voting.map_err(|why| anyhow!("bad syncrep.non_voting: {why}"))?;
+    let parsed: Policy = policy.parse().unwrap_or_default();
+    let has_vote = |name: &&str| lists(&parsed, name);
+    if let Some(name) = non_voting.iter().find(has_vote) {
+        bail!(
+            "syncrep.non_voting takes the vote of {name:?}, which a policy cannot do: leave that line out"
+        );
+    }
+    Ok(Some(policy.into()))
 }
 
 /// Splits a line of `postgresql.conf`, where `=` is optional, and so are quotes round one word.
 fn setting(line: &str) -> Option<(&str, String)> {
     let (name, rest) = line.split_at(line.find(['=', ' ', '\t'])?);
+    name.chars().all(|c| c.is_ascii_alphanumeric() || "_.".contains(c)).then_some(())?;
     let value = rest.trim_ascii().strip_prefix('=').unwrap_or(rest).trim_ascii();
-    if value.chars().all(|c| c.is_alphanumeric() || c == '_') {
+    if value.chars().all(|c| c.is_alphanumeric() || "_-.".contains(c)) {
         return Some((name, value.into()));
     }
     let value = value.strip_prefix('\'')?.strip_suffix('\'')?;
@@ -112,6 +136,9 @@ mod tests {
             "synchronous_standby_names 'ANY 1 (a, \"b #''1\")'",
             "shared_preload_libraries = 'pg_syncrep'\nsynchronous_standby_names = 'pg_syncrep'\n\
              syncrep.policy = 'ANY 1 (a, \"b #''1\")'\n",
+            "synchronous_standby_names = '\"pg_syncrep\"'\nsyncrep.non_voting = 'archiver'\n\
+             synchronous_commit = on\nport = 1\nsyncrep.policy = 'ANY 1 (a, \"b #''1\")'\n",
+            "synchronous_standby_names = ''\nsyncrep.policy = 'ANY 1 (a, \"b #''1\")'",
         ] {
             assert_eq!(parse(text).unwrap(), clean, "{text}");
         }
@@ -119,6 +146,12 @@ mod tests {
         for (text, cause) in [
             ("# ANY 1 (a, b)\n", "is empty"),
             ("synchronous_standby_names = ''", "is empty"),
+            ("\"ANY 1 (a, b)\"", "is one name"),
+            ("syncrep.policy = \"ANY 1 (a, b)\"", "single quotes"),
+            ("syncrep.policy = 'a, b'\nsyncrep.non_voting = B", "takes the vote of \"B\""),
+            ("syncrep.policy = a\nsynchronous_commit = local", "would not wait"),
+            ("syncrep.policy = a\nsynchronous_standby_names = b", "bypasses"),
+            ("zones.conf", "--policy-file"),
             ("a#1", "double quotes"),
             ("port = '1'", "name of the setting"),
         ] {

@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
-use crate::{candidate, check, status};
+use crate::{candidate, check, patroni, status};
 
 /// Checks a PostgreSQL cluster's synchronous replication, and says which standby is safe to
-/// promote. It only reads.
+/// promote.
 #[derive(clap::Parser)]
 #[command(
     name = "syncrepctl",
@@ -15,9 +15,9 @@ use crate::{candidate, check, status};
 pub struct Arguments {
     #[command(subcommand)]
     pub command: Command,
-    /// How long the servers may take, in all.
-    #[arg(long, global = true, value_name = "SECONDS", default_value = "5", value_parser = seconds)]
-    pub timeout: Duration,
+    /// How long the command may take. The default is 5, or for pre-promote 300.
+    #[arg(long, global = true, value_name = "SECONDS", value_parser = seconds)]
+    pub timeout: Option<Duration>,
 }
 
 #[derive(clap::Subcommand)]
@@ -28,6 +28,8 @@ pub enum Command {
     Status(status::Options),
     /// Print the name of the standby to promote. Make sure first that the primary stays down.
     Candidate(candidate::Options),
+    /// Patroni's pre_promote hook. It succeeds only if this member has every acknowledged commit.
+    PrePromote(patroni::Options),
 }
 
 fn seconds(text: &str) -> Result<Duration, &'static str> {

@@ -5,18 +5,26 @@ mod arguments;
 mod candidate;
 mod check;
 mod command_line;
+mod patroni;
 mod primary;
+mod promotion;
+mod session;
 mod status;
 mod votes;
 
 use std::ffi::OsString;
+use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 
 use anyhow::{Result, anyhow};
 use clap::Parser;
+use syncrep_postgres::passwords;
+use tokio::time::Instant;
 
-use crate::arguments::{WrongUsage, without_passwords};
+use crate::arguments::WrongUsage;
 use crate::command_line::{Arguments, Command};
+
+const DEFAULT_TIMEOUT: Duration = Duration::from_secs(5);
 
 const GOOD: u8 = 0;
 const FAILED: u8 = 1;
@@ -43,7 +51,7 @@ impl Outcome {
 pub fn run(arguments: impl IntoIterator<Item = impl Into<OsString>>) -> Outcome {
     let arguments: Vec<OsString> = arguments.into_iter().map(Into::into).collect();
     let failure = |code, message: String| Outcome {
-        stderr: without_passwords(message, &arguments),
+        stderr: passwords::hide(message, &arguments),
         code,
         ..Outcome::default()
     };
@@ -58,20 +66,38 @@ pub fn run(arguments: impl IntoIterator<Item = impl Into<OsString>>) -> Outcome 
     }
 }
 
+/// The command has a thread of its own, so that no file, name lookup or search can outlast the timeout.
 fn execute(Arguments { command, timeout }: Arguments) -> Result<Outcome> {
+    let is_hook = matches!(command, Command::PrePromote(_));
+    let timeout = timeout.or((!is_hook).then_some(DEFAULT_TIMEOUT));
+    // The servers get a little less, so that there is time to say what they answered.
+    let deadline = timeout.map(|timeout| Instant::now() + timeout.mul_f32(0.9));
+    let (done, outcome) = mpsc::channel();
+    std::thread::Builder::new().spawn(move || done.send(dispatch(command, deadline)))?;
+    let timeout = timeout.unwrap_or(Duration::MAX);
+    outcome.recv_timeout(timeout).map_err(|error| match error {
+        RecvTimeoutError::Timeout => anyhow!("it could not finish in {timeout:?}"),
+        RecvTimeoutError::Disconnected => anyhow!("it has failed"),
+    })?
+}
+
+fn dispatch(command: Command, deadline: Option<Instant>) -> Result<Outcome> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let by = deadline.unwrap_or_else(|| Instant::now() + DEFAULT_TIMEOUT);
     runtime.block_on(async {
         match command {
-            Command::Check(options) => within(timeout, check::run(options)).await,
-            Command::Status(options) => within(timeout, status::run(options, timeout)).await,
-            Command::Candidate(options) => candidate::run(options, timeout).await,
+            Command::Check(options) => within(by, check::run(options)).await,
+            Command::Status(options) => within(by, status::run(options, by)).await,
+            Command::Candidate(options) => candidate::run(options, by).await,
+            Command::PrePromote(options) => patroni::run(options, deadline).await,
         }
     })
 }
 
-async fn within<T>(timeout: Duration, work: impl Future<Output = Result<T>>) -> Result<T> {
-    let timed_out = |_| anyhow!("the server did not answer in {timeout:?}");
-    tokio::time::timeout(timeout, work).await.map_err(timed_out)?
+async fn within<T>(deadline: Instant, work: impl Future<Output = Result<T>>) -> Result<T> {
+    tokio::time::timeout_at(deadline, work)
+        .await
+        .map_err(|_| anyhow!("the server did not answer in time"))?
 }
 
 /// A policy may have anything inside its quotes, which must not reach a terminal as it is.

@@ -3,18 +3,17 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, ensure};
-use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use syncrep::{
-    Kind, Level, Lsn, Member, Policy, Positions, Snapshots, Standby, State, SyncState,
-    SynchronousCommit,
+    Kind, Level, Lsn, Policy, Positions, Snapshots, Standby, State, SyncState, SynchronousCommit,
 };
 use syncrep_postgres::Connection;
 use syncrep_postgres::report::Warnings;
+use syncrep_votes::is_left_to_module;
+use syncrep_votes::{NameList, PolicyRecord};
 
+use crate::session::query_json;
 use crate::votes::Names;
-
-const PLACEHOLDER: &str = "pg_syncrep";
 
 /// The senders come in the order of their slots, by which `FIRST` breaks ties. The end of WAL is
 /// read after them. The extension's views are trusted only if a superuser made them.
@@ -25,6 +24,12 @@ const STOCK: &str = "SELECT json_build_object(
     'synchronous_commit', current_setting('synchronous_commit'),
     'is_synchronous_commit_ours', (SELECT source IN ('database', 'user', 'database user', 'client')
         FROM pg_settings WHERE name = 'synchronous_commit'),
+    'defaults', (SELECT coalesce(json_agg(json_build_object('role', rolname, 'database', datname,
+            'value', split_part(setting, '=', 2)) ORDER BY rolname, datname), '[]')
+        FROM pg_db_role_setting LEFT JOIN pg_roles r ON r.oid = setrole
+        LEFT JOIN pg_database d ON d.oid = setdatabase, unnest(setconfig) setting
+        WHERE split_part(setting, '=', 1) = 'synchronous_commit'),
+    'has_senders', current_setting('max_wal_senders') <> '0',
     'module_policy', (SELECT setting FROM pg_settings WHERE name = 'syncrep.policy'),
     'non_voting', (SELECT setting FROM pg_settings WHERE name = 'syncrep.non_voting'),
     'has_views', EXISTS (
@@ -37,7 +42,8 @@ const STOCK: &str = "SELECT json_build_object(
                 AND current_setting('synchronized_standby_slots', true) <> '', false))
             ORDER BY slot_name), '[]')
         FROM pg_replication_slots s WHERE slot_type = 'logical'),
-    'waiting', (SELECT count(*) FROM pg_stat_activity WHERE wait_event = 'SyncRep'),
+    'waiting', (SELECT count(*) FROM pg_stat_activity WHERE wait_event_type = 'IPC' AND wait_event = 'SyncRep'),
+    'record', (SELECT setting FROM pg_settings WHERE name = 'syncrep.policy_record'),
     'standbys', (SELECT coalesce(json_agg(json_build_object(
             'name', a.application_name, 'pid', w.pid, 'state', w.state,
             'kind', coalesce(s.slot_type, 'physical'), 'voting', true,
@@ -68,7 +74,10 @@ struct Stock {
     synchronous_commit: String,
     /// Whether that value is set for our own role, database or connection.
     is_synchronous_commit_ours: bool,
-    /// These two are `None` unless the module is loaded.
+    defaults: Vec<SessionDefault>,
+    has_senders: bool,
+    /// These three are `None` unless the module is loaded.
+    record: Option<String>,
     module_policy: Option<String>,
     non_voting: Option<String>,
     has_views: bool,
@@ -76,6 +85,14 @@ struct Stock {
     waiting: u64,
     standbys: Vec<Sender>,
     wal_end: Lsn,
+}
+
+/// A `synchronous_commit` that `ALTER ROLE` or `ALTER DATABASE` has set.
+#[derive(Deserialize)]
+struct SessionDefault {
+    role: Option<String>,
+    database: Option<String>,
+    value: String,
 }
 
 #[derive(Deserialize)]
@@ -132,26 +149,18 @@ pub struct Primary {
     pub standbys: Vec<Sender>,
     /// Whether the module has a policy that commits do not wait for.
     #[serde(skip)]
-    pub is_module_bypassed: bool,
+    is_module_bypassed: bool,
+    #[serde(skip)]
+    has_senders: bool,
+    /// The names that have streamed from it on this timeline, if the extension can tell.
+    #[serde(skip)]
+    pub past_standbys: Names,
     #[serde(skip)]
     setup_warnings: Vec<String>,
 }
 
-/// Runs a query whose one value is JSON.
-pub async fn query_json<T: DeserializeOwned>(
-    connection: &mut Connection,
-    query: &str,
-) -> Result<T> {
-    // Fix the search path, or whoever can create a function in this database could have us run it.
-    let row =
-        connection.query(&format!("SET LOCAL search_path = pg_catalog, pg_temp; {query}")).await?;
-    serde_json::from_str(&row.parse::<String>(0, "status")?)
-        .context("cannot read the server's answer")
-}
-
 impl Primary {
     pub async fn ask(connection: &mut Connection) -> Result<Self> {
-        ensure!(connection.major_version() >= 15, "this needs PostgreSQL 15 or later");
         let stock: Stock = query_json(connection, STOCK).await?;
         let server = connection.server();
         ensure!(!stock.is_standby, "{server} is a standby, and only a primary decides on commits");
@@ -161,11 +170,9 @@ impl Primary {
             .synchronous_standby_names
             .parse()
             .context("cannot read synchronous_standby_names")?;
-        let is_placeholder =
-            |member| matches!(member, Member::Name(name) if name.eq_ignore_ascii_case(PLACEHOLDER));
         let has_policy = stock.module_policy.as_ref().is_some_and(|it| !it.trim().is_empty());
         let is_left_to_module =
-            (has_policy || !own_rule.is_empty()) && own_rule.members().all(is_placeholder);
+            (has_policy || !own_rule.is_empty()) && is_left_to_module(&own_rule);
         let mut primary = Self {
             decided_by: DecidedBy::Postgres,
             policy: own_rule,
@@ -176,11 +183,21 @@ impl Primary {
             waiting: stock.waiting,
             standbys: stock.standbys,
             is_module_bypassed: false,
+            has_senders: stock.has_senders,
+            past_standbys: stock
+                .record
+                .and_then(|it| PolicyRecord::decode(&it).ok())
+                .map(|it| it.standbys)
+                .unwrap_or_default(),
             setup_warnings: Vec::new(),
         };
         if stock.is_synchronous_commit_ours {
-            primary.warn("synchronous_commit is set for this role or database, so other sessions may have another value");
+            primary.synchronous_commit = servers_synchronous_commit(connection).await.unwrap_or_else(|| {
+                primary.warn("this role's own synchronous_commit hides the server's, which is taken to be on");
+                "on".into()
+            });
         }
+        stock.defaults.iter().for_each(|default| primary.examine_default(default));
         match (stock.module_policy, is_left_to_module) {
             (Some(_), true) if stock.has_views => {
                 primary.take_views(query_json(connection, EXTENSION).await?)
@@ -196,6 +213,15 @@ impl Primary {
         }
         stock.logical_slots.iter().for_each(|slot| primary.examine(slot));
         Ok(primary)
+    }
+
+    fn examine_default(&mut self, SessionDefault { role, database, value }: &SessionDefault) {
+        if level_of(value).is_none_or(|level| level == Level::Write) {
+            let role = role.as_ref().map_or("every role".into(), |it| format!("the role {it:?}"));
+            let database =
+                database.as_ref().map(|it| format!(" in the database {it:?}")).unwrap_or_default();
+            self.warn(&format!("synchronous_commit is {value:?} for {role}{database}, so no standby need flush those commits"));
+        }
     }
 
     fn examine(&mut self, LogicalSlot { name, pid, awaits_standbys }: &LogicalSlot) {
@@ -229,10 +255,9 @@ impl Primary {
     /// To PostgreSQL the standbys are all `async`, so their roles are worked out here.
     fn take_settings(&mut self, policy: &str, non_voting: &str) -> Result<()> {
         (self.decided_by, self.policy) = (DecidedBy::Extension, policy.parse()?);
-        let non_voting: Policy = non_voting.parse()?;
+        let non_voting = NameList::from_setting(non_voting).map_err(anyhow::Error::msg)?;
         for standby in &mut self.standbys {
-            standby.voting =
-                !non_voting.names().any(|name| name.eq_ignore_ascii_case(&standby.name));
+            standby.voting = !non_voting.contains(&standby.name);
         }
         let roles = self.policy.roles(&self.copies());
         for (standby, role) in self.standbys.iter_mut().zip(roles) {
@@ -254,9 +279,17 @@ impl Primary {
         self.policy.is_empty() && self.decided_by == DecidedBy::Postgres
     }
 
+    /// Whether the server acknowledges commits without any policy, or without the module's.
+    pub fn is_bypassed(&self) -> bool {
+        self.is_module_bypassed
+            || self.waits_for_nobody()
+            || !self.has_senders
+            || self.level().is_none()
+    }
+
     /// What commits wait for, unless their session says otherwise.
     pub fn level(&self) -> Option<Level> {
-        self.synchronous_commit.parse().ok().and_then(SynchronousCommit::level)
+        level_of(&self.synchronous_commit)
     }
 
     /// The standbys with one vote for each name. A position beyond the end of WAL proves nothing.
@@ -330,6 +363,9 @@ impl Primary {
         } else if self.waits_for_nobody() {
             warnings.push("commits wait for no standby: synchronous_standby_names is empty".into());
         }
+        if !self.has_senders {
+            warnings.push("commits wait for no standby: max_wal_senders is 0".into());
+        }
         if self.level().is_none_or(|level| level == Level::Write) {
             let setting = &self.synchronous_commit;
             warnings.push(format!(
@@ -346,5 +382,22 @@ impl Primary {
             DecidedBy::Extension => sender.kind,
         };
         Standby::new(&sender.name).kind(kind).state(sender.state).voting(sender.voting)
+    }
+}
+
+fn level_of(synchronous_commit: &str) -> Option<Level> {
+    synchronous_commit.parse().ok().and_then(SynchronousCommit::level)
+}
+
+/// No default of a role or database applies to a physical replication connection. Failing that, a superuser can
+/// read the files' settings.
+async fn servers_synchronous_commit(connection: &mut Connection) -> Option<String> {
+    const IN_FILES: &str = "SELECT to_json(coalesce((SELECT setting FROM pg_file_settings
+        WHERE name ILIKE 'synchronous_commit' ORDER BY seqno DESC LIMIT 1), 'on'))";
+    let physical =
+        connection.for_this_server().with("options", "-c jit=off").with("replication", "true");
+    match Connection::connect(&physical).await {
+        Ok(mut sender) => sender.show("synchronous_commit").await.ok(),
+        Err(_) => query_json(connection, IN_FILES).await.ok(),
     }
 }

@@ -55,6 +55,15 @@ impl Votes {
         Self::Group { needs, members }
     }
 
+    /// The same, with no vote for any but these names.
+    pub fn without_others(self, names: &Names) -> Self {
+        let Self::Group { needs, members } = self else { return self };
+        let is_kept =
+            |member: &Self| !matches!(member, Self::Standby(name) if !names.contains(name));
+        let members = members.into_iter().filter(is_kept).map(|it| it.without_others(names));
+        Self::Group { needs, members: members.collect() }
+    }
+
     pub fn is_met_by(&self, is_present: &impl Fn(&str) -> bool) -> bool {
         match self {
             Self::Standby(name) => is_present(name),

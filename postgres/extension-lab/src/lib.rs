@@ -1,6 +1,8 @@
 //! A lab whose servers load `pg_syncrep` from the lab's own directory, so that the PostgreSQL
 //! installation is left untouched.
 
+mod patroni;
+
 use std::fs::{self, OpenOptions};
 use std::io::Write;
 use std::path::{Path, PathBuf};
@@ -8,6 +10,8 @@ use std::process::{Command, Stdio};
 
 use anyhow::{Result, ensure};
 use syncrep_lab::{Lab, Server, free_port, output};
+
+pub use self::patroni::Patroni;
 
 /// Builds the extension, and installs it below a new lab's directory.
 pub fn lab() -> Result<Lab> {

@@ -32,7 +32,7 @@ enum Action {
 fn main() -> anyhow::Result<()> {
     let action = Action::parse();
     eprintln!("Building pg_syncrep, which takes two minutes the first time.");
-    let lab = pg_syncrep_lab::lab()?;
+    let lab = pg_syncrep_lab::lab()?.private()?;
     match action {
         Action::Demo => demo::run(&lab),
         Action::Bench { seconds, turns } => bench::run(&lab, seconds, turns),

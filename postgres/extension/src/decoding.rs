@@ -8,9 +8,9 @@ use std::time::{Duration, Instant};
 
 use pgrx::{PgLogLevel, PgSqlErrorCode};
 use syncrep::{Kind, Level, Lsn, Policy, PolicyVersion};
+use syncrep_votes::NameList;
 
 use crate::server::{self, OwnWalSnd, SharedMemory};
-use crate::settings::NonVoting;
 
 /// How often a sender that waits shows its consumer that it is alive.
 const TICK: Duration = Duration::from_secs(1);
@@ -87,7 +87,7 @@ fn is_exempt(memory: SharedMemory) -> bool {
 fn named_voters(memory: SharedMemory) -> Vec<String> {
     let configured = memory.settings().configured;
     let policy: Policy = configured.policy.parse().unwrap_or_default();
-    let non_voting = NonVoting::parse(&configured.non_voting).unwrap_or_default();
+    let non_voting = NameList::from_setting(&configured.non_voting).unwrap_or_default();
     let voters = policy.names().filter(|&name| name != "*" && !non_voting.contains(name));
     voters.map(String::from).collect()
 }

@@ -4,15 +4,16 @@ use std::cell::{Cell, RefCell};
 
 use syncrep::hosted::{Counters, Host, SlotCopy};
 use syncrep::{ConnectionId, Level, Lsn, Policy, Positions, Standby};
+use syncrep_votes::NameList;
 
 use crate::gate;
 use crate::server::{self, SharedMemory, WakeUps};
-use crate::settings::{Configured, Enforcement, NonVoting, Settings};
+use crate::settings::{Configured, Enforcement, Settings};
 
 pub struct Postgres {
     memory: SharedMemory,
     /// These two were published together with the policy that was last read.
-    non_voting: RefCell<NonVoting>,
+    non_voting: RefCell<NameList>,
     enforcement: Cell<Enforcement>,
     wake_ups: RefCell<WakeUps>,
 }
@@ -46,7 +47,7 @@ impl Host for Postgres {
             self.memory.settings();
         self.enforcement.set(enforcement);
         // Both passed their check hooks. If either failed now, the empty policy confirms nothing.
-        let Ok(non_voting) = NonVoting::parse(&non_voting) else { return Policy::empty() };
+        let Ok(non_voting) = NameList::from_setting(&non_voting) else { return Policy::empty() };
         self.non_voting.replace(non_voting);
         policy.parse().unwrap_or_default()
     }

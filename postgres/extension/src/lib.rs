@@ -14,11 +14,14 @@
 //! interrupted (`server/commit.rs`), what recovery has made visible is behind a [`gate`], and logical
 //! [`decoding`] stays behind the policy.
 //!
+//! For a failover, the worker has its [`recorder`] put each policy into the WAL.
+//!
 //! Everything that touches PostgreSQL's memory or calls its functions is in [`server`].
 
 mod decoding;
 mod gate;
 mod host;
+mod recorder;
 mod sender;
 #[allow(unsafe_code)]
 mod server;

@@ -10,11 +10,11 @@ use std::time::{Duration, Instant};
 use pgrx::{PgLogLevel, PgSqlErrorCode};
 use syncrep::hosted::{Decider, SlotCopy};
 use syncrep::{Kind, Level, Lsn, Positions, State};
-use syncrep_votes::{Log, Verdict, Vote};
+use syncrep_votes::{Log, NameList, PLACEHOLDER, Verdict, Vote, lists};
 
 use crate::host::Postgres;
 use crate::server::{self, Doubt, Entry, Name, OwnWalSnd, Reply, SharedMemory};
-use crate::settings::PLACEHOLDER;
+use crate::settings::Settings;
 
 /// A standby reports its replay only when it has something else to say, so one that is on trial is asked. The
 /// pause doubles from the first of these to the second.
@@ -212,6 +212,10 @@ impl Stream {
             Verdict::OnTrial => Err(Doubt::OnTrial),
             Verdict::SkippedWal | Verdict::Excluded | Verdict::BelowFloor => Err(Doubt::SkippedWal),
         };
+        // Were its slot to move past the gap, it would be believed once it had reconnected.
+        if has_replied && counts_up_to == Err(Doubt::SkippedWal) && could_vote(memory, &self.name) {
+            self.own.hold_slot_at(log.confirmed.max(vote.slot().unwrap_or_default()));
+        }
         let (believed, is_being_tried) = (vote.positions(), vote.deadline().is_some());
 
         // The vote goes before the reply is stored, and comes back only after.
@@ -266,6 +270,14 @@ impl Stream {
         self.foreign = foreign;
         self.memory().set_disbelieved(self.own.slot(), self.is_disbelieved());
     }
+}
+
+fn could_vote(memory: SharedMemory, name: &str) -> bool {
+    let Settings { configured, enforcement } = memory.settings();
+    let non_voting = NameList::from_setting(&configured.non_voting).unwrap_or_default();
+    enforcement.releases_commits()
+        && lists(&configured.policy.parse().unwrap_or_default(), name)
+        && !non_voting.contains(name)
 }
 
 /// Replaying a WAL switch takes a standby to the end of the segment at once, perhaps before the

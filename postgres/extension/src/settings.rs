@@ -1,18 +1,11 @@
 //! What the configuration means.
 
-use std::collections::BTreeSet;
-
-use syncrep::{Member, Method, Policy};
+use syncrep::Policy;
+use syncrep_votes::{NameList, is_left_to_module};
 
 pub const POLICY: &str = "syncrep.policy";
 pub const NON_VOTING: &str = "syncrep.non_voting";
 
-/// In `synchronous_standby_names`, it says that commits must wait even if there is no policy. No standby may
-/// have this name.
-pub const PLACEHOLDER: &str = "pg_syncrep";
-
-/// PostgreSQL cuts an `application_name` to this many bytes.
-const LONGEST_NAME: usize = 63;
 pub const MOST_REASON_CHARS: usize = 250;
 
 /// What the worker publishes.
@@ -81,7 +74,11 @@ impl Configured {
 /// Gives the value of the setting called `name` as text, if it is good.
 pub fn check(name: &str, value: &[u8]) -> Result<String, String> {
     let text = str::from_utf8(value).map_err(|_| "it is not UTF-8 text")?;
-    if name == POLICY { parse_policy(text).map(drop) } else { NonVoting::parse(text).map(drop) }?;
+    if name == POLICY {
+        parse_policy(text).map(drop)
+    } else {
+        NameList::from_setting(text).map(drop)
+    }?;
     Ok(text.into())
 }
 
@@ -116,11 +113,9 @@ impl Enforcement {
     ];
 
     pub fn of(synchronous_standby_names: &str, must_wait: bool) -> Self {
-        let is_placeholder =
-            |member| matches!(member, Member::Name(name) if name.eq_ignore_ascii_case(PLACEHOLDER));
         match synchronous_standby_names.parse::<Policy>() {
             Ok(rule) if rule.is_empty() && !must_wait => Self::Off,
-            Ok(rule) if rule.members().all(is_placeholder) => Self::Enforced,
+            Ok(rule) if is_left_to_module(&rule) => Self::Enforced,
             _ => Self::OwnRule,
         }
     }
@@ -163,37 +158,4 @@ impl Enforcement {
 
 pub fn parse_policy(text: &str) -> Result<Policy, String> {
     text.parse().map_err(|error| format!("{error}"))
-}
-
-/// The names in `syncrep.non_voting`.
-#[derive(Debug, Default)]
-pub struct NonVoting(BTreeSet<String>);
-
-impl NonVoting {
-    /// Names are written as in a policy, and a plain list of them reads as `FIRST 1`.
-    pub fn parse(text: &str) -> Result<Self, String> {
-        let list = parse_policy(text)?;
-        let not_a_list = || String::from("expected names with commas between them, and no *");
-        if list.method().is_some_and(|method| method != Method::First(1)) {
-            return Err(not_a_list());
-        }
-        let mut names = BTreeSet::new();
-        for member in list.members() {
-            let Member::Name(name) = member else { return Err(not_a_list()) };
-            // A name that failed to match would leave that standby its vote.
-            if !name.bytes().all(|byte| (b' '..=b'~').contains(&byte)) {
-                return Err(format!(
-                    "PostgreSQL rewrites {name:?}, which is not printable ASCII: give the name that \
-                     pg_stat_replication shows"
-                ));
-            }
-            let name = name.to_ascii_lowercase();
-            names.extend([name[..name.len().min(LONGEST_NAME)].to_owned(), name]);
-        }
-        Ok(Self(names))
-    }
-
-    pub fn contains(&self, name: &str) -> bool {
-        self.0.contains(&name.to_ascii_lowercase())
-    }
 }

@@ -11,6 +11,7 @@ use syncrep::{Explanation, Level, Lsn, Policy};
 
 use crate::gate;
 use crate::host::Postgres;
+use crate::recorder::Recorder;
 use crate::server::{self, SharedMemory, WorkerEvent};
 use crate::settings::{Configured, Enforcement, Settings};
 
@@ -21,16 +22,19 @@ const TAKE_OVER_CHECK: Duration = Duration::from_millis(20);
 pub fn run(memory: SharedMemory) {
     let mut decider = Decider::new(Postgres::new(memory));
     let (mut event, mut log) = (WorkerEvent::Reload, Log::default());
+    let mut recorder = Recorder::new(memory);
     while event != WorkerEvent::Shutdown {
         let configured = server::accepted_settings();
         let settings = Settings { enforcement: enforcement(memory, &configured), configured };
         // Every reload makes a new version, which has to be established again. The settings may
         // look the same only because we missed a moment in which commits did not wait.
         if event == WorkerEvent::Reload || settings != memory.settings() {
+            recorder.before_publishing(&settings);
             publish(memory, &settings);
             decider.changed();
             log.settings(&settings);
         }
+        recorder.while_published(&settings);
         if settings.enforcement.releases_commits() && !server::is_in_recovery() {
             log.quorum(&decider.view());
         }

@@ -1,11 +1,13 @@
 //! Throw-away PostgreSQL servers on loopback, for demos, benchmarks and tests.
 
+mod alerts;
 mod load;
 mod process;
 mod relay;
 mod wire;
 
 use std::fs::{self, File, Permissions};
+use std::io::Read;
 use std::net::TcpListener;
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::CommandExt;
@@ -23,6 +25,7 @@ pub use self::wire::Wire;
 
 /// PostgreSQL refuses to run as root.
 const NOBODY: u32 = 65534;
+const PASSWORD_FILE: &str = "lab-password";
 
 /// Below the range of outgoing connections, one of which could take it while its server restarts.
 pub fn free_port() -> Result<u16> {
@@ -59,6 +62,7 @@ pub struct Lab {
     directory: tempfile::TempDir,
     programs: PathBuf,
     relay: Option<PathBuf>,
+    password: Option<String>,
 }
 
 impl Lab {
@@ -68,16 +72,33 @@ impl Lab {
 
     /// A lab that uses the PostgreSQL whose programs are in this directory.
     pub fn with_programs(programs: PathBuf) -> Result<Self> {
-        let directory = tempfile::Builder::new().prefix("syncrep-").tempdir()?;
+        let private = Permissions::from_mode(0o700);
+        let directory =
+            tempfile::Builder::new().prefix("syncrep-").permissions(private).tempdir()?;
         if geteuid().is_root() {
             std::os::unix::fs::chown(&directory, Some(NOBODY), Some(NOBODY))?;
         }
-        Ok(Self { directory, programs, relay: None })
+        Ok(Self { directory, programs, relay: None, password: None })
     }
 
     /// A lab whose relays run this program.
     pub fn with_relay(program: PathBuf) -> Result<Self> {
         Ok(Self { relay: Some(program), ..Self::new()? })
+    }
+
+    /// Its servers then take a random password, which only its own programs have. Without that, any local user
+    /// could connect as a superuser, and so run commands as the user of the servers.
+    pub fn private(self) -> Result<Self> {
+        let mut random = [0; 16];
+        File::open("/dev/urandom")?.read_exact(&mut random)?;
+        let password = format!("{:032x}", u128::from_ne_bytes(random));
+        fs::write(self.path(PASSWORD_FILE), &password)?;
+        self.give_to_postgres(PASSWORD_FILE)?;
+        Ok(Self { password: Some(password), ..self })
+    }
+
+    pub fn password(&self) -> Option<&str> {
+        self.password.as_deref()
     }
 
     /// Where PostgreSQL's programs are.
@@ -115,6 +136,7 @@ impl Lab {
             .env_clear()
             .env("LC_ALL", "C")
             .env("HOME", self.path(""))
+            .envs(self.password.iter().map(|it| ("PGPASSWORD", it)))
             .current_dir(&self.directory)
             .stdin(Stdio::null());
         command
@@ -143,8 +165,12 @@ impl Lab {
     /// Makes a new cluster, to be started with [`Self::start`].
     pub fn initialise(&self, name: &str, segment_megabytes: u32) -> Result<()> {
         let size = format!("--wal-segsize={segment_megabytes}");
-        let options = ["-D", name, "-U", "postgres", "-A", "trust", "-N", &size];
-        output(self.program("initdb").args(options)).map(drop)
+        let options = ["-D", name, "-U", "postgres", "-N", &size];
+        let access: &[&str] = match self.password {
+            Some(_) => &["-A", "scram-sha-256", "--pwfile", PASSWORD_FILE],
+            None => &["-A", "trust"],
+        };
+        output(self.program("initdb").args(options).args(access)).map(drop)
     }
 
     /// A primary that waits for no standby yet.

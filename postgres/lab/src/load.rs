@@ -15,6 +15,8 @@ pub struct Load {
 
 impl Load {
     pub const TABLE: &str = "CREATE TABLE t (id bigint)";
+    /// With that setting, pg_syncrep lets us read before the server has a quorum.
+    pub const ROWS: &str = "SET synchronous_commit = local; SELECT id FROM t";
 
     /// Until a commit is not acknowledged, as when the server dies.
     pub fn write(&self, port: u16) {
@@ -44,9 +46,12 @@ impl Load {
 
     /// The rows that were acknowledged, and that `server` does not have.
     pub fn missing_from(&self, lab: &Lab, server: &Server) -> Vec<u64> {
+        self.missing_among(&lab.sql(server, Self::ROWS).unwrap())
+    }
+
+    /// The same, given a server's rows as lines.
+    pub fn missing_among(&self, rows: &str) -> Vec<u64> {
         let mut missing = self.acknowledged.lock().unwrap().clone();
-        // With that setting, pg_syncrep lets us read before the server has a quorum.
-        let rows = lab.sql(server, "SET synchronous_commit = local; SELECT id FROM t").unwrap();
         let rows: HashSet<u64> = rows.lines().map(|id| id.parse().unwrap()).collect();
         missing.retain(|id| !rows.contains(id));
         missing

@@ -17,6 +17,11 @@ impl Lab {
         command
             .args(["run", "--upstream", upstream, "--listen", &listen, "--wal-dir", "wal"])
             .args(options);
+        if let Some(password) = self.password() {
+            command.env("SYNCREP_RELAY_PASSWORD", password);
+        } else if !options.contains(&"--password-file") {
+            command.arg("--trust");
+        }
         let mut process = self.spawn("relay", &mut command)?;
         until("the relay starts", || {
             let has_exited = process.child.try_wait().ok()?.is_some();

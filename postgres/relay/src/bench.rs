@@ -7,7 +7,7 @@ pub fn bench(seconds: u32) -> Result<()> {
     const POLICY: &str = "ANY 2 (a, b, c)";
     const CLIENTS: [&str; 2] = ["1", "32"];
     const ROUNDS: usize = 3;
-    let lab = Lab::with_relay(std::env::current_exe()?)?;
+    let lab = Lab::with_relay(std::env::current_exe()?)?.private()?;
     let primary = lab.primary("primary", 16)?;
     let (source, length) = (conninfo(primary.port, "pgbench"), seconds.to_string());
     output(lab.program("pgbench").args(["-i", "-s", "4", &source]))?;

@@ -5,7 +5,7 @@ use syncrep_lab::{Lab, Signal, conninfo, free_port};
 
 pub fn demo() -> Result<()> {
     const POLICY: &str = "ALL (ANY 1 (a1, a2), ANY 1 (b1, b2))";
-    let lab = Lab::with_relay(std::env::current_exe()?)?;
+    let lab = Lab::with_relay(std::env::current_exe()?)?.private()?;
     println!("Starting a primary, a relay, and two standbys in each of zones a and b.");
     let primary = lab.primary("primary", 16)?;
     lab.sql(&primary, "CREATE TABLE orders (id int)")?;

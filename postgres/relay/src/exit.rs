@@ -4,6 +4,7 @@ use std::process::ExitCode;
 
 use syncrep::replslot::SlotError;
 
+pub const WRONG_USAGE: u8 = 2;
 /// `EX_CONFIG` of `sysexits.h`.
 const NEEDS_OPERATOR: u8 = 78;
 

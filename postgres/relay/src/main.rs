@@ -22,12 +22,13 @@ mod upstream;
 mod wal;
 
 use std::io::Write;
+use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::Parser;
 use syncrep_postgres::report::Warnings;
-use syncrep_postgres::{ConnInfo, Connection, policy_text};
+use syncrep_postgres::{ConnInfo, Connection, passwords, policy_text};
 use tracing::level_filters::LevelFilter;
 
 use crate::logging::Log;
@@ -55,8 +56,12 @@ enum Command {
     },
     /// Parse a policy, and warn of anything in it that looks like a slip.
     Check {
-        /// A policy, as in 'ALL (ANY 1 (a1, a2), ANY 1 (b1, b2))', or a file with one.
-        policy: String,
+        /// A policy, as in 'ALL (ANY 1 (a1, a2), ANY 1 (b1, b2))'.
+        #[arg(required_unless_present = "policy_file")]
+        policy: Option<String>,
+        /// A file with the policy.
+        #[arg(long, value_name = "FILE", conflicts_with = "policy")]
+        policy_file: Option<PathBuf>,
     },
     /// Start a throw-away primary and standbys, and take a zone down and up again.
     Demo,
@@ -84,7 +89,16 @@ impl RunningRelay {
 }
 
 fn main() -> ExitCode {
-    let command = Command::parse();
+    let arguments = Vec::from_iter(std::env::args_os());
+    let command = match Command::try_parse_from(&arguments) {
+        Ok(command) => command,
+        Err(help) if !help.use_stderr() => help.exit(),
+        Err(error) => {
+            let _ = std::io::stderr()
+                .write_all(passwords::hide(error.to_string(), &arguments).as_bytes());
+            return exit::WRONG_USAGE.into();
+        }
+    };
     let log = Log::start(match &command {
         Command::Run(options) => options.log_level,
         _ => LevelFilter::INFO,
@@ -92,7 +106,7 @@ fn main() -> ExitCode {
     let code = match execute(command) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
-            log.line(format!("syncrep-relay: {error:#}\n"));
+            log.line(passwords::hide(format!("syncrep-relay: {error:#}\n"), &arguments));
             exit::code_for(&error)
         }
     };
@@ -115,8 +129,11 @@ fn execute(command: Command) -> Result<()> {
             let command = format!("READMIT_STANDBY \"{}\"", name.replace('"', "\"\""));
             runtime.block_on(relay.ask(&command))?
         }
-        Command::Check { policy } => {
-            let policy = policy_text::read_or_parse(&policy)?;
+        Command::Check { policy, policy_file } => {
+            let policy = match policy_file {
+                Some(path) => policy_text::read(&path)?,
+                None => policy_text::parse(&policy.unwrap_or_default())?,
+            };
             format!("{policy}{}", Warnings::from_iter(policy.lint()))
         }
     };

@@ -1,17 +1,20 @@
 //! The options of `syncrep-relay run`, and the files that they name.
 
+use std::net::IpAddr;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use syncrep::Policy;
 use syncrep::replslot::NewSlot;
-use syncrep_postgres::policy_text;
+use syncrep_postgres::{ConnInfo, policy_text};
+use syncrep_votes::NameList;
 use tracing::level_filters::LevelFilter;
 use tracing::warn;
 
 use crate::size;
 
-pub const PASSWORD_VARIABLE: &str = "SYNCREP_RELAY_PASSWORD";
+const PASSWORD_VARIABLE: &str = "SYNCREP_RELAY_PASSWORD";
 
 #[derive(clap::Args)]
 #[command(group = clap::ArgGroup::new("policies").required(true))]
@@ -33,7 +36,7 @@ pub struct Options {
     /// A file with the policy. It may have comments.
     #[arg(long, value_name = "FILE", group = "policies")]
     pub policy_file: Option<PathBuf>,
-    /// Where standbys connect. Any address but loopback needs a password.
+    /// Where standbys connect. Any address but loopback needs a password, and TLS or --plain-text.
     #[arg(long, value_name = "HOST:PORT", default_value = "127.0.0.1:5433")]
     pub listen: String,
     /// The replication slot to keep on the primary.
@@ -45,15 +48,21 @@ pub struct Options {
     /// The most that a slot may keep beyond that. A slot that needs more is lost.
     #[arg(long, value_name = "SIZE", value_parser = size::parse)]
     pub max_slot_keep: Option<u64>,
-    /// Never count the standby of this name. May be repeated.
-    #[arg(long, value_name = "NAME")]
-    pub non_voting: Vec<String>,
+    /// Never count the standbys of these names, which have commas between them. May be repeated.
+    #[arg(long, value_name = "NAMES", value_parser = NameList::from_argument)]
+    pub non_voting: Vec<NameList>,
     /// Follow the upstream to this timeline even if it lacks commits that were acknowledged.
     #[arg(long, value_name = "TIMELINE")]
     pub accept_loss: Option<u32>,
     /// A file with the password that standbys must give. SYNCREP_RELAY_PASSWORD does as well.
     #[arg(long, value_name = "FILE")]
     pub password_file: Option<PathBuf>,
+    /// Ask for no password. Every local user can then read all the WAL, and confirm commits.
+    #[arg(long, conflicts_with = "password_file")]
+    pub trust: bool,
+    /// Let WAL and votes cross the network without TLS, to the upstream and to standbys.
+    #[arg(long, conflicts_with = "tls_cert")]
+    pub plain_text: bool,
     /// A PEM certificate chain. With it, all but loopback clients must use TLS.
     #[arg(long, value_name = "FILE", requires = "tls_key")]
     tls_cert: Option<PathBuf>,
@@ -106,7 +115,27 @@ impl Options {
                 .map(|text| text.to_string_lossy().trim_end_matches(['\r', '\n']).into()),
         };
         ensure!(password.as_deref() != Some(""), "the password is empty");
+        ensure!(
+            password.is_some() || self.trust,
+            "standbys need a password: give --password-file or {PASSWORD_VARIABLE}, or --trust to let every local user in"
+        );
+        ensure!(password.is_none() || !self.trust, "--trust would ignore {PASSWORD_VARIABLE}");
         Ok(password)
+    }
+
+    /// Beyond this machine, libpq's default would fall back to plain text without a word.
+    pub fn upstream(&self) -> Result<ConnInfo> {
+        let conninfo = ConnInfo::parse(&self.upstream)?.for_replication();
+        let is_local = |it: &ConnInfo| {
+            let host = it.get("hostaddr").or(it.get("host")).unwrap_or("localhost");
+            host == "localhost"
+                || host.starts_with(['/', '@'])
+                || host.parse().is_ok_and(|it: IpAddr| it.is_loopback())
+        };
+        let may_fall_back =
+            matches!(conninfo.resolved("sslmode").as_deref(), Some("prefer" | "allow"));
+        let needs_tls = may_fall_back && !self.plain_text && !conninfo.hosts().iter().all(is_local);
+        Ok(if needs_tls { conninfo.with("sslmode", "require") } else { conninfo })
     }
 
     pub fn certificate_and_key(&self) -> Option<(&Path, &Path)> {
@@ -115,7 +144,13 @@ impl Options {
 }
 
 fn read_password(path: &Path) -> Result<String> {
-    let text = policy_text::read_text(path)?;
+    let (text, file) = (policy_text::read_text(path)?, path.metadata()?);
+    // As for PostgreSQL's own key, root may share it with a group.
+    let others = if file.uid() == 0 { 0o037 } else { 0o077 };
+    ensure!(
+        !file.is_file() || file.mode() & others == 0,
+        "other users have access to it: chmod 600 it"
+    );
     let line = text.trim_start_matches('\u{feff}').trim_matches(['\r', '\n']);
     let password = line.trim();
     ensure!(!password.contains(['\r', '\n']), "it has more than one line");
@@ -123,4 +158,37 @@ fn read_password(path: &Path) -> Result<String> {
         warn!("the spaces round the password in {path:?} are not part of it");
     }
     Ok(password.to_owned())
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::Parser;
+
+    #[derive(Parser)]
+    struct Run {
+        #[command(flatten)]
+        options: super::Options,
+    }
+
+    #[test]
+    fn an_upstream_on_another_machine_takes_tls_unless_plain_text_is_asked_for() {
+        for (upstream, option, mode) in [
+            ("host=pg1", "--trust", Some("require")),
+            ("host=localhost,pg1 sslmode=prefer", "--trust", Some("require")),
+            ("host=pg1 sslmode=verify-full", "--trust", Some("verify-full")),
+            ("host=pg1 sslmode=disable", "--trust", Some("disable")),
+            ("host=pg1", "--plain-text", None),
+            ("host=127.0.0.1,/tmp", "--trust", None),
+        ] {
+            let run = Run::parse_from([
+                "run",
+                "--policy=a",
+                "--wal-dir=w",
+                option,
+                "--upstream",
+                upstream,
+            ]);
+            assert_eq!(run.options.upstream().unwrap().get("sslmode"), mode, "{upstream}");
+        }
+    }
 }

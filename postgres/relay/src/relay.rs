@@ -23,7 +23,7 @@ use parking_lot::Mutex;
 use syncrep::replslot::{SlotError, SlotStore};
 use syncrep::{ConnectionId, Feedback, Level, Lsn, Policy, Positions, State, SyncRep, Wait};
 use syncrep_postgres::ConnInfo;
-use tokio::sync::watch;
+use tokio::sync::{Notify, watch};
 use tokio::task::spawn_blocking;
 use tracing::warn;
 
@@ -61,6 +61,8 @@ pub struct Storage {
 
 pub struct Relay {
     pub storage: Storage,
+    /// Tells this run of this relay from any other, whatever address a client knows it by.
+    pub instance: String,
     max_standbys: usize,
     /// The current timeline's coordinator. Before there is a timeline, it only holds the policy.
     rep: Mutex<SyncRep>,
@@ -69,6 +71,9 @@ pub struct Relay {
     /// Held while segments are removed, and while the timeline changes.
     disk: tokio::sync::Mutex<()>,
     pub upstream: Mutex<UpstreamState>,
+    /// Asks for the primary's settings to be read again; and is signalled when they have been.
+    pub settings_wanted: Notify,
+    pub settings_read: Notify,
     pub refused: Arc<Refused>,
     /// Signalled when the upstream waits for a reply that only the standbys can improve on.
     pub reply_wanted: watch::Sender<()>,
@@ -103,6 +108,8 @@ pub struct StandbyNote {
 pub struct UpstreamState {
     /// The stream, or why there is none.
     pub link: Result<Link, String>,
+    /// Whether the last attempt to connect found no server that could be the primary.
+    pub is_gone: bool,
     /// Those of its settings that our own clients are shown, as last heard.
     pub settings: BTreeMap<&'static str, String>,
 }
@@ -134,8 +141,17 @@ impl Relay {
     pub fn open(storage: Storage, policy: Policy, max_standbys: usize) -> Result<Self> {
         let rep =
             SyncRep::new(policy, Lsn::ZERO, max_standbys).map_err(NeedsOperator::from_error)?;
-        let upstream = UpstreamState { link: Err("connecting".into()), settings: BTreeMap::new() };
+        let upstream = UpstreamState {
+            link: Err("connecting".into()),
+            is_gone: false,
+            settings: BTreeMap::new(),
+        };
+        let mut instance = [0; 16];
+        openssl::rand::rand_bytes(&mut instance)?;
         let relay = Self {
+            instance: format!("{:032x}", u128::from_ne_bytes(instance)),
+            settings_wanted: Notify::new(),
+            settings_read: Notify::new(),
             refused: Arc::new(Refused::open(&storage.directory)?),
             storage,
             max_standbys,
@@ -147,7 +163,11 @@ impl Relay {
             stopping: watch::Sender::new(false),
         };
         if let Some(origin) = Origin::read(&relay.storage.directory)? {
-            relay.publish(Wal::open(&relay.storage.directory, origin)?)?;
+            let wal = Wal::open(&relay.storage.directory, origin)?;
+            // A standby may have been promoted meanwhile, without the WAL that was never acknowledged. Any
+            // other that took this WAL could then not follow it.
+            let served = wal.progress.get().confirmed.clamp(wal.oldest(), wal.end());
+            relay.publish(served, wal)?;
         }
         Ok(relay)
     }
@@ -180,17 +200,18 @@ impl Relay {
         })
         .await?;
         // Without a timeline there is nothing to go on with, so that is not tried again.
-        let timeline = wal.map(|wal| self.publish(wal?)).transpose();
+        let timeline = wal.map(|wal| wal.and_then(|wal| self.publish(wal.end(), wal))).transpose();
         let timeline = timeline.map_err(NeedsOperator::from_error)?;
         changed?;
         timeline.ok_or_else(|| NeedsOperator("the directory has been emptied".into()).into())
     }
 
-    fn publish(&self, wal: Wal) -> Result<Arc<Timeline>> {
+    /// WAL beyond `served` is held back until the upstream has shown that it is still on this timeline.
+    fn publish(&self, served: Lsn, wal: Wal) -> Result<Arc<Timeline>> {
         let slots = self.timeline.borrow().as_ref().map(|timeline| timeline.slots.clone());
         let slots = slots.map_or_else(|| self.open_slots(wal.oldest()), Ok)?;
-        let rep = SyncRep::new(self.rep().policy(), wal.end(), self.max_standbys)?;
-        let unseen_floor = Some(wal.progress.get().confirmed_at_most).filter(|&it| it > wal.end());
+        let rep = SyncRep::new(self.rep().policy(), served, self.max_standbys)?;
+        let unseen_floor = Some(wal.progress.get().confirmed_at_most).filter(|&it| it > served);
         let timeline = Arc::new(Timeline {
             rep: rep.clone(),
             wal: Arc::new(wal),
@@ -256,6 +277,11 @@ impl Timeline {
         // Only confirmed WAL is ever removed.
         let earlier = self.wal.progress.get().confirmed.max(self.wal.oldest());
         self.rep.watermark(Level::Flush).max(earlier)
+    }
+
+    /// Whether we serve every commit that was ever acknowledged from this directory.
+    pub fn serves_all_acknowledged(&self) -> bool {
+        self.rep.wal_end() >= self.unseen_floor
     }
 
     /// What the standbys need, whether they are connected or have only left a slot.

@@ -24,10 +24,15 @@ const LONGEST_STALL: Duration = Duration::from_secs(5);
 pub struct Report {
     #[serde(flatten)]
     pub status: Status,
+    /// Otherwise the status has no end of WAL, since a failover would rely on that.
+    #[serde(skip)]
+    serves_all_acknowledged: bool,
+    system: Option<String>,
     /// 0 until the upstream has been reached.
     pub timeline: u32,
     pub oldest_wal: Lsn,
     pub upstream_problem: Option<String>,
+    is_upstream_gone: bool,
     /// Why commits that wait for the relay cannot proceed.
     pub why_not_ready: Option<String>,
     /// Why the primary's commits need not wait for the relay.
@@ -87,6 +92,9 @@ impl Report {
         let lints = status.policy().lint_against(&rep.snapshots());
         let stalled_for = timeline.map(|timeline| timeline.stalled_for(level)).unwrap_or_default();
         Self {
+            serves_all_acknowledged: timeline.is_some_and(Timeline::serves_all_acknowledged),
+            system: timeline.map(|timeline| timeline.wal.origin.system.clone()),
+            is_upstream_gone: relay.upstream.lock().is_gone,
             timeline: timeline.map_or(0, |timeline| timeline.wal.origin.timeline),
             oldest_wal: timeline.map(|timeline| timeline.wal.oldest()).unwrap_or_default(),
             why_not_ready: why_not_ready(link.is_ok(), status.quorum(level), stalled_for),
@@ -104,6 +112,14 @@ impl Report {
             why_unprotected,
             status,
         }
+    }
+
+    pub fn json(&self) -> serde_json::Result<Vec<u8>> {
+        let mut json = serde_json::to_value(self)?;
+        if !self.serves_all_acknowledged {
+            json["wal_end"].take();
+        }
+        serde_json::to_vec(&json)
     }
 }
 
@@ -130,7 +146,16 @@ fn stand_in_for_commits(timeline: &Timeline) {
 
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}", self.status)?;
+        let mut status = self.status.to_string();
+        if !self.serves_all_acknowledged {
+            let end = format!("WAL ends at {}\n", self.status.wal_end());
+            status = status.replacen(
+                &end,
+                "the end of WAL is not known until the upstream is back\n",
+                1,
+            );
+        }
+        f.write_str(&status)?;
         if let Some(why) = &self.why_not_ready {
             write!(f, "\ncommits cannot proceed: {why}")?;
         }

@@ -8,14 +8,14 @@ use anyhow::{Context, Result, bail};
 use parking_lot::Mutex;
 use rustix::fs::Mode;
 use syncrep::Policy;
-use syncrep_postgres::ConnInfo;
+use syncrep_votes::NameList;
 use tokio::net::TcpListener;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tracing::{error, info, warn};
 
 use crate::downstream::{self, Security, Settings};
 use crate::exit::NeedsOperator;
-use crate::options::{Options, PASSWORD_VARIABLE};
+use crate::options::Options;
 use crate::relay::{Relay, Storage};
 use crate::upstream::{Timeouts, Upstream};
 use crate::{metrics, primary, wal};
@@ -42,14 +42,20 @@ pub async fn run(options: Options) -> Result<()> {
 
     let (policy, upstream, settings) = configure(&options).map_err(NeedsOperator::from_error)?;
     announce(&policy);
-    let has_password = settings.security.lock().has_password();
-    let reach = if has_password { Reach::Anywhere } else { Reach::LoopbackOnly };
+    let reach = if options.trust {
+        Reach::LoopbackOnly("--password-file in place of --trust")
+    } else if options.certificate_and_key().is_none() && !options.plain_text {
+        Reach::LoopbackOnly("--tls-cert and --tls-key, or else --plain-text")
+    } else {
+        Reach::Anywhere
+    };
     let listener = listen(&options.listen, reach).await?;
     let scrapers = match &options.metrics {
         Some(address) => Some(listen(address, Reach::Anywhere).await?),
         None => None,
     };
-    let _lock = wal::lock(&options.wal_dir)?;
+    // It is held until the process has ended, since a thread may still be writing after we return.
+    std::mem::forget(wal::lock(&options.wal_dir)?);
     let storage = Storage {
         directory: options.wal_dir.clone(),
         keep: options.keep,
@@ -93,7 +99,7 @@ pub async fn run(options: Options) -> Result<()> {
 
 fn configure(options: &Options) -> Result<(Policy, Upstream, Settings)> {
     let policy = options.policy()?;
-    let conninfo = ConnInfo::parse(&options.upstream)?.for_replication();
+    let conninfo = options.upstream()?;
     let timeouts = Timeouts {
         receive: seconds(options.upstream_timeout),
         shutdown: seconds(options.shutdown_timeout),
@@ -104,7 +110,7 @@ fn configure(options: &Options) -> Result<(Policy, Upstream, Settings)> {
         login_timeout: seconds(options.login_timeout),
         standby_timeout: seconds(options.standby_timeout),
         max_standbys: options.max_standbys,
-        non_voting: options.non_voting.clone(),
+        non_voting: NameList::union(&options.non_voting),
     };
     Ok((policy, upstream, settings))
 }
@@ -113,9 +119,9 @@ fn security(options: &Options) -> Result<Arc<Security>> {
     Security::new(options.password()?.as_deref(), options.certificate_and_key()).map(Arc::new)
 }
 
-#[derive(PartialEq, Eq)]
 enum Reach {
-    LoopbackOnly,
+    /// With what it would take to go further.
+    LoopbackOnly(&'static str),
     Anywhere,
 }
 
@@ -127,12 +133,10 @@ async fn listen(address: &str, reach: Reach) -> Result<TcpListener> {
             }
             addresses => addresses?.collect(),
         };
-        if reach == Reach::LoopbackOnly
+        if let Reach::LoopbackOnly(remedy) = reach
             && !addresses.iter().all(|address| address.ip().is_loopback())
         {
-            bail!(NeedsOperator(format!(
-                "it is not loopback, so it needs --password-file or {PASSWORD_VARIABLE}"
-            )));
+            bail!(NeedsOperator(format!("it is not loopback, so it needs {remedy}")));
         }
         Ok(TcpListener::bind(&addresses[..]).await?)
     };

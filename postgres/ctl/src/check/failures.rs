@@ -30,10 +30,16 @@ impl Failures {
                 return Self { can_be_met: true, lines };
             }
             _ if !can_be_met => vec!["it can never be met, so every commit would wait".into()],
-            _ => [Goal::Block, Goal::Confirm]
-                .into_iter()
-                .flat_map(|it| describe(&votes, it))
-                .collect(),
+            _ => {
+                // A name that is not connected, such as the primary's own, is lost already.
+                let present = connected.map(|names| Votes::of(policy, names).without_others(names));
+                let present = present.filter(|it| it.is_met_by(&|_| true));
+                [
+                    describe(present.as_ref().unwrap_or(&votes), Goal::Block),
+                    describe(&votes, Goal::Confirm),
+                ]
+                .concat()
+            }
         };
         Self { can_be_met, lines }
     }

@@ -2,33 +2,40 @@
 
 mod failures;
 
+use std::path::PathBuf;
+
 use anyhow::Result;
 use syncrep::{Explanation, Level, Lsn, Policy};
-use syncrep_postgres::Connection;
 use syncrep_postgres::report::Warnings;
 
 use self::failures::Failures;
 use crate::arguments::{self, is_conninfo};
 use crate::primary::{DecidedBy, Primary};
-use crate::{GOOD, Outcome, UNSAFE, printable};
+use crate::{GOOD, Outcome, UNSAFE, printable, session};
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// A policy, as in 'ANY 2 (a, b, c)'; a file that has one; or a primary, to check its own.
-    #[arg(value_name = "POLICY|FILE|CONNINFO")]
-    subject: String,
+    /// A policy, as in 'ANY 2 (a, b, c)'; or a primary, to check its own.
+    #[arg(value_name = "POLICY|CONNINFO", required_unless_present = "policy_file")]
+    subject: Option<String>,
     /// A primary, to see whether its standbys would meet that policy right now.
-    #[arg(value_name = "CONNINFO")]
+    #[arg(value_name = "CONNINFO", conflicts_with = "policy_file")]
     primary: Option<String>,
+    /// A file with the policy.
+    #[arg(long, value_name = "FILE")]
+    policy_file: Option<PathBuf>,
 }
 
-pub async fn run(Options { subject, primary }: Options) -> Result<Outcome> {
-    let (proposed, conninfo) = match primary {
-        None if is_conninfo(&subject) => (None, subject),
-        None => return Ok(by_itself(&arguments::policy(&subject)?)),
-        Some(conninfo) => (Some(arguments::policy(&subject)?), conninfo),
+pub async fn run(Options { subject, primary, policy_file }: Options) -> Result<Outcome> {
+    let (proposed, conninfo) = match (policy_file, subject) {
+        (Some(path), conninfo) => (Some(arguments::policy_file(&path)?), conninfo),
+        (None, Some(policy)) if primary.is_some() || !is_conninfo(&policy) => {
+            (Some(arguments::policy(&policy)?), primary)
+        }
+        (None, conninfo) => (None, conninfo),
     };
-    let mut connection = Connection::connect(&arguments::conninfo(&conninfo)?).await?;
+    let Some(conninfo) = conninfo else { return Ok(by_itself(&proposed.unwrap_or_default())) };
+    let mut connection = session::connect(&arguments::conninfo(&conninfo)?).await?;
     Ok(against(&Primary::ask(&mut connection).await?, proposed))
 }
 
@@ -58,7 +65,7 @@ fn against(primary: &Primary, proposed: Option<Policy>) -> Outcome {
         (why, true) => format!("\nit would not be met right now: {why}"),
         (why, false) => format!("\nit is not met right now: {why}"),
     };
-    let is_bypassed = proposed.is_none() && primary.is_module_bypassed;
+    let is_bypassed = proposed.is_none() && primary.is_bypassed();
     let code = if now == Explanation::Met && !is_bypassed { GOOD } else { UNSAFE };
     Outcome::report(format!("{text}{warnings}"), code)
 }

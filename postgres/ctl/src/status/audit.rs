@@ -1,12 +1,13 @@
 //! Whether the commits that a primary has acknowledged are where a stricter policy would have them.
 
 use std::fmt;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::Result;
 use serde::Serialize;
 use syncrep::{Explanation, Level, Lsn, Member, Method, Policy};
 use syncrep_postgres::Connection;
+use tokio::time::Instant;
 
 use crate::primary::Primary;
 use crate::printable;
@@ -33,13 +34,13 @@ impl Audit {
         connection: &mut Connection,
         mut primary: Primary,
         policy: Policy,
-        timeout: Duration,
+        deadline: Instant,
     ) -> Result<(Primary, Self)> {
         // What PostgreSQL has acknowledged is not shown anywhere. It may be beyond what its
         // standbys have now, if one of them has left, and sessions can choose not to wait at all.
         let acknowledged = primary.wal_end;
         let any_copy = without_priorities(&policy);
-        let deadline = Instant::now() + GRACE.min(timeout / 2);
+        let deadline = Instant::now() + GRACE.min((deadline - Instant::now()) / 2);
         loop {
             let copies = primary.copies();
             let why = any_copy.explain(&copies, acknowledged, Level::Flush);

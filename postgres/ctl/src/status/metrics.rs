@@ -41,6 +41,16 @@ impl Collector for Report {
                 Some(primary.waits_for_nobody().into()),
             ),
             (
+                "policy_bypassed",
+                "1 if the server acknowledges commits without waiting for a policy.",
+                Some(primary.is_bypassed().into()),
+            ),
+            (
+                "standbys_without_spare",
+                "The standbys that commits depend on, because others are away.",
+                Some(self.without_spare.len() as u64),
+            ),
+            (
                 "policy_established",
                 "1 once a failover need not know earlier policies.",
                 primary.established.map(u64::from),
@@ -65,7 +75,10 @@ impl Collector for Report {
         let at_level = |level: Level| vec![("level", level.to_string())];
         let quorum = Level::ALL.map(|level| (at_level(level), u64::from(self.has_quorum(level))));
         gauge(out, "quorum", "0 while commits wait for want of standbys.", quorum)?;
-        if let Some(confirmed) = primary.confirmed {
+        // PostgreSQL does not show what it has confirmed, but only what its standbys would confirm now.
+        if let Some(confirmed) =
+            primary.confirmed.or_else(|| primary.policy.decide(&primary.voters()))
+        {
             let series = Level::ALL.map(|level| (at_level(level), confirmed.get(level).get()));
             gauge(out, "confirmed_bytes", "The position that is confirmed.", series)?;
         }

@@ -2,30 +2,37 @@
 
 mod audit;
 mod metrics;
+mod redundancy;
 
 use std::collections::BTreeMap;
 use std::fmt;
 use std::io::Write;
-use std::time::Duration;
+use std::path::PathBuf;
 
 use anyhow::Result;
 use serde::Serialize;
 use syncrep::{Explanation, Level, Lsn, Quorum};
-use syncrep_postgres::Connection;
 use syncrep_postgres::report::{Warnings, WhyWaiting};
 use tabwriter::TabWriter;
+use tokio::time::Instant;
 
 use self::audit::Audit;
 use crate::primary::{DecidedBy, Primary};
-use crate::{GOOD, Outcome, UNSAFE, arguments, printable};
+use crate::{GOOD, Outcome, UNSAFE, arguments, printable, session};
 
 #[derive(clap::Args)]
 pub struct Options {
     /// The primary, as a connection string. Its role needs pg_monitor.
     conninfo: String,
-    /// A stricter policy, or a file that has one. Is every acknowledged commit where it says?
+    /// A stricter policy. Is every acknowledged commit where it says?
     #[arg(long)]
     policy: Option<String>,
+    /// A file with such a policy.
+    #[arg(long, value_name = "FILE", conflicts_with = "policy")]
+    policy_file: Option<PathBuf>,
+    /// The primary's own name. Without it, one name in the policy that has never streamed is taken for that.
+    #[arg(long, value_name = "NAME", value_parser = arguments::name)]
+    primary: Option<String>,
     /// Print JSON.
     #[arg(long, conflicts_with = "prometheus")]
     json: bool,
@@ -34,16 +41,18 @@ pub struct Options {
     prometheus: bool,
 }
 
-pub async fn run(options: Options, timeout: Duration) -> Result<Outcome> {
-    let audited = options.policy.as_deref().map(arguments::policy).transpose()?;
-    let mut connection = Connection::connect(&arguments::conninfo(&options.conninfo)?).await?;
+pub async fn run(options: Options, deadline: Instant) -> Result<Outcome> {
+    let from_file = options.policy_file.as_deref().map(arguments::policy_file);
+    let audited = options.policy.as_deref().map(arguments::policy).or(from_file).transpose()?;
+    let own_name = options.primary.as_deref();
+    let mut connection = session::connect(&arguments::conninfo(&options.conninfo)?).await?;
     let primary = Primary::ask(&mut connection).await?;
     let report = match audited {
         Some(policy) => {
-            let (primary, audit) = Audit::run(&mut connection, primary, policy, timeout).await?;
-            Report::new(primary, Some(audit))
+            let (primary, audit) = Audit::run(&mut connection, primary, policy, deadline).await?;
+            Report::new(primary, own_name, Some(audit))
         }
-        None => Report::new(primary, None),
+        None => Report::new(primary, own_name, None),
     };
     let code = if report.is_good() { GOOD } else { UNSAFE };
     let text = match options {
@@ -61,13 +70,15 @@ struct Report {
     quorum: BTreeMap<String, Quorum>,
     /// The names that the policy lists and no connection has.
     absent: Vec<String>,
+    /// The standbys whose loss would stop commits, though it would not if all the others were there.
+    without_spare: Vec<String>,
     why_waiting: WhyWaiting,
     audit: Option<Audit>,
     warnings: Warnings,
 }
 
 impl Report {
-    fn new(primary: Primary, audit: Option<Audit>) -> Self {
+    fn new(primary: Primary, own_name: Option<&str>, audit: Option<Audit>) -> Self {
         let (policy, voters) = (&primary.policy, primary.voters());
         let quorum = |level| match policy.explain(&voters, Lsn::new(1), level) {
             Explanation::Met => Quorum::Met,
@@ -89,6 +100,7 @@ impl Report {
         Self {
             quorum: Level::ALL.into_iter().map(|it| (it.to_string(), quorum(it))).collect(),
             absent: policy.names().filter(|name| !is_connected(name)).map(String::from).collect(),
+            without_spare: redundancy::without_spare(&primary, own_name),
             why_waiting,
             audit,
             warnings,
@@ -102,7 +114,7 @@ impl Report {
 
     fn is_good(&self) -> bool {
         self.has_quorum(self.primary.level().unwrap_or(Level::Flush))
-            && !self.primary.is_module_bypassed
+            && !self.primary.is_bypassed()
             && self.audit.as_ref().is_none_or(|audit| audit.holds)
     }
 
@@ -138,8 +150,11 @@ impl fmt::Display for Report {
         write!(f, "{}\ncommits waiting: {waiting}", self.table().map_err(|_| fmt::Error)?)?;
         let unmet = Level::ALL.into_iter().filter(|&level| !self.has_quorum(level));
         let unmet: Vec<_> = unmet.map(|level| level.to_string()).collect();
-        let absent = self.absent.iter().map(|name| format!("{name:?}")).collect();
-        for (title, items) in [("no quorum", unmet), ("absent", absent)] {
+        let quoted = |names: &[String]| names.iter().map(|name| format!("{name:?}")).collect();
+        let (absent, without_spare) = (quoted(&self.absent), quoted(&self.without_spare));
+        for (title, items) in
+            [("no quorum", unmet), ("absent", absent), ("no spare left for", without_spare)]
+        {
             if !items.is_empty() {
                 write!(f, "\n{title}: {}", items.join(", "))?;
             }

@@ -91,20 +91,22 @@ fn it_picks_the_furthest_once_the_primary_is_gone_and_enough_answer() {
     cluster.refuses(ANY_2, &[], &["[\"a\", \"b\"] gave no position", "Connection refused"]);
     cluster.start(B, cluster.primary.port, &[]);
     cluster.picks(ANY_2, &[], "c");
-    cluster.refuses(ANY_2, &["--policy", ANY_1], &["could have satisfied ANY 1"]);
-    cluster.refuses(ANY_2, &["--no-lead", "C"], &["\"b\" is the best that may lead"]);
+    cluster.refuses(ANY_2, &["--policy", ANY_1], &["could alone have satisfied ANY 1"]);
+    cluster.refuses(ANY_2, &["--no-lead", "C"], &["could have commits that \"b\" lacks"]);
 
     // With no primary_conninfo it never reports a received position.
     cluster.start(A, cluster.primary.port, &["primary_conninfo="]);
     cluster.picks(ANY_1, &[], "c");
-    cluster.picks(ANY_2, &["--no-lead", "c"], "b").assert(0, &["\"c\" has WAL that it lacks"]);
+    cluster
+        .picks(ANY_2, &["--no-lead", "c"], "b")
+        .assert(0, &["\"c\" has unconfirmed WAL that it lacks"]);
     cluster.refuses(ANY_1, &["--no-lead", "c"], &["[\"c\"] could have commits"]);
     cluster.refuses("ANY 1 (a, b, c, p)", &[], &["[\"p\"] gave no position"]);
     cluster.picks("ANY 1 (a, b, c, p)", &["--primary", "p", "--timeline", "1"], "c");
     cluster.refuses(
         "ANY 1 (a, b, c, p)",
         &["--primary", "p", "--timeline", "2"],
-        &["reached timeline 2"],
+        &["the lost primary was on 2"],
     );
 
     // As Patroni has them do while the new leader's hook is running.
@@ -163,12 +165,14 @@ fn positions_on_different_timelines_are_not_compared_as_numbers() {
 
     cluster
         .picks(ANY_2, &[], "b")
-        .assert(0, &["\"b\" has timeline 2", "\"a\" has WAL that it lacks"]);
+        .assert(0, &["\"b\" has timeline 2", "\"a\" has unconfirmed WAL that it lacks"]);
     // Each of the two could have confirmed commits by itself, and no standby has both.
     cluster.refuses(ANY_1, &[], &["[\"a\"] could have commits"]);
     cluster.refuses(ANY_2, &["--timeline", "1"], &["\"b\" is on a later timeline"]);
     // Naming the lost primary's timeline says which side of the fork counts.
-    cluster.picks(ANY_1, &["--timeline", "2"], "b").assert(0, &["\"a\" has WAL that it lacks"]);
+    cluster
+        .picks(ANY_1, &["--timeline", "2"], "b")
+        .assert(0, &["\"a\" has unconfirmed WAL that it lacks"]);
 }
 
 #[test]
@@ -184,7 +188,7 @@ fn a_standby_with_a_recovery_target_does_not_lead_and_a_delayed_one_loses_a_tie(
     cluster.primary.process.stop(Signal::INT).unwrap();
 
     cluster.picks(ANY_1, &[], "c").assert(0, &["(it may not lead: it has a recovery target)"]);
-    cluster.picks(ANY_1, &["--no-lead", "c"], "b").assert(0, &["clear its restore_command"]);
+    cluster.refuses(ANY_1, &["--no-lead", "c"], &["clear its restore_command"]);
 }
 
 #[test]
@@ -235,11 +239,13 @@ fn standbys_that_hang_do_not_keep_the_others_from_answering() {
     let silent = TcpListener::bind("127.0.0.1:0").unwrap();
     let port = silent.local_addr().unwrap().port();
     let hanging = Vec::from_iter((0..10).map(|n| format!("h{n}=host=127.0.0.1 port={port}")));
-    let options = [vec!["--timeout", "2"], hanging.iter().map(String::as_str).collect()].concat();
+    let options =
+        [vec!["--timeout", "2", "--all-given"], hanging.iter().map(String::as_str).collect()]
+            .concat();
     let run = eventually(
         &cluster.arguments("ANY 11 (*)", &options),
         0,
-        &["\"h9\" cannot be asked: no answer in 2s"],
+        &["\"h9\" cannot be asked: no answer in time"],
     );
     assert!(["a\n", "b\n", "c\n"].contains(&&*run.stdout));
     ctl(&["status", &format!("host=127.0.0.1 port={port}"), "--timeout", "0.1"])
@@ -265,44 +271,115 @@ fn the_example_in_the_manual_names_a_standby() {
 }
 
 #[test]
-fn patronis_hook_lets_only_a_safe_member_through() {
+fn a_primary_that_lives_is_found_though_no_standby_is_streaming() {
     let mut cluster = Cluster::new();
-    let manual = include_str!("../../../../docs/syncrepctl.md");
-    let create_role = manual.lines().find(|line| line.starts_with("CREATE ROLE")).unwrap();
-    cluster.lab.sql(&cluster.primary, create_role).unwrap();
-    cluster.commit(&cluster.primary, &[A, B, C]);
-    cluster.lab.until_true(&cluster.standbys[A], "SELECT count(*) = 2 FROM t").unwrap();
-    cluster.stop(A);
-    cluster.commit(&cluster.primary, &[B, C]);
-
-    // As its user would, this sets the policy and the members.
-    let (start, rest) = include_str!("../../pre_promote").split_once("\npolicy=").unwrap();
-    let members = cluster
-        .standbys
-        .iter()
-        .map(|it| format!("[{}]='host=127.0.0.1 port={}' ", it.name, it.port));
-    let rest = rest.split_once("\n)\n").unwrap().1;
-    let script = format!(
-        "{start}\npolicy='{ANY_2}'\ndeclare -A members=({})\n{rest}",
-        String::from_iter(members)
+    let port = cluster.primary.port;
+    for standby in [A, B, C] {
+        cluster.stop(standby);
+        cluster.start(
+            standby,
+            port,
+            &["primary_slot_name=missing", "wal_retrieve_retry_interval=1h"],
+        );
+    }
+    cluster.refuses(
+        ANY_2,
+        &[],
+        &[&format!("port {port}, which \"a\" follows, is running as a primary")],
     );
-    let directory = std::path::Path::new(env!("CARGO_BIN_EXE_syncrepctl")).parent().unwrap();
-    let may_promote = |name| {
-        let mut hook = std::process::Command::new("/bin/bash");
-        let hook =
-            hook.env_clear().env("PATH", directory).args(["-c", &script, "pre_promote", name]);
-        hook.output().unwrap().status.success()
-    };
-    assert!(!may_promote("b"));
+    std::fs::write(cluster.lab.path("primary/pg_hba.conf"), "host all all 127.0.0.1/32 reject")
+        .unwrap();
+    cluster.primary.process.signal(Signal::HUP).unwrap();
+    cluster.refuses(ANY_2, &[], &["answers, and may be the primary"]);
+    cluster.kill_primary();
+    eventually(&cluster.arguments(ANY_2, &[]), 0, &[]);
+}
+
+#[test]
+fn a_name_is_not_an_identity() {
+    let mut cluster = Cluster::new();
+    cluster.lab.copy(&cluster.primary, "other").unwrap();
+    [B, C].into_iter().for_each(|standby| cluster.stop(standby));
+    [B, C].into_iter().for_each(|standby| cluster.start(standby, 0, &["primary_conninfo="]));
+    let from_b = format!("primary_conninfo={}", conninfo(cluster.standbys[B].port, "a"));
+    let other = cluster.lab.start("other", free_port().unwrap(), &[&from_b]).unwrap();
+    cluster
+        .lab
+        .until_true(&cluster.standbys[B], "SELECT count(*) = 1 FROM pg_stat_replication")
+        .unwrap();
+    cluster.refuses(ANY_2, &[], &["\"a\" is still streaming"]);
 
     cluster.kill_primary();
-    cluster.start(A, cluster.primary.port, &[]);
-    // Whichever is furthest, the other gets it from there, and they tie.
-    let furthest = eventually(&cluster.arguments(ANY_1, &[]), 0, &[]).stdout;
-    let (ahead, behind) = if furthest == "b\n" { (B, C) } else { (C, B) };
-    cluster.stop(behind);
-    cluster.start(behind, cluster.standbys[ahead].port, &[]);
-    syncrep_lab::until("both may", || (may_promote("b") && may_promote("c")).then_some(()))
-        .unwrap();
-    assert!(!may_promote("a"));
+    let swapped = ["candidate", "--policy", "ANY 1 (a, b)", &format!("b={}", address(&other))];
+    eventually(&swapped, 3, &["given as \"b\" streams as \"a\""]);
+}
+
+#[test]
+fn what_cannot_be_proved_is_refused() {
+    let mut cluster = Cluster::new();
+    cluster.kill_primary();
+    cluster.refuses("ANY 1 (*)", &[], &["has *", "--all-given"]);
+    eventually(&cluster.arguments("ANY 1 (*)", &["--all-given"]), 0, &[]);
+    // It may have confirmed commits as a standby, and died just after it took over.
+    cluster.refuses("ANY 1 (a, b, c, p)", &["--primary", "p"], &["without --timeline"]);
+
+    let a = address(&cluster.standbys[A]);
+    cluster.stop(A);
+    cluster.start(A, 0, &["primary_conninfo="]);
+    let quoted = ["candidate", "--policy", "\"pg-1\"", &format!("\"pg-1\"={a}")];
+    assert_eq!(eventually(&quoted, 0, &[]).stdout, "pg-1\n");
+    ctl(&["candidate", "--policy", "\"pg-1\"", &format!("pg_1={a}")])
+        .assert(3, &["is \"pg_1\" meant to be \"pg-1\"?"]);
+
+    cluster.stop(B);
+    cluster.stop(C);
+    cluster.start(C, 0, &["primary_conninfo=", "synchronous_standby_names=ANY 1 (a, b, c)"]);
+    cluster.refuses(ANY_2, &[], &["ANY 1 (a, b, c), the policy in the settings of \"c\""]);
+}
+
+#[test]
+fn a_standby_that_is_always_in_its_restore_command_is_named() {
+    let mut cluster = Cluster::new();
+    let manual = include_str!("../../../../docs/syncrepctl.md");
+    let role = manual.split("```sql\n").nth(1).unwrap().split("```").next().unwrap();
+    cluster.lab.sql(&cluster.primary, role).unwrap();
+    cluster.commit(&cluster.primary, &[A, B, C]);
+    cluster.kill_primary();
+    cluster.stop(A);
+    // It fails at once until the server is up, and then never ends.
+    let restore = "restore_command=while test -e ../slow; do sleep 0.1; done; false";
+    cluster.start(A, 0, &["primary_conninfo=", restore]);
+    let a = format!("a={} user=syncrepctl dbname=postgres", address(&cluster.standbys[A]));
+    eventually(&["candidate", "--policy", "a", &a], 0, &[]);
+    std::fs::write(cluster.lab.path("slow"), "").unwrap();
+    let is_in_it = "SELECT count(*) = 1 FROM pg_stat_activity WHERE wait_event = 'RestoreCommand'";
+    cluster.lab.until_true(&cluster.standbys[A], is_in_it).unwrap();
+    ctl(&["candidate", "--policy", "a", &a]).assert(0, &[]);
+}
+
+#[test]
+fn under_zones_it_prefers_one_that_can_commit_and_reads_the_policy_from_the_wal() {
+    const ZONES: &str = "ALL (ANY 1 (a1, a2), ANY 1 (b1, b2))";
+    let lab = pg_syncrep_lab::lab().unwrap();
+    let mut a1 =
+        pg_syncrep_lab::primary(&lab, "a1", 1, &pg_syncrep_lab::configuration(ZONES)).unwrap();
+    let mut standbys = ["a2", "b1", "b2"].map(|name| standby(&lab, &a1, name));
+    let members = standbys.each_ref().map(|it| format!("{}={}", it.name, address(it)));
+    let start = ["candidate", "--policy", ZONES, "--primary=a1", "--timeline=1"];
+    let arguments = [&start[..], &members.each_ref().map(String::as_str)].concat();
+    let all_stream = "SELECT count(*) = 3 FROM syncrep.standbys WHERE voting";
+    lab.until_true(&a1, all_stream).unwrap();
+    a1.process.stop(Signal::INT).unwrap();
+    assert_eq!(eventually(&arguments, 0, &[]).stdout, "b1\n");
+
+    a1 = lab.start("a1", a1.port, &[]).unwrap();
+    lab.sql(&a1, "ALTER SYSTEM SET syncrep.policy = 'ANY 1 (a2, b1, b2)'").unwrap();
+    lab.sql(&a1, "SELECT pg_reload_conf()").unwrap();
+    for standby in &standbys {
+        lab.until_true(standby, "SELECT current_setting('syncrep.policy_record') LIKE '%a2, b1%'")
+            .unwrap();
+    }
+    a1.process.stop(Signal::QUIT).unwrap();
+    standbys[0].process.stop(Signal::QUIT).unwrap();
+    eventually(&arguments, 3, &["ANY 1 (a2, b1, b2), the policy in the WAL of"]);
 }

@@ -62,13 +62,16 @@ fn a_file_reads_the_same_however_it_was_saved() {
     let check = |bytes: &[u8]| {
         let path = directory.path().join("x=1.conf");
         std::fs::write(&path, bytes).unwrap();
-        ctl(&["check", path.to_str().unwrap()])
+        ctl(&["check", "--policy-file", path.to_str().unwrap()])
     };
     let pasted = "synchronous_standby_names = 'ANY 2 (a, b, c)'\t# standby servers\n";
     for text in ["\u{feff}# two of three\r\nANY 2 (a, b,\r\n  c)\r\n", pasted] {
         assert_eq!(check(text.as_bytes()).stdout, clean.stdout);
     }
     assert_eq!(ctl(&["check", pasted]).stdout, clean.stdout);
+    let with_others = "synchronous_commit = on\nsynchronous_standby_names = '\"pg_syncrep\"'\n\
+                       syncrep.non_voting = archiver\nsyncrep.policy = 'ANY 2 (a, b, c)'";
+    assert_eq!(ctl(&["check", with_others]).stdout, clean.stdout);
     check(b"\xff\xfea\0").assert(2, &["save it as UTF-8"]);
 }
 

@@ -1,7 +1,9 @@
 //! The program, as a person or a script would run it.
 
+mod alerts;
 mod candidate;
 mod check;
+mod patroni;
 mod status;
 
 use std::process::Command;
@@ -131,8 +133,10 @@ fn wrong_usage_exits_with_2_and_names_the_cause() {
         (&[][..], "Usage"),
         (&["check", "ANY 2 (a,"], "bad policy"),
         (&["check", ""], "is empty"),
-        (&["check", "/no/such/policy"], "No such file"),
-        (&["check", "policy.txt"], "no file has that name"),
+        (&["check", "--policy-file", "/no/such/policy"], "No such file"),
+        (&["check", "policy.txt"], "--policy-file"),
+        (&["check", "\"ANY 1 (a, b)\""], "not round a list or a policy"),
+        (&["candidate", "--policy", "a", "a=port=1", "--primary", "a,b"], "one name"),
         (&["check", "synchronous_standby_names = 'pg_syncrep'"], "give syncrep.policy"),
         (&["status", "port=x"], "port is not a number"),
         (&["status", "hots=a"], "\"hots\""),
@@ -149,4 +153,13 @@ fn wrong_usage_exits_with_2_and_names_the_cause() {
         assert_eq!(run.stdout, "");
     }
     ctl(&["--help"]).assert(0, &["Exit codes"]);
+}
+
+#[test]
+fn the_timeout_bounds_a_file_that_never_opens() {
+    let directory = tempfile::tempdir().unwrap();
+    let pipe = directory.path().join("pipe");
+    syncrep_lab::output(Command::new("mkfifo").arg(&pipe)).unwrap();
+    ctl(&["check", "--policy-file", pipe.to_str().unwrap(), "--timeout", "0.1"])
+        .assert(1, &["could not finish"]);
 }

@@ -27,7 +27,7 @@ fn a_stock_primary_says_why_commits_wait_and_what_it_lets_pass() {
         lab.start("primary", syncrep_lab::free_port().unwrap(), &["wal_level=logical"]).unwrap();
     let (a, server) = (standby(&lab, &primary, "a"), address(&primary));
     let status = ["status", &server];
-    ctl(&status).assert(0, &["warning: commits wait for no standby"]);
+    ctl(&status).assert(3, &["warning: commits wait for no standby"]);
     ctl(&["check", &server]).assert(3, &["policy is empty"]);
     ctl(&["status", &address(&a)]).assert(1, &["is a standby"]);
     lab.sql(&primary, "CREATE ROLE plain LOGIN; CREATE ROLE watcher LOGIN IN ROLE pg_monitor; CREATE PUBLICATION p").unwrap();
@@ -129,7 +129,8 @@ fn an_outranked_standby_passes_an_audit_and_a_roles_own_setting_is_pointed_out()
     lab.sql(&primary, "CREATE ROLE watcher LOGIN IN ROLE pg_monitor").unwrap();
     lab.sql(&primary, "ALTER ROLE watcher SET synchronous_commit = off").unwrap();
     let server = format!("{} user=watcher dbname=postgres", address(&primary));
-    let phrases = ["it holds", "synchronous_commit is set for this role"];
+    let phrases = ["it holds", r#"synchronous_commit is "off" for the role "watcher""#];
+    lab.set_synchronous(&primary, "b").unwrap();
     eventually(&["status", &server, "--policy", "FIRST 1 (a, b)"], 0, &phrases);
 }
 
@@ -179,4 +180,52 @@ fn each_logical_slot_that_is_not_held_is_named() {
 
     lab.set_synchronous(&primary, "a").unwrap();
     eventually(&["check", &server], 3, &[r#"the slot "held" decodes commits that are not"#]);
+}
+
+#[test]
+fn no_default_changes_an_answer_and_those_that_stop_commits_from_waiting_are_named() {
+    let lab = Lab::new().unwrap();
+    let mut primary = lab.primary("primary", 1).unwrap();
+    let awkward = [
+        "default_transaction_isolation = serializable",
+        "statement_timeout = 1",
+        "idle_session_timeout = 1",
+        "synchronous_commit = off",
+        "role = plain",
+        "client_encoding = 'LATIN1'",
+        "bytea_output = escape",
+    ];
+    let defaults = String::from_iter(awkward.map(|it| format!("ALTER ROLE watcher SET {it};")));
+    let roles =
+        "CREATE ROLE plain; CREATE ROLE watcher LOGIN REPLICATION IN ROLE pg_monitor, plain";
+    lab.sql(
+        &primary,
+        &format!("{roles}; {defaults} ALTER DATABASE template1 SET synchronous_commit = local"),
+    )
+    .unwrap();
+    let a = standby(&lab, &primary, "a");
+    lab.set_synchronous(&primary, "a").unwrap();
+    let as_watcher = |server: &Server| address(server) + " user=watcher dbname=postgres";
+    let check = ["check", &as_watcher(&primary)];
+    let named = [
+        r#""off" for the role "watcher", so"#,
+        r#""local" for every role in the database "template1""#,
+    ];
+    eventually(&check, 0, &named);
+
+    lab.sql(&primary, "ALTER SYSTEM SET synchronous_commit = local").unwrap();
+    lab.sql(&primary, "SELECT pg_reload_conf(); SET synchronous_commit = on; ALTER ROLE watcher SET synchronous_commit = on").unwrap();
+    eventually(&check, 3, &["synchronous_commit is local, so"]);
+    let member = format!("a={}", as_watcher(&a));
+    primary.process.stop(Signal::INT).unwrap();
+    eventually(&["candidate", "--policy", "a", &member], 0, &[]);
+}
+
+#[test]
+fn on_a_primary_the_losses_that_commits_survive_leave_its_own_name_out() {
+    let lab = Lab::new().unwrap();
+    let primary = lab.primary("a1", 1).unwrap();
+    let _standbys = ["a2", "b1", "b2"].map(|name| standby(&lab, &primary, name));
+    let check = ["check", "ALL (ANY 1 (a1, a2), ANY 1 (b1, b2))", &address(&primary)];
+    eventually(&check, 0, &["committing may not survive the loss of even 1 standby", "of zone a"]);
 }

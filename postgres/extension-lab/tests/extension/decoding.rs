@@ -168,3 +168,18 @@ fn the_sync_of_a_table_is_held_unless_a_logical_voter_streams() {
     start(&mut voter, "plain");
     until_sent(&mut sync, "local");
 }
+
+#[test]
+fn a_real_subscriber_that_is_the_only_voter_syncs_its_table() {
+    let (rig, _a) = rig();
+    rig.sql("INSERT INTO t VALUES ('copied')");
+    let subscriber = rig.lab.primary("subscriber", 1).unwrap();
+    rig.set_policy("voter");
+    let source = syncrep_lab::conninfo(rig.primary.port, "voter");
+    rig.lab.sql(&subscriber, "CREATE TABLE t (word text)").unwrap();
+    let subscribe = format!("CREATE SUBSCRIPTION s CONNECTION '{source}' PUBLICATION p");
+    rig.lab.sql(&subscriber, &subscribe).unwrap();
+    rig.lab.sql(&rig.primary, "INSERT INTO t VALUES ('streamed')").unwrap();
+    rig.lab.until_true(&subscriber, "SELECT srsubstate = 'r' FROM pg_subscription_rel").unwrap();
+    rig.lab.until_true(&subscriber, "SELECT count(*) = 2 FROM t").unwrap();
+}

@@ -9,6 +9,7 @@ mod failover;
 mod installing;
 mod manual;
 mod operating;
+mod recording;
 mod recovery;
 mod reloads;
 mod replies;

@@ -1,6 +1,6 @@
 //! What recovery has made visible is read only once it is confirmed.
 
-use syncrep_lab::{Signal, Wire};
+use syncrep_lab::{Signal, Wire, conninfo, output};
 
 use crate::rig::Rig;
 
@@ -105,4 +105,29 @@ fn a_session_that_lives_through_a_promotion_waits_too() {
     assert_closed(&rig);
     let _a = rig.standby_at("a", rig.wal_end());
     assert!(!reader.query("EXECUTE p").contains("ERROR"));
+}
+
+/// The new primary needs the old one for its quorum, so `pg_rewind` must get in before it has that.
+#[test]
+fn pg_rewind_works_while_readers_are_kept_out() {
+    let mut rig = rig();
+    rig.set("wal_log_hints", "on");
+    rig.restart();
+    rig.sql("INSERT INTO t VALUES (1)");
+    let successor = rig.real_standby("successor", &[]);
+    let mut former = std::mem::replace(&mut rig.primary, successor);
+    rig.reconnect();
+    rig.sql("SELECT pg_promote(); CHECKPOINT");
+    pg_syncrep_lab::local_sql(&rig.lab, &former, "INSERT INTO t VALUES (2)").unwrap();
+    former.process.stop(Signal::QUIT).unwrap();
+    assert_closed(&rig);
+
+    let source = conninfo(rig.primary.port, "rewind");
+    output(rig.lab.program("pg_rewind").args(["-D", "primary", "--source-server", &source]))
+        .unwrap();
+    std::fs::write(rig.lab.path("primary/standby.signal"), "").unwrap();
+    let upstream = format!("primary_conninfo={}", conninfo(rig.primary.port, "a"));
+    let _a = rig.lab.start("primary", former.port, &[&upstream]).unwrap();
+    rig.until_sql("SELECT problem FROM syncrep.status", "");
+    assert_open(&rig);
 }

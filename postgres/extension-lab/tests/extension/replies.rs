@@ -207,6 +207,20 @@ fn a_new_archiver_does_not_confirm_what_it_has_skipped() {
     assert!(rig.sql("SELECT syncrep.lint()").contains("it replays nothing, and started after"));
 }
 
+#[test]
+fn nor_does_it_once_it_has_reconnected_on_its_slot() {
+    let rig = Rig::new("archiver");
+    rig.sql("SELECT pg_create_physical_replication_slot('kept')");
+    let (_commit, end) = (rig.commit(), rig.write_wal(100));
+    for _ in 0..2 {
+        let (mut archiver, _) = rig.replication_client("archiver");
+        rig.stream(&mut archiver, &format!("SLOT kept {}", Lsn::new(end)));
+        archiver.reply_to_postgres([end, end, 0]);
+        assert_eq!(rig.waiting(), 1);
+        rig.disconnect(archiver);
+    }
+}
+
 /// One that has run as a primary flushes our WAL on top of its own, and only its replay notices.
 #[test]
 fn a_standby_votes_only_once_it_has_replayed_some_of_our_wal() {

@@ -1,12 +1,13 @@
 //! A primary, with commits and standbys that do exactly what a test tells them to.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 
 use pg_syncrep_lab::{configuration, lab, primary};
 use postgres::{Client, NoTls, SimpleQueryMessage};
 use rustix::process::{Pid, kill_process};
 use syncrep::{Lsn, Policy};
 use syncrep_lab::{Lab, Server, Signal, Wire, conninfo};
+use syncrep_votes::PolicyRecord;
 
 use crate::until;
 
@@ -17,6 +18,8 @@ pub struct Rig {
     admin: RefCell<Client>,
     pub primary: Server,
     pub lab: Lab,
+    /// A test that stops the worker, or has none, clears this.
+    pub has_worker: Cell<bool>,
 }
 
 impl Rig {
@@ -29,7 +32,7 @@ impl Rig {
     pub fn with(lines: &str) -> Self {
         let lab = lab().unwrap();
         let primary = primary(&lab, "primary", 1, &format!("{QUIET}\n{lines}")).unwrap();
-        Self { admin: admin_of(&primary).into(), primary, lab }
+        Self { admin: admin_of(&primary).into(), primary, lab, has_worker: true.into() }
     }
 
     /// After a restart, or once `primary` is another server.
@@ -170,6 +173,28 @@ impl Rig {
             &format!("SELECT state FROM syncrep.standbys WHERE pid = {pid}"),
             "streaming",
         );
+        self.until_recorded();
+    }
+
+    pub fn policy_record(&self) -> PolicyRecord {
+        PolicyRecord::decode(&self.sql("SHOW syncrep.policy_record")).unwrap()
+    }
+
+    /// Waits until the worker has logged who streams, after which it writes no more WAL.
+    fn until_recorded(&self) {
+        let all = "SELECT lower(application_name) FROM syncrep.standbys";
+        let voting = format!("{all} WHERE kind = 'physical' AND voting");
+        until("the standbys are on record", || {
+            if !self.has_worker.get() || self.sql("SELECT pg_is_in_recovery()") == "t" {
+                return true;
+            }
+            let record = PolicyRecord::decode(&self.sql("SHOW syncrep.policy_record"));
+            let (all, voting) = (self.sql(all), self.sql(&voting));
+            record.is_ok_and(|PolicyRecord { voters, .. }| {
+                voting.lines().all(|name| voters.contains(name))
+                    && voters.iter().all(|name| all.split('\n').any(|it| it == name))
+            })
+        });
     }
 
     pub fn pid_of(&self, client: &Wire) -> String {
@@ -191,6 +216,7 @@ impl Rig {
         let pid = self.pid_of(&standby);
         drop(standby);
         self.until_sql(&format!("SELECT 1 FROM pg_stat_get_wal_senders() WHERE pid = {pid}"), "");
+        self.until_recorded();
     }
 
     /// A real standby, from a new base backup.

@@ -188,6 +188,7 @@ fn a_reload_is_not_missed_by_a_worker_that_is_just_starting() {
 #[test]
 fn without_its_worker_or_its_module_commits_wait_and_sql_says_why() {
     let rig = Rig::with(&(configuration("a") + "max_worker_processes = 0"));
+    rig.has_worker.set(false);
     let (_commit, mut a) = (rig.commit(), rig.replication_client("a").0);
     rig.stream(&mut a, &syncrep::Lsn::new(rig.wal_end()).to_string());
     a.reply_to_postgres([rig.wal_end(); 3]);
@@ -239,6 +240,7 @@ fn commits_that_slipped_past_a_slow_worker_are_not_called_established() {
     });
     let (worker, version) = (rig.worker(), rig.sql("SELECT policy_version FROM syncrep.status"));
     crate::rig::signal(&worker, Signal::STOP);
+    rig.has_worker.set(false);
     let mut commit = rig.commit();
     rig.set("synchronous_standby_names", "b");
     rig.until_sql("SHOW synchronous_standby_names", "b");

@@ -1,4 +1,4 @@
-//! The module's two settings, and its hold on `synchronous_standby_names`.
+//! The module's settings, and its hold on `synchronous_standby_names`.
 
 use std::cell::{Cell, RefCell};
 use std::ffi::{CStr, CString, c_char, c_void};
@@ -14,6 +14,9 @@ type Setting = GucSetting<Option<CString>>;
 
 /// This process's own values. They matter only as the server starts.
 static VALUES: [Setting; 2] = [Setting::new(Some(c"")), Setting::new(Some(c""))];
+
+/// Only its show hook matters.
+static RECORD: Setting = Setting::new(Some(c""));
 
 /// What the configuration says of `synchronous_standby_names`, and so what `SHOW` does.
 static mut CONFIGURED_NAMES: *mut c_char = ptr::null_mut();
@@ -33,8 +36,9 @@ pub(super) fn define() -> Configured {
         unreachable!("the server exits")
     });
 
-    let define = |name, about, value, check, show| {
-        let (context, flags) = (GucContext::Sighup, GucFlags::empty());
+    let define = |name, about, value, check: pg_sys::GucStringCheckHook, show| {
+        let context = if check.is_some() { GucContext::Sighup } else { GucContext::Internal };
+        let flags = GucFlags::empty();
         // SAFETY: all the hooks that are passed below have `#[pg_guard]`.
         unsafe {
             GucRegistry::define_string_guc_with_hooks(
@@ -46,6 +50,8 @@ pub(super) fn define() -> Configured {
     define(c"syncrep.policy", about, &VALUES[0], Some(check_policy), Some(show_policy));
     let about = c"Names of standbys that confirm nothing, whatever the policy says.";
     define(c"syncrep.non_voting", about, &VALUES[1], Some(check_non_voting), Some(show_non_voting));
+    let about = c"Who may confirm commits, as last logged or replayed.";
+    define(c"syncrep.policy_record", about, &RECORD, None, Some(show_record));
     // SAFETY: it copies the prefix. A misspelt name is then an error in `ALTER SYSTEM`.
     unsafe { pg_sys::MarkGUCPrefixReserved(c"syncrep".as_ptr()) };
     make_commits_queue();
@@ -171,18 +177,27 @@ unsafe fn check(name: &str, value: *const c_char) -> bool {
 
 #[pg_guard]
 unsafe extern "C-unwind" fn show_policy() -> *const c_char {
-    show(|in_force| in_force.policy)
+    show(in_force().policy)
 }
 
 #[pg_guard]
 unsafe extern "C-unwind" fn show_non_voting() -> *const c_char {
-    show(|in_force| in_force.non_voting)
+    show(in_force().non_voting)
 }
 
-/// What is in force, and not this process's own value. PostgreSQL copies it at once.
-fn show(part: fn(Configured) -> String) -> *const c_char {
+#[pg_guard]
+unsafe extern "C-unwind" fn show_record() -> *const c_char {
+    show(super::stored_policy_record())
+}
+
+/// Not this process's own values, which may be those of a reload that was held back.
+fn in_force() -> Configured {
+    SharedMemory::attached().map(|memory| memory.settings().configured).unwrap_or_default()
+}
+
+/// PostgreSQL copies it at once.
+fn show(text: String) -> *const c_char {
     thread_local!(static SHOWN: RefCell<CString> = RefCell::default());
-    let text = SharedMemory::attached().map(|memory| part(memory.settings().configured));
-    SHOWN.set(CString::new(in_database_encoding(text.unwrap_or_default())).unwrap_or_default());
+    SHOWN.set(CString::new(in_database_encoding(text)).unwrap_or_default());
     SHOWN.with_borrow(|shown| shown.as_ptr())
 }

@@ -13,6 +13,7 @@ mod lock;
 mod memory;
 mod process;
 mod queues;
+mod record;
 mod reload;
 mod session;
 mod text;
@@ -28,6 +29,7 @@ pub use self::background::{WorkerEvent, wait_for_event};
 pub use self::memory::{Doubt, Entry, SharedMemory};
 pub use self::process::*;
 pub use self::queues::WakeUps;
+pub use self::record::{log_policy_record, stored_policy_record};
 pub use self::session::{is_administrator, is_superuser};
 pub use self::text::Name;
 pub use self::walsender::{OwnWalSnd, Reply};
@@ -91,6 +93,7 @@ pub fn load(hooks: Hooks) {
     commit::install_hooks();
     session::install_hooks();
     memory::install_hooks();
+    record::install_hook();
     walsender::install_hook();
     background::register();
 }

@@ -185,6 +185,22 @@ impl OwnWalSnd {
         replication_slot().map(|slot| (slot.restart_lsn.into(), slot.persistency == temporary))
     }
 
+    /// Takes its physical slot back to `restart`, from where PostgreSQL has moved it for the last reply.
+    pub fn hold_slot_at(self, restart: Lsn) {
+        // SAFETY: we have acquired the slot, and others read this field under its spinlock.
+        unsafe {
+            let slot = pg_sys::MyReplicationSlot;
+            if slot.is_null() || (*slot).data.restart_lsn <= restart.get() {
+                return;
+            }
+            pg_sys::SpinLockAcquire(&raw mut (*slot).mutex);
+            (*slot).data.restart_lsn = restart.get();
+            pg_sys::SpinLockRelease(&raw mut (*slot).mutex);
+            pg_sys::ReplicationSlotMarkDirty();
+            pg_sys::ReplicationSlotsComputeRequiredLSN();
+        }
+    }
+
     /// How far it has sent the WAL, or decoded it.
     pub fn sent(self) -> Lsn {
         // SAFETY: only this process writes it.

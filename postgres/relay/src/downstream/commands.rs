@@ -78,11 +78,8 @@ impl Session<'_> {
         let tag = match (Command::parse(query)?, self.relay.timeline().await) {
             (Command::Show(setting), _) if [TEXT_SETTING, JSON_SETTING].contains(&&*setting) => {
                 let report = Report::of(self.relay, Duration::from_secs(1)).await;
-                let value = if setting == TEXT_SETTING {
-                    text(report)
-                } else {
-                    Some(serde_json::to_vec(&report)?)
-                };
+                let value =
+                    if setting == TEXT_SETTING { text(report) } else { Some(report.json()?) };
                 row(&mut self.wire, [(&setting, Text, value)]).await?;
                 "SHOW"
             }

@@ -46,10 +46,6 @@ impl Security {
         Ok(Self { password: password.map(Verifier::new).transpose()?, tls })
     }
 
-    pub fn has_password(&self) -> bool {
-        self.password.is_some()
-    }
-
     pub async fn admit(&self, socket: TcpStream, peer: SocketAddr) -> Result<Admitted> {
         let (mut wire, tls) = self.negotiate(socket).await?;
         wire.codec_mut().0.awaiting_frontend_ssl = false;

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use syncrep::Lsn;
 use syncrep::replslot::Lease;
+use syncrep_postgres::RELAY_INSTANCE;
 use tokio::sync::watch;
 
 use super::handshake::Client;
@@ -60,6 +61,7 @@ impl<'a> Session<'a> {
             ("server_version", stored_version),
             ("session_authorization", &self.client.user),
             (RELAY_PARAMETER, env!("CARGO_PKG_VERSION")),
+            (RELAY_INSTANCE, &self.relay.instance),
         ];
         own.into_iter().map(|(name, value)| (name, value.to_owned())).chain(mirrored).collect()
     }

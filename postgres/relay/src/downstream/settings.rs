@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use parking_lot::Mutex;
+use syncrep_votes::NameList;
 
 use super::handshake::Security;
 
@@ -14,7 +15,7 @@ pub struct Settings {
     pub login_timeout: Duration,
     pub standby_timeout: Duration,
     pub max_standbys: usize,
-    pub non_voting: Vec<String>,
+    pub non_voting: NameList,
 }
 
 impl Settings {

@@ -128,7 +128,6 @@ fn admit(
     }
     info!(?name, %peer, %from, "streaming to a standby");
     session.stopping.get_or_insert_with(|| session.relay.stopping.subscribe());
-    let is_excluded =
-        session.settings.non_voting.iter().any(|other| other.eq_ignore_ascii_case(name));
+    let is_excluded = session.settings.non_voting.contains(name);
     Ok(Vote::new(is_excluded, from, slot, session.has_up_to))
 }

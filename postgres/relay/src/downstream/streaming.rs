@@ -24,6 +24,7 @@ use super::session::Session;
 use super::wire::{self, Backend, Frontend, ServerWire};
 use crate::primary;
 use crate::relay::{Relay, StandbyNote, Timeline};
+use crate::wal::Removed;
 
 /// How long the primary may take to say where its WAL ends.
 const PRIMARY_PATIENCE: Duration = Duration::from_secs(5);
@@ -212,7 +213,11 @@ impl<'a> Stream<'a> {
                 Event::Step(Step::Send(range)) => {
                     let (start, wal_end) = (range.start, range.end);
                     let read = self.timeline.wal.read(range).await;
-                    let data = &read.map_err(|error| Refusal::new("58P01", error))?;
+                    // A client takes the first code to mean that the WAL is gone for good.
+                    let code = |error: &anyhow::Error| {
+                        if error.is::<Removed>() { "58P01" } else { "58030" }
+                    };
+                    let data = &read.map_err(|error| Refusal::new(code(&error), error))?;
                     self.sent = Lsn::new(start.get() + data.len() as u64);
                     self.sender.sent(self.sent);
                     wire.start_send_unpin(wire::copy_data(|time| SenderMessage::Wal {
@@ -335,7 +340,7 @@ impl Drop for Stream<'_> {
 }
 
 fn why_no_vote(vote: &Vote, verdict: Verdict) -> Option<String> {
-    let slot = if vote.has_slot() { "its slot's position and " } else { "" };
+    let slot = if vote.slot().is_some() { "its slot's position and " } else { "" };
     Some(match verdict {
         Verdict::CountsUpTo(_) => return None,
         Verdict::Excluded => "it is excluded by --non-voting".into(),

@@ -1,5 +1,6 @@
 //! The connection to the primary: made, checked and made again.
 
+mod hosts;
 mod pacing;
 mod retry;
 mod server;
@@ -14,8 +15,9 @@ use syncrep::Lsn;
 use syncrep_postgres::{ConnInfo, Error};
 use tracing::{info, warn};
 
+use self::hosts::Hosts;
 use self::retry::Retry;
-use self::server::{Server, Slot};
+use self::server::{INVALID_SLOT, Server, Slot};
 use self::streaming::Streaming;
 use crate::exit::{NeedsOperator, flattened};
 use crate::primary;
@@ -24,8 +26,6 @@ use crate::wal::{Progress, Wal, Writer};
 
 /// What PostgreSQL says when the WAL that is asked for has been removed.
 const UNDEFINED_FILE: &str = "58P01";
-/// What PostgreSQL 18 says when it has invalidated the slot that is asked for.
-const INVALID_SLOT: &str = "55000";
 
 #[derive(Clone, Copy)]
 pub struct Timeouts {
@@ -36,7 +36,7 @@ pub struct Timeouts {
 }
 
 pub struct Upstream {
-    conninfo: ConnInfo,
+    hosts: Hosts,
     /// The name of our slot on the upstream. It has been checked to need no escaping.
     slot: String,
     accept_loss: Option<u32>,
@@ -58,7 +58,7 @@ impl Upstream {
         timeouts: Timeouts,
     ) -> Self {
         Self {
-            conninfo: conninfo.or("fallback_application_name", "syncrep_relay"),
+            hosts: Hosts::new(conninfo.or("fallback_application_name", "syncrep_relay")),
             slot,
             accept_loss,
             timeouts,
@@ -89,11 +89,13 @@ impl Upstream {
     }
 
     async fn connect(&mut self, relay: &Relay) -> Result<Server> {
-        let server =
-            Server::connect(&self.conninfo).await.map_err(|error| match error.downcast_ref() {
-                Some(Error::Settings(_)) if !self.has_connected => NeedsOperator::from_error(error),
-                _ => error,
-            })?;
+        let connected = self.hosts.connect().await;
+        relay.upstream.lock().is_gone = connected.as_ref().is_err_and(|it| !it.may_have_primary);
+        let connection = connected.map_err(|failure| match failure.error {
+            error @ Error::Settings(_) if !self.has_connected => NeedsOperator::from_error(error),
+            error => error.into(),
+        })?;
+        let server = Server::new(connection).await?;
         self.has_connected = true;
         relay.upstream.lock().settings = server.settings.clone();
         Ok(server)
@@ -102,7 +104,7 @@ impl Upstream {
     async fn create_directory(&mut self, relay: &Relay) -> Result<()> {
         let mut server = self.connect(relay).await?;
         let history = server.history().await?;
-        let (position, confirmed_at_most) = match server.slot(&self.slot).await? {
+        let (position, confirmed_at_most) = match server.usable_slot(&self.slot).await? {
             // An earlier relay may have acknowledged that much.
             Slot::At(position) => (position, position),
             absent => (server.make_slot(&self.slot, absent).await?, Lsn::ZERO),
@@ -130,7 +132,7 @@ impl Upstream {
         }
         if origin.timeline < stored.timeline {
             // An old primary that has come back must not hide the new one from us.
-            self.prefer_another_host(&server);
+            self.hosts.prefer_another();
             bail!(
                 "{} is still on timeline {}, and we are on {}",
                 server.name,
@@ -159,6 +161,8 @@ impl Upstream {
         }
 
         timelines::check_previous_segment(&timeline.wal, &server).await?;
+        // No WAL need be held back any longer.
+        timeline.rep.advance_wal_end(timeline.wal.end());
         let name = server.name.clone();
         let streamed = self.stream_timeline(relay, &timeline, server, slot_position).await;
         let was_missing = self.missing_wal.take();
@@ -182,11 +186,6 @@ impl Upstream {
         })
     }
 
-    /// Makes the next connection try the other hosts first. Returns `false` if there are none.
-    fn prefer_another_host(&mut self, server: &Server) -> bool {
-        server.connection.for_another_server().map(|other| self.conninfo = other).is_some()
-    }
-
     fn check_end(&mut self, server: &Server, our_end: Lsn) -> Result<()> {
         if server.wal_end >= our_end {
             return Ok(());
@@ -200,7 +199,7 @@ impl Upstream {
             // histories.
             bail!(NeedsOperator(format!("{problem}: start again with a new --wal-dir")));
         }
-        self.prefer_another_host(server);
+        self.hosts.prefer_another();
         bail!("{problem}; it is a standby or a relay, and may yet catch up")
     }
 
@@ -220,7 +219,7 @@ impl Upstream {
             }
             Slot::Absent if !is_new_timeline && !is_replacing => {
                 let (name, slot) = (&server.name, self.slot.clone());
-                if !server.is_primary && self.prefer_another_host(server) {
+                if !server.is_primary && self.hosts.prefer_another() {
                     bail!(
                         "{name} is a standby without the slot {slot}: add target_session_attrs=primary"
                     );

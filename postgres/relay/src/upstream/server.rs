@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use anyhow::{Result, bail, ensure};
 use syncrep::Lsn;
 use syncrep::failover::History;
-use syncrep_postgres::{ConnInfo, Connection, Error};
+use syncrep_postgres::{Connection, Error};
 
 use crate::exit::NeedsOperator;
 use crate::relay::{RELAY_PARAMETER, REPORTED_SETTINGS, SHOWN_SETTINGS};
@@ -14,6 +14,8 @@ use crate::wal::{Origin, parse_history};
 
 /// The first version of PostgreSQL with `READ_REPLICATION_SLOT`.
 const OLDEST_VERSION: i32 = 15;
+/// What PostgreSQL 18 says when it has invalidated the slot that is asked for.
+pub const INVALID_SLOT: &str = "55000";
 
 pub struct Server {
     pub connection: Connection,
@@ -34,8 +36,7 @@ pub enum Slot {
 }
 
 impl Server {
-    pub async fn connect(conninfo: &ConnInfo) -> Result<Self> {
-        let mut connection = Connection::connect(conninfo).await?;
+    pub async fn new(mut connection: Connection) -> Result<Self> {
         let (row, name) = (connection.query("IDENTIFY_SYSTEM").await?, connection.server());
         let version = connection.parameter("server_version").unwrap_or_default();
         ensure!(
@@ -83,6 +84,23 @@ impl Server {
             (Some(_), None) => Slot::KeepsNothing,
             (Some(_), Some(_)) => Slot::At(slot.parse(1, "restart position")?),
         })
+    }
+
+    /// The same, without streaming from it. A slot that was invalidated for being idle still shows its position.
+    pub async fn usable_slot(&mut self, name: &str) -> Result<Slot> {
+        let slot = self.slot(name).await?;
+        if slot == Slot::Absent || self.connection.major_version() < 18 {
+            return Ok(slot);
+        }
+        // The server takes the slot before it finds that it has no such timeline.
+        let start = format!("START_REPLICATION SLOT \"{name}\" 0/0 TIMELINE {}", i32::MAX);
+        match self.connection.query(&start).await {
+            Err(error) if error.sqlstate() == Some(INVALID_SLOT) => Ok(Slot::KeepsNothing),
+            Err(Error::Server { .. }) => Ok(slot),
+            other => other
+                .map_err(Into::into)
+                .and_then(|_| bail!("it streams a timeline that it cannot have")),
+        }
     }
 
     /// Makes the slot in place of the `old` one, and returns where it stands.

@@ -62,6 +62,11 @@ pub struct Switch {
     pub at: Lsn,
 }
 
+/// In PostgreSQL's own words, which tools look for.
+#[derive(Debug, thiserror::Error)]
+#[error("requested WAL segment {0} has already been removed")]
+pub struct Removed(String);
+
 pub fn history_file_name(timeline: u32) -> String {
     format!("{timeline:08X}.history")
 }
@@ -201,9 +206,8 @@ impl Wal {
         self.directory.join(self.segment_name(lsn))
     }
 
-    /// The error for a segment that is gone, in PostgreSQL's own words, which tools look for.
-    pub fn removed(&self, lsn: Lsn) -> String {
-        format!("requested WAL segment {} has already been removed", self.segment_name(lsn))
+    pub fn removed(&self, lsn: Lsn) -> Removed {
+        Removed(self.segment_name(lsn))
     }
 
     /// One chunk from the start of `range`, which must be below [`Self::end`].

@@ -42,7 +42,7 @@ fn garbage_and_oversized_messages_end_only_their_own_connection() {
 #[test]
 fn strangers_get_no_wal_and_are_limited_in_number_and_time() {
     let lab = lab();
-    fs::write(lab.path("password"), "secret").unwrap();
+    crate::write_password(&lab, "secret");
     let mut rig = Rig::with(lab, LOG, &["--policy", "a", "--password-file", "password"]);
     let mut eager = Peer::connect(&rig.relay);
     eager.log_in("a");
@@ -64,6 +64,10 @@ fn bad_options_are_refused_before_anything_is_touched() {
     let lab = lab();
     fs::write(lab.path("blank"), "\u{feff} \r\n").unwrap();
     fs::write(lab.path("utf16"), b"\xff\xfea\0").unwrap();
+    crate::write_password(&lab, "secret");
+    fs::write(lab.path("shared"), "secret").unwrap();
+    fs::set_permissions(lab.path("shared"), std::os::unix::fs::PermissionsExt::from_mode(0o644))
+        .unwrap();
     let upstream = conninfo(free_port().unwrap(), "relay");
     for (options, complaint) in [
         (&["--policy", ""][..], "policy is empty"),
@@ -71,22 +75,31 @@ fn bad_options_are_refused_before_anything_is_touched() {
         (&["--policy-file", "utf16"], "not UTF-8"),
         (&["--policy-file", "/dev/zero"], "longer than the limit"),
         (&["--policy", "pg-1"], "double quotes"),
-        (&["--policy", "a", "--listen", "0.0.0.0:0"], "needs --password-file"),
+        (&["--policy", "a"], "standbys need a password"),
+        (&["--policy", "a", "--trust", "--listen", "0.0.0.0:0"], "needs --password-file"),
+        (
+            &["--policy", "a", "--password-file", "password", "--listen", "0.0.0.0:0"],
+            "--plain-text",
+        ),
+        (&["--policy", "a", "--password-file", "shared"], "chmod 600"),
+        (&["--policy", "a", "--non-voting", "\"a,b\""], "is one name"),
+        (&["--policy", "a", "password=hunter2"], "unexpected argument"),
+        (&["--policy", "a", "--trust", "--listen", "postgres://me:hunter2@x"], "cannot listen"),
         (&["--policy", "a", "--slot", "x\"y"], "lower-case letters"),
     ] {
-        let refused = output(
-            lab.relay_command()
-                .args(["run", "--upstream", &upstream, "--wal-dir", "wal"])
-                .args(options),
-        );
-        assert!(refused.unwrap_err().to_string().contains(complaint), "{options:?}");
+        let mut command = lab.relay_command();
+        command.args(["run", "--upstream", &upstream, "--wal-dir", "wal"]).args(options);
+        let mut relay = lab.spawn("relay", &mut command).unwrap();
+        assert!(!relay.exit().unwrap().success());
+        let message = relay.log();
+        assert!(message.contains(complaint) && !message.contains("hunter2"), "{message}");
     }
     assert!(!lab.path("wal").exists());
     let checked = output(lab.relay_command().args(["check", "any 3(a,b)"])).unwrap();
     assert!(checked.starts_with("ANY 3 (a, b)\nwarning: "));
 
     fs::write(lab.path("zones"), "# One in each.\r\nALL (a, # east\r\n b)\r\n").unwrap();
-    let check = |argument| output(lab.relay_command().args(["check", argument]));
+    let check = |argument| output(lab.relay_command().args(["check", "--policy-file", argument]));
     assert_eq!([check("zones").unwrap(), check("./zones").unwrap()], ["ALL (a, b)"; 2]);
     assert!(check("./missing").unwrap_err().to_string().contains("No such file"));
 }
@@ -143,4 +156,34 @@ fn a_client_cannot_idle_or_make_slots_without_end() {
         client.query("CREATE_REPLICATION_SLOT t TEMPORARY PHYSICAL").contains("--max-standbys")
     );
     assert_eq!(client.read(), None);
+}
+
+#[test]
+fn a_non_voter_has_no_vote_however_its_name_was_typed() {
+    for names in ["\"pg-1\"", "pg-1,pg-2", "pg-1 "] {
+        let rig = Rig::new(&["--policy", "*", "--non-voting", names]);
+        let mut standby = rig.standby("pg-1");
+        standby.reply([START; 3]);
+        until_status_says(&rig.lab, &rig.relay, "it is excluded by --non-voting");
+    }
+}
+
+#[test]
+fn the_servers_of_a_demo_let_no_other_user_in() {
+    let lab = lab().private().unwrap();
+    let primary = lab.primary("primary", 1).unwrap();
+    let relay = lab
+        .relay(&conninfo(primary.port, "relay"), free_port().unwrap(), &["--policy", "a"])
+        .unwrap();
+    for port in [primary.port, relay.port] {
+        let mut psql = lab.program("psql");
+        psql.args(["-Xwd", &(conninfo(port, "a") + " replication=true"), "-c", "IDENTIFY_SYSTEM"]);
+        output(&mut psql).unwrap();
+        assert!(
+            output(psql.env_remove("PGPASSWORD"))
+                .unwrap_err()
+                .to_string()
+                .contains("no password supplied")
+        );
+    }
 }

@@ -118,6 +118,7 @@ fn passwords_services_and_hosts_are_found_where_libpq_looks() {
         &format!("postgres://postgres@127.0.0.1:{nobody},127.0.0.1:{port}"),
         &[],
     ));
+    assert_streams(attempt(&lab, &(conninfo(port, "relay") + " dbname=postgres"), &[]));
     fs::rename(lab.path(".pgpass"), lab.path("secrets")).unwrap();
     let service = format!("[main]\nhost=127.0.0.1\nport={port}\nuser=postgres\npassfile=secrets\n");
     fs::write(lab.path(".pg_service.conf"), service).unwrap();
@@ -162,7 +163,7 @@ fn certificates_made_as_the_manual_says_work_on_both_sides_and_can_be_replaced()
             fs::copy(lab.path(format!("{name}.{kind}")), lab.path(format!("relay.{kind}")))
                 .unwrap();
         }
-        fs::write(lab.path("password"), password).unwrap();
+        crate::write_password(&lab, password);
     };
     install("server", "\u{feff}down stream \r\n\r\n");
     let options = [
@@ -231,8 +232,22 @@ fn certificates_made_as_the_manual_says_work_on_both_sides_and_can_be_replaced()
 #[test]
 fn a_password_file_has_one_line() {
     let lab = lab();
-    fs::write(lab.path("password"), "one\ntwo\n").unwrap();
+    crate::write_password(&lab, "one\ntwo\n");
     let mut rig = Rig::with(lab, LOG, &["--policy", "a"]);
     assert_eq!(rig.restart(LOG, &["--policy", "a", "--password-file", "password"]), None);
     until_logged(&rig.relay, "more than one line");
+}
+
+#[test]
+fn a_standby_that_refuses_the_login_does_not_hide_the_primary() {
+    let lab = lab();
+    let primary = lab.primary("primary", 1).unwrap();
+    lab.copy(&primary, "standby").unwrap();
+    fs::write(lab.path("standby/pg_hba.conf"), "host all all 127.0.0.1/32 trust").unwrap();
+    let standby = lab.follow("standby", primary.port, &[]).unwrap();
+    assert_streams(attempt(
+        &lab,
+        &syncrep_lab::conninfo_of_primary(&[standby.port, primary.port], "relay"),
+        &[],
+    ));
 }

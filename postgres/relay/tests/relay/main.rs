@@ -29,7 +29,7 @@ fn lab() -> Lab {
 fn bare_relay(lab: &Lab, upstream: &str) -> std::process::Command {
     let mut command = lab.relay_command();
     command.args(["run", "--upstream", upstream, "--wal-dir", "wal"]);
-    command.args(["--policy", "a", "--listen", "127.0.0.1:0"]);
+    command.args(["--policy", "a", "--listen", "127.0.0.1:0", "--trust"]);
     command
 }
 
@@ -60,4 +60,10 @@ fn http_get(address: &str, path: &str) -> String {
         socket.read_to_string(&mut page).unwrap();
     }
     page
+}
+
+fn write_password(lab: &Lab, password: &str) {
+    use std::os::unix::fs::PermissionsExt;
+    std::fs::write(lab.path("password"), password).unwrap();
+    std::fs::set_permissions(lab.path("password"), PermissionsExt::from_mode(0o600)).unwrap();
 }

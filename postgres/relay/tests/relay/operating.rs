@@ -31,6 +31,10 @@ fn the_status_the_metrics_and_readiness_say_whether_commits_are_safe_and_can_pro
         &["\nsyncrep_relay_primary_waits 0\n", "connections{standby=\"a\"} 0\n"],
     );
 
+    let assert_fires = |expected: &[&str]| {
+        let repository = std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("../..");
+        lab.check_alerts(&repository, expected, || http_get(&metrics, "/")).unwrap();
+    };
     lab.set_synchronous(&primary, "relay").unwrap();
     let mut waiting = commit(&lab, &primary, "on");
     until_logged(&relay, "does not wait");
@@ -39,10 +43,15 @@ fn the_status_the_metrics_and_readiness_say_whether_commits_are_safe_and_can_pro
     until_page_says(&metrics, "/ready", &["503", "no quorum"]);
     let expected = ["primary_waits 1\n", "relay_ready 0\n", "commits_waiting{level=\"flush\"} 1\n"];
     until_page_says(&metrics, "/metrics", &expected);
+    assert_fires(&["PostgresQuorumLost"]);
 
     let _a = standby(&lab, &primary, "a", &relay, &[]);
     assert!(waiting.exit().unwrap().success());
     until_page_says(&metrics, "/ready", &["200 OK", "commits can proceed"]);
+    assert_fires(&[]);
+    lab.set_synchronous(&primary, "").unwrap();
+    until_status_says(&lab, &relay, "does not wait for the relay");
+    assert_fires(&["PostgresPolicyBypassed"]);
 }
 
 #[test]
@@ -69,7 +78,7 @@ fn it_answers_before_it_has_ever_reached_its_upstream_whatever_becomes_of_its_lo
             (conninfo(free_port().unwrap(), "relay"), format!("127.0.0.1:{port}"));
         let mut command = lab.relay_command();
         command.args(["run", "--upstream", &upstream, "--wal-dir", "wal", "--policy", "a"]);
-        command.args(["--listen", &listen, "--metrics", &metrics]);
+        command.args(["--listen", &listen, "--metrics", &metrics, "--trust"]);
         let full =
             || std::fs::File::create("/dev/full").map_or_else(|_| Stdio::piped(), Stdio::from);
         let mut process = lab
@@ -147,4 +156,63 @@ fn a_chained_relay_follows_and_outlasts_a_restart_of_the_one_above() {
     let primary = lab.start("primary", primary.port, &[]).unwrap();
     assert!(commit(&lab, &primary, "on").exit().unwrap().success());
     assert!(lower.process.child.try_wait().unwrap().is_none());
+}
+
+#[test]
+fn a_primary_that_is_slow_to_log_in_to_is_still_asked_and_one_that_refuses_is_not_vouched_for() {
+    let lab = lab();
+    let (primary, relay) = primary_and_relay(&lab, &["--policy", "a"]);
+    lab.set_synchronous(&primary, "relay").unwrap();
+    until("the warning goes", || !lab.status(&relay, &[]).unwrap().contains("warning"));
+    let set = |setting: &str| {
+        lab.sql(&primary, &format!("ALTER SYSTEM SET {setting}")).unwrap();
+        lab.sql(&primary, "SELECT pg_reload_conf()").unwrap();
+    };
+    set("pre_auth_delay = 2");
+    set("synchronous_standby_names = ''");
+    until_status_says(&lab, &relay, "the primary does not wait for the relay");
+
+    set("pre_auth_delay = 0");
+    std::fs::write(lab.path("primary/pg_hba.conf"), "host all all 127.0.0.1/32 trust").unwrap();
+    lab.set_synchronous(&primary, "relay").unwrap();
+    until_status_says(&lab, &relay, "does not know whether the primary waits");
+}
+
+#[test]
+fn the_directory_stays_locked_while_a_write_hangs_after_sigterm() {
+    let mut rig = Rig::new(&["--policy", "a"]);
+    // Creating the next segment then blocks, as on a disk that hangs.
+    syncrep_lab::output(
+        std::process::Command::new("mkfifo").arg(rig.lab.path("wal/incomplete.tmp")),
+    )
+    .unwrap();
+    rig.primary.send_wal(START, START + SEGMENT);
+    until("it is making the segment", || {
+        let last = std::fs::read(rig.lab.path("wal/000000010000000000000005")).unwrap();
+        last.last() != Some(&0)
+    });
+    rig.relay.process.signal(Signal::TERM).unwrap();
+    let progress = || std::fs::read(rig.lab.path("wal/progress")).unwrap();
+    until("it has marked its stop", || progress()[32..68] == [0; 36]);
+    until("it has stopped listening", || {
+        std::net::TcpStream::connect(("127.0.0.1", rig.relay.port)).is_err()
+    });
+
+    let mut second = crate::bare_relay(&rig.lab, &conninfo(free_port().unwrap(), "relay"));
+    let mut second = rig.lab.spawn("second", &mut second).unwrap();
+    until("the second has tried", || {
+        second.log().contains("listening on") || second.child.try_wait().unwrap().is_some()
+    });
+    assert!(second.log().contains("another relay is using"), "{}", second.log());
+}
+
+#[test]
+fn only_a_segment_that_is_gone_is_called_removed() {
+    let mut rig = Rig::new(&["--policy", "a"]);
+    rig.write(START, START + 3 * SEGMENT);
+    let segment = rig.lab.path("wal/000000010000000000000005");
+    std::fs::remove_file(&segment).unwrap();
+    assert!(rig.standby("a").answer().contains("58P01"));
+    std::fs::create_dir(&segment).unwrap();
+    assert!(rig.standby("a").answer().contains("58030"));
 }

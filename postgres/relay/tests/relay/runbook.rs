@@ -1,6 +1,7 @@
 //! Follows the steps of docs/relay.md and docs/relay-runbook.md, and checks the sample unit against
 //! the program.
 
+use std::fs;
 use std::process::Command;
 
 use syncrep_lab::{Lab, Server, Signal, conninfo, conninfo_of_primary, free_port, output};
@@ -11,20 +12,35 @@ use crate::{lab, status, until_status_says};
 
 const RUNBOOK: &str = include_str!("../../../../docs/relay-runbook.md");
 
+/// Cargo builds no program of another package for a test, so the test runs `syncrepctl` for the shell.
+const ASK_THE_TEST: &str = r#"syncrepctl() {
+    rm -f code; printf '%s\n' "$@" >asking; mv asking asked
+    until [ -s code ]; do sleep 0.05; done; return "$(cat code)"
+}"#;
+
 /// Runs the shell blocks under a heading, with the variables that the page describes.
 fn follow(heading: &str, lab: &Lab, relay: &Server, old: &Server, new: &Server) {
     let section = RUNBOOK.split("\n## ").find(|section| section.starts_with(heading)).unwrap();
     let steps: String =
         section.split("```sh\n").skip(1).map(|block| block.split("```").next().unwrap()).collect();
     assert!(!steps.is_empty());
-    let mut shell = shell(lab, &steps);
-    shell.env("RELAY", conninfo(relay.port, "operator"));
+    let mut shell = shell(lab, &format!("{ASK_THE_TEST}\n{steps}"));
+    shell.env("RELAY", conninfo(relay.port, "operator")).env("NEW_NAME", &new.name);
     shell
         .env("OLD", conninfo(old.port, "operator"))
         .env("OLD_DATA", &old.name)
         .env("OLD_NAME", &old.name);
     let mut script =
         lab.spawn("runbook", shell.env("NEW", conninfo(new.port, "operator"))).unwrap();
+    crate::until("the steps are over", || {
+        if let Ok(arguments) = fs::read_to_string(lab.path("asked")) {
+            fs::remove_file(lab.path("asked")).unwrap();
+            let outcome = syncrepctl::run(arguments.lines());
+            eprint!("{}", outcome.stderr);
+            fs::write(lab.path("code"), outcome.code.to_string()).unwrap();
+        }
+        script.child.try_wait().unwrap().is_some()
+    });
     assert!(script.exit().unwrap().success(), "{heading}");
 }
 
@@ -54,7 +70,7 @@ fn a_relay_is_set_up_as_the_manual_says() {
         format!("{start}{}", Vec::from_iter(parts).join(&primary.port.to_string()))
     };
 
-    let run = format!("exec {}", step("syncrep-relay run --upstream", "```"));
+    let run = step("(umask 077", "```").replace("syncrep-relay run", "exec syncrep-relay run");
     let process = lab.spawn("relay", &mut shell(&lab, &run)).unwrap();
     let relay = Server { name: "relay".into(), port, process };
     lab.until_true(
@@ -63,6 +79,9 @@ fn a_relay_is_set_up_as_the_manual_says() {
     )
     .unwrap();
     lab.sql(&primary, &step("ALTER SYSTEM SET", "`")).unwrap();
+    let password = fs::read_to_string(lab.path("password")).unwrap();
+    fs::write(lab.path(".pgpass"), format!("*:{port}:*:*:{password}")).unwrap();
+    lab.give_to_postgres(".pgpass").unwrap();
     output(shell(&lab, &step("pg_receivewal -h", "`")).env("PGUSER", "postgres")).unwrap();
     let _standbys = ["a1", "b1"].map(|name| {
         lab.copy(&primary, name).unwrap();
@@ -70,7 +89,8 @@ fn a_relay_is_set_up_as_the_manual_says() {
     });
     lab.set_synchronous(&primary, "relay").unwrap();
     assert!(commit(&lab, &primary, "on").exit().unwrap().success());
-    assert_eq!(status(&lab, &relay)["slots"][0]["name"], "a1");
+    let status = lab.status(&relay, &[]).unwrap();
+    assert!(status.contains("slot a1 keeps"), "{status}");
 }
 
 #[test]
@@ -133,4 +153,48 @@ fn the_sample_unit_has_real_options_and_the_right_exit_code() {
     assert!(
         unit.contains(&format!("RestartPreventExitStatus=2 {}\n", crate::NEEDS_OPERATOR.unwrap()))
     );
+}
+
+#[test]
+fn the_check_before_a_promotion_refuses_whatever_it_cannot_prove() {
+    let lab = lab();
+    let options = ["--policy", "ANY 1 (a, b)"];
+    let (mut primary, mut relay) = crate::postgres::primary_and_relay(&lab, &options);
+    let [mut a, mut b] =
+        ["a", "b"].map(|name| crate::postgres::standby(&lab, &primary, name, &relay, &[]));
+    lab.set_synchronous(&primary, "relay").unwrap();
+    let says = |relay: u16, standby: &Server, code: u8, text: &str| {
+        let member = format!("{}={}", standby.name, conninfo(standby.port, "ctl"));
+        let arguments = ["candidate", "--timeout=1", "--relay", &conninfo(relay, "ctl"), &member];
+        let outcome = || {
+            Some(syncrepctl::run(arguments))
+                .filter(|it| it.code == code && it.stderr.contains(text))
+        };
+        assert!(syncrep_lab::until(text, outcome).is_ok(), "{:?}", syncrepctl::run(arguments));
+    };
+    assert!(commit(&lab, &primary, "on").exit().unwrap().success());
+    says(relay.port, &a, 3, "still streaming");
+    b.process.stop(Signal::INT).unwrap();
+    assert!(commit(&lab, &primary, "remote_apply").exit().unwrap().success());
+
+    let elsewhere = crate::lab();
+    let other = elsewhere
+        .relay(
+            &conninfo(primary.port, "other"),
+            free_port().unwrap(),
+            &["--policy", "a", "--slot", "other"],
+        )
+        .unwrap();
+    primary.process.stop(Signal::QUIT).unwrap();
+    says(other.port, &a, 3, "none of these standbys follows the relay");
+    a.process.stop(Signal::INT).unwrap();
+    let mut a = lab.follow("a", relay.port, &[]).unwrap();
+    says(relay.port, &a, 0, "has every commit");
+
+    // Its machine crashes, and so does the only standby that has the last commit.
+    a.process.stop(Signal::QUIT).unwrap();
+    relay.process.stop(Signal::KILL).unwrap();
+    fs::remove_file(lab.path("wal/progress")).unwrap();
+    let relay = lab.relay(&conninfo(primary.port, "relay"), relay.port, &options).unwrap();
+    says(relay.port, &lab.follow("b", relay.port, &[]).unwrap(), 3, "machine has crashed");
 }

@@ -159,3 +159,50 @@ fn it_catches_up_across_a_promotion_that_passed_over_an_abandoned_timeline() {
     rows(&lab, &a, 4);
     assert_eq!(status(&lab, &relay)["timeline"], 3);
 }
+
+#[test]
+fn after_a_restart_unacknowledged_wal_is_held_back_until_the_timeline_is_known() {
+    let (acknowledged, end) = (START + 100, START + 200);
+    let mut rig = Rig::new(A);
+    rig.write(START, end);
+    rig.standby("a").reply([acknowledged; 3]);
+    rig.primary.settles_at([acknowledged; 3]);
+    rig.relay.process.stop(Signal::TERM).unwrap();
+    rig.restart_under(None, A);
+    assert_eq!(status(&rig.lab, &rig.relay)["wal_end"], "0/500064");
+    rig.accept(LOG);
+    rig.until_it_has(end);
+
+    // As after a crash of the machine, which may have lost the record of an acknowledgement.
+    rig.relay.process.stop(Signal::KILL).unwrap();
+    fs::remove_file(rig.lab.path("wal/progress")).unwrap();
+    rig.restart_under(None, A);
+    assert!(status(&rig.lab, &rig.relay)["wal_end"].is_null());
+    assert!(!rig.lab.status(&rig.relay, &[]).unwrap().contains("WAL ends at"));
+}
+
+#[test]
+fn a_new_directory_does_not_start_from_a_slot_that_was_invalidated() {
+    let lab = lab();
+    let primary = lab.primary("primary", 1).unwrap();
+    lab.sql(&primary, "SELECT pg_create_physical_replication_slot('syncrep_relay', true)").unwrap();
+    // Before 18 a slot is invalidated only for the WAL that it keeps.
+    let limit = match lab.sql(&primary, "SHOW idle_replication_slot_timeout") {
+        Ok(_) => "idle_replication_slot_timeout = 1",
+        Err(_) => "max_slot_wal_keep_size = 0",
+    };
+    lab.sql(&primary, &format!("ALTER SYSTEM SET {limit}")).unwrap();
+    lab.sql(&primary, "SELECT pg_reload_conf()").unwrap();
+    let move_on =
+        "SELECT pg_logical_emit_message(true, 'x', 'x'); SELECT pg_switch_wal(); CHECKPOINT";
+    until("the slot is lost", || {
+        lab.sql(&primary, move_on).unwrap();
+        lab.sql(&primary, "SELECT wal_status FROM pg_replication_slots").unwrap() == "lost"
+    });
+    lab.sql(&primary, "ALTER SYSTEM RESET ALL").unwrap();
+    lab.sql(&primary, &format!("SELECT pg_reload_conf(); {move_on}; {move_on}")).unwrap();
+
+    let relay = lab.relay(&conninfo(primary.port, "relay"), free_port().unwrap(), A).unwrap();
+    let end = lab.sql(&primary, "SELECT pg_current_wal_flush_lsn()").unwrap();
+    until_status_says(&lab, &relay, &format!("WAL ends at {end}"));
+}

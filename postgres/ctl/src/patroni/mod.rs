@@ -1,0 +1,152 @@
+//! `syncrepctl pre-promote`: Patroni's hook, which lets only a safe member be promoted.
+
+mod api;
+mod config;
+mod note;
+mod survey;
+mod verdict;
+
+use std::io::Write;
+use std::os::unix::process::parent_id;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use tokio::time::{Instant, sleep};
+
+use self::config::Config;
+use self::survey::{Survey, Surveyor};
+use self::verdict::Verdict;
+use crate::{GOOD, Outcome, UNSAFE, arguments, printable};
+
+/// Unless `--timeout` is given, the key is given up after this long without a proof.
+const PATIENCE: Duration = Duration::from_secs(300);
+/// A member that hangs must not hold up a failover that can do without it. One that is only slow gets longer
+/// each time.
+const ANSWER_TIMES: [Duration; 2] = [Duration::from_secs(1), Duration::from_secs(8)];
+const LOOK_AGAIN: Duration = Duration::from_millis(250);
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// Patroni's configuration file or directory. Leave it out if Patroni has only variables.
+    #[arg(value_name = "PATRONI_CONFIG")]
+    config: Option<PathBuf>,
+    /// How to log in to the members, in place of Patroni's superuser.
+    #[arg(long, value_name = "CONNINFO")]
+    login: Option<String>,
+}
+
+pub async fn run(options: Options, deadline: Option<Instant>) -> Result<Outcome> {
+    let login = options.login.as_deref().map(arguments::conninfo).transpose()?;
+    let mut surveyor = Surveyor::new(&Config::read(options.config.as_deref())?, login)?;
+    let (started, mut log, mut answer_time) = (Instant::now(), Log::default(), ANSWER_TIMES[0]);
+    let (mut is_evidence_stored, patroni) = (false, parent_id());
+    loop {
+        ensure!(parent_id() == patroni, "Patroni has exited");
+        let left = deadline.map_or(answer_time, |it| (it - Instant::now()) / 2);
+        match surveyor.look(answer_time.min(left)).await {
+            Ok(survey) if !holds_key(&survey, &surveyor) => return Ok(dry_run(&survey, &surveyor)),
+            Ok(mut survey) => {
+                let verdict =
+                    survey.verdict(&surveyor.own_name, &surveyor.stepped_down, started.elapsed());
+                is_evidence_stored = store_note(&surveyor, &mut survey, &verdict, &mut log);
+                if let Some(code) = act(&surveyor, &survey, verdict, &mut log) {
+                    return Ok(Outcome { code, ..Outcome::default() });
+                }
+            }
+            Err(error) => log.say("", &format!("refusing so far: {error:#}")),
+        }
+        // Patroni overwrites the lost primary's position as soon as the hook has failed.
+        let gives_up_at = deadline.or(is_evidence_stored.then_some(started + PATIENCE));
+        if gives_up_at.is_some_and(|it| Instant::now() + 2 * LOOK_AGAIN >= it) {
+            log.say("", "refusing: the time is up");
+            return Ok(Outcome { code: UNSAFE, ..Outcome::default() });
+        }
+        sleep(LOOK_AGAIN).await;
+        answer_time = ANSWER_TIMES[1].min(answer_time.mul_f32(1.2));
+    }
+}
+
+fn holds_key(survey: &Survey, surveyor: &Surveyor) -> bool {
+    let is_primary =
+        |it: &crate::promotion::Member| matches!(it.answer, crate::promotion::Answer::Primary);
+    survey.listing.members.iter().any(|it| it.name == surveyor.own_name && it.is_leader())
+        && !survey.cluster.member(&surveyor.own_name).is_some_and(is_primary)
+}
+
+/// Somebody has run it by hand, to see what it sees.
+fn dry_run(Survey { cluster, note, .. }: &Survey, surveyor: &Surveyor) -> Outcome {
+    let policies: String = note
+        .policies
+        .iter()
+        .map(|it| format!("policy {}\n", printable(format!("{:?}", it.to_string()))))
+        .collect();
+    let stderr = format!(
+        "{cluster}{policies}refusing: Patroni is not about to promote {:?}\n",
+        surveyor.own_name
+    );
+    Outcome { stdout: String::new(), stderr, code: UNSAFE }
+}
+
+/// Returns whether Patroni now has the note.
+fn store_note(surveyor: &Surveyor, survey: &mut Survey, verdict: &Verdict, log: &mut Log) -> bool {
+    let (note, own_name) = (&mut survey.note, surveyor.own_name.clone());
+    match verdict {
+        Verdict::Promote | Verdict::AcceptLoss => _ = note.promoted.insert(own_name),
+        Verdict::Yield { .. } => _ = note.yielded.insert(own_name),
+        _ => {}
+    }
+    if survey.stored_note.as_ref() == Some(note) {
+        return true;
+    }
+    let stored = surveyor.api.patch_config(&note.patch(survey.stored_note.is_none()));
+    stored
+        .inspect_err(|error| {
+            log.say("", &format!("cannot leave a note for the next hook: {error:#}"))
+        })
+        .is_ok()
+}
+
+/// Returns the exit code, unless the hook should look again.
+fn act(surveyor: &Surveyor, survey: &Survey, verdict: Verdict, log: &mut Log) -> Option<u8> {
+    let (cluster, own_name) = (&survey.cluster, &surveyor.own_name);
+    let (message, code) = match verdict {
+        Verdict::Promote => (
+            cluster.member(own_name).map(|it| cluster.notes_on(it).join("; ")).unwrap_or_default(),
+            Some(GOOD),
+        ),
+        Verdict::AcceptLoss => {
+            (format!("accept_loss names {own_name:?}, so commits may be lost"), Some(GOOD))
+        }
+        Verdict::Yield { to, why } => {
+            if survey.would_lose_election(&to) {
+                surveyor.api.request_failover(&to);
+            }
+            (format!("refusing in favour of {to:?}: {why}"), Some(UNSAFE))
+        }
+        Verdict::Refuse(why) => (format!("refusing: {why}"), Some(UNSAFE)),
+        Verdict::Pause(why) => (format!("waiting: {why}"), None),
+        Verdict::Unproved(why) => {
+            let remedy = "Bring back a missing member. To give up what it may have, run: patronictl edit-config -s syncrep.accept_loss=NAME";
+            (format!("refusing so far: {why}. {remedy}"), None)
+        }
+    };
+    log.say(&cluster.to_string(), &message);
+    code
+}
+
+/// Standard error is Patroni's own. The hook may run for minutes, so it says each new thing at once.
+#[derive(Default)]
+struct Log {
+    said: std::collections::HashSet<String>,
+}
+
+impl Log {
+    fn say(&mut self, members: &str, message: &str) {
+        if self.said.insert(message.into()) {
+            let lines = members.lines().map(String::from).chain([printable(message)]);
+            let text: String = lines.map(|line| format!("syncrepctl: {line}\n")).collect();
+            let _ = std::io::stderr().write_all(text.as_bytes());
+        }
+    }
+}

@@ -1,0 +1,87 @@
+//! What the hooks of one election tell each other, under `syncrep` in Patroni's shared configuration.
+//!
+//! Evidence does not last by itself. Patroni overwrites the lost leader's position with that of a member that is
+//! refused, and an operator may restore a policy while the election goes on.
+
+use std::collections::BTreeSet;
+
+use anyhow::{Context, Result, ensure};
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+use syncrep::{Lsn, Policy};
+
+use super::api::Fork;
+
+const VERSION: u32 = 1;
+
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Note {
+    version: u32,
+    /// Where the lost primary's timeline began. A note of an earlier election has another.
+    after: String,
+    /// The lost primary had written this much WAL.
+    pub wal_end: Lsn,
+    /// Each that Patroni or a member has been seen to have.
+    pub policies: Vec<Policy>,
+    /// Each that has been seen, since Patroni forgets those that stay away.
+    pub members: BTreeSet<String>,
+    /// These have been cloned again, so they no longer show what they had confirmed.
+    pub rebuilt: BTreeSet<String>,
+    /// These have let another member lead instead, and will not do so twice.
+    pub yielded: BTreeSet<String>,
+    /// These were allowed to promote, and may have led a timeline that Patroni has not heard of.
+    pub promoted: BTreeSet<String>,
+    /// Only the operator sets it.
+    #[serde(skip_serializing)]
+    pub accept_loss: Option<String>,
+}
+
+impl Note {
+    /// The note of the election that follows `fork`, if the configuration has one.
+    pub fn read(config: &Value, fork: Option<&Fork>) -> Result<Option<Self>> {
+        let stored = &config["syncrep"];
+        let version = stored["version"].as_u64().unwrap_or_default();
+        ensure!(
+            version <= VERSION.into(),
+            "the note under `syncrep` has version {version}, which is of a later release"
+        );
+        if stored["after"] != Self::new(fork).after {
+            return Ok(None);
+        }
+        Self::deserialize(stored)
+            .map(Some)
+            .context("cannot read the note under `syncrep` in Patroni's configuration")
+    }
+
+    pub fn new(fork: Option<&Fork>) -> Self {
+        let after = fork.map_or("the bootstrap".into(), |fork| {
+            format!("timeline {} at {}", fork.parent, fork.at)
+        });
+        Self { version: VERSION, after, ..Self::default() }
+    }
+
+    /// For `PATCH /config`. The first of an election takes back the operator's word from an earlier one.
+    pub fn patch(&self, is_first: bool) -> Value {
+        let mut note = json!(self);
+        if is_first {
+            note["accept_loss"] = Value::Null;
+        }
+        json!({ "syncrep": note })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_sample_counts_only_for_its_own_election() {
+        let sample = include_str!("../../../../tests/data/formats/election-note-v1/config.json");
+        let sample: Value = serde_json::from_str(sample).unwrap();
+        let fork = Fork { parent: 2, at: Lsn::new(0x100), leader: None };
+        let note = Note::read(&sample, Some(&fork)).unwrap().unwrap();
+        assert_eq!(note.patch(false), sample);
+        assert!(Note::read(&sample, None).unwrap().is_none());
+        assert!(Note::read(&json!({ "syncrep": { "version": 2 } }), None).is_err());
+    }
+}
