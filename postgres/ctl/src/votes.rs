@@ -9,7 +9,7 @@ use itertools::Itertools;
 use syncrep::{Member, Method, Policy};
 
 /// A search stops once it has visited about this many members of groups.
-const SEARCH_BUDGET: usize = 1 << 22;
+const SEARCH_BUDGET: usize = 1 << 19;
 
 /// Names in ASCII lower case, as a policy matches them.
 pub type Names = BTreeSet<String>;

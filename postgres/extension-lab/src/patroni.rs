@@ -86,7 +86,7 @@ impl Patroni {
             "watchdog": { "mode": "off" },
             "bootstrap": {
                 "initdb": ["no-sync", { "wal-segsize": "1" }],
-                "dcs": { "ttl": 20, "loop_wait": 1, "retry_timeout": 5, "postgresql": {
+                "dcs": { "ttl": 20, "loop_wait": 1, "retry_timeout": 5, "maximum_lag_on_failover": 1 << 30, "postgresql": {
                     "use_pg_rewind": true,
                     "pg_hba": ["host all postgres 127.0.0.1/32 trust", "host all all 127.0.0.1/32 scram-sha-256",
                         "host replication all 127.0.0.1/32 scram-sha-256"],

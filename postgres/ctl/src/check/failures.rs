@@ -12,6 +12,9 @@ use syncrep::{Member, Policy};
 use crate::printable;
 use crate::votes::{Fewest, Goal, Names, Votes, listed};
 
+/// Nobody would read of more, and each takes a pass over the whole policy.
+const MOST_ZONES: usize = 64;
+
 pub struct Failures {
     pub can_be_met: bool,
     lines: Vec<String>,
@@ -65,10 +68,10 @@ fn describe(votes: &Votes, goal: Goal) -> Vec<String> {
     };
 
     let (mut harmful, mut survived) = (Vec::new(), Vec::new());
-    for (names, zone) in &zones {
+    for (names, zone) in zones.iter().take(MOST_ZONES) {
         if does_harm(names) { harmful.push(zone.clone()) } else { survived.push(zone.clone()) }
     }
-    let example = example.filter(|names| !zones.contains_key(names));
+    let example = example.filter(|names| !zones.keys().take(MOST_ZONES).contains(names));
     harmful.extend(example.map(|names| format!("{} such as {}", standbys(least), listed(&names))));
 
     let (subject, harm) = match goal {

@@ -77,6 +77,11 @@ impl Listed {
         self.role == "leader"
     }
 
+    /// The position that the last leader stored, or this member's own if that is further.
+    pub fn leader_position(&self) -> Option<Lsn> {
+        Some(Lsn::new(self.lsn.as_str()?.parse::<Lsn>().ok()?.get() + self.lag.as_u64()?))
+    }
+
     /// 0 if it may not lead.
     pub fn priority(&self) -> i64 {
         let priority = &self.tags["failover_priority"];
@@ -131,25 +136,9 @@ impl Api {
         history.last().map(|row| fork(row).context("cannot read Patroni's history")).transpose()
     }
 
-    /// A position at or beyond the one that the last leader wrote to the store. Patroni shows that only as how far
-    /// members lag behind it.
-    pub fn leader_position(&self, listing: &Listing, own_replay: Lsn) -> Result<Lsn> {
-        let bound =
-            |it: &Listed| Some(it.lsn.as_str()?.parse::<Lsn>().ok()?.get() + it.lag.as_u64()?);
-        let by_others = listing.members.iter().filter_map(bound).min();
-        let bound = match by_others {
-            Some(bound) if bound <= own_replay.get() => Some(bound),
-            _ => {
-                by_others.into_iter().chain(self.own_lag()?.map(|lag| own_replay.get() + lag)).min()
-            }
-        };
-        bound.map(Lsn::new).context(
-            "Patroni does not say how far the last leader got, since this member fails /replica",
-        )
-    }
-
-    /// `/replica` only says whether the lag is within a limit, so this searches for the least that it is.
-    fn own_lag(&self) -> Result<Option<u64>> {
+    /// How far our replay is behind the position that the last leader stored. `/replica` only says whether that is
+    /// within a limit, so this searches. `None` if we fail that check for another reason, such as `noloadbalance`.
+    pub fn own_lag(&self) -> Result<Option<u64>> {
         let is_within = |lag: u64| -> Result<bool> {
             Ok(self
                 .agent

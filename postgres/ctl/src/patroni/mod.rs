@@ -6,6 +6,7 @@ mod note;
 mod survey;
 mod verdict;
 
+use std::collections::HashSet;
 use std::io::Write;
 use std::os::unix::process::parent_id;
 use std::path::PathBuf;
@@ -17,6 +18,7 @@ use tokio::time::{Instant, sleep};
 use self::config::Config;
 use self::survey::{Survey, Surveyor};
 use self::verdict::Verdict;
+use crate::promotion::{Answer, Member};
 use crate::{GOOD, Outcome, UNSAFE, arguments, printable};
 
 /// Unless `--timeout` is given, the key is given up after this long without a proof.
@@ -49,7 +51,8 @@ pub async fn run(options: Options, deadline: Option<Instant>) -> Result<Outcome>
             Ok(mut survey) => {
                 let verdict =
                     survey.verdict(&surveyor.own_name, &surveyor.stepped_down, started.elapsed());
-                is_evidence_stored = store_note(&surveyor, &mut survey, &verdict, &mut log);
+                is_evidence_stored = store_note(&surveyor, &mut survey, &verdict, &mut log)
+                    && survey.note.wal_end.is_some();
                 if let Some(code) = act(&surveyor, &survey, verdict, &mut log) {
                     return Ok(Outcome { code, ..Outcome::default() });
                 }
@@ -68,8 +71,7 @@ pub async fn run(options: Options, deadline: Option<Instant>) -> Result<Outcome>
 }
 
 fn holds_key(survey: &Survey, surveyor: &Surveyor) -> bool {
-    let is_primary =
-        |it: &crate::promotion::Member| matches!(it.answer, crate::promotion::Answer::Primary);
+    let is_primary = |it: &Member| matches!(it.answer, Answer::Primary);
     survey.listing.members.iter().any(|it| it.name == surveyor.own_name && it.is_leader())
         && !survey.cluster.member(&surveyor.own_name).is_some_and(is_primary)
 }
@@ -138,7 +140,7 @@ fn act(surveyor: &Surveyor, survey: &Survey, verdict: Verdict, log: &mut Log) ->
 /// Standard error is Patroni's own. The hook may run for minutes, so it says each new thing at once.
 #[derive(Default)]
 struct Log {
-    said: std::collections::HashSet<String>,
+    said: HashSet<String>,
 }
 
 impl Log {

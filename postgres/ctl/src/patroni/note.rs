@@ -4,6 +4,7 @@
 //! refused, and an operator may restore a policy while the election goes on.
 
 use std::collections::BTreeSet;
+use std::time::{Duration, UNIX_EPOCH};
 
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
@@ -19,8 +20,10 @@ pub struct Note {
     version: u32,
     /// Where the lost primary's timeline began. A note of an earlier election has another.
     after: String,
+    /// When the first hook ran, in seconds since 1970.
+    began: u64,
     /// The lost primary had written this much WAL.
-    pub wal_end: Lsn,
+    pub wal_end: Option<Lsn>,
     /// Each that Patroni or a member has been seen to have.
     pub policies: Vec<Policy>,
     /// Each that has been seen, since Patroni forgets those that stay away.
@@ -57,7 +60,12 @@ impl Note {
         let after = fork.map_or("the bootstrap".into(), |fork| {
             format!("timeline {} at {}", fork.parent, fork.at)
         });
-        Self { version: VERSION, after, ..Self::default() }
+        Self { version: VERSION, after, began: now().as_secs(), ..Self::default() }
+    }
+
+    /// How long this election has lasted.
+    pub fn age(&self) -> Duration {
+        now().saturating_sub(Duration::from_secs(self.began))
     }
 
     /// For `PATCH /config`. The first of an election takes back the operator's word from an earlier one.
@@ -68,6 +76,10 @@ impl Note {
         }
         json!({ "syncrep": note })
     }
+}
+
+fn now() -> Duration {
+    UNIX_EPOCH.elapsed().unwrap_or_default()
 }
 
 #[cfg(test)]

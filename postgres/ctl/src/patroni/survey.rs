@@ -7,7 +7,8 @@ use anyhow::{Context, Result, ensure};
 use futures_util::future::join_all;
 use itertools::Itertools;
 use serde_json::Value;
-use syncrep::Policy;
+use syncrep::failover::Term;
+use syncrep::{Lsn, Policy};
 use syncrep_postgres::ConnInfo;
 use syncrep_votes::is_left_to_module;
 
@@ -63,10 +64,8 @@ impl Surveyor {
         let mut note =
             self.note.clone().or(stored_note.clone()).unwrap_or_else(|| Note::new(fork.as_ref()));
         note.accept_loss = stored_note.as_ref().and_then(|it| it.accept_loss.clone());
-        let is_cloning = |it: &&Listed| it.state == "creating replica";
-        note.rebuilt.extend(listing.members.iter().filter(is_cloning).map(|it| it.name.clone()));
 
-        let ask = async |listed| self.ask(listed, &note, patience).await;
+        let ask = async |listed| self.ask(listed, patience).await;
         let mut cluster = Cluster {
             members: join_all(listing.members.iter().map(ask)).await,
             policies: Vec::new(),
@@ -82,6 +81,7 @@ impl Surveyor {
             .filter(|it| !self.stepped_down.contains(&it.name) && self.api.has_stepped_down(it));
         self.stepped_down.extend(stepping_down.map(|it| it.name.clone()).collect_vec());
 
+        distrust_clones(&mut cluster, &mut note, &listing);
         add_policies(&mut cluster, &mut note, &config, &self.own_name)?;
         self.add_absent_members(&mut cluster, &mut note);
         cluster.lost_primary = self.lost_primary(&cluster, &note, &config, fork.as_ref());
@@ -90,12 +90,9 @@ impl Surveyor {
         Ok(Survey { cluster, listing, note, stored_note })
     }
 
-    async fn ask(&self, listed: &Listed, note: &Note, patience: Duration) -> Member {
+    async fn ask(&self, listed: &Listed, patience: Duration) -> Member {
         let unreachable = |why: &str| Answer::Unreachable(why.into());
         let answer = match &listed.host {
-            _ if note.rebuilt.contains(&listed.name) => {
-                unreachable("it has been cloned again since the primary was lost")
-            }
             None => unreachable("Patroni has no address for it"),
             Some(host) => {
                 let port = listed.port.unwrap_or(5432).to_string();
@@ -115,8 +112,8 @@ impl Surveyor {
         let Some(own) = cluster.member(&self.own_name).and_then(Member::standby) else { return };
         note.members.extend(cluster.members.iter().map(|it| it.name.clone()));
         let policies = note.policies.iter().chain(own.record.iter().flat_map(|it| &it.policies));
-        let standbys = note.members.iter().chain(own.record.iter().flat_map(|it| &it.standbys));
-        let names = policies.flat_map(Policy::names).chain(standbys.map(String::as_str));
+        let standbys = own.record.iter().flat_map(|it| &it.standbys).map(String::as_str);
+        let names = policies.flat_map(Policy::names).chain(standbys);
         let by_slot_name: HashMap<_, _> = names.map(|name| (slot_name(name), name)).collect();
         let owner =
             |slot: &String| by_slot_name.get(slot).map_or(slot.clone(), |&name| name.into());
@@ -126,6 +123,13 @@ impl Surveyor {
         cluster.has_every_standby = own.record.is_some();
 
         note.members.extend(by_slot);
+        // A member that was known only by its slot may since have shown its real name.
+        let aliases: BTreeSet<_> = note
+            .members
+            .iter()
+            .filter_map(|name| Some(slot_name(name)).filter(|slot| slot != name))
+            .collect();
+        note.members.retain(|name| !aliases.contains(name));
         for name in note.members.iter().cloned().chain(voters) {
             if cluster.member(&name).is_none() {
                 let answer = Answer::Unreachable("Patroni does not list it".into());
@@ -157,7 +161,7 @@ impl Surveyor {
         // The number may have been skipped, so only a member that has followed the fork knows it.
         let after_fork = |log: &Log| {
             let Some(fork) = fork else { return Some(1) };
-            let is_fork = |((parent, _), (_, start)): &((syncrep::failover::Term, _), (_, _))| {
+            let is_fork = |((parent, _), (_, start)): &((Term, _), (_, _))| {
                 parent.get() == u64::from(fork.parent) && *start == fork.at
             };
             log.history
@@ -199,24 +203,46 @@ impl Surveyor {
         LostPrimary { timeline: Some(latest), suspects }
     }
 
+    /// Patroni shows the lost primary's last position only as how far members lag behind it.
     fn add_leader_position(
         &self,
         cluster: &Cluster,
         note: &mut Note,
         listing: &Listing,
     ) -> Result<()> {
-        let Some(own) = cluster.member(&self.own_name).and_then(Member::standby) else {
-            return Ok(());
-        };
-        let position = self.api.leader_position(listing, own.replayed)?;
+        let Some(own) = cluster.member(&self.own_name) else { return Ok(()) };
+        let Some((standby, log)) = own.standby().zip(cluster.log_of(own)) else { return Ok(()) };
+        let mut position = listing.members.iter().filter_map(Listed::leader_position).min();
+        if position.is_none_or(|it| it > log.end) {
+            if own.is_replaying() {
+                return Ok(());
+            }
+            let by_own = self.api.own_lag()?.map(|lag| Lsn::new(standby.replayed.get() + lag));
+            position = position.into_iter().chain(by_own).min();
+        }
         // Patroni stores the position of a refused member too, which may be on a timeline that was left.
         let is_abandoned = |log: &Log| {
-            Some(log.timeline()) != cluster.lost_primary.timeline && log.end == position
+            Some(log.timeline()) != cluster.lost_primary.timeline && Some(log.end) == position
         };
-        if note.wal_end == syncrep::Lsn::ZERO || !cluster.logs().any(|(_, log)| is_abandoned(log)) {
+        if note.wal_end.is_none() || !cluster.logs().any(|(_, log)| is_abandoned(log)) {
             note.wal_end = note.wal_end.max(position);
         }
         Ok(())
+    }
+}
+
+/// Patroni clones a member that comes back with an empty disk, even from the holder of the leader key. It then
+/// answers, but no longer shows what it had confirmed.
+fn distrust_clones(cluster: &mut Cluster, note: &mut Note, listing: &Listing) {
+    let being_cloned = listing.members.iter().filter(|it| it.state == "creating replica");
+    note.rebuilt.extend(being_cloned.map(|it| it.name.clone()));
+    for member in &mut cluster.members {
+        let is_new = member.standby().and_then(|it| it.age).is_some_and(|age| age < note.age());
+        if is_new || note.rebuilt.contains(&member.name) {
+            note.rebuilt.insert(member.name.clone());
+            member.answer =
+                Answer::Unreachable("it has been cloned again since the primary was lost".into());
+        }
     }
 }
 

@@ -7,7 +7,7 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use super::survey::Survey;
-use crate::promotion::{Answer, Member};
+use crate::promotion::{Answer, Log, Member};
 
 /// How long a member that can commit gets to catch up with ours, which cannot.
 const CATCH_UP: Duration = Duration::from_secs(4);
@@ -74,10 +74,12 @@ impl Survey {
             return Err(member.to_string());
         }
         self.cluster.prove(member)?;
+        let wal_end =
+            self.note.wal_end.ok_or("Patroni has not said how far the lost primary got")?;
         match self.cluster.log_of(member) {
-            Some(log) if log.end < self.note.wal_end => Err(format!(
-                "the lost primary wrote WAL up to {}, and {:?} has it only up to {}: the policy may have been relaxed in between",
-                self.note.wal_end, member.name, log.end
+            Some(Log { end, .. }) if *end < wal_end => Err(format!(
+                "the lost primary wrote WAL up to {wal_end}, and {:?} has it only up to {end}: the policy may have been relaxed in between",
+                member.name
             )),
             _ => Ok(()),
         }

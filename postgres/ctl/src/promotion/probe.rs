@@ -1,6 +1,7 @@
 //! Asks one standby how much WAL it has, of which timeline, and what it knows of the policy.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use futures_util::future::join_all;
@@ -24,6 +25,7 @@ const STATE: &str = "SELECT json_build_object(
     'replayed', coalesce(pg_last_wal_replay_lsn(), '0/0'),
     'may_see_details', pg_has_role('pg_read_all_stats', 'USAGE') AND pg_has_role('pg_read_all_settings', 'USAGE'),
     'may_read_files', has_function_privilege('pg_read_binary_file(text, bigint, bigint, boolean)', 'EXECUTE'),
+    'may_stat_files', has_function_privilege('pg_stat_file(text)', 'EXECUTE'),
     'awaits_wal', EXISTS (SELECT FROM pg_stat_activity WHERE backend_type = 'startup'
         AND wait_event IN ('RecoveryRetrieveRetryInterval', 'RecoveryWalStream')),
     'sender', (SELECT json_build_array(sender_host, sender_port::text)
@@ -40,6 +42,9 @@ const STATE: &str = "SELECT json_build_object(
 const IDENTITY: &str = "SELECT json_build_object('system', system_identifier::text,
     'started_at', extract(epoch FROM pg_postmaster_start_time())::text) FROM pg_control_system()";
 
+/// A base backup writes that file anew, and nothing else does.
+const AGE: &str = "SELECT to_json(greatest(extract(epoch FROM now() - modification), 0)::bigint) FROM pg_stat_file('PG_VERSION')";
+
 #[derive(Deserialize)]
 struct State {
     is_in_recovery: bool,
@@ -47,6 +52,7 @@ struct State {
     replayed: Lsn,
     may_see_details: bool,
     may_read_files: bool,
+    may_stat_files: bool,
     awaits_wal: bool,
     sender: Option<(String, String)>,
     has_recovery_target: bool,
@@ -95,6 +101,8 @@ pub struct Standby {
     pub reads_an_archive: bool,
     /// The names of its physical replication slots.
     pub slots: Vec<String>,
+    /// How long ago its data directory was made, if this role may see that.
+    pub age: Option<Duration>,
 }
 
 /// The WAL on a standby's disk.
@@ -185,6 +193,11 @@ async fn try_to_ask(conninfo: &ConnInfo, upstreams: Option<&Upstreams>) -> Resul
         has_recovery_target: after.has_recovery_target,
         is_replay_held_back: after.is_replay_held_back,
         reads_an_archive: after.reads_an_archive,
+        age: if after.may_stat_files {
+            Some(Duration::from_secs(query_json(&mut server, AGE).await?))
+        } else {
+            None
+        },
         slots: after.slots,
     })))
 }

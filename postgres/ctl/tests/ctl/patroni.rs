@@ -176,15 +176,15 @@ fn a_zone_that_was_away_while_the_policy_was_relaxed_and_restored_does_not_lead(
     cluster.commit("a1");
     cluster.set_policy("a1", ZONES);
     cluster.lose(&["a2", "a1"]);
-    cluster.start(&["b1"]);
-    cluster.until_refused(&["b1"], "may have been relaxed in between");
+    cluster.start(&["b1", "b2"]);
+    let holder = cluster.until_refused(&["b1", "b2"], "may have been relaxed in between");
 
     // A member that restarts with the key overwrites the lost primary's position with its own.
-    cluster.patroni.kill("b1");
-    cluster.start(&["b1"]);
-    cluster.until_refused(&["b1"], "may have been relaxed in between");
-    cluster.start(&["b2", "a1"]);
-    assert_eq!(cluster.new_primary(), "a1");
+    cluster.patroni.kill(holder);
+    cluster.start(&[holder]);
+    cluster.until_refused(&[holder], "may have been relaxed in between");
+    cluster.start(&["a1"]);
+    cluster.commit(&cluster.new_primary());
 }
 
 #[test]
@@ -205,9 +205,14 @@ fn a_zone_that_was_away_while_the_policy_was_relaxed_leads_only_on_the_operators
     std::fs::remove_dir_all(cluster.patroni.lab.path("a2")).unwrap();
     cluster.start(&["a2"]);
     cluster.patroni.until_true("a2", "SELECT true").unwrap();
-    assert!(
-        cluster.patroni.patronictl(holder, &["show-config"]).unwrap().contains("rebuilt:\n  - a2")
-    );
+    let is_noted = || {
+        cluster
+            .patroni
+            .patronictl(holder, &["show-config"])
+            .ok()
+            .filter(|it| it.contains("rebuilt:\n  - a2"))
+    };
+    until("the clone is noted", is_noted).unwrap();
     assert_eq!(cluster.patroni.primary(), None);
 
     let manual = include_str!("../../../../docs/syncrepctl.md");

@@ -22,7 +22,7 @@ fn every_acknowledged_commit_survives() {
     for round in 0..rounds {
         let kills_relay = round % 2 == 0;
         cluster.run_until_the_primary_dies(&load, kills_relay, &mut rng);
-        cluster.fail_over(kills_relay, &mut rng);
+        cluster.fail_over(kills_relay, round + 1, &mut rng);
         assert_eq!(load.missing_from(&lab, cluster.primary()), [0; 0], "in round {round}");
     }
     assert_eq!(status(&lab, &cluster.relay)["timeline"], rounds + 1);
@@ -127,7 +127,7 @@ impl<'a> Cluster<'a> {
         self.lab.sql(standby, position).unwrap().parse().unwrap()
     }
 
-    fn fail_over(&mut self, relay_is_down: bool, rng: &mut Rng) {
+    fn fail_over(&mut self, relay_is_down: bool, timeline: u32, rng: &mut Rng) {
         let positions: Vec<_> =
             self.nodes[1..].iter().map(|it| self.final_position(it, relay_is_down)).collect();
         let unreachable = rng.usize(..6);
@@ -135,6 +135,7 @@ impl<'a> Cluster<'a> {
             "candidate".to_owned(),
             format!("--policy={POLICY}"),
             format!("--primary={}", self.primary().name),
+            format!("--timeline={timeline}"),
         ];
         arguments.extend(
             (!relay_is_down).then(|| format!("--relay={}", conninfo(self.relay.port, "ctl"))),
@@ -148,11 +149,6 @@ impl<'a> Cluster<'a> {
         let chosen = chosen.unwrap_or_else(|| panic!("{outcome:#?}"));
         self.lab.sql(&self.nodes[chosen + 1], "SELECT pg_promote(); CHECKPOINT").unwrap();
         if relay_is_down {
-            // As the runbook says. Until the relay knows of the fork, it would serve WAL beyond it.
-            let mut alone = Self::start_relay(self.lab, &self.upstream, free_port().unwrap());
-            let has_switched = || alone.process.log().contains("following timeline").then_some(());
-            syncrep_lab::until("the relay follows the new timeline", has_switched).unwrap();
-            alone.process.stop(Signal::KILL).unwrap();
             self.relay = Self::start_relay(self.lab, &self.upstream, self.relay.port);
         }
 
