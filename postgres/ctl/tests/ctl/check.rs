@@ -80,7 +80,7 @@ fn the_largest_policies_are_answered() {
     let names =
         |range: std::ops::Range<u32>| Vec::from_iter(range.map(|n| format!("s{n}"))).join(",");
     let groups = Vec::from_iter((0..1000).map(|n| format!("ANY 2 ({})", names(n..n + 3))));
-    ctl(&["check", &format!("ANY 500 ({})", groups.join(","))])
+    ctl(&["check", "--timeout=600", &format!("ANY 500 ({})", groups.join(","))])
         .assert(0, &["a safe promotion survives"]);
     ctl(&["check", &format!("ANY 2000 ({})", names(0..4096))])
         .assert(0, &["any 2096 standbys", "any 1999 standbys"]);

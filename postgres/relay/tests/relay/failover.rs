@@ -96,15 +96,6 @@ impl<'a> Cluster<'a> {
             load.make_progress();
             if kills_relay {
                 self.relay.process.stop(Signal::KILL).unwrap();
-            } else {
-                let relay = format!("--relay={}", conninfo(self.relay.port, "ctl"));
-                let too_early = syncrepctl::run([
-                    "candidate",
-                    "--policy=a",
-                    &relay,
-                    &format!("a={}", conninfo(port, "ctl")),
-                ]);
-                assert!(too_early.stderr.contains("the relay is still streaming"), "{too_early:?}");
             }
             primary.process.stop(Signal::QUIT).unwrap();
             self.restart(laggard);

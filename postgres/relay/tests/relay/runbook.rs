@@ -185,6 +185,12 @@ fn the_check_before_a_promotion_refuses_whatever_it_cannot_prove() {
             &["--policy", "a", "--slot", "other"],
         )
         .unwrap();
+    // The primary lives, though the relay has lost it for now.
+    fs::write(lab.path("primary/pg_hba.conf"), "host all all 127.0.0.1/32 trust").unwrap();
+    lab.set_synchronous(&primary, "Relay").unwrap();
+    lab.sql(&primary, "SELECT pg_terminate_backend(pid) FROM pg_stat_replication").unwrap();
+    until_status_says(&lab, &relay, "no pg_hba.conf entry");
+    says(relay.port, &a, 3, "the primary may be alive");
     primary.process.stop(Signal::QUIT).unwrap();
     says(other.port, &a, 3, "none of these standbys follows the relay");
     a.process.stop(Signal::INT).unwrap();
