@@ -1,7 +1,7 @@
 //! What a sender reports about itself, beside the positions that decisions use.
 
 use std::num::NonZeroU64;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use crate::level::ByLevel;
 use crate::lsn::Lsn;
@@ -44,29 +44,10 @@ impl Feedback {
     }
 }
 
-/// A lag in microseconds. It is at least 1, so that `Option<Lag>` takes no more room.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[cfg_attr(feature = "serde", derive(serde::Serialize))]
-pub(crate) struct Lag(NonZeroU64);
-
-impl From<Duration> for Lag {
-    fn from(lag: Duration) -> Self {
-        let micros = u64::try_from(lag.as_micros()).unwrap_or(u64::MAX);
-        Self(NonZeroU64::new(micros).unwrap_or(NonZeroU64::MIN))
-    }
-}
-
-impl From<Lag> for Duration {
-    fn from(lag: Lag) -> Self {
-        Self::from_micros(lag.0.get())
-    }
-}
-
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[cfg_attr(feature = "serde", derive(serde::Serialize))]
 pub(crate) struct Activity {
     pub(crate) sent: Lsn,
-    pub(crate) lag_micros: ByLevel<Option<Lag>>,
     pub(crate) feedback: Feedback,
     /// `None` outside a stream.
     #[cfg_attr(feature = "serde", serde(skip))]

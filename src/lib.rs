@@ -40,7 +40,7 @@
 //! | To | Use |
 //! | --- | --- |
 //! | See who is connected, and why commits wait | [`Status`], [`StandbyStatus`], [`Explanation`], [`Snapshots`] |
-//! | Follow a watermark, or the quorum | [`Feed`], [`QuorumFeed`] |
+//! | Follow a watermark, or the quorum | [`Feed`] |
 //! | Send WAL while you sync it | [`DurableEnd`] |
 //! | Cancel a wait from another thread | [`Canceller`] |
 //! | Build, check and change policies | [`Policy::new`], [`Lint`], [`Established`] |
@@ -116,16 +116,15 @@ pub use crate::activity::Feedback;
 #[cfg(feature = "failover")]
 pub use crate::cluster::{conformance, driver, engine, failover};
 pub use crate::coordinator::{
-    BeyondWalEnd, Canceller, DurableEnd, Feed, Horizon, QuorumFeed, SenderHandle, StandbyStatus,
-    Status, SyncRep, TooManySlots, Wait,
+    BeyondWalEnd, Canceller, DurableEnd, Feed, Horizon, SenderHandle, StandbyStatus, Status,
+    SyncRep, TooManySlots, Wait,
 };
 pub use crate::decide::{Established, Quorum};
 pub use crate::level::{Level, ParseSynchronousCommitError, Positions, SynchronousCommit};
 pub use crate::lsn::{Lsn, ParseLsnError};
 pub use crate::policy::{
-    Explanation, InvalidPolicy, Lint, Member, Method, Obstacle, ParsePolicyError,
-    ParsePolicyErrorKind, Policy, PromotionRefused, Role, Shortfall, SyncState, choose_promotion,
-    choose_promotion_among,
+    Explanation, InvalidPolicy, Lint, Member, Method, ParsePolicyError, Policy, PromotionRefused,
+    Role, Shortfall, SyncState, choose_promotion, choose_promotion_among,
 };
 pub use crate::snapshot::{Snapshots, SyncRepStandbyData};
 pub use crate::standby::{ConnectionId, Kind, Standby, State};

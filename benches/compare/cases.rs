@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::contenders::{BareUnpark, Heap, MutexCondvar, Parking, Pg, Shape, Spinning, Watch};
+use crate::contenders::{BareUnpark, Heap, MutexCondvar, Ours, Pg, Shape, Watch};
 use crate::measure::Entry;
 use crate::work::Arrival::{self, InOrder, Shuffled, WithNewWal};
 use crate::work::Pace::{self, InStep, Leapfrog};
@@ -31,11 +31,7 @@ pub const SIZES: [usize; 5] = [100, 1000, 10_000, 100_000, 1_000_000];
 
 pub const CASES: &[Case] = &[
     Case::new("whole_commit", 101, || {
-        vec![
-            work::whole_commit::<Parking>(),
-            work::whole_commit::<Pg>(),
-            work::whole_commit::<Heap>(),
-        ]
+        vec![work::whole_commit::<Ours>(), work::whole_commit::<Pg>(), work::whole_commit::<Heap>()]
     })
     .against(&["pg", "heap"]),
     Case::new("decide_3", 101, || deciders(Shape::TWO_OF_THREE, Leapfrog)).against(&["pg"]),
@@ -50,44 +46,42 @@ pub const CASES: &[Case] = &[
     Case::new("steady_5", 101, || deciders(Shape::THREE_OF_FIVE, InStep)).against(&["one mutex"]),
     Case::new("two_repliers", 41, || {
         let one_mutex = two_repliers::<MutexCondvar>().named("one mutex");
-        vec![two_repliers::<Parking>(), two_repliers::<Pg>(), one_mutex]
+        vec![two_repliers::<Ours>(), two_repliers::<Pg>(), one_mutex]
     })
     .against(&["pg"]),
     Case::new("confirmed", 101, || {
-        vec![confirmed::<Parking>(), confirmed::<Pg>(), confirmed::<BareUnpark>()]
+        vec![confirmed::<Ours>(), confirmed::<Pg>(), confirmed::<BareUnpark>()]
     })
     .against(&["pg"]),
     Case::new("wake_parked", 61, || {
-        vec![wake::<Parking>(0), wake::<BareUnpark>(0), wake::<Pg>(0), wake::<MutexCondvar>(0)]
+        vec![wake::<Ours>(0), wake::<BareUnpark>(0), wake::<Pg>(0), wake::<MutexCondvar>(0)]
     })
     .against(&["floor"]),
-    Case::new("wake_spinning", 61, || vec![wake::<Spinning>(0), wake::<BareUnpark>(0)])
-        .against(&["floor"]),
     Case::new("wake_among_others", 21, || {
-        vec![wake::<Parking>(63), wake::<MutexCondvar>(63), wake::<Pg>(63)]
+        vec![wake::<Ours>(63), wake::<MutexCondvar>(63), wake::<Pg>(63)]
     })
     .against(&["mutex and condvar"]),
     Case::new("async_10k", 41, || ten_thousand_waiters(InOrder)).against(&["heap"]),
     Case::new("async_10k_shuffled", 41, || ten_thousand_waiters(Shuffled)).against(&["pg"]),
     Case::new("commits_64", 31, || {
-        vec![commits::<Parking>(), commits::<Pg>(), commits::<MutexCondvar>()]
+        vec![commits::<Ours>(), commits::<Pg>(), commits::<MutexCondvar>()]
     })
     .against(&["pg"]),
     Case::new("async_10k_with_new_wal", 41, || ten_thousand_waiters(WithNewWal)),
     Case::new("async_10k_watch", 5, || {
-        vec![waiters::<Parking>(10_000, InOrder, 100_000), waiters::<Watch>(10_000, InOrder, 1)]
+        vec![waiters::<Ours>(10_000, InOrder, 100_000), waiters::<Watch>(10_000, InOrder, 1)]
     }),
     Case::new("async_10k_on_tokio", 21, || {
         let runtime = Arc::new(tokio::runtime::Runtime::new().unwrap());
         vec![
-            on_tokio::<Parking>(runtime.clone()),
+            on_tokio::<Ours>(runtime.clone()),
             on_tokio::<Heap>(runtime.clone()),
             on_tokio::<Pg>(runtime),
         ]
     }),
     Case::new("policies", 41, || {
         let entry = |name, policy, standbys, behind| {
-            let cluster = Parking::with_policy(policy, Shape { standbys, ..Shape::ONE });
+            let cluster = Ours::with_policy(policy, Shape { standbys, ..Shape::ONE });
             work::decide_with(cluster, Leapfrog, behind).named(name)
         };
         vec![
@@ -97,13 +91,13 @@ pub const CASES: &[Case] = &[
         ]
     }),
     Case::new("waiters", 11, || {
-        SIZES.map(|n| waiters::<Parking>(n, InOrder, 500_000).named(format!("{n} waiting"))).into()
+        SIZES.map(|n| waiters::<Ours>(n, InOrder, 500_000).named(format!("{n} waiting"))).into()
     }),
 ];
 
 fn deciders(shape: Shape, pace: Pace) -> Vec<Entry> {
     vec![
-        decide::<Parking>(shape, pace),
+        decide::<Ours>(shape, pace),
         decide::<Pg>(shape, pace),
         decide::<MutexCondvar>(shape, pace).named("one mutex"),
         #[cfg(feature = "raft")]
@@ -114,7 +108,7 @@ fn deciders(shape: Shape, pace: Pace) -> Vec<Entry> {
 fn ten_thousand_waiters(arrival: Arrival) -> Vec<Entry> {
     let (n, total) = (10_000, 100_000);
     vec![
-        waiters::<Parking>(n, arrival, total),
+        waiters::<Ours>(n, arrival, total),
         waiters::<Heap>(n, arrival, total),
         // Out of order, one wave is all that its list has time for.
         waiters::<Pg>(n, arrival, if arrival == Shuffled { n } else { total }),

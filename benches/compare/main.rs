@@ -14,7 +14,7 @@ use std::error::Error;
 use std::path::Path;
 
 use cases::{CASES, SIZES};
-use contenders::{BareUnpark, Contender, Heap, MutexCondvar, Parking, Pg, Spinning, Watch};
+use contenders::{BareUnpark, Contender, Heap, MutexCondvar, Ours, Pg, Watch};
 use measure::{Entry, race};
 use syncrep_latency::plot::Plot;
 use work::Arrival::{InOrder, Shuffled};
@@ -49,7 +49,7 @@ fn main() -> Result<(), Box<dyn Error + Send + Sync>> {
         return Ok(());
     }
     // First, while the allocator has nothing to tidy up.
-    let idle = all.then(work::idle_cpu::<Parking>).flatten();
+    let idle = all.then(work::idle_cpu::<Ours>).flatten();
     println!("{}", measure::HEADER);
     for case in cases {
         measure::print(case.key, &race(case.rounds, (case.entries)()));
@@ -61,8 +61,7 @@ fn main() -> Result<(), Box<dyn Error + Send + Sync>> {
 }
 
 fn plots(directory: &Path) -> Result<(), Box<dyn Error + Send + Sync>> {
-    let entries =
-        [wake::<Parking>, wake::<Spinning>, wake::<Pg>, wake::<MutexCondvar>, wake::<BareUnpark>];
+    let entries = [wake::<Ours>, wake::<Pg>, wake::<MutexCondvar>, wake::<BareUnpark>];
     let figures = race(61, entries.map(|entry| entry(0)).into());
     let latencies = figures.iter().map(|figure| (figure.name.as_str(), &figure.latencies));
     Plot::of_percentiles("From a reply to the committer running", 3, latencies)
@@ -78,7 +77,7 @@ fn plots(directory: &Path) -> Result<(), Box<dyn Error + Send + Sync>> {
         x_label: |waiters| format!("{waiters:.0}"),
         y_axis: "ns",
         lines: vec![
-            line(Parking::NAME, &SIZES, &|n| waiters::<Parking>(n, InOrder, 200_000)),
+            line(Ours::NAME, &SIZES, &|n| waiters::<Ours>(n, InOrder, 200_000)),
             line(Heap::NAME, &SIZES, &|n| waiters::<Heap>(n, InOrder, 200_000)),
             line(Pg::NAME, &SIZES, &|n| waiters::<Pg>(n, InOrder, 200_000)),
             line("pg, shuffled", &SIZES[..3], &|n| waiters::<Pg>(n, Shuffled, 10_000)),

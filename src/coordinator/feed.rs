@@ -1,23 +1,37 @@
-//! Follows a watermark or the end of the WAL, for consumers that must stay behind it.
-//!
-//! A poll reads the counter. If that is beyond the last value, it yields it. Otherwise it queues a
-//! wait for the counter to get beyond the last value, which the queues guarantee to wake.
-//!
-//! Which counter it follows depends on whether the policy is empty. So a value is yielded only if
-//! the generation was the same before and after both were read.
+//! The one handle for following a value that changes.
 
 use std::fmt;
 use std::future::poll_fn;
-use std::sync::Arc;
 use std::task::{Poll, Waker};
 use std::time::Instant;
 
-use super::SyncRep;
-use crate::decide::Shared;
-use crate::level::Level;
 use crate::lsn::Lsn;
-use crate::sync::OrderedArc;
-use crate::wait::{Confirmed, Counter, Generation, QueuedWait, WaitKind, WaitState, block_on};
+use crate::wait::{Confirmed, block_on};
+
+/// Yields a value each time that it has changed, skipping to the latest: a position from
+/// [`subscribe`](crate::SyncRep::subscribe), or a [`Quorum`](crate::Quorum) from
+/// [`subscribe_quorum`](crate::SyncRep::subscribe_quorum).
+///
+/// After the coordinator is closed, it yields any position that was still unseen, and then `None` for good.
+///
+/// ```
+/// # use syncrep::{Level, Lsn, Positions, Standby, SyncRep};
+/// let rep = SyncRep::new("ANY 1 (a, b)".parse()?, Lsn::new(500), 4)?;
+/// let mut feed = rep.subscribe(Level::Flush);
+/// rep.register(Standby::new("a"))?.reply(Positions::all(Lsn::new(100)))?;
+///
+/// assert_eq!(feed.block().map(|horizon| horizon.lsn()), Some(Lsn::new(100)));
+/// rep.close();
+/// assert_eq!(feed.block(), None);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+#[derive(Debug)]
+#[must_use]
+pub struct Feed<T = Horizon>(Box<dyn Source<T>>);
+
+pub(super) trait Source<T>: fmt::Debug + Send + Sync {
+    fn poll_with(&mut self, waker: &Waker) -> Poll<Option<T>>;
+}
 
 /// How far a [`Feed`] lets its consumer go. It is exhaustive, since a consumer must know which it
 /// has.
@@ -39,63 +53,9 @@ impl Horizon {
     }
 }
 
-/// Yields a position each time that it has grown, skipping to the latest.
-///
-/// Each value is higher than the one before, whatever happens to the policy. After the
-/// coordinator is closed, it yields any value that was still unseen, and then `None` for good.
-///
-/// ```
-/// # use syncrep::{Level, Lsn, Positions, Standby, SyncRep};
-/// let rep = SyncRep::new("ANY 1 (a, b)".parse()?, Lsn::new(500), 4)?;
-/// let mut feed = rep.subscribe(Level::Flush);
-/// rep.register(Standby::new("a"))?.reply(Positions::all(Lsn::new(100)))?;
-///
-/// assert_eq!(feed.block().map(|horizon| horizon.lsn()), Some(Lsn::new(100)));
-/// rep.close();
-/// assert_eq!(feed.block(), None);
-/// # Ok::<(), Box<dyn std::error::Error>>(())
-/// ```
-#[must_use]
-pub struct Feed {
-    shared: OrderedArc<Shared>,
-    source: Counter,
-    last: Lsn,
-    ended: bool,
-    /// The generation at its last poll. Keeping it saves pinning an epoch on every poll.
-    generation: Arc<Generation>,
-    queued: Option<QueuedWait>,
-}
-
-impl SyncRep {
-    /// Follows the watermark at `level`, so that a consumer never gets what a failover could lose.
-    ///
-    /// While the policy is empty it follows the [durable end](Self::durable_end) instead, as [`Horizon::WalEnd`].
-    pub fn subscribe(&self, level: Level) -> Feed {
-        Feed::new(self, Counter::Watermark(level))
-    }
-
-    /// Follows the end of the WAL, as a sender that has sent everything does.
-    pub fn subscribe_wal_end(&self) -> Feed {
-        Feed::new(self, Counter::WalEnd)
-    }
-
-    pub(crate) fn subscribe_durable_end(&self) -> Feed {
-        Feed::new(self, Counter::DurableEnd)
-    }
-
-    /// Waits for the end of WAL to reach `lsn`. It also ends when the coordinator closes, or its
-    /// policy becomes or ceases to be empty.
-    #[cfg(feature = "blocking")]
-    pub(crate) fn watch_wal_end(&self, lsn: Lsn) -> super::Wait<()> {
-        super::Wait::new(&self.shared.queues, WaitKind::Watch(Counter::WalEnd), lsn.get(), ())
-    }
-}
-
-impl Feed {
-    fn new(rep: &SyncRep, source: Counter) -> Self {
-        let shared = rep.for_feed();
-        let generation = shared.queues.progress.generation();
-        Self { shared, source, last: Lsn::ZERO, ended: false, generation, queued: None }
+impl<T> Feed<T> {
+    pub(super) fn new(source: impl Source<T> + 'static) -> Self {
+        Self(Box::new(source))
     }
 
     /// Waits for the next value.
@@ -103,75 +63,22 @@ impl Feed {
     /// # Cancel safety
     ///
     /// Dropping the future loses nothing.
-    pub async fn next(&mut self) -> Option<Horizon> {
+    pub async fn next(&mut self) -> Option<T> {
         poll_fn(|cx| self.poll_with(cx.waker())).await
     }
 
     /// Parks this thread until the next value.
-    pub fn block(&mut self) -> Option<Horizon> {
+    pub fn block(&mut self) -> Option<T> {
         block_on(None, |waker| self.poll_with(waker)).flatten()
     }
 
     /// Like [`block`](Self::block), but `Pending` if `deadline` comes first.
-    pub fn block_until(&mut self, deadline: Instant) -> Poll<Option<Horizon>> {
+    pub fn block_until(&mut self, deadline: Instant) -> Poll<Option<T>> {
         block_on(Some(deadline), |waker| self.poll_with(waker)).map_or(Poll::Pending, Poll::Ready)
     }
 
-    /// Takes the next value, or else has `waker` woken when there is one. Lock-free.
-    pub fn poll_with(&mut self, waker: &Waker) -> Poll<Option<Horizon>> {
-        let (queues, progress) = (&self.shared.queues, &self.shared.queues.progress);
-        while !self.ended {
-            if !progress.is_current(&self.generation) {
-                // The policy may have become or stopped being empty. The queued wait may then be on
-                // the wrong counter, which nothing would raise.
-                self.queued.take().into_iter().for_each(QueuedWait::withdraw);
-                self.generation = progress.generation();
-            }
-            if let Some(queued) = &mut self.queued {
-                if queued.poll(waker).is_none() {
-                    return Poll::Pending;
-                }
-                self.queued = None;
-            }
-
-            let flags = progress.flags();
-            let counter = match self.source {
-                Counter::Watermark(_) if flags.is_policy_empty => Counter::DurableEnd,
-                source => source,
-            };
-            let lsn = Lsn::new(progress.get(counter));
-            // If a policy was set between the two reads, the WAL that we saw may need its
-            // confirmation.
-            if !progress.is_current(&self.generation) {
-                continue;
-            }
-            self.ended = flags.is_closed;
-            if lsn > self.last {
-                self.last = lsn;
-                return Poll::Ready(Some(match counter {
-                    Counter::Watermark(level) => Horizon::Confirmed(Confirmed { lsn, level }),
-                    _ => Horizon::WalEnd(lsn),
-                }));
-            }
-            if let WaitState::HasCell(queued) =
-                queues.start(WaitKind::Watch(counter), self.last.get())
-            {
-                self.queued = Some(queued);
-            }
-        }
-        Poll::Ready(None)
-    }
-}
-
-impl Drop for Feed {
-    fn drop(&mut self) {
-        self.queued.take().map(QueuedWait::cancel);
-    }
-}
-
-impl fmt::Debug for Feed {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let mut fields = f.debug_struct("Feed");
-        fields.field("source", &self.source).field("last", &self.last).finish_non_exhaustive()
+    /// Takes the next value, or else has `waker` woken when there may be one.
+    pub fn poll_with(&mut self, waker: &Waker) -> Poll<Option<T>> {
+        self.0.poll_with(waker)
     }
 }

@@ -5,35 +5,17 @@
 //! So an event is either in its copies, or wakes it.
 
 use std::fmt;
-use std::future::poll_fn;
 use std::task::{Poll, Waker, ready};
-use std::time::Instant;
 
+use super::feed::{Feed, Source};
 use super::{SyncRep, Wait};
 use crate::decide::{Quorum, Shared};
 use crate::level::Level;
 use crate::policy::Policy;
 use crate::sync::OrderedArc;
-use crate::wait::{Counter, WaitKind, block_on};
+use crate::wait::{Counter, WaitKind};
 
-/// Yields the [`Quorum`] at the flush level: first as it is, and then each time that it differs.
-///
-/// A loss that is over before the feed looks again is not seen. After the coordinator is closed, it
-/// yields `None` for good. When it has been woken it takes locks, as [`SyncRep::status`] does.
-///
-/// ```
-/// # use syncrep::{Lsn, Positions, Quorum, Standby, SyncRep};
-/// let rep = SyncRep::new("ANY 1 (a, b)".parse()?, Lsn::new(500), 4)?;
-/// let mut quorum = rep.subscribe_quorum();
-/// assert_eq!(quorum.block(), Some(Quorum::Unmet));
-///
-/// let mut a = rep.register(Standby::new("a"))?;
-/// a.reply(Positions::all(Lsn::new(100)))?;
-/// assert_eq!(quorum.block(), Some(Quorum::Met));
-/// # Ok::<(), Box<dyn std::error::Error>>(())
-/// ```
-#[must_use]
-pub struct QuorumFeed {
+struct Follower {
     shared: OrderedArc<Shared>,
     /// The policy to follow, or `None` for whichever is in force.
     policy: Option<Policy>,
@@ -49,40 +31,40 @@ impl SyncRep {
         view.quorum_of(&view.policy).get(Level::Flush)
     }
 
-    /// Follows whether the policy in force has its quorum.
-    pub fn subscribe_quorum(&self) -> QuorumFeed {
-        QuorumFeed { shared: self.for_feed(), policy: None, last: None, next_event: None }
+    /// Follows whether the policy in force has its quorum at the flush level: first as it is, and then each time that
+    /// it differs.
+    ///
+    /// A loss that is over before the feed looks again is not seen. When the feed has been woken it takes locks, as
+    /// [`status`](Self::status) does.
+    ///
+    /// ```
+    /// # use syncrep::{Lsn, Positions, Quorum, Standby, SyncRep};
+    /// let rep = SyncRep::new("ANY 1 (a, b)".parse()?, Lsn::new(500), 4)?;
+    /// let mut quorum = rep.subscribe_quorum();
+    /// assert_eq!(quorum.block(), Some(Quorum::Unmet));
+    ///
+    /// let mut a = rep.register(Standby::new("a"))?;
+    /// a.reply(Positions::all(Lsn::new(100)))?;
+    /// assert_eq!(quorum.block(), Some(Quorum::Met));
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    pub fn subscribe_quorum(&self) -> Feed<Quorum> {
+        self.follow_quorum(None)
     }
 
     /// Follows whether `policy` would have its quorum, in force or not. A host that has relaxed its
     /// policy learns from this when it can go back.
-    pub fn subscribe_quorum_of(&self, policy: Policy) -> QuorumFeed {
-        QuorumFeed { policy: Some(policy), ..self.subscribe_quorum() }
+    pub fn subscribe_quorum_of(&self, policy: Policy) -> Feed<Quorum> {
+        self.follow_quorum(Some(policy))
+    }
+
+    fn follow_quorum(&self, policy: Option<Policy>) -> Feed<Quorum> {
+        Feed::new(Follower { shared: self.for_feed(), policy, last: None, next_event: None })
     }
 }
 
-impl QuorumFeed {
-    /// Waits for the next value.
-    ///
-    /// # Cancel safety
-    ///
-    /// Dropping the future loses nothing.
-    pub async fn next(&mut self) -> Option<Quorum> {
-        poll_fn(|cx| self.poll_with(cx.waker())).await
-    }
-
-    /// Parks this thread until the next value.
-    pub fn block(&mut self) -> Option<Quorum> {
-        block_on(None, |waker| self.poll_with(waker)).flatten()
-    }
-
-    /// Like [`block`](Self::block), but `Pending` if `deadline` comes first.
-    pub fn block_until(&mut self, deadline: Instant) -> Poll<Option<Quorum>> {
-        block_on(Some(deadline), |waker| self.poll_with(waker)).map_or(Poll::Pending, Poll::Ready)
-    }
-
-    /// Takes the next value, or else has `waker` woken when there may be one.
-    pub fn poll_with(&mut self, waker: &Waker) -> Poll<Option<Quorum>> {
+impl Source<Quorum> for Follower {
+    fn poll_with(&mut self, waker: &Waker) -> Poll<Option<Quorum>> {
         if let Some(next_event) = &mut self.next_event {
             let _ = ready!(next_event.poll_with(waker));
         }
@@ -110,9 +92,9 @@ impl QuorumFeed {
     }
 }
 
-impl fmt::Debug for QuorumFeed {
+impl fmt::Debug for Follower {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let mut fields = f.debug_struct("QuorumFeed");
+        let mut fields = f.debug_struct("Follower");
         fields.field("policy", &self.policy).field("last", &self.last).finish_non_exhaustive()
     }
 }

@@ -80,15 +80,6 @@ impl StandbyStatus {
         self.activity.sent
     }
 
-    /// How long recent WAL took to be acknowledged at `level`. `None` if the standby is idle or
-    /// does not report that level, or without a [`Sender`](crate::sender::Sender).
-    ///
-    /// As in PostgreSQL, only a reply changes it, so a standby that hangs keeps its last figure.
-    /// For alerts, use [`current_lag`](Self::current_lag).
-    pub fn lag(&self, level: Level) -> Option<Duration> {
-        self.activity.lag_micros.get(level).map(Duration::from)
-    }
-
     /// The age of the oldest WAL that it has not acknowledged at `level`, or zero if it has it all.
     /// This grows while the standby hangs. `None` if it does not report that level, or unless a
     /// [`Sender`](crate::sender::Sender) is streaming to it.

@@ -168,7 +168,7 @@ impl fmt::Display for Status {
                 vec![Inert(standby.name()).to_string(), standby.snapshot().state.to_string()];
             row.extend(Level::ALL.map(|level| standby.snapshot().positions.get(level).to_string()));
             row.extend([standby.priority().to_string(), standby.sync_state().to_string()]);
-            row.extend(standby.lag(Level::Flush).map(|lag| format!("{lag:.1?}")));
+            row.extend(standby.current_lag(Level::Flush).map(|lag| format!("{lag:.1?}")));
             rows.push(row);
         }
         let mut summary = |title: &str, cell: &dyn Fn(Level) -> String| {

@@ -133,17 +133,6 @@ impl<T: Copy> Wait<T> {
         self.state.block(deadline).into_result(self.proof)
     }
 
-    /// Busy-waits for up to `limit`, or until the wait ends. Follow it with [`block`](Self::block).
-    ///
-    /// That saves the cost of waking a thread, but only with a processor to spare for each
-    /// committer. With fewer, spinners hold up the very replies that they wait for.
-    pub fn spin(&mut self, limit: Duration) -> &mut Self {
-        if let Some(queued) = self.state.queued() {
-            queued.spin(limit);
-        }
-        self
-    }
-
     /// Ends the wait now, because a timer of the host's has run out. Lock-free.
     ///
     /// This gives an awaited or polled wait a deadline on any runtime. It counts as a timeout, just

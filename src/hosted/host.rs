@@ -64,9 +64,7 @@ impl SlotCopy {
         Self { state, ..self }
     }
 
-    /// The same, after a reply. [`Decider::reply`](super::Decider::reply) does this for a host that
-    /// stores whole copies.
-    pub fn with_positions(self, positions: Positions) -> Self {
+    pub(super) fn with_positions(self, positions: Positions) -> Self {
         Self { positions, ..self }
     }
 

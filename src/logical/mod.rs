@@ -39,7 +39,8 @@ mod transaction;
 
 pub use self::change::Change;
 pub use self::error::LogicalError;
-pub use self::publication::{Membership, Publication, PublicationReader};
+pub use self::publication::Publication;
+use self::publication::PublicationReader;
 pub use self::reorder::ReorderBuffer;
 pub use self::subscriber::{Subscriber, TableCopy};
 pub use self::transaction::Transaction;

@@ -33,11 +33,7 @@ use crate::sync::Mutex;
 /// let (publication, orders) = (Publication::new(), TableId::new(1));
 /// publication.add_table(orders, Lsn::new(10))?;
 /// publication.remove_table(orders, Lsn::new(30))?;
-/// publication.advance(Lsn::new(50));
-///
-/// let mut reader = publication.reader(Lsn::ZERO)?;
-/// assert!(reader.lookup(orders, Lsn::new(29))?.is_published());
-/// assert!(!reader.lookup(orders, Lsn::new(30))?.is_published());
+/// publication.advance(Lsn::new(50)); // a subscriber may now decode up to there
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
 #[derive(Clone, Debug, Default)]
@@ -65,21 +61,17 @@ enum Action {
 
 /// Whether a table is published, and the positions for which that answer holds.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Membership {
+pub(super) struct Membership {
     /// Where it was added, if it is published.
     pub(super) since: Option<Lsn>,
+    /// The answer must not be used outside these positions.
     interval: Range<Lsn>,
 }
 
 impl Membership {
     /// Whether the table is published.
-    pub fn is_published(&self) -> bool {
+    pub(super) fn is_published(&self) -> bool {
         self.since.is_some()
-    }
-
-    /// The answer must not be used outside these positions.
-    pub fn interval(&self) -> Range<Lsn> {
-        self.interval.clone()
     }
 }
 
@@ -156,7 +148,7 @@ impl Publication {
     /// # Errors
     ///
     /// If those have been [trimmed](Self::trim).
-    pub fn reader(&self, from: Lsn) -> Result<PublicationReader, LogicalError> {
+    pub(super) fn reader(&self, from: Lsn) -> Result<PublicationReader, LogicalError> {
         let mut versions = self.0.lock();
         if from < versions.known.start {
             return Err(LogicalError::Forgotten(from));
@@ -205,7 +197,7 @@ impl Versions {
 
 /// Looks tables up in a [`Publication`], through a cache of its own.
 #[derive(Debug)]
-pub struct PublicationReader {
+pub(super) struct PublicationReader {
     publication: Publication,
     from: Lsn,
     cache: BTreeMap<TableId, Membership>,
@@ -220,7 +212,7 @@ impl PublicationReader {
     /// # Errors
     ///
     /// If `lsn` is not known yet, or is before what this reader keeps.
-    pub fn lookup(&mut self, table: TableId, lsn: Lsn) -> Result<Membership, LogicalError> {
+    pub(super) fn lookup(&mut self, table: TableId, lsn: Lsn) -> Result<Membership, LogicalError> {
         if lsn < self.from {
             return Err(LogicalError::Forgotten(lsn));
         }
@@ -242,7 +234,7 @@ impl PublicationReader {
     }
 
     /// Stops keeping the versions before `lsn` from being [trimmed](Publication::trim).
-    pub fn forget_before(&mut self, lsn: Lsn) {
+    pub(super) fn forget_before(&mut self, lsn: Lsn) {
         if lsn > self.from {
             let mut versions = self.publication.0.lock();
             *versions.readers.entry(lsn).or_default() += 1;
@@ -353,6 +345,8 @@ impl Drop for PublicationReader {
 mod tests {
     use super::*;
 
+    const T: TableId = TableId(1);
+
     #[test]
     fn versions_go_once_no_reader_needs_them() {
         let (publication, table) = (Publication::new(), TableId(1));
@@ -370,5 +364,42 @@ mod tests {
         drop(slow);
         assert_eq!(versions(), 1);
         assert_eq!(fast.added_at(table, Lsn::new(2000)), Some(Lsn::new(1010)));
+    }
+
+    #[test]
+    fn an_answer_carries_its_interval_and_the_unknown_is_refused() {
+        let publication = Publication::new();
+        let mut reader = publication.reader(Lsn::new(5)).unwrap();
+        publication.add_table(T, Lsn::new(10)).unwrap();
+        publication.add_table(T, Lsn::new(15)).unwrap();
+        publication.remove_table(T, Lsn::new(20)).unwrap();
+        publication.advance(Lsn::new(30));
+        let mut answer = |lsn| {
+            reader
+                .lookup(T, Lsn::new(lsn))
+                .map(|m| (m.is_published(), m.interval.start.get()..m.interval.end.get()))
+        };
+        assert_eq!(
+            [9, 10, 20, 19].map(|lsn| answer(lsn).unwrap()),
+            [(false, 5..10), (true, 10..20), (false, 20..30), (true, 10..20)]
+        );
+        assert!(matches!(answer(30), Err(LogicalError::NotYetKnown(_))));
+        assert!(matches!(answer(4), Err(LogicalError::Forgotten(_))));
+        assert!(matches!(
+            publication.add_table(T, Lsn::new(29)),
+            Err(LogicalError::OutOfOrder { .. })
+        ));
+        reader.forget_before(Lsn::new(12));
+        publication.trim(Lsn::MAX);
+        assert!(matches!(publication.reader(Lsn::new(11)), Err(LogicalError::Forgotten(_))));
+    }
+
+    #[test]
+    fn a_reader_that_was_away_finds_its_versions() {
+        let publication = Publication::new();
+        let [away, mut other] = [50, 100].map(|from| publication.reader(Lsn::new(from)).unwrap());
+        drop(away);
+        other.forget_before(Lsn::new(200));
+        assert!(publication.reader(Lsn::new(50)).is_ok());
     }
 }

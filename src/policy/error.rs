@@ -19,7 +19,7 @@ use crate::text::{excerpt, is_invisible};
 /// ```
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ParsePolicyError {
-    kind: ParsePolicyErrorKind,
+    kind: Fault,
     offset: usize,
     /// Counted from 1, as people do.
     character: usize,
@@ -29,9 +29,8 @@ pub struct ParsePolicyError {
 }
 
 /// What is wrong with the text of a policy.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum ParsePolicyErrorKind {
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Fault {
     /// It does not follow the grammar.
     Syntax,
     /// A count is 0 or above [`limits::POLICY_COUNT`].
@@ -47,11 +46,6 @@ pub enum ParsePolicyErrorKind {
 }
 
 impl ParsePolicyError {
-    /// What is wrong.
-    pub fn kind(&self) -> ParsePolicyErrorKind {
-        self.kind
-    }
-
     /// Where it is wrong, in bytes from the start of the text.
     pub fn offset(&self) -> usize {
         self.offset
@@ -67,7 +61,7 @@ impl ParsePolicyError {
         self.hint
     }
 
-    pub(super) fn new(kind: ParsePolicyErrorKind, source: &str, at: Token<'_>) -> Self {
+    pub(super) fn new(kind: Fault, source: &str, at: Token<'_>) -> Self {
         Self {
             kind,
             offset: at.start,
@@ -79,17 +73,14 @@ impl ParsePolicyError {
     }
 
     pub(super) fn too_long() -> Self {
-        Self {
-            offset: limits::POLICY_BYTES,
-            ..Self::new(ParsePolicyErrorKind::TooLong, "", lex::token("", 0))
-        }
+        Self { offset: limits::POLICY_BYTES, ..Self::new(Fault::TooLong, "", lex::token("", 0)) }
     }
 
     pub(super) fn unexpected(source: &str, found: Token<'_>, expected: &'static str) -> Self {
         Self {
             expected: Some(expected),
             hint: hint(source, found),
-            ..Self::new(ParsePolicyErrorKind::Syntax, source, found)
+            ..Self::new(Fault::Syntax, source, found)
         }
     }
 }
@@ -148,11 +139,9 @@ fn hint(source: &str, found: Token<'_>) -> Option<&'static str> {
 
 impl fmt::Display for ParsePolicyError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        use ParsePolicyErrorKind as Kind;
-
         let (at, found) = (self.character, &self.found);
         match self.kind {
-            Kind::Syntax => {
+            Fault::Syntax => {
                 let expected = self.expected.unwrap_or_default();
                 write!(f, "expected {expected} at character {at}, found ")?;
                 match found.as_str() {
@@ -160,24 +149,24 @@ impl fmt::Display for ParsePolicyError {
                     _ => write!(f, "{found:?}"),
                 }
             }
-            Kind::CountOutOfRange => write!(
+            Fault::CountOutOfRange => write!(
                 f,
                 "the count {found} at character {at} is not between 1 and {}",
                 limits::POLICY_COUNT
             ),
-            Kind::NestedWildcard => write!(
+            Fault::NestedWildcard => write!(
                 f,
                 "* at character {at} cannot be used with ALL or inner groups: name the standbys"
             ),
-            Kind::TooLong => {
+            Fault::TooLong => {
                 write!(f, "the policy is longer than the limit of {} bytes", limits::POLICY_BYTES)
             }
-            Kind::TooManyMembers => write!(
+            Fault::TooManyMembers => write!(
                 f,
                 "the policy passes the limit of {} members at character {at}",
                 limits::POLICY_MEMBERS
             ),
-            Kind::TooDeep => write!(
+            Fault::TooDeep => write!(
                 f,
                 "the group at character {at} passes the limit of {} levels of nesting",
                 limits::POLICY_DEPTH

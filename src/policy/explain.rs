@@ -40,7 +40,10 @@ pub enum Explanation {
     Unmet(Shortfall),
 }
 
-/// A group that has too few votes for a position.
+/// A group that has too few votes for a position. It displays why each of its other members does not help.
+///
+/// One explanation looks at no more than 32,768 connections, counting each once for every group that names it. Its
+/// text shows `…` in place of any others.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Shortfall {
     method: Method,
@@ -62,14 +65,6 @@ impl Shortfall {
         self.has
     }
 
-    /// Those that do not help, each with why: a standby by its name, a group by its text.
-    ///
-    /// One explanation looks at no more than 32,768 connections, counting each once for every group
-    /// that names it. Any others are left out, and its text shows `…` in their place.
-    pub fn obstacles(&self) -> impl ExactSizeIterator<Item = (&str, &Obstacle)> {
-        self.obstacles.iter().map(|(who, why)| (who.as_str(), why))
-    }
-
     fn point_out(&mut self, primary: &str) {
         for (name, obstacle) in &mut self.obstacles {
             match obstacle {
@@ -85,8 +80,7 @@ impl Shortfall {
 
 /// Why one member does not help.
 #[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Obstacle {
+enum Obstacle {
     /// No connection has this name.
     NotConnected,
     /// The host gave it no vote.
@@ -122,6 +116,13 @@ impl Explanation {
 }
 
 impl Policy {
+    /// Why these standbys could confirm nothing at `level`, however far they got. [`Explanation::Met`] if they are
+    /// a quorum.
+    pub fn explain_quorum(&self, snapshots: &Snapshots, level: Level) -> Explanation {
+        // Every standby that votes has the first byte of WAL.
+        self.explain(snapshots, Lsn::new(1), level)
+    }
+
     /// Why these snapshots do not confirm `lsn` at `level`.
     ///
     /// ```

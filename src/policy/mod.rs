@@ -19,8 +19,8 @@ use std::str::FromStr;
 use std::sync::Arc;
 
 pub use self::edit::{InvalidPolicy, Member, Method};
-pub use self::error::{ParsePolicyError, ParsePolicyErrorKind};
-pub use self::explain::{Explanation, Obstacle, Shortfall};
+pub use self::error::ParsePolicyError;
+pub use self::explain::{Explanation, Shortfall};
 pub use self::lint::Lint;
 pub use self::promotion::{PromotionRefused, choose_promotion, choose_promotion_among};
 pub use self::role::{Role, SyncState};

@@ -8,7 +8,7 @@
 //! name   = word | number | quoted | "*"
 //! ```
 
-use super::error::{ParsePolicyError, ParsePolicyErrorKind as Fault};
+use super::error::{Fault, ParsePolicyError};
 use super::lex::{self, Token, TokenKind};
 use super::tree::{Group, Member, Method, WILDCARD};
 use crate::limits;

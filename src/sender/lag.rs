@@ -41,30 +41,14 @@ impl Samples {
         samples.truncate(kept);
     }
 
-    /// The lag of a standby that has moved from `before` to `at`, if that says anything new.
-    pub(super) fn lag(&self, before: Lsn, at: Lsn, now: Instant) -> Option<Duration> {
-        let passed = self.0.partition_point(|&(lsn, _)| lsn <= at);
-        let previous = passed.checked_sub(1).map(|index| self.0[index]);
-        let written = match (previous, self.0.get(passed)) {
-            (Some((lsn, time)), _) if lsn > before => time,
-            (Some((low, earlier)), Some(&(high, later))) => {
-                let share = (at.get() - low.get()) as f64 / (high.get() - low.get()) as f64;
-                earlier + later.saturating_duration_since(earlier).mul_f64(share)
-            }
-            (_, next) => next?.1,
-        };
-        now.checked_duration_since(written)
-    }
-
     /// When the sender first had WAL beyond `lsn`, if it has had any.
     pub(super) fn first_beyond(&self, lsn: Lsn) -> Option<Instant> {
         self.0.get(self.0.partition_point(|&(sample, _)| sample <= lsn)).map(|&(_, time)| time)
     }
 
-    /// Keeps one sample at or below `lsn`, to interpolate from.
-    pub(super) fn forget_before(&mut self, lsn: Lsn) {
-        let passed = self.0.partition_point(|&(sample, _)| sample <= lsn);
-        self.0.drain(..passed.saturating_sub(1));
+    /// No reply can bring the samples up to `lsn` back into use.
+    pub(super) fn forget_up_to(&mut self, lsn: Lsn) {
+        self.0.drain(..self.0.partition_point(|&(sample, _)| sample <= lsn));
     }
 }
 
@@ -79,7 +63,7 @@ mod tests {
         (1..100_000).for_each(|n| samples.record(Lsn::new(n + 1), at(n)));
         assert!(samples.0.len() <= MOST_SAMPLES);
         let stuck = Lsn::new(1);
-        assert_eq!(samples.lag(stuck, stuck, at(100_001)), Some(Duration::from_secs(100_000)));
+        assert_eq!(samples.first_beyond(stuck), Some(at(1)));
     }
 
     /// Gaps just over half of the longest are the worst case: no two of them can be joined.

@@ -389,9 +389,8 @@ impl Sender {
     }
 
     fn publish_activity(&self) {
-        let progress = self.stream.as_ref().map(|stream| (stream.sent, stream.lags));
-        let (sent, lag_micros) = progress.unwrap_or_default();
+        let sent = self.stream.as_ref().map(|stream| stream.sent).unwrap_or_default();
         let waiting = self.stream.as_ref().map(|stream| stream.waiting);
-        self.handle.set_activity(Activity { sent, lag_micros, feedback: self.feedback, waiting });
+        self.handle.set_activity(Activity { sent, feedback: self.feedback, waiting });
     }
 }

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use super::lag::Samples;
 use super::prompt::{GRACE, Prompt};
 use super::{Config, Disconnect, Output};
-use crate::activity::{Acknowledgement, Lag, Waiting};
+use crate::activity::{Acknowledgement, Waiting};
 use crate::level::{ByLevel, Level, Positions};
 use crate::lsn::Lsn;
 use crate::silence::SilenceTimer;
@@ -92,7 +92,6 @@ pub(super) struct Stream {
     /// The last reply as it came, before it is limited to the end of the stream or of the WAL.
     pub(super) reported: Option<Positions>,
     samples: Samples,
-    pub(super) lags: ByLevel<Option<Lag>>,
     pub(super) waiting: Waiting,
     pub(super) began_with_truncation: bool,
     pub(super) silence: SilenceTimer,
@@ -122,7 +121,6 @@ impl Stream {
             offered: None,
             reported: None,
             samples: Samples::default(),
-            lags: ByLevel::default(),
             waiting: Waiting {
                 last_reply: now,
                 acknowledgements: ByLevel::from_fn(|_| Acknowledgement::UpToDate),
@@ -231,15 +229,9 @@ impl Stream {
         // A level that stays at 0 is one that this kind of client does not report.
         let reported = Level::ALL.map(|level| positions.get(level)).into_iter();
         let slowest = reported.filter(|&lsn| lsn != Lsn::ZERO).min().unwrap_or_default();
-        // An idle standby has no lag. Without this it would show its last one for ever.
-        let is_idle = before == positions && slowest >= self.sent;
-        self.lags = ByLevel::from_fn(|level| {
-            let at = Some(positions.get(level)).filter(|&at| at != Lsn::ZERO && !is_idle)?;
-            self.samples.lag(before.get(level), at, now).map(Lag::from).or(self.lags.get(level))
-        });
         let acknowledgements = ByLevel::from_fn(|level| self.owed(level, before, positions));
         self.waiting = Waiting { last_reply: now, acknowledgements };
-        self.samples.forget_before(slowest);
+        self.samples.forget_up_to(slowest);
     }
 
     /// Since when the standby has had WAL to acknowledge at `level`, now that its reply has gone

@@ -111,20 +111,6 @@ impl QueuedWait {
         self.check().or_else(|| self.0.register(waker))
     }
 
-    /// Polls without yielding the processor, until the wait ends or `limit` is up.
-    pub(crate) fn spin(&self, limit: Duration) {
-        let deadline = Instant::now().checked_add(limit);
-        while time_left(deadline) != Some(Duration::ZERO) {
-            // Reading the clock costs more than many loads of the counter.
-            for _ in 0..16 {
-                if self.peek().is_some() {
-                    return;
-                }
-                std::hint::spin_loop();
-            }
-        }
-    }
-
     /// Sleeps until the wait ends. It keeps its cell only if it timed out.
     #[inline(never)]
     fn block(mut self, deadline: Option<Instant>) -> WaitState {

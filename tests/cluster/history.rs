@@ -74,8 +74,8 @@ fn a_file_reads_the_same_however_it_was_saved() {
     for content in [
         &b"1\t0/10\twhy\n\n3\t1/AB\twhy\n"[..],
         b"1\t0/10\twhy\r\n\r\n3\t1/AB\twhy\r\n",
-        b"1\t0/10\twhy\r3\t1/AB\twhy\r",
-        b"\xEF\xBB\xBF1\t0/10\n3\t1/000000ab",
+        b"1\t0/10\tat restore point \"x\r2 0/20\"\n3\t1/AB\twhy",
+        b"1\t0/10\n3\t1/000000ab",
         b"# a comment\n  1   0/10   at restore point \"caf\xE9\"\n\t3 1/AB \n",
     ] {
         assert_eq!(read(0x1A, content), Ok(expected.clone()), "{}", content.escape_ascii());
@@ -95,7 +95,12 @@ fn a_bad_file_is_refused_with_its_cause() {
         (2, b"1\t0/10\n2\t0/20\n", "term 2 cannot follow term 2"),
         (2, b"0\t0/10\n", "term 0 cannot be a PostgreSQL timeline"),
         (1 << 32, b"", "term 4294967296 cannot be a PostgreSQL timeline"),
-        (2, b"\xFF\xFE1\0\t\0", "the history file is in UTF-16; save it as UTF-8"),
+        (2, b"# nothing\n", "the history file of timeline 2 is empty"),
+        (
+            2,
+            b"\xEF\xBB\xBF1 0/10",
+            "line 1 of the history file is \"\\u{feff}1 0/10\", not a timeline and a position as in \"1 0/3000000\"",
+        ),
     ] {
         assert_eq!(read(timeline, content).unwrap_err().to_string(), message);
     }

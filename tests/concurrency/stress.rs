@@ -61,7 +61,7 @@ impl Stress {
             let mut wait = self.commit(&mut rng);
             self.record(match rng.u8(..10) {
                 0 => wait.block_for(Duration::from_micros(rng.u64(..200))),
-                1 => wait.spin(Duration::from_micros(2)).cancel(),
+                1 => wait.cancel(),
                 _ => block(&mut wait),
             });
         }

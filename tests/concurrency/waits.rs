@@ -21,10 +21,8 @@ fn blocked_threads_are_released() {
             scope.spawn(|| flush_wait(&rep, 7).block()),
             scope.spawn(|| flush_wait(&rep, 7).block_for(Duration::MAX)),
             scope.spawn(|| flush_wait(&rep, 7).block_for(Duration::from_secs(3600))),
-            scope.spawn(|| flush_wait(&rep, 7).spin(Duration::from_micros(1)).block()),
-            scope.spawn(|| flush_wait(&rep, 7).spin(Duration::MAX).cancel()),
         ];
-        until_waiting(&rep, 5);
+        until_waiting(&rep, 3);
         let _a = connect_at(&rep, "a", 9);
         for thread in blocked {
             let confirmed = thread.join().unwrap().unwrap();
@@ -232,18 +230,14 @@ fn a_slow_waker_delays_only_its_own_batch() {
 
 #[test]
 fn looking_at_a_wait_that_is_due_does_not_cost_it_its_wake_up() {
-    type Look = fn(&mut syncrep::Wait);
-    let looks: [Look; 2] =
-        [|wait| assert_eq!(wait.explain(), None), |wait| _ = wait.spin(Duration::MAX)];
-    for look in looks {
-        let (rep, wakes) = (coordinator("a"), Wakes::default());
-        let later = Arc::new(Mutex::new(wakes.watch(flush_wait(&rep, 1))));
-        // Write is released first, so this waker runs while the other wait is due but not woken.
-        let (mut first, watched) = (rep.wait(Lsn::new(1), Level::Write), Arc::clone(&later));
-        assert!(first.poll_with(&waker(move || look(&mut watched.lock().unwrap()))).is_pending());
-        let _a = connect_at(&rep, "a", 1);
-        assert_eq!(wakes.count(), 1);
-    }
+    let (rep, wakes) = (coordinator("a"), Wakes::default());
+    let later = Arc::new(Mutex::new(wakes.watch(flush_wait(&rep, 1))));
+    // Write is released first, so this waker runs while the other wait is due but not woken.
+    let (mut first, watched) = (rep.wait(Lsn::new(1), Level::Write), Arc::clone(&later));
+    let look = move || assert_eq!(watched.lock().unwrap().explain(), None);
+    assert!(first.poll_with(&waker(look)).is_pending());
+    let _a = connect_at(&rep, "a", 1);
+    assert_eq!(wakes.count(), 1);
 }
 
 #[test]

@@ -6,8 +6,8 @@ use fastrand::Rng;
 use support::reference::{NAMES, Rule, Voter};
 use support::*;
 use syncrep::{
-    Explanation, Level, Lint, Lsn, Obstacle, Policy, PromotionRefused, Snapshots, Standby, State,
-    SyncRep, choose_promotion, choose_promotion_among,
+    Explanation, Level, Lint, Lsn, Policy, PromotionRefused, Snapshots, Standby, State, SyncRep,
+    choose_promotion, choose_promotion_among,
 };
 
 fn why(text: &str, snapshots: &Snapshots, level: Level) -> String {
@@ -84,8 +84,10 @@ fn a_wait_that_timed_out_says_why() {
     assert!(wait.block_for(Duration::ZERO).is_err());
     let Some(Explanation::Unmet(shortfall)) = wait.explain() else { panic!("no shortfall") };
     assert_eq!((shortfall.needs(), shortfall.has()), (2, 1));
-    let obstacles: Vec<_> = shortfall.obstacles().collect();
-    assert_eq!(obstacles, [("b", &Obstacle::NotConnected), ("c", &Obstacle::Behind(40))]);
+    assert!(
+        shortfall.to_string().ends_with("b is not connected, c is 40 bytes behind"),
+        "{shortfall}"
+    );
 
     let Explanation::Unmet(nobody) =
         rep.policy().explain(&Snapshots::default(), Lsn::MAX, Level::Flush)

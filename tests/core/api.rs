@@ -16,7 +16,7 @@ macro_rules! pin_traits {
 /// It is the compiler that checks this.
 #[test]
 fn public_types_move_between_threads() {
-    pin_traits!(shareable: SyncRep, SenderHandle, Wait, Wait<Established>, Canceller, Feed, QuorumFeed);
+    pin_traits!(shareable: SyncRep, SenderHandle, Wait, Wait<Established>, Canceller, Feed, Feed<Quorum>);
     pin_traits!(error: InvalidPolicy);
     pin_traits!(shareable: Policy, Snapshots, Status, Standby, Explanation, Lint, Confirmed, Horizon);
     pin_traits!(shareable: sender::Sender, sender::Config, sender::Step, sender::SenderMessage<'_>);
@@ -49,7 +49,7 @@ fn public_types_move_between_threads() {
     #[cfg(feature = "logical")]
     {
         use logical::*;
-        pin_traits!(shareable: ReorderBuffer, Subscriber, Publication, PublicationReader);
+        pin_traits!(shareable: ReorderBuffer, Subscriber, Publication);
         pin_traits!(shareable: Transaction<'_>, TableCopy<'_>);
         pin_traits!(error: LogicalError);
     }

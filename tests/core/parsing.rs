@@ -1,7 +1,6 @@
 //! Text that users type: policies, positions and `synchronous_commit`.
 
 use support::policy;
-use syncrep::ParsePolicyErrorKind as Kind;
 use syncrep::{Level, Lsn, ParsePolicyError, Policy, SynchronousCommit, limits};
 
 fn error(text: &str) -> ParsePolicyError {
@@ -55,7 +54,7 @@ fn errors_give_the_place_and_what_was_expected() {
         ("ANY 1 (a", 8, "\",\" or \")\""),
     ] {
         let error = error(text);
-        assert_eq!((error.kind(), error.offset()), (Kind::Syntax, offset), "{text}");
+        assert_eq!(error.offset(), offset, "{text}");
         assert_eq!((error.expected(), error.hint()), (Some(expected), None), "{text}");
     }
     assert_eq!(error("é,").to_string(), "expected a standby name at character 3, found the end");
@@ -106,7 +105,7 @@ fn the_usual_slips_get_a_hint() {
 fn the_wildcard_is_refused_with_either_extension() {
     for (text, offset) in [("ALL (*)", 5), ("ANY 1 (\"*\", ANY 1 (a), *)", 7)] {
         let error = error(text);
-        assert_eq!((error.kind(), error.offset()), (Kind::NestedWildcard, offset));
+        assert_eq!(error.offset(), offset);
         assert!(error.to_string().contains("name the standbys"));
     }
 }
@@ -118,16 +117,16 @@ fn each_limit_holds_exactly_and_is_named() {
     let deep = |depth: usize| format!("{}a{}", "ALL (".repeat(depth), ")".repeat(depth));
     let counted = |count: usize| format!("ANY {count} (a)");
     let cases: [(&dyn Fn(usize) -> String, _, _); 4] = [
-        (&long, limits::POLICY_BYTES, Kind::TooLong),
-        (&wide, limits::POLICY_MEMBERS, Kind::TooManyMembers),
-        (&deep, limits::POLICY_DEPTH, Kind::TooDeep),
-        (&counted, limits::POLICY_COUNT, Kind::CountOutOfRange),
+        (&long, limits::POLICY_BYTES, "bytes"),
+        (&wide, limits::POLICY_MEMBERS, "members"),
+        (&deep, limits::POLICY_DEPTH, "levels of nesting"),
+        (&counted, limits::POLICY_COUNT, "is not between"),
     ];
-    for (text, limit, kind) in cases {
-        assert!(text(limit).parse::<Policy>().is_ok(), "{kind:?}");
+    for (text, limit, cause) in cases {
+        assert!(text(limit).parse::<Policy>().is_ok(), "{cause}");
         for size in [limit + 1, limit * 10] {
             let error = text(size).parse::<Policy>().map(drop).unwrap_err();
-            assert_eq!(error.kind(), kind);
+            assert!(error.to_string().contains(cause), "{error}");
             assert!(error.to_string().contains(&limit.to_string()), "{error}");
         }
     }

@@ -6,7 +6,7 @@ use fastrand::Rng;
 use support::reference::{NAMES, Rule, Voter};
 use support::*;
 use syncrep::Quorum::{Met, NotRequired, Unmet};
-use syncrep::{Level, Lsn, Policy, Quorum, QuorumFeed, SenderHandle, Standby, State, SyncRep};
+use syncrep::{Feed, Level, Lsn, Policy, Quorum, SenderHandle, Standby, State, SyncRep};
 
 fn by_level(rep: &SyncRep) -> [Quorum; 3] {
     Level::ALL.map(|level| rep.status().quorum(level))
@@ -14,14 +14,14 @@ fn by_level(rep: &SyncRep) -> [Quorum; 3] {
 
 /// Polls a feed as an executor would: at first, after a value, and when it has been woken.
 struct Task {
-    feed: QuorumFeed,
+    feed: Feed<Quorum>,
     wakes: Wakes,
     asleep_at: Option<usize>,
     latest: Option<Quorum>,
 }
 
 impl Task {
-    fn new(feed: QuorumFeed) -> Self {
+    fn new(feed: Feed<Quorum>) -> Self {
         Self { feed, wakes: Wakes::default(), asleep_at: None, latest: None }
     }
 

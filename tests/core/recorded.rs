@@ -6,7 +6,7 @@ mod scenario;
 use scenario::Scenario;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
-use syncrep::{ParsePolicyErrorKind, Policy};
+use syncrep::Policy;
 
 fn lines<T: DeserializeOwned>(text: &str) -> Vec<T> {
     text.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
@@ -51,10 +51,13 @@ fn the_grammar_is_that_of_postgres() {
             assert_eq!(policy.is_postgres_compatible(), *accepted, "{input:?}");
         }
         if parsed.is_ok() != *accepted {
-            differing.push((input.as_str(), parsed.err().map(|error| error.kind())));
+            differing.push((
+                input.as_str(),
+                parsed.err().map(|error| error.to_string().contains("is not between")),
+            ));
         }
     }
-    let wrapped = Some(ParsePolicyErrorKind::CountOutOfRange);
+    let wrapped = Some(true);
     assert_eq!(
         differing,
         [

@@ -129,7 +129,6 @@ fn the_status_serialises_with_stable_names() {
             "name": "A\"", "identity": "a\"", "connection": 1, "slot": 0, "kind": "physical",
             "state": "streaming", "voting": true, "write": "0/10", "flush": "0/10", "apply": "0/10",
             "priority": 1, "sync_state": "sync", "sent": "0/0",
-            "lag_micros": {"write": null, "flush": null, "apply": null},
             "current_lag_micros": {"write": null, "flush": null, "apply": null},
             "since_last_reply_micros": null,
             "feedback": {"xmin": null, "catalog_xmin": null},

@@ -52,10 +52,10 @@ impl Memory {
         self.fill(slot, standby, copy)
     }
 
-    /// For a host that learns of a standby from its first reply.
     pub fn connect_at(&self, slot: usize, name: &str, offset: u64) -> Process {
-        let copy = SlotCopy::new(self.0.counters.next_connection(), State::Streaming);
-        self.fill(slot, Standby::new(name), copy.with_positions(Positions::all(offset.into())))
+        let mut process = self.connect(slot, Standby::new(name), State::Streaming);
+        process.decider.reply(slot, Positions::all(offset.into())).unwrap();
+        process
     }
 
     fn fill(&self, slot: usize, standby: Standby, copy: SlotCopy) -> Process {

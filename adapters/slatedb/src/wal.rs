@@ -7,10 +7,9 @@ use futures_util::TryStreamExt;
 use slatedb::admin::Admin;
 use slatedb::object_store::ObjectStore;
 use slatedb::object_store::path::Path;
-use slatedb::wal::WalError;
+use slatedb::wal::{WalError, WalObserver};
 use slatedb::{CloseReason, Db, DbBuilder, ErrorKind};
-use syncrep::Unconfirmed;
-use syncrep::driver::{Config, FileLog, Leader, Node, Replica};
+use syncrep::driver::{self, Config, FileLog, Leader, Node, Replica};
 use syncrep::failover::Store;
 use tokio::sync::{Mutex, watch};
 
@@ -91,13 +90,13 @@ impl<S: Store + 'static> Wal<S> {
                 // A deposed primary has claimed the epoch first, or we are the deposed one.
                 Err(Error::Database(error))
                     if error.kind() == ErrorKind::Closed(CloseReason::Fenced) => {}
-                Err(Error::NotPrimary) => {}
+                Err(Error::NotPrimary | Error::Node(driver::Error::ReadTimedOut(_))) => {}
                 outcome => return outcome,
             }
         }
     }
 
-    /// SlateDB fences its last writer before it calls ours. So the epoch is read first, and claimed only once a commit
+    /// SlateDB fences its last writer before it calls ours. So the epoch is read first, and claimed only once the log
     /// has shown that we still led after that. A deposed primary can then never fence a database that its successor
     /// has opened.
     async fn open_database(
@@ -107,16 +106,14 @@ impl<S: Store + 'static> Wal<S> {
         tables: &Arc<dyn ObjectStore>,
         customise: impl Fn(DbBuilder<Path>) -> DbBuilder<Path>,
     ) -> Result<Db, Error> {
-        // Once this is applied, so is all that earlier terms have left.
-        commit(leader, Record::Flushed { seq: 0 }).await?;
-        let (announced, trimmed) = self.replica.read(|it| (it.epoch, it.flushed_seq)).await?;
+        let (announced, trimmed) = self.read(leader, |it| (it.epoch, it.flushed_seq)).await?;
         let admin = Admin::builder(path.clone(), Arc::clone(tables)).build();
         let manifest = admin.read_manifest(None).await?;
         let (epoch, flushed) = manifest.map_or((0, 0), |it| (it.writer_epoch(), it.last_l0_seq()));
         // One that has only opened the database has done no harm.
         if (epoch > announced && flushed > trimmed) || has_rows_in_own_wal(path, tables).await? {
             // A successor's epoch looks the same.
-            commit(leader, Record::Flushed { seq: 0 }).await?;
+            self.read(leader, |_| ()).await?;
             return Err(Error::ForeignWriter { epoch });
         } else if flushed < trimmed {
             return Err(Error::DatabaseBehind { has: flushed, trimmed });
@@ -126,12 +123,9 @@ impl<S: Store + 'static> Wal<S> {
         if let Some(replaced) = self.writer.send_replace(None) {
             replaced.close(WalError::Fenced);
         }
-        commit(leader, Record::Opening { epoch: epoch + 1 }).await?;
-        let batches = self.replica.read(|it| it.batches.clone()).await?;
-        // Otherwise that read may have been served under a later term.
-        if leader.rep().is_closed() {
-            return Err(Error::NotPrimary);
-        }
+        let opening = Record::Opening { epoch: epoch + 1 }.encode();
+        self.replica.execute(&opening).await.map_err(|_| Error::NotPrimary)?;
+        let batches = self.read(leader, |it| it.batches.clone()).await?;
         let db = customise(Db::builder(path.clone(), Arc::clone(tables)))
             .with_expected_epoch(epoch)
             .with_wal_writer(Box::new(Init { writer: writer.clone(), batches }))
@@ -154,11 +148,15 @@ impl<S: Store + 'static> Wal<S> {
     /// Dropping the future changes nothing.
     pub async fn read_barrier(&self) -> Result<(), Error> {
         let writer = self.writer.borrow().clone().ok_or(Error::NotPrimary)?;
-        tokio::select! {
-            passed = self.node().read_barrier() => passed?,
-            () = writer.closed() => return Err(Error::NotPrimary),
-        };
-        writer.is_open().then_some(()).ok_or(Error::NotPrimary)
+        self.read(writer.leader(), |_| ()).await?;
+        writer.status().map(drop).map_err(|_| Error::NotPrimary)
+    }
+
+    async fn read<R>(&self, leader: &Leader, read: impl FnOnce(&Unflushed) -> R) -> Result<R, Error> {
+        self.replica.read_as_leader(leader, read).await.map_err(|error| match error {
+            driver::Error::NotPrimary => Error::NotPrimary,
+            other => other.into(),
+        })
     }
 
     /// How many bytes of writes this node holds that it does not know to be in SlateDB's tables.
@@ -168,13 +166,6 @@ impl<S: Store + 'static> Wal<S> {
     /// If the node has stopped.
     pub async fn unflushed_bytes(&self) -> Result<usize, Error> {
         Ok(self.replica.read_stale(Unflushed::bytes).await?)
-    }
-}
-
-async fn commit(leader: &Leader, record: Record) -> Result<(), Error> {
-    match leader.commit(&record.encode()).await {
-        Ok(_) | Err(Unconfirmed::NotRequired) => Ok(()),
-        Err(_) => Err(Error::NotPrimary),
     }
 }
 

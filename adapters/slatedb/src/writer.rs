@@ -11,7 +11,7 @@ use slatedb::RowEntry;
 use slatedb::wal::{
     WalError, WalEvent, WalFlushResult, WalObserver, WalStatus, WalStatusListener, WalWriter,
 };
-use syncrep::Lsn;
+use syncrep::{Level, Lsn};
 use syncrep::driver::Leader;
 use tokio::sync::{mpsc, watch};
 
@@ -81,10 +81,6 @@ impl Writer {
         &self.0.leader
     }
 
-    pub fn is_open(&self) -> bool {
-        self.status().is_ok() && !self.0.leader.rep().is_closed()
-    }
-
     pub async fn closed(&self) {
         let _ = self.0.status.subscribe().wait_for(|it| it.closed_reason.is_some()).await;
     }
@@ -99,15 +95,14 @@ impl Writer {
         &self,
         mut appended: mpsc::UnboundedReceiver<Appended>,
     ) -> WalError {
+        let mut confirmations = self.0.leader.rep().subscribe(Level::Flush);
         let (mut waiting, mut confirmed) = (Vec::new(), Lsn::ZERO);
         while appended.recv_many(&mut waiting, usize::MAX).await > 0 {
             let mut rest = &waiting[..];
             while let Some(first) = rest.first() {
                 while confirmed < first.end {
-                    let Ok(further) = self.0.leader.confirmed_beyond(confirmed).await else {
-                        return WalError::Fenced;
-                    };
-                    confirmed = further;
+                    let Some(further) = confirmations.next().await else { return WalError::Fenced };
+                    confirmed = further.lsn();
                 }
                 let done;
                 (done, rest) = rest.split_at(rest.partition_point(|it| it.end <= confirmed));

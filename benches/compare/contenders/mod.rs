@@ -9,7 +9,7 @@ mod raft;
 
 pub use self::floor::BareUnpark;
 pub use self::one_mutex::{Heap, MutexCondvar, Watch};
-pub use self::ours::{Parking, Spinning};
+pub use self::ours::Ours;
 pub use self::pg::Pg;
 #[cfg(feature = "raft")]
 pub use self::raft::Raft;

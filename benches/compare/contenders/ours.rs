@@ -2,18 +2,14 @@
 
 use std::pin::Pin;
 use std::task::{Context, Poll};
-use std::time::Duration;
 
 use syncrep::{Level, Lsn, Positions, SenderHandle, Standby, SyncRep, Wait};
 
 use super::{Awaiting, Blocking, Contender, Shape};
 
-pub struct Ours<const SPIN: bool = false>(SyncRep);
+pub struct Ours(SyncRep);
 
-pub type Parking = Ours<false>;
-pub type Spinning = Ours<true>;
-
-impl<const SPIN: bool> Ours<SPIN> {
+impl Ours {
     /// The standbys are called `0`, `1` and so on.
     pub fn with_policy(policy: &str, shape: Shape) -> (Self, Vec<SenderHandle>) {
         let rep = SyncRep::new(policy.parse().unwrap(), Lsn::ZERO, shape.slots).unwrap();
@@ -23,8 +19,8 @@ impl<const SPIN: bool> Ours<SPIN> {
     }
 }
 
-impl<const SPIN: bool> Contender for Ours<SPIN> {
-    const NAME: &str = if SPIN { "syncrep, spinning" } else { "syncrep" };
+impl Contender for Ours {
+    const NAME: &str = "syncrep";
     type Sender = SenderHandle;
 
     fn new(shape: Shape) -> (Self, Vec<SenderHandle>) {
@@ -46,14 +42,10 @@ impl<const SPIN: bool> Contender for Ours<SPIN> {
     }
 }
 
-impl<const SPIN: bool> Blocking for Ours<SPIN> {
+impl Blocking for Ours {
     #[inline]
     fn block(&self, lsn: u64) {
-        let mut wait = self.0.wait(Lsn::new(lsn), Level::Flush);
-        if SPIN {
-            wait.spin(Duration::from_micros(200));
-        }
-        assert!(wait.block().is_ok());
+        assert!(self.0.wait(Lsn::new(lsn), Level::Flush).block().is_ok());
     }
 }
 

@@ -66,7 +66,7 @@ fn a_timed_wait_ends_before_between_and_after_another_threads_steps() {
             begins.store(true, Ordering::Release);
             a.reply(Positions::all(COMMIT)).unwrap();
         });
-        let outcome = rep.wait(COMMIT, Level::Flush).spin(HOUR).block_for(HOUR);
+        let outcome = rep.wait(COMMIT, Level::Flush).block_for(HOUR);
         (outcome.map(drop), has_begun.swap(true, Ordering::AcqRel))
     });
     assert_eq!(seen, ["(Err(TimedOut), false)", "(Err(TimedOut), true)", "(Ok(()), true)"]);

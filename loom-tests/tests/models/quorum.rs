@@ -3,13 +3,13 @@
 use std::sync::Arc;
 use std::task::Poll;
 
-use syncrep_modelled::{Quorum, QuorumFeed};
+use syncrep_modelled::{Feed, Quorum};
 
 use crate::explore::{Bound, explore};
 use crate::world::{Latch, World};
 
 /// Polls until the feed sleeps, and returns the last value that it gave meanwhile.
-fn drain(feed: &mut QuorumFeed, latch: &Arc<Latch>) -> Option<Quorum> {
+fn drain(feed: &mut Feed<Quorum>, latch: &Arc<Latch>) -> Option<Quorum> {
     let poll = || match feed.poll_with(&latch.waker()) {
         Poll::Ready(value) => value,
         Poll::Pending => None,

@@ -1,4 +1,4 @@
-//! A policy as a question about sets of standbys: could these, by themselves, confirm a commit?
+//! Searches for the fewest standbys that could confirm a commit by themselves, or block one.
 //!
 //! `FIRST n` counts as `ANY n` here, since any n of its members are the first when the rest are
 //! away.
@@ -64,15 +64,6 @@ impl Votes {
         Self::Group { needs, members: members.collect() }
     }
 
-    pub fn is_met_by(&self, is_present: &impl Fn(&str) -> bool) -> bool {
-        match self {
-            Self::Standby(name) => is_present(name),
-            Self::Group { needs, members } => {
-                members.iter().filter(|member| member.is_met_by(is_present)).count() >= *needs
-            }
-        }
-    }
-
     /// Each name, once for every group that has it.
     fn mentions(&self) -> Vec<&str> {
         match self {
@@ -132,18 +123,17 @@ impl Votes {
             }
         }
     }
+}
 
-    /// Standbys that meet this policy but not `stricter`, if a short search finds any.
-    pub fn loophole(&self, stricter: &Self) -> Option<Names> {
-        let (names, size) = (self.names(), self.mentions().len() + stricter.mentions().len());
-        let mut sets =
-            names.iter().map(String::as_str).powerset().take(SEARCH_BUDGET / size.max(1));
-        let found = sets.find(|set| {
-            let is_present = |name: &str| set.binary_search(&name).is_ok();
-            self.is_met_by(&is_present) && !stricter.is_met_by(&is_present)
-        });
-        found.map(|set| set.into_iter().map(String::from).collect())
-    }
+/// Some of the `connected` standbys, or of those that it lists, which meet `policy` but not `stricter`, if a short
+/// search finds any.
+pub fn loophole(policy: &Policy, stricter: &Policy, connected: &Names) -> Option<Names> {
+    let names = Votes::of(policy, connected).names();
+    let size = names.len() + policy.names().count() + stricter.names().count();
+    let mut sets = names.iter().powerset().take(SEARCH_BUDGET / size.max(64));
+    let found =
+        sets.find(|set| policy.could_be_satisfied_by(set) && !stricter.could_be_satisfied_by(set));
+    found.map(|set| set.into_iter().cloned().collect())
 }
 
 /// As they would be written in a policy.
@@ -154,7 +144,6 @@ pub fn listed(names: &Names) -> String {
 #[cfg(test)]
 mod tests {
     use fastrand::Rng;
-    use syncrep::{Lsn, Positions, Standby};
 
     use super::*;
 
@@ -178,9 +167,9 @@ mod tests {
         for _ in 0..500 {
             let policy: Policy = random_group(&mut rng, 2).parse().unwrap();
             let confirms = |is_present: &dyn Fn(&str) -> bool| {
-                let present = NAMES.into_iter().filter(|name| is_present(name));
-                let standbys = present.map(|name| (Standby::new(name), Positions::all(Lsn::MAX)));
-                policy.decide(&standbys.collect()).is_some()
+                policy.could_be_satisfied_by(
+                    &NAMES.into_iter().filter(|name| is_present(name)).collect_vec(),
+                )
             };
             for goal in [Goal::Confirm, Goal::Block] {
                 let reaches = |set: &[&str]| match goal {

@@ -86,7 +86,7 @@ impl Patroni {
             "watchdog": { "mode": "off" },
             "bootstrap": {
                 "initdb": ["no-sync", { "wal-segsize": "1" }],
-                "dcs": { "ttl": 20, "loop_wait": 1, "retry_timeout": 5, "maximum_lag_on_failover": 1 << 30, "postgresql": {
+                "dcs": { "ttl": 20, "loop_wait": 1, "retry_timeout": 5, "maximum_lag_on_failover": 1 << 30, "slots": { "backup": { "type": "physical" } }, "postgresql": {
                     "use_pg_rewind": true,
                     "pg_hba": ["host all postgres 127.0.0.1/32 trust", "host all all 127.0.0.1/32 scram-sha-256",
                         "host replication all 127.0.0.1/32 scram-sha-256"],
@@ -120,23 +120,23 @@ impl Patroni {
         self.member(name).variables.push((variable.into(), value.into()));
     }
 
-    /// Starts the first as the leader, with a role `postgres` that needs no password, and waits until the others
-    /// stream from it and have a slot for each member.
-    pub fn start_all(&mut self, names: &[&str]) -> Result<()> {
-        self.start(names[0])?;
-        let admin = conninfo(self.port(names[0]), "lab")
+    /// Bootstraps the cluster, with a role `postgres` that needs no password.
+    pub fn start_first(&mut self, name: &str) -> Result<()> {
+        self.start(name)?;
+        let admin = conninfo(self.port(name), "lab")
             + " user=admin dbname=postgres options='-c synchronous_commit=local'";
-        until("it leads", || {
-            self.log(names[0]).contains("the leader with the lock").then_some(())
-        })?;
+        until("it leads", || self.log(name).contains("the leader with the lock").then_some(()))?;
         let mut psql = self.lab.program("psql");
-        output(
-            psql.args(["-Xd", &admin, "-c", "CREATE ROLE postgres LOGIN SUPERUSER"])
-                .env("PGPASSWORD", "admin's secret"),
-        )?;
+        psql.args(["-Xd", &admin, "-c", "CREATE ROLE postgres LOGIN SUPERUSER"]);
+        output(psql.env("PGPASSWORD", "admin's secret")).map(drop)
+    }
+
+    /// Starts the first as the leader, and waits until the others stream from it and have a slot for each member.
+    pub fn start_all(&mut self, names: &[&str]) -> Result<()> {
+        self.start_first(names[0])?;
         names[1..].iter().try_for_each(|name| self.start(name))?;
         self.until_streaming(names[0], names.len() - 1)?;
-        let has_slots = format!("SELECT count(*) = {} FROM pg_replication_slots", names.len() - 1);
+        let has_slots = format!("SELECT count(*) = {} FROM pg_replication_slots", names.len());
         names.iter().try_for_each(|name| self.until_true(name, &has_slots))
     }
 

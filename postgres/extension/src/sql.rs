@@ -139,11 +139,9 @@ fn levels() -> TableIterator<
 
     TableIterator::new(Level::ALL.map(|level| {
         let explain = |lsn| view.policy().explain(view.snapshots(), lsn, level);
-        // Every standby that votes has the first byte of WAL, so this only asks if there are
-        // enough.
-        let first_byte = Lsn::new(1);
+        let quorum = view.policy().explain_quorum(view.snapshots(), level);
         let waiters = waiters[level as usize];
-        let why = match explain(waiters.oldest.unwrap_or(first_byte)) {
+        let why = match waiters.oldest.map_or(quorum.clone(), explain) {
             _ if server::is_in_recovery() => None,
             Explanation::Met if enforcement.releases_commits() => None,
             why @ Explanation::Unmet(_) if enforcement.releases_commits() => Some(why.to_string()),
@@ -152,7 +150,7 @@ fn levels() -> TableIterator<
         (
             level.to_string(),
             to_sql(confirmed.get(level)),
-            Some(explain(first_byte) == Explanation::Met),
+            Some(quorum == Explanation::Met),
             Some(waiters.count as i64),
             why.map(in_database_encoding),
         )

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use pgrx::{PgLogLevel, PgSqlErrorCode};
 use syncrep::hosted::{Decider, View};
-use syncrep::{Explanation, Level, Lsn, Policy};
+use syncrep::{Explanation, Level, Policy};
 
 use crate::gate;
 use crate::host::Postgres;
@@ -92,8 +92,7 @@ impl Log {
     }
 
     fn quorum(&mut self, view: &View) {
-        // Every standby that votes has the first byte of WAL, so this only asks if there are enough.
-        let why = view.policy().explain(view.snapshots(), Lsn::new(1), Level::Flush);
+        let why = view.policy().explain_quorum(view.snapshots(), Level::Flush);
         let has_quorum = why == Explanation::Met;
         match (self.has_quorum.replace(has_quorum), has_quorum) {
             (Some(true), false) => warn(&format!("pg_syncrep has lost its quorum: it {why}")),

@@ -4,12 +4,9 @@
 //! Each module uses only those that come after it: `run`; `upstream`, `downstream` and `metrics`;
 //! `report`; `primary`; `relay`; `refused`; `wal`; and then the small helpers.
 
-mod bench;
-mod demo;
 mod downstream;
 mod exit;
 mod listener;
-mod logging;
 mod metrics;
 mod options;
 mod primary;
@@ -30,8 +27,7 @@ use clap::Parser;
 use syncrep_postgres::report::Warnings;
 use syncrep_postgres::{ConnInfo, Connection, passwords, policy_text};
 use tracing::level_filters::LevelFilter;
-
-use crate::logging::Log;
+use tracing_appender::non_blocking::NonBlockingBuilder;
 
 /// Zone-aware quorums and synchronous cascading for unmodified PostgreSQL.
 #[derive(Parser)]
@@ -63,14 +59,6 @@ enum Command {
         #[arg(long, value_name = "FILE", conflicts_with = "policy")]
         policy_file: Option<PathBuf>,
     },
-    /// Start a throw-away primary and standbys, and take a zone down and up again.
-    Demo,
-    /// Compare pgbench through the relay with PostgreSQL's own ANY 2 (a, b, c).
-    Bench {
-        /// The length of each run of pgbench.
-        #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u32).range(1..))]
-        seconds: u32,
-    },
 }
 
 #[derive(clap::Args)]
@@ -99,19 +87,28 @@ fn main() -> ExitCode {
             return exit::WRONG_USAGE.into();
         }
     };
-    let log = Log::start(match &command {
+    let level = match &command {
         Command::Run(options) => options.log_level,
         _ => LevelFilter::INFO,
-    });
-    let code = match execute(command) {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(error) => {
-            log.line(passwords::hide(format!("syncrep-relay: {error:#}\n"), &arguments));
-            exit::code_for(&error)
-        }
     };
-    log.finish();
-    code
+    // Commits must not wait for whoever reads the log, so lines are lost instead. The guard gives the last ones a
+    // moment to be written.
+    let (mut log, _guard) =
+        NonBlockingBuilder::default().buffered_lines_limit(1024).finish(std::io::stderr());
+    tracing_subscriber::fmt()
+        .with_target(false)
+        .with_max_level(level)
+        .with_writer(log.clone())
+        .init();
+    execute(command).map_or_else(
+        |error| {
+            let _ = log.write_all(
+                passwords::hide(format!("syncrep-relay: {error:#}\n"), &arguments).as_bytes(),
+            );
+            exit::code_for(&error)
+        },
+        |()| ExitCode::SUCCESS,
+    )
 }
 
 fn execute(command: Command) -> Result<()> {
@@ -119,8 +116,6 @@ fn execute(command: Command) -> Result<()> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let output = match command {
         Command::Run(options) => return runtime.block_on(run::run(*options)),
-        Command::Demo => return demo::demo(),
-        Command::Bench { seconds } => return bench::bench(seconds),
         Command::Status { relay, json } => {
             let setting = if json { report::JSON_SETTING } else { report::TEXT_SETTING };
             runtime.block_on(relay.ask(&format!("SHOW {setting}")))?

@@ -10,7 +10,6 @@ use prometheus_client::collector::Collector;
 use prometheus_client::encoding::{DescriptorEncoder, prometheus_text};
 use prometheus_client::registry::Registry;
 use syncrep::prometheus::Exporter;
-use syncrep::{Level, StandbyStatus, SyncState};
 use syncrep_postgres::report::{Labels, gauge};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::{TcpListener, TcpStream};
@@ -82,7 +81,7 @@ impl fmt::Debug for OwnMetrics {
 
 impl Collector for OwnMetrics {
     fn encode(&self, mut out: DescriptorEncoder<'_>) -> fmt::Result {
-        let (report, status, out) = (&self.0, &self.0.status, &mut out);
+        let (report, out) = (&self.0, &mut out);
         let is_streaming = report.upstream_problem.is_none();
         let is_protected = is_streaming && report.why_unprotected.is_none();
         for (name, help, value) in [
@@ -94,7 +93,6 @@ impl Collector for OwnMetrics {
             ),
             ("upstream_streaming", "1 while WAL is coming in.", is_streaming.into()),
             ("timeline", "The timeline that is followed.", report.timeline.into()),
-            ("wal_end_bytes", "The end of the stored WAL.", status.wal_end().get()),
             ("wal_start_bytes", "The start of the stored WAL.", report.oldest_wal.get()),
             (
                 "refused_standbys",
@@ -107,36 +105,6 @@ impl Collector for OwnMetrics {
         let slots = report.slots.iter();
         let lost =
             slots.map(|slot| (vec![("slot", slot.name().into())], u64::from(slot.is_lost())));
-        gauge(out, "slot_lost", "1 if the replication slot's WAL has been given up.", lost)?;
-        let at_level = |level: Level| ("level", level.to_string());
-        let confirmed =
-            Level::ALL.map(|level| (vec![at_level(level)], status.watermarks().get(level).get()));
-        gauge(out, "confirmed_bytes", "The position that the policy has confirmed.", confirmed)?;
-
-        // These have series for each connection. The library's have one set for each standby.
-        let who = |row: &StandbyStatus| {
-            vec![
-                ("name", row.name().into()),
-                ("connection", row.snapshot().connection().to_string()),
-            ]
-        };
-        let rows = status.standbys().iter();
-        let synchronous =
-            rows.clone().map(|row| (who(row), u64::from(row.sync_state() >= SyncState::Quorum)));
-        gauge(
-            out,
-            "standby_synchronous",
-            "1 if the standby counts towards the policy.",
-            synchronous,
-        )?;
-        let by_level = rows.flat_map(|row| {
-            Level::ALL.map(|level| ([who(row), vec![at_level(level)]].concat(), row, level))
-        });
-        let positions = (by_level.clone())
-            .map(|(labels, row, level)| (labels, row.snapshot().positions().get(level).get()));
-        gauge(out, "standby_position_bytes", "The standby's last reply.", positions)?;
-        let lags = by_level
-            .filter_map(|(labels, row, level)| Some((labels, row.lag(level)?.as_secs_f64())));
-        gauge(out, "standby_lag_seconds", "How long recent WAL took to be acknowledged.", lags)
+        gauge(out, "slot_lost", "1 if the replication slot's WAL has been given up.", lost)
     }
 }

@@ -12,6 +12,7 @@ use crate::cluster::config::Config;
 use crate::cluster::error::Error;
 use crate::cluster::failover::Store;
 use crate::cluster::file_log::TrimmableLog;
+use crate::cluster::leader::Leader;
 use crate::level::Level;
 use crate::lsn::Lsn;
 use crate::wait::Unconfirmed;
@@ -122,6 +123,30 @@ impl<M: StateMachine, L: TrimmableLog, S: Store + 'static> Replica<M, L, S> {
                 Ok(result) => return Ok(result),
                 Err(read) => read,
             };
+        }
+    }
+
+    /// Like [`read`](Self::read), but only while this node leads in the term of `leader`. The machine then has all
+    /// that earlier terms have left, and nothing of a later one. That suits a host which keeps state of its own as the
+    /// primary, such as an open database.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::NotPrimary`] if that term has ended. Also as for [`read`](Self::read).
+    ///
+    /// # Cancel safety
+    ///
+    /// Dropping the future changes nothing.
+    pub async fn read_as_leader<R>(
+        &self,
+        leader: &Leader,
+        read: impl FnOnce(&M) -> R,
+    ) -> Result<R, Error> {
+        // A node that has been deposed would pass the barrier too, through its successor.
+        let read_if_leading = |machine: &M| (!leader.rep().is_closed()).then(|| read(machine));
+        tokio::select! {
+            outcome = self.read(read_if_leading) => outcome?.ok_or(Error::NotPrimary),
+            () = leader.ended() => Err(Error::NotPrimary),
         }
     }
 

@@ -209,9 +209,9 @@ pub enum HistoryError {
         /// Its start.
         text: String,
     },
-    /// A history file was saved as UTF-16, which PostgreSQL cannot read either.
-    #[error("the history file is in UTF-16; save it as UTF-8")]
-    Utf16,
+    /// The history file of this timeline does not say where it began.
+    #[error("the history file of timeline {0} is empty")]
+    EmptyFile(Term),
     /// PostgreSQL's timelines go from 1 to 2³² − 1.
     #[error("term {0} cannot be a PostgreSQL timeline")]
     NotATimeline(Term),

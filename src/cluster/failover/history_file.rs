@@ -24,16 +24,11 @@ impl History {
     ///
     /// # Errors
     ///
-    /// If a line cannot be read, the timelines do not rise, or there are too many.
+    /// If a line cannot be read, there is none, the timelines do not rise, or there are too many.
     pub fn from_timeline_file(timeline: Term, content: &[u8]) -> Result<Self, HistoryError> {
-        if content.starts_with(b"\xFF\xFE") || content.starts_with(b"\xFE\xFF") {
-            return Err(HistoryError::Utf16);
-        }
-        let content = content.strip_prefix("\u{FEFF}".as_bytes()).unwrap_or(content);
         let (mut terms, mut start) = (Vec::new(), Lsn::ZERO);
-        for (line, number) in lines(content).zip(1..) {
-            // A reason may quote the name of a restore point, in any encoding.
-            let line = String::from_utf8_lossy(line);
+        // A reason may quote the name of a restore point, in any encoding.
+        for (line, number) in String::from_utf8_lossy(content).lines().zip(1..) {
             let line = line.trim();
             if !line.is_empty() && !line.starts_with('#') {
                 let syntax = || HistoryError::Syntax { line: number, text: excerpt(line) };
@@ -42,7 +37,11 @@ impl History {
                 start = end;
             }
         }
+        let is_empty = terms.is_empty();
         push(&mut terms, timeline, start)?;
+        if is_empty && timeline != Term::FIRST {
+            return Err(HistoryError::EmptyFile(timeline));
+        }
         Self::from_terms(terms).ok_or(HistoryError::TooManyTerms)
     }
 
@@ -60,12 +59,6 @@ impl History {
         }
         Ok((format!("{:08X}.history", self.term().get()), content))
     }
-}
-
-/// A lone carriage return ends a line too, or all after the first would be taken for its reason.
-fn lines(content: &[u8]) -> impl Iterator<Item = &[u8]> {
-    let lines = content.split(|&byte| byte == b'\n');
-    lines.flat_map(|line| line.strip_suffix(b"\r").unwrap_or(line).split(|&byte| byte == b'\r'))
 }
 
 fn parse_line(line: &str) -> Option<(Term, Lsn)> {

@@ -151,30 +151,6 @@ impl Leader {
         self.rep().wait(lsn, level).await
     }
 
-    /// Waits until this term's log is confirmed beyond `lsn` at [`Level::Flush`], and returns how far it is. One task
-    /// can so follow many [submitted](Self::submit) records. Under an empty policy, what this node has synced counts.
-    ///
-    /// # Errors
-    ///
-    /// [`Unconfirmed::Closed`] if the term ends first.
-    ///
-    /// # Cancel safety
-    ///
-    /// Dropping the future changes nothing.
-    pub async fn confirmed_beyond(&self, lsn: Lsn) -> Result<Lsn, Unconfirmed> {
-        let next = Lsn::new(lsn.get().saturating_add(1));
-        match self.confirm(next, Level::Flush).await {
-            Err(Unconfirmed::NotRequired) => {}
-            outcome => return outcome.map(|_| self.rep().watermark(Level::Flush)),
-        }
-        // A policy may have been set since, and apply to some of what has been synced.
-        let synced = self.rep().durable_end().max(next);
-        match self.confirm(synced, Level::Flush).await {
-            Ok(_) | Err(Unconfirmed::NotRequired) => Ok(synced),
-            Err(why) => Err(why),
-        }
-    }
-
     /// Stores `policy` in the cluster record, and then puts it in force. The older ones leave the
     /// record by themselves, once it is established. It has no fallbacks, whatever the last one had.
     ///

@@ -4,8 +4,8 @@ use std::ops::RangeInclusive;
 use std::time::Instant;
 
 use crate::cluster::failover::{History, Term};
-use crate::coordinator::{Feed, QuorumFeed, Status, SyncRep, Wait};
-use crate::decide::Established;
+use crate::coordinator::{Feed, Status, SyncRep, Wait};
+use crate::decide::{Established, Quorum};
 use crate::level::Level;
 use crate::lsn::Lsn;
 use crate::policy::{Explanation, Policy};
@@ -36,8 +36,8 @@ as_for_the_coordinator! {
     fn wait_established() -> Wait<Established>;
     fn subscribe(level: Level) -> Feed;
     fn subscribe_wal_end() -> Feed;
-    fn subscribe_quorum() -> QuorumFeed;
-    fn subscribe_quorum_of(policy: Policy) -> QuorumFeed;
+    fn subscribe_quorum() -> Feed<Quorum>;
+    fn subscribe_quorum_of(policy: Policy) -> Feed<Quorum>;
     fn wal_end() -> Lsn;
     fn durable_end() -> Lsn;
     fn watermark(level: Level) -> Lsn;

@@ -198,27 +198,6 @@ fn a_held_back_sender_follows_the_watermark_and_cannot_vote() {
 }
 
 #[test]
-fn lag_is_measured_interpolated_and_cleared() {
-    let mut rig = Rig::new(100, config());
-    for (millis, wal_end) in [(0, 100), (100, 200), (200, 300)] {
-        rig.rep.advance_wal_end(Lsn::new(wal_end));
-        let _ = rig.poll(millis);
-        rig.sender.sent(Lsn::new(wal_end));
-    }
-    let mut lags = |millis, positions| {
-        rig.reply(millis, positions, false);
-        let status = rig.rep.status();
-        assert_eq!(status.standbys()[0].sent(), Lsn::new(300));
-        Level::ALL.map(|level| status.standbys()[0].lag(level).map(|lag| lag.as_millis()))
-    };
-    assert_eq!(lags(250, positions(300, 200, 0)), [Some(50), Some(150), None]);
-    assert_eq!(lags(300, positions(300, 250, 0)), [Some(50), Some(150), None]);
-    assert_eq!(lags(400, positions(300, 250, 0)), [Some(50), Some(250), None]);
-    assert_eq!(lags(410, at(300)), [Some(50), Some(210), Some(210)]);
-    assert_eq!(lags(420, at(300)), [None; 3]);
-}
-
-#[test]
 fn a_hung_standby_shows_its_silence_and_a_lag_that_grows() {
     let mut rig = Rig::new(100, config().timeout(Duration::ZERO));
     let row = |rig: &Rig, millis| rig.rep.status_at(rig.time(millis)).standbys()[0].clone();
@@ -240,8 +219,8 @@ fn a_hung_standby_shows_its_silence_and_a_lag_that_grows() {
     // The socket is full, and the history is thinned many times over.
     (1..5000).for_each(|n| grow(&mut rig, 99 + n, 200 + n));
     assert_eq!(times(&rig, 54_100), (Some(54_089), [Some(54_000), Some(54_000), None]));
-    assert_eq!(row(&rig, 54_100).lag(Level::Flush), Some(Duration::from_millis(1)));
     let shown = rig.rep.status_at(rig.time(54_100)).to_string();
+    assert!(shown.contains("  54.0s\n"), "{shown}");
     assert!(shown.ends_with("\n\"a\" is 54.0s behind, and last replied 54.1s ago"), "{shown}");
 
     rig.reply(60_100, positions(5199, 200, 0), false);

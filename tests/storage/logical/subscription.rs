@@ -3,49 +3,6 @@
 use super::*;
 
 #[test]
-fn a_table_added_in_mid_transaction_streams_exactly_the_later_rows() {
-    let directory = scratch();
-    let mut buffer = ReorderBuffer::open(slot(&directory).1, Lsn::ZERO, BUDGET).unwrap();
-    let publication = Publication::new();
-    publication.add_table(T, Lsn::new(2)).unwrap();
-    publication.advance(Lsn::new(9));
-    let mut reader = publication.reader(Lsn::ZERO).unwrap();
-
-    let mut rows = feed(
-        &mut buffer,
-        &[change(1), Record::Silence, change(1), commit(1), change(2), commit(2)],
-    )
-    .unwrap();
-    rows.retain(|&lsn| reader.lookup(T, Lsn::new(lsn)).unwrap().is_published());
-    assert_eq!(rows, [3, 5]);
-}
-
-#[test]
-fn an_answer_carries_its_interval_and_the_unknown_is_refused() {
-    let publication = Publication::new();
-    let mut reader = publication.reader(Lsn::new(5)).unwrap();
-    publication.add_table(T, Lsn::new(10)).unwrap();
-    publication.add_table(T, Lsn::new(15)).unwrap();
-    publication.remove_table(T, Lsn::new(20)).unwrap();
-    publication.advance(Lsn::new(30));
-    let mut answer = |lsn| {
-        reader
-            .lookup(T, Lsn::new(lsn))
-            .map(|m| (m.is_published(), m.interval().start.get()..m.interval().end.get()))
-    };
-    assert_eq!(
-        [9, 10, 20, 19].map(|lsn| answer(lsn).unwrap()),
-        [(false, 5..10), (true, 10..20), (false, 20..30), (true, 10..20)]
-    );
-    assert!(matches!(answer(30), Err(LogicalError::NotYetKnown(_))));
-    assert!(matches!(answer(4), Err(LogicalError::Forgotten(_))));
-    assert!(matches!(publication.add_table(T, Lsn::new(29)), Err(LogicalError::OutOfOrder { .. })));
-    reader.forget_before(Lsn::new(12));
-    publication.trim(Lsn::MAX);
-    assert!(matches!(publication.reader(Lsn::new(11)), Err(LogicalError::Forgotten(_))));
-}
-
-#[test]
 fn a_subscription_starts_exactly_where_its_copy_ends() {
     let directory = scratch();
     let (store, lease) = slot(&directory);
@@ -148,13 +105,4 @@ fn twenty_tables_added_under_load_and_restarts_all_match() {
     let totals = (0..200).map(|seed| cdc::run(seed).unwrap());
     let (rows, kills) = totals.fold((0, 0), |sum, run| (sum.0 + run.0, sum.1 + run.1));
     assert!(rows > 100_000 && kills > 2000, "{rows} rows, {kills} kills");
-}
-
-#[test]
-fn a_reader_that_was_away_finds_its_versions() {
-    let publication = Publication::new();
-    let [away, mut other] = [50, 100].map(|from| publication.reader(Lsn::new(from)).unwrap());
-    drop(away);
-    other.forget_before(Lsn::new(200));
-    assert!(publication.reader(Lsn::new(50)).is_ok());
 }

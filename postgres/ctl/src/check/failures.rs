@@ -24,7 +24,9 @@ impl Failures {
     /// The wildcard stands for the `connected` standbys, if those are known.
     pub fn of(policy: &Policy, connected: Option<&Names>) -> Self {
         let votes = Votes::of(policy, connected.unwrap_or(&Names::new()));
-        let can_be_met = votes.is_met_by(&|_| true);
+        let is_met_by =
+            |votes: &Votes| policy.could_be_satisfied_by(&Vec::from_iter(votes.names()));
+        let can_be_met = is_met_by(&votes);
         let has_wildcard = policy.members().any(|member| member == Member::Wildcard);
         let lines = match &votes {
             Votes::Group { needs, .. } if has_wildcard && (connected.is_none() || !can_be_met) => {
@@ -36,10 +38,10 @@ impl Failures {
             _ => {
                 // A name that is not connected, such as the primary's own, is lost already.
                 let present = connected.map(|names| Votes::of(policy, names).without_others(names));
-                let present = present.filter(|it| it.is_met_by(&|_| true));
+                let present = present.filter(is_met_by);
                 [
-                    describe(present.as_ref().unwrap_or(&votes), Goal::Block),
-                    describe(&votes, Goal::Confirm),
+                    describe(policy, present.as_ref().unwrap_or(&votes), Goal::Block),
+                    describe(policy, &votes, Goal::Confirm),
                 ]
                 .concat()
             }
@@ -55,10 +57,10 @@ impl fmt::Display for Failures {
 }
 
 /// A loss does harm if the lost standbys reach `goal`.
-fn describe(votes: &Votes, goal: Goal) -> Vec<String> {
+fn describe(policy: &Policy, votes: &Votes, goal: Goal) -> Vec<String> {
     let does_harm = |lost: &Names| match goal {
-        Goal::Block => !votes.is_met_by(&|name| !lost.contains(name)),
-        Goal::Confirm => votes.is_met_by(&|name| lost.contains(name)),
+        Goal::Block => !policy.could_be_satisfied_by(&votes.names().difference(lost).collect_vec()),
+        Goal::Confirm => policy.could_be_satisfied_by(&Vec::from_iter(lost)),
     };
     let zones = zones(votes);
     let (least, example) = match votes.fewest(goal) {

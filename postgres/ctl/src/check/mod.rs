@@ -5,7 +5,7 @@ mod failures;
 use std::path::PathBuf;
 
 use anyhow::Result;
-use syncrep::{Explanation, Level, Lsn, Policy};
+use syncrep::{Explanation, Level, Policy};
 use syncrep_postgres::report::Warnings;
 
 use self::failures::Failures;
@@ -58,7 +58,7 @@ fn against(primary: &Primary, proposed: Option<Policy>) -> Outcome {
     }
     // It is met if enough standbys are voting, however far behind they are.
     let level = primary.level().unwrap_or(Level::Flush);
-    let now = policy.explain(&primary.copies(), Lsn::new(1), level);
+    let now = policy.explain_quorum(&primary.copies(), level);
     text += &match (&now, proposed.is_some()) {
         (Explanation::Met, true) => "\nit would be met right now".into(),
         (Explanation::Met, false) => "\nit is met right now".into(),

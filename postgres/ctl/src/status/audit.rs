@@ -11,7 +11,7 @@ use tokio::time::Instant;
 
 use crate::primary::Primary;
 use crate::printable;
-use crate::votes::{Votes, listed};
+use crate::votes::{listed, loophole};
 
 /// Under load some WAL is always on its way, so the standbys get this long to flush what there was.
 const GRACE: Duration = Duration::from_secs(1);
@@ -63,13 +63,14 @@ impl Audit {
     /// An audit can hold by luck, only because the standbys are keeping up.
     pub fn warnings(&self, primary: &Primary) -> Vec<String> {
         let connected = primary.voting_names();
-        let [own, stricter] = [&primary.policy, &self.policy].map(|it| Votes::of(it, &connected));
-        let loophole = own.loophole(&stricter).filter(|names| !names.is_empty()).map(|names| {
-            format!(
-                "the server does not enforce the audited policy: {} can confirm a commit alone",
-                listed(&names)
-            )
-        });
+        let loophole = loophole(&primary.policy, &self.policy, &connected)
+            .filter(|names| !names.is_empty())
+            .map(|names| {
+                format!(
+                    "the server does not enforce the audited policy: {} can confirm a commit alone",
+                    listed(&names)
+                )
+            });
         let lints =
             self.policy.lint().into_iter().map(|lint| format!("in the audited policy, {lint}"));
         lints.chain(loophole).collect()

@@ -11,7 +11,7 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use serde::Serialize;
-use syncrep::{Explanation, Level, Lsn, Quorum};
+use syncrep::{Explanation, Level, Quorum};
 use syncrep_postgres::report::{Warnings, WhyWaiting};
 use tabwriter::TabWriter;
 use tokio::time::Instant;
@@ -80,7 +80,7 @@ struct Report {
 impl Report {
     fn new(primary: Primary, own_name: Option<&str>, audit: Option<Audit>) -> Self {
         let (policy, voters) = (&primary.policy, primary.voters());
-        let quorum = |level| match policy.explain(&voters, Lsn::new(1), level) {
+        let quorum = |level| match policy.explain_quorum(&voters, level) {
             Explanation::Met => Quorum::Met,
             _ if primary.waits_for_nobody() => Quorum::NotRequired,
             _ => Quorum::Unmet,

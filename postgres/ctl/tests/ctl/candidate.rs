@@ -383,3 +383,30 @@ fn under_zones_it_prefers_one_that_can_commit_and_reads_the_policy_from_the_wal(
     standbys[0].process.stop(Signal::QUIT).unwrap();
     eventually(&arguments, 3, &["ANY 1 (a2, b1, b2), the policy in the WAL of"]);
 }
+
+#[test]
+fn a_standby_that_is_ahead_may_have_a_policy_in_the_wal_that_it_has_not_replayed() {
+    let lab = pg_syncrep_lab::lab().unwrap();
+    let mut primary =
+        pg_syncrep_lab::primary(&lab, "p", 1, &pg_syncrep_lab::configuration(ANY_2)).unwrap();
+    let [mut a, mut b, c] = ["a", "b", "c"].map(|name| standby(&lab, &primary, name));
+    lab.until_true(&primary, "SELECT count(*) = 3 FROM syncrep.standbys WHERE voting").unwrap();
+    lab.sql(&c, "SELECT pg_wal_replay_pause()").unwrap();
+    for standby in [&mut a, &mut b] {
+        standby.process.stop(Signal::INT).unwrap();
+        *standby = lab.start(&standby.name, standby.port, &[]).unwrap();
+    }
+    lab.sql(&primary, &format!("ALTER SYSTEM SET syncrep.policy = '{ANY_1}'")).unwrap();
+    lab.sql(&primary, "SELECT pg_reload_conf()").unwrap();
+    lab.until_true(&primary, "SELECT problem IS NULL AND policy LIKE 'ANY 1%' FROM syncrep.status")
+        .unwrap();
+    lab.sql(&primary, "CREATE TABLE t ()").unwrap();
+    primary.process.stop(Signal::QUIT).unwrap();
+
+    let members = [&a, &b, &c].map(|it| format!("{}={}", it.name, address(it)));
+    let arguments =
+        [&["candidate", "--policy", ANY_2], &members.each_ref().map(String::as_str)[..]].concat();
+    ctl(&arguments).assert(3, &["\"c\" has WAL left to replay"]);
+    lab.sql(&c, "SELECT pg_wal_replay_resume()").unwrap();
+    assert_eq!(eventually(&arguments, 0, &[]).stdout, "c\n");
+}

@@ -273,6 +273,9 @@ fn it_takes_its_credentials_wherever_patroni_has_them() {
     let config = cluster.patroni.lab.path("b.d");
     let by_hand = ["pre-promote", config.to_str().unwrap()];
     crate::ctl(&by_hand).assert(3, &["password authentication failed", "not about to promote"]);
+    let of_leader = cluster.patroni.lab.path("a.d");
+    crate::ctl(&["pre-promote", of_leader.to_str().unwrap()]).assert(3, &["not about to promote"]);
+    assert!(!cluster.patroni.patronictl("a", &["show-config"]).unwrap().contains("syncrep:"));
     let run = crate::ctl(&[&by_hand[..], &["--login", "user=postgres"]].concat());
     run.assert(3, &["\"a\" is a primary", "\"b\" has timeline 1", "ANY 1 (a, b)"]);
 
@@ -280,4 +283,86 @@ fn it_takes_its_credentials_wherever_patroni_has_them() {
     cluster.patroni.expire(&["a"]).unwrap();
     assert_eq!(cluster.new_primary(), "b");
     assert!(!cluster.patroni.log("b").contains("cannot leave a note"));
+}
+
+const ANY_1: &str = "ANY 1 (a, b, c)";
+
+#[test]
+fn the_first_member_restarts_before_any_other_has_joined() {
+    let mut cluster = Cluster::empty();
+    let shared = cluster.patroni.with_module(ANY_1).unwrap();
+    cluster.patroni.configure("a", &shared, &json!({})).unwrap();
+    cluster.patroni.start_first("a").unwrap();
+    cluster.patroni.stop("a").unwrap();
+    cluster.start(&["a"]);
+    until("it is promoted", || cluster.patroni.primary()).unwrap();
+}
+
+/// Patroni compares positions as numbers, so it would elect no other.
+#[test]
+fn a_former_primary_that_was_never_rewound_gives_way_when_everything_restarts() {
+    let mut cluster = Cluster::new(ANY_1, &["a", "b", "c"]);
+    cluster.commit("a");
+    cluster.patroni.signal("a", Signal::STOP).unwrap();
+    ["b", "c"].iter().for_each(|name| cluster.patroni.kill(name));
+    let unreplicated = "SET synchronous_commit = local; SELECT pg_logical_emit_message(true, 'x', repeat('x', 3000000))";
+    cluster.patroni.sql("a", unreplicated).unwrap();
+    cluster.lose(&["a", "b", "c"]);
+    cluster.start(&["b", "c"]);
+    let primary = cluster.new_primary();
+    cluster.commit(&primary);
+    until("the history is stored", || {
+        cluster.patroni.patronictl("b", &["history"]).ok().filter(|it| it.contains("0"))
+    })
+    .unwrap();
+
+    cluster.lose(&["b", "c"]);
+    cluster.start(&["a"]);
+    cluster.until_refused(&["a"], "is on timeline 1");
+    cluster.start(&["b", "c"]);
+    assert_ne!(cluster.new_primary(), "a");
+}
+
+/// It is cloned from another standby while the lost primary still has the leader key, so no hook sees that.
+#[test]
+fn a_member_that_was_cloned_just_before_the_election_counts_as_lost() {
+    let mut cluster = Cluster::empty();
+    let shared = cluster.patroni.with_module(ANY_1).unwrap();
+    for name in ["a", "b", "c"] {
+        let own = json!({ "tags": { "clonefrom": name == "c" } });
+        cluster.patroni.configure(name, &shared, &own).unwrap();
+    }
+    cluster.patroni.start_first("a").unwrap();
+    cluster.start(&["c"]);
+    cluster.patroni.until_streaming("a", 1).unwrap();
+    cluster.patroni.until_true("c", "SELECT count(*) = 2 FROM pg_replication_slots").unwrap();
+    cluster.patroni.kill("a");
+    cluster.start(&["b"]);
+    cluster
+        .patroni
+        .until_true("b", "SELECT now() > modification + '2 s' FROM pg_stat_file('PG_VERSION')")
+        .unwrap();
+    cluster.patroni.expire(&["a"]).unwrap();
+    cluster.until_refused(&["b", "c"], "[\"b\"] gave no position");
+}
+
+#[test]
+fn a_standby_cluster_is_promoted_on_the_operators_word() {
+    let mut cluster = Cluster::empty();
+    let lab = &cluster.patroni.lab;
+    let remote = lab.primary("remote", 1).unwrap();
+    let roles = "CREATE ROLE admin LOGIN SUPERUSER PASSWORD 'admin''s secret'; CREATE ROLE replicator LOGIN REPLICATION";
+    lab.sql(&remote, roles).unwrap();
+    let shared = json!({ "standby_cluster": { "host": "127.0.0.1", "port": remote.port } });
+    cluster.patroni.configure("x", &shared, &json!({})).unwrap();
+    cluster.start(&["x"]);
+    until("it follows", || {
+        cluster.patroni.log("x").contains("the standby leader with the lock").then_some(())
+    })
+    .unwrap();
+    cluster
+        .patroni
+        .patronictl("x", &["edit-config", "--force", "-s", "standby_cluster=null"])
+        .unwrap();
+    until("it is promoted", || cluster.patroni.primary()).unwrap();
 }

@@ -134,13 +134,7 @@ fn names_stay_text_in_the_log_the_status_and_the_metrics() {
     assert!(!log.contains('\x1b') && !log.contains("\"\n\\"));
 
     let page = http_get(&address, "/metrics");
-    assert!(page.contains(&format!("\nsyncrep_relay_wal_end_bytes {START}\n")), "{page}");
-    assert!(
-        page.contains(
-            "\nsyncrep_relay_standby_synchronous{name=\"x\\\"\\n\\\\u{1b}\",connection=\"1\"} 0\n"
-        ),
-        "{page}"
-    );
+    assert!(page.contains(&format!("\nsyncrep_wal_end_bytes {START}\n")), "{page}");
     assert!(
         page.contains("\nsyncrep_standby_connections{standby=\"x\\\"\\n\\\\u{1b}\"} 2\n"),
         "{page}"

@@ -227,13 +227,3 @@ fn a_slot_that_the_primary_invalidated_is_made_again_unless_wal_is_missing() {
     assert_eq!(relay.process.exit().unwrap().code(), NEEDS_OPERATOR);
     assert!(relay.process.log().contains("has removed WAL that the relay lacks"));
 }
-
-#[test]
-fn the_demo_runs() {
-    let mut demo = std::process::Command::new(env!("CARGO_BIN_EXE_syncrep-relay"));
-    let shown = output(demo.arg("demo")).unwrap();
-    assert!(
-        shown.contains("b1 is not connected, b2 is not connected") && shown.contains("b2 is back"),
-        "{shown}"
-    );
-}

@@ -1,15 +1,16 @@
-//! `syncrep-relay bench`.
+//! pgbench through the relay, beside PostgreSQL's own quorum.
 
 use anyhow::{Context, Result};
 use syncrep_lab::{Lab, Signal, conninfo, free_port, output, until};
 
-pub fn bench(seconds: u32) -> Result<()> {
+fn main() -> Result<()> {
+    const SECONDS: u32 = 5;
     const POLICY: &str = "ANY 2 (a, b, c)";
     const CLIENTS: [&str; 2] = ["1", "32"];
     const ROUNDS: usize = 3;
-    let lab = Lab::with_relay(std::env::current_exe()?)?.private()?;
+    let lab = Lab::with_relay(env!("CARGO_BIN_EXE_syncrep-relay").into())?.private()?;
     let primary = lab.primary("primary", 16)?;
-    let (source, length) = (conninfo(primary.port, "pgbench"), seconds.to_string());
+    let (source, length) = (conninfo(primary.port, "pgbench"), SECONDS.to_string());
     output(lab.program("pgbench").args(["-i", "-s", "4", &source]))?;
     let start_relay =
         || lab.relay(&conninfo(primary.port, "relay"), free_port()?, &["--policy", POLICY]);
