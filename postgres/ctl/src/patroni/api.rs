@@ -36,7 +36,7 @@ pub struct Status {
 
 #[derive(Deserialize)]
 pub struct About {
-    pub version: String,
+    version: String,
     /// Patroni tells it from 3.2.
     pub name: Option<String>,
 }
@@ -72,14 +72,21 @@ pub struct Fork {
     pub leader: Option<String>,
 }
 
+impl About {
+    /// From version 4, each member keeps a replication slot for each other member, even a lost one.
+    pub fn has_member_slots(&self) -> bool {
+        self.version.split('.').next().and_then(|it| it.parse::<u32>().ok()) >= Some(4)
+    }
+}
+
 impl Listed {
     pub fn is_leader(&self) -> bool {
         self.role == "leader"
     }
 
-    /// The position that the last leader stored, or this member's own if that is further.
-    pub fn leader_position(&self) -> Option<Lsn> {
-        Some(Lsn::new(self.lsn.as_str()?.parse::<Lsn>().ok()?.get() + self.lag.as_u64()?))
+    /// The lag is behind the position that the last leader stored.
+    pub fn position_and_lag(&self) -> Option<(Lsn, u64)> {
+        self.lsn.as_str()?.parse().ok().zip(self.lag.as_u64())
     }
 
     /// 0 if it may not lead.

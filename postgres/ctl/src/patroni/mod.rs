@@ -2,7 +2,10 @@
 
 mod api;
 mod config;
+mod lost_primary;
+mod members;
 mod note;
+mod shared;
 mod survey;
 mod verdict;
 
@@ -15,10 +18,10 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use tokio::time::{Instant, sleep};
 
+use self::api::Api;
 use self::config::Config;
 use self::survey::{Survey, Surveyor};
 use self::verdict::Verdict;
-use crate::promotion::{Answer, Member};
 use crate::{GOOD, Outcome, UNSAFE, arguments, printable};
 
 /// Unless `--timeout` is given, the key is given up after this long without a proof.
@@ -26,6 +29,8 @@ const PATIENCE: Duration = Duration::from_secs(300);
 /// A member that hangs must not hold up a failover that can do without it. One that is only slow gets longer
 /// each time.
 const ANSWER_TIMES: [Duration; 2] = [Duration::from_secs(1), Duration::from_secs(8)];
+/// Until Patroni has answered, it is not known whether there is an election to wait for.
+const FIRST_ANSWER: Duration = Duration::from_secs(15);
 const LOOK_AGAIN: Duration = Duration::from_millis(250);
 
 #[derive(clap::Args)]
@@ -42,21 +47,22 @@ pub async fn run(options: Options, deadline: Option<Instant>) -> Result<Outcome>
     let login = options.login.as_deref().map(arguments::conninfo).transpose()?;
     let mut surveyor = Surveyor::new(&Config::read(options.config.as_deref())?, login)?;
     let (started, mut log, mut answer_time) = (Instant::now(), Log::default(), ANSWER_TIMES[0]);
-    let (mut is_evidence_stored, patroni) = (false, parent_id());
+    let (mut is_elected, mut is_evidence_stored, patroni) = (false, false, parent_id());
     loop {
         ensure!(parent_id() == patroni, "Patroni has exited");
         let left = deadline.map_or(answer_time, |it| (it - Instant::now()) / 2);
         match surveyor.look(answer_time.min(left)).await {
-            Ok(survey) if !holds_key(&survey, &surveyor) => return Ok(dry_run(&survey, &surveyor)),
+            Ok(survey) if !survey.is_own_elected => return Ok(dry_run(&survey)),
             Ok(mut survey) => {
-                let verdict =
-                    survey.verdict(&surveyor.own_name, &surveyor.stepped_down, started.elapsed());
-                is_evidence_stored = store_note(&surveyor, &mut survey, &verdict, &mut log)
-                    && survey.note.wal_end.is_some();
-                if let Some(code) = act(&surveyor, &survey, verdict, &mut log) {
+                let verdict = survey.verdict(&surveyor.stepped_down, started.elapsed());
+                let is_noted = store_note(&surveyor.api, &mut survey, &verdict, &mut log);
+                (is_elected, is_evidence_stored) =
+                    (true, is_noted && survey.note.wal_end.is_some());
+                if let Some(code) = act(&surveyor.api, &survey, verdict, is_noted, &mut log) {
                     return Ok(Outcome { code, ..Outcome::default() });
                 }
             }
+            Err(error) if !is_elected && started.elapsed() > FIRST_ANSWER => return Err(error),
             Err(error) => log.say("", &format!("refusing so far: {error:#}")),
         }
         // Patroni overwrites the lost primary's position as soon as the hook has failed.
@@ -70,29 +76,23 @@ pub async fn run(options: Options, deadline: Option<Instant>) -> Result<Outcome>
     }
 }
 
-fn holds_key(survey: &Survey, surveyor: &Surveyor) -> bool {
-    let is_primary = |it: &Member| matches!(it.answer, Answer::Primary);
-    survey.listing.members.iter().any(|it| it.name == surveyor.own_name && it.is_leader())
-        && !survey.cluster.member(&surveyor.own_name).is_some_and(is_primary)
-}
-
 /// Somebody has run it by hand, to see what it sees.
-fn dry_run(Survey { cluster, note, .. }: &Survey, surveyor: &Surveyor) -> Outcome {
+fn dry_run(Survey { cluster, note, own_name, misconfiguration, .. }: &Survey) -> Outcome {
     let policies: String = note
         .policies
         .iter()
         .map(|it| format!("policy {}\n", printable(format!("{:?}", it.to_string()))))
         .collect();
+    let problem = misconfiguration.as_ref().map(|it| printable(it) + "\n").unwrap_or_default();
     let stderr = format!(
-        "{cluster}{policies}refusing: Patroni is not about to promote {:?}\n",
-        surveyor.own_name
+        "{cluster}{policies}{problem}refusing: Patroni is not about to promote {own_name:?}\n"
     );
     Outcome { stdout: String::new(), stderr, code: UNSAFE }
 }
 
 /// Returns whether Patroni now has the note.
-fn store_note(surveyor: &Surveyor, survey: &mut Survey, verdict: &Verdict, log: &mut Log) -> bool {
-    let (note, own_name) = (&mut survey.note, surveyor.own_name.clone());
+fn store_note(api: &Api, survey: &mut Survey, verdict: &Verdict, log: &mut Log) -> bool {
+    let (note, own_name) = (&mut survey.note, survey.own_name.clone());
     match verdict {
         Verdict::Promote | Verdict::AcceptLoss => _ = note.promoted.insert(own_name),
         Verdict::Yield { .. } => _ = note.yielded.insert(own_name),
@@ -101,7 +101,7 @@ fn store_note(surveyor: &Surveyor, survey: &mut Survey, verdict: &Verdict, log: 
     if survey.stored_note.as_ref() == Some(note) {
         return true;
     }
-    let stored = surveyor.api.patch_config(&note.patch(survey.stored_note.is_none()));
+    let stored = api.patch_config(&note.patch(survey.stored_note.is_none()));
     stored
         .inspect_err(|error| {
             log.say("", &format!("cannot leave a note for the next hook: {error:#}"))
@@ -110,8 +110,8 @@ fn store_note(surveyor: &Surveyor, survey: &mut Survey, verdict: &Verdict, log: 
 }
 
 /// Returns the exit code, unless the hook should look again.
-fn act(surveyor: &Surveyor, survey: &Survey, verdict: Verdict, log: &mut Log) -> Option<u8> {
-    let (cluster, own_name) = (&survey.cluster, &surveyor.own_name);
+fn act(api: &Api, survey: &Survey, verdict: Verdict, is_noted: bool, log: &mut Log) -> Option<u8> {
+    let (cluster, own_name) = (&survey.cluster, &survey.own_name);
     let (message, code) = match verdict {
         Verdict::Promote => (
             cluster.member(own_name).map(|it| cluster.notes_on(it).join("; ")).unwrap_or_default(),
@@ -122,15 +122,16 @@ fn act(surveyor: &Surveyor, survey: &Survey, verdict: Verdict, log: &mut Log) ->
         }
         Verdict::Yield { to, why } => {
             if survey.would_lose_election(&to) {
-                surveyor.api.request_failover(&to);
+                api.request_failover(&to);
             }
             (format!("refusing in favour of {to:?}: {why}"), Some(UNSAFE))
         }
-        Verdict::Refuse(why) => (format!("refusing: {why}"), Some(UNSAFE)),
         Verdict::Pause(why) => (format!("waiting: {why}"), None),
         Verdict::Unproved(why) => {
             let remedy = "Bring back a missing member. To give up what it may have, run: patronictl edit-config -s syncrep.accept_loss=NAME";
-            (format!("refusing so far: {why}. {remedy}"), None)
+            let election = format!(" -s 'syncrep.after={}'", survey.note.after);
+            let election = if is_noted { "" } else { &election };
+            (format!("refusing so far: {why}. {remedy}{election}"), None)
         }
     };
     log.say(&cluster.to_string(), &message);

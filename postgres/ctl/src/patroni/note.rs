@@ -15,11 +15,13 @@ use super::api::Fork;
 
 const VERSION: u32 = 1;
 
+/// An operator may have written it, with only `after` and `accept_loss`.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
 pub struct Note {
     version: u32,
     /// Where the lost primary's timeline began. A note of an earlier election has another.
-    after: String,
+    pub after: String,
     /// When the first hook ran, in seconds since 1970.
     began: u64,
     /// The lost primary had written this much WAL.
@@ -40,20 +42,20 @@ pub struct Note {
 }
 
 impl Note {
-    /// The note of the election that follows `fork`, if the configuration has one.
-    pub fn read(config: &Value, fork: Option<&Fork>) -> Result<Option<Self>> {
-        let stored = &config["syncrep"];
+    /// `None` unless it is of the election that follows `fork`.
+    pub fn read(stored: &Value, fork: Option<&Fork>) -> Result<Option<Self>> {
         let version = stored["version"].as_u64().unwrap_or_default();
         ensure!(
             version <= VERSION.into(),
             "the note under `syncrep` has version {version}, which is of a later release"
         );
-        if stored["after"] != Self::new(fork).after {
+        let new = Self::new(fork);
+        if stored["after"] != new.after {
             return Ok(None);
         }
-        Self::deserialize(stored)
-            .map(Some)
-            .context("cannot read the note under `syncrep` in Patroni's configuration")
+        let note = Self::deserialize(stored)
+            .context("cannot read the note under `syncrep` in Patroni's configuration")?;
+        Ok(Some(if version == 0 { Self { accept_loss: note.accept_loss, ..new } } else { note }))
     }
 
     pub fn new(fork: Option<&Fork>) -> Self {
@@ -91,9 +93,16 @@ mod tests {
         let sample = include_str!("../../../../tests/data/formats/election-note-v1/config.json");
         let sample: Value = serde_json::from_str(sample).unwrap();
         let fork = Fork { parent: 2, at: Lsn::new(0x100), leader: None };
-        let note = Note::read(&sample, Some(&fork)).unwrap().unwrap();
+        let note = Note::read(&sample["syncrep"], Some(&fork)).unwrap().unwrap();
         assert_eq!(note.patch(false), sample);
-        assert!(Note::read(&sample, None).unwrap().is_none());
-        assert!(Note::read(&json!({ "syncrep": { "version": 2 } }), None).is_err());
+        assert!(Note::read(&sample["syncrep"], None).unwrap().is_none());
+        assert!(Note::read(&json!({ "version": 2 }), None).is_err());
+    }
+
+    #[test]
+    fn an_operator_can_give_the_word_where_no_hook_may_write() {
+        let word = json!({ "after": "the bootstrap", "accept_loss": "b" });
+        let note = Note::read(&word, None).unwrap().unwrap();
+        assert_eq!((note.version, note.accept_loss.as_deref()), (VERSION, Some("b")));
     }
 }

@@ -7,7 +7,7 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use super::survey::Survey;
-use crate::promotion::{Answer, Log, Member};
+use crate::promotion::{Log, Member};
 
 /// How long a member that can commit gets to catch up with ours, which cannot.
 const CATCH_UP: Duration = Duration::from_secs(4);
@@ -26,20 +26,13 @@ pub enum Verdict {
     Pause(String),
     /// Nobody is proved safe yet.
     Unproved(String),
-    /// No waiting can help.
-    Refuse(String),
 }
 
 impl Survey {
-    pub fn verdict(
-        &self,
-        own_name: &str,
-        stepped_down: &BTreeSet<String>,
-        waited: Duration,
-    ) -> Verdict {
+    pub fn verdict(&self, stepped_down: &BTreeSet<String>, waited: Duration) -> Verdict {
         let cluster = &self.cluster;
-        let Some(own) = cluster.member(own_name) else {
-            return Verdict::Unproved(format!("Patroni does not list {own_name:?}"));
+        let Some(own) = self.own() else {
+            return Verdict::Unproved(format!("Patroni does not list {:?}", self.own_name));
         };
         match self.note.accept_loss.as_deref().and_then(|name| cluster.member(name)) {
             Some(named) if named.name == own.name => return Verdict::AcceptLoss,
@@ -51,13 +44,9 @@ impl Survey {
             }
             _ => {}
         }
-        match cluster.check_answers() {
-            // Patroni demotes a primary that has lost the key, which takes it a moment.
-            Err(why) if cluster.members.iter().any(|it| matches!(it.answer, Answer::Primary)) => {
-                return Verdict::Unproved(why);
-            }
-            Err(why) => return Verdict::Refuse(why),
-            Ok(()) => {}
+        // These may pass too. For one, Patroni takes a moment to demote a primary that has lost the key.
+        if let Some(why) = self.misconfiguration.clone().or(cluster.check_answers().err()) {
+            return Verdict::Unproved(why);
         }
         let Err(why) = self.prove(own) else { return self.among_safe(own, stepped_down, waited) };
         // Patroni would elect no other while ours is ahead of it, and is only replaying.
@@ -74,8 +63,9 @@ impl Survey {
             return Err(member.to_string());
         }
         self.cluster.prove(member)?;
-        let wal_end =
-            self.note.wal_end.ok_or("Patroni has not said how far the lost primary got")?;
+        let wal_end = self.note.wal_end.ok_or(
+            "Patroni has not shown how far the lost primary got: that takes a second member, or no noloadbalance on this one",
+        )?;
         match self.cluster.log_of(member) {
             Some(Log { end, .. }) if *end < wal_end => Err(format!(
                 "the lost primary wrote WAL up to {wal_end}, and {:?} has it only up to {end}: the policy may have been relaxed in between",

@@ -7,5 +7,5 @@ mod replay;
 mod upstream;
 
 pub use self::choice::{Cluster, Fence, KnownPolicy, LostPrimary, Member};
-pub use self::probe::{Answer, Log, ask};
+pub use self::probe::{Answer, Log, Origin, Source, ask};
 pub use self::upstream::{Relay, Upstreams};

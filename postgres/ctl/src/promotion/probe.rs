@@ -10,8 +10,7 @@ use serde::Deserialize;
 use syncrep::failover::{History, Term};
 use syncrep::{Lsn, Policy};
 use syncrep_postgres::{ConnInfo, Connection};
-use syncrep_votes::PolicyRecord;
-use syncrep_votes::is_left_to_module;
+use syncrep_votes::{PolicyRecord, is_left_to_module};
 
 use super::replay;
 use super::upstream::{Upstream, Upstreams};
@@ -42,8 +41,11 @@ const STATE: &str = "SELECT json_build_object(
 const IDENTITY: &str = "SELECT json_build_object('system', system_identifier::text,
     'started_at', extract(epoch FROM pg_postmaster_start_time())::text) FROM pg_control_system()";
 
-/// A base backup writes that file anew, and nothing else does.
-const AGE: &str = "SELECT to_json(greatest(extract(epoch FROM now() - modification), 0)::bigint) FROM pg_stat_file('PG_VERSION')";
+/// A base backup writes `PG_VERSION` anew, and `pg_rewind` does not. Both leave a label that names their source.
+const ORIGIN: &str = "SELECT json_build_array(greatest(extract(epoch FROM now() - modification), 0)::bigint,
+    CASE WHEN label IS NULL THEN 'Initdb'
+        WHEN label ~ 'METHOD: pg_rewind|FROM: primary.*LABEL: pg_basebackup' THEN 'Primary' ELSE 'Other' END)
+    FROM pg_stat_file('PG_VERSION'), encode(pg_read_binary_file('backup_label.old', 0, 4096, true), 'escape') label";
 
 #[derive(Deserialize)]
 struct State {
@@ -101,8 +103,24 @@ pub struct Standby {
     pub reads_an_archive: bool,
     /// The names of its physical replication slots.
     pub slots: Vec<String>,
-    /// How long ago its data directory was made, if this role may see that.
-    pub age: Option<Duration>,
+    /// `None` unless this role may see it.
+    pub origin: Option<Origin>,
+}
+
+/// When a data directory was made, and from what.
+#[derive(Clone, Copy)]
+pub struct Origin {
+    pub age: Duration,
+    pub source: Source,
+}
+
+#[derive(Clone, Copy, PartialEq, Deserialize)]
+pub enum Source {
+    Initdb,
+    /// A running primary, all of whose WAL it then had.
+    Primary,
+    /// A standby, or a stored backup.
+    Other,
 }
 
 /// The WAL on a standby's disk.
@@ -193,8 +211,9 @@ async fn try_to_ask(conninfo: &ConnInfo, upstreams: Option<&Upstreams>) -> Resul
         has_recovery_target: after.has_recovery_target,
         is_replay_held_back: after.is_replay_held_back,
         reads_an_archive: after.reads_an_archive,
-        age: if after.may_stat_files {
-            Some(Duration::from_secs(query_json(&mut server, AGE).await?))
+        origin: if after.may_stat_files && after.may_read_files {
+            let (seconds, source) = query_json(&mut server, ORIGIN).await?;
+            Some(Origin { age: Duration::from_secs(seconds), source })
         } else {
             None
         },

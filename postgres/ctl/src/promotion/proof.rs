@@ -43,7 +43,7 @@ impl Cluster {
                 outcome => return outcome,
             }
         }
-        if standby.has_module && !standby.has_replayed_all {
+        if let Some(Member { name, .. }) = self.with_unread_policies(leader, log) {
             return Err(format!(
                 "{name:?} has WAL left to replay, which may tell of another policy"
             ));
@@ -68,6 +68,20 @@ impl Cluster {
         } else {
             Ok(())
         }
+    }
+
+    /// A standby shows a logged policy only once it has replayed that. Patroni knows the policy too, so under it
+    /// a delayed standby that is ahead need not hold up the election.
+    fn with_unread_policies(&self, leader: &Member, own: &Log) -> Option<&Member> {
+        let can_wait_for =
+            |member: &Member| member.is_replaying() || !matches!(self.fence, Fence::LeaderKey(_));
+        self.logs().find_map(|(member, log)| {
+            let is_unread =
+                member.standby().is_some_and(|it| it.has_module && !it.has_replayed_all);
+            let matters =
+                member.name == leader.name || (!self.is_covered(own, log) && can_wait_for(member));
+            (is_unread && matters).then_some(member)
+        })
     }
 
     /// Every policy that may have confirmed a commit which `leader` lacks, as far as anybody here can tell.

@@ -364,5 +364,8 @@ fn a_standby_cluster_is_promoted_on_the_operators_word() {
         .patroni
         .patronictl("x", &["edit-config", "--force", "-s", "standby_cluster=null"])
         .unwrap();
+    cluster.until_refused(&["x"], "accept_loss=NAME");
+    let word = ["edit-config", "--force", "-s", "syncrep.accept_loss=x"];
+    cluster.patroni.patronictl("x", &word).unwrap();
     until("it is promoted", || cluster.patroni.primary()).unwrap();
 }
