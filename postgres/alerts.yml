@@ -1,5 +1,5 @@
 # Prometheus's rules for the metrics of `syncrepctl status --prometheus` and of `syncrep-relay run --metrics`.
-# See docs/syncrepctl.md. Take them at least once a minute.
+# See postgres/docs/syncrepctl.md. Take them at least once a minute.
 groups:
   - name: syncrep-postgres
     rules:

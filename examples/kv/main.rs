@@ -1,7 +1,7 @@
 //! A replicated key-value store that runs itself. All that it takes is in `machine.rs` and `service.rs`.
 //!
 //! ```text
-//! cargo run --release --all-features --example kv
+//! cargo run --features transport --example kv
 //! ```
 //!
 //! That starts three copies of this program, and tries them: see `trial.rs`. `docs/service.md` takes the

@@ -4,7 +4,7 @@ use std::io;
 use std::sync::Arc;
 
 use super::damage::Damage;
-use super::failover::{FormatError, HistoryError, RecordError, Refusal, Term};
+use super::failover::{FormatError, HistoryError, RecordError, Term};
 use crate::lsn::Lsn;
 use crate::policy::InvalidPolicy;
 use crate::sender;
@@ -179,11 +179,11 @@ pub enum Error {
     #[error("this needs every node of the cluster to have been upgraded")]
     NotUpgraded,
     /// A failover cannot be sure of every confirmed commit.
-    #[error("{refusal}{}", list(failures))]
+    #[error("{reason}{}", list(failures))]
     #[non_exhaustive]
     Refused {
-        /// What is still needed.
-        refusal: Refusal,
+        /// Which nodes or which WAL it still needs.
+        reason: String,
         /// A [`Peer`](Self::Peer) for each node that gave no report, or whose log could not be had.
         failures: Vec<Error>,
     },

@@ -236,6 +236,19 @@ async fn a_commit_at_the_apply_level_can_be_read_on_the_standbys() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+async fn a_deposed_primary_reads_as_a_standby_but_not_as_the_leader() {
+    let (cluster, [a, b, _c], leader) = Cluster::of_three().await;
+    execute_all(&a, 0..3).await;
+    assert_eq!(a.read_as_leader(&leader, |it| it.0.len()).await.unwrap(), 3);
+
+    let successor = cluster.take_over("b").await.unwrap();
+    assert_eq!(b.read_as_leader(&successor, |it| it.0.len()).await.unwrap(), 3);
+    execute_all(&b, 3..4).await;
+    assert_eq!(a.read(|it| it.0.len()).await.unwrap(), 4);
+    assert!(matches!(a.read_as_leader(&leader, |_| ()).await, Err(Error::NotPrimary)));
+}
+
+#[tokio::test(flavor = "multi_thread")]
 async fn the_log_is_trimmed_and_a_node_replays_it_with_no_primary() {
     let (cluster, [a, b, c], leader) = Cluster::of_three().await;
     execute_all(&a, 0..200).await;

@@ -44,7 +44,7 @@ fn public_types_move_between_threads() {
         pin_traits!(shareable: Term, History, ClusterRecord, NodeState, FileStore);
         pin_traits!(shareable: driver::Leader, driver::Submitted, driver::Observer, driver::Config);
         pin_traits!(shareable: engine::Engine, engine::Action, engine::Event<'_>);
-        pin_traits!(error: HistoryError, FormatError, RecordError, Refusal, driver::Error);
+        pin_traits!(error: HistoryError, FormatError, RecordError, driver::Error);
     }
     #[cfg(feature = "logical")]
     {

@@ -152,7 +152,11 @@ impl<S: Store + 'static> Wal<S> {
         writer.status().map(drop).map_err(|_| Error::NotPrimary)
     }
 
-    async fn read<R>(&self, leader: &Leader, read: impl FnOnce(&Unflushed) -> R) -> Result<R, Error> {
+    async fn read<R>(
+        &self,
+        leader: &Leader,
+        read: impl FnOnce(&Unflushed) -> R,
+    ) -> Result<R, Error> {
         self.replica.read_as_leader(leader, read).await.map_err(|error| match error {
             driver::Error::NotPrimary => Error::NotPrimary,
             other => other.into(),

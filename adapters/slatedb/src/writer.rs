@@ -11,8 +11,8 @@ use slatedb::RowEntry;
 use slatedb::wal::{
     WalError, WalEvent, WalFlushResult, WalObserver, WalStatus, WalStatusListener, WalWriter,
 };
-use syncrep::{Level, Lsn};
 use syncrep::driver::Leader;
+use syncrep::{Level, Lsn};
 use tokio::sync::{mpsc, watch};
 
 use crate::record::{Batch, Record};

@@ -243,6 +243,12 @@ impl Lab {
     }
 }
 
+/// The program that cargo has built, or its namesake in the directory that `SYNCREP_BINDIR` gives.
+pub fn program_under_test(built: &str) -> PathBuf {
+    let (built, installed) = (Path::new(built), std::env::var_os("SYNCREP_BINDIR"));
+    installed.zip(built.file_name()).map_or(built.into(), |(it, name)| Path::new(&it).join(name))
+}
+
 fn find_postgres() -> Result<PathBuf> {
     let candidates: Vec<PathBuf> = match std::env::var_os("PG_BINDIR") {
         Some(given) => vec![given.into()],

@@ -1,11 +1,12 @@
 //! A throw-away cluster behind a relay, in which a zone goes down and comes back.
 
 use anyhow::{Result, ensure};
-use syncrep_lab::{Lab, Signal, conninfo, free_port};
+use syncrep_lab::{Lab, Signal, conninfo, free_port, program_under_test};
 
 fn main() -> Result<()> {
     const POLICY: &str = "ALL (ANY 1 (a1, a2), ANY 1 (b1, b2))";
-    let lab = Lab::with_relay(env!("CARGO_BIN_EXE_syncrep-relay").into())?.private()?;
+    let lab =
+        Lab::with_relay(program_under_test(env!("CARGO_BIN_EXE_syncrep-relay")))?.private()?;
     println!("Starting a primary, a relay, and two standbys in each of zones a and b.");
     let primary = lab.primary("primary", 16)?;
     lab.sql(&primary, "CREATE TABLE orders (id int)")?;

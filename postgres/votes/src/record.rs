@@ -1,4 +1,4 @@
-//! What a primary with `pg_syncrep` tells its standbys through the WAL. docs/formats.md gives the format.
+//! What a primary with `pg_syncrep` tells its standbys through the WAL. postgres/docs/formats.md gives the format.
 
 use std::collections::BTreeSet;
 

@@ -212,7 +212,7 @@ impl Canvass {
         self.failures.extend(stalled.map(|report| Error::DiskStalled.with_peer(&report.name)));
         let mut failures = std::mem::take(&mut self.failures);
         failures.sort_by_cached_key(Error::to_string);
-        Error::Refused { refusal, failures }
+        Error::Refused { reason: refusal.to_string(), failures }
     }
 
     pub(super) fn abandon(&self, outside: &mut Outside) {

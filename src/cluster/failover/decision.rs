@@ -275,10 +275,8 @@ fn still_needed(
 
 /// No node is certain to hold every confirmed commit.
 #[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Refusal {
+pub(crate) enum Refusal {
     /// Too few nodes are fenced.
-    #[non_exhaustive]
     Unfenced {
         /// Those that are still needed. Some of them may be enough.
         nodes: Vec<String>,
@@ -291,14 +289,13 @@ pub enum Refusal {
         missing: Option<Range<Lsn>>,
     },
     /// None of the logs that can be read has all that the nodes know was confirmed.
-    #[non_exhaustive]
     ConfirmedWalMissing {
         /// A node whose confirmed WAL the best of those logs lacks.
         node: String,
         /// That WAL.
         missing: Range<Lsn>,
     },
-    /// No node that answered can be gone on from.
+    /// No node that answered has a log that a new term could start from.
     NoUsableLog,
 }
 
@@ -315,7 +312,9 @@ impl fmt::Display for Refusal {
                      was confirmed"
                 );
             }
-            Self::NoUsableLog => return write!(f, "no node has a log that can be gone on from"),
+            Self::NoUsableLog => {
+                return write!(f, "no node has a log that a new term could start from");
+            }
         };
         write!(f, "more of {nodes:?} must be fenced: they alone may hold commits made")?;
         for (index, policy) in policies.iter().enumerate() {
@@ -338,8 +337,6 @@ impl fmt::Display for Refusal {
         Ok(())
     }
 }
-
-impl std::error::Error for Refusal {}
 
 #[cfg(test)]
 mod tests;

@@ -28,8 +28,7 @@ mod stamp;
 mod store;
 
 pub use self::codec::FormatError;
-pub use self::decision::Refusal;
-pub(crate) use self::decision::{Choice, Report, Reports, Stance};
+pub(crate) use self::decision::{Choice, Refusal, Report, Reports, Stance};
 pub use self::file_store::FileStore;
 pub(crate) use self::history::LogEnd;
 pub use self::history::{History, HistoryError, Term};

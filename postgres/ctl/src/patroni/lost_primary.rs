@@ -72,16 +72,19 @@ impl Survey {
     /// Patroni shows the lost primary's last position only as how far members lag behind it. For a member that
     /// does not lag, it shows that member's position, which means nothing if it is on another timeline.
     pub(super) fn add_leader_position(&mut self, api: &Api) -> Result<()> {
-        let cluster = &self.cluster;
-        let Some(own) = self.own() else { return Ok(()) };
-        let Some((standby, log)) = own.standby().zip(cluster.log_of(own)) else { return Ok(()) };
+        let Self { cluster, listing, note, own_name, .. } = self;
         let is_on_timeline =
             |log: &Log| cluster.lost_primary.timeline.is_none_or(|it| it == log.timeline());
+        let Some(own) = cluster.member(own_name) else { return Ok(()) };
+        let Some((standby, log)) = own.standby().zip(cluster.log_of(own)) else { return Ok(()) };
+        let elsewhere =
+            cluster.logs().filter(|(it, log)| !is_on_timeline(log) && !it.is_replaying());
+        note.dead_ends.extend(elsewhere.map(|(_, log)| log.end));
         let bound = |member: &Member, at: Lsn, lag: u64| {
             (lag > 0 || cluster.log_of(member).is_some_and(is_on_timeline))
                 .then(|| Lsn::new(at.get().saturating_add(lag)))
         };
-        let listed = self.listing.members.iter().filter_map(|listed| {
+        let listed = listing.members.iter().filter_map(|listed| {
             let (at, lag) = listed.position_and_lag()?;
             bound(cluster.member(&listed.name)?, at, lag)
         });
@@ -93,10 +96,9 @@ impl Survey {
             let by_own = api.own_lag()?.and_then(|lag| bound(own, standby.replayed, lag));
             position = position.into_iter().chain(by_own).min();
         }
-        // Patroni stores the position of a refused member too, which may be on a timeline that was left.
-        if !cluster.logs().any(|(_, log)| !is_on_timeline(log) && Some(log.end) == position) {
-            self.note.wal_end = self.note.wal_end.max(position);
-        }
+        // Patroni stores the position of a refused member too.
+        let is_believable = |at: &Lsn| !note.dead_ends.contains(at);
+        note.wal_end = note.wal_end.max(position.filter(is_believable));
         Ok(())
     }
 }

@@ -26,6 +26,8 @@ pub struct Note {
     began: u64,
     /// The lost primary had written this much WAL.
     pub wal_end: Option<Lsn>,
+    /// The ends of WAL of members on other timelines. Patroni may show one in place of the lost primary's.
+    pub dead_ends: BTreeSet<Lsn>,
     /// Each that Patroni or a member has been seen to have.
     pub policies: Vec<Policy>,
     /// Each that has been seen, since Patroni forgets those that stay away.

@@ -257,7 +257,7 @@ fn the_example_in_the_manual_names_a_standby() {
     let mut cluster = Cluster::new();
     cluster.primary.process.stop(Signal::INT).unwrap();
     cluster.picks(ANY_2, &[], "a");
-    let manual = include_str!("../../../../docs/syncrepctl.md");
+    let manual = include_str!("../../../docs/syncrepctl.md");
     let mut step =
         manual.lines().find(|line| line.starts_with("syncrepctl candidate")).unwrap().to_owned();
     for (number, standby) in (1..).zip(&cluster.standbys) {
@@ -340,7 +340,7 @@ fn what_cannot_be_proved_is_refused() {
 #[test]
 fn a_standby_that_is_always_in_its_restore_command_is_named() {
     let mut cluster = Cluster::new();
-    let manual = include_str!("../../../../docs/syncrepctl.md");
+    let manual = include_str!("../../../docs/syncrepctl.md");
     let role = manual.split("```sql\n").nth(1).unwrap().split("```").next().unwrap();
     cluster.lab.sql(&cluster.primary, role).unwrap();
     cluster.commit(&cluster.primary, &[A, B, C]);

@@ -50,7 +50,7 @@ fn it_says_which_losses_a_policy_survives() {
 
 #[test]
 fn the_example_in_the_manual_is_what_it_prints() {
-    let manual = include_str!("../../../../docs/syncrepctl.md");
+    let manual = include_str!("../../../docs/syncrepctl.md");
     let example = manual.split("$ syncrepctl check '").nth(1).unwrap().split("```").next().unwrap();
     let (policy, printed) = example.split_once("'\n").unwrap();
     assert_eq!(ctl(&["check", policy]).stdout, printed);

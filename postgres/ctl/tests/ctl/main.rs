@@ -8,7 +8,7 @@ mod status;
 
 use std::process::Command;
 
-use syncrep_lab::{Lab, Server, conninfo};
+use syncrep_lab::{Lab, Server, conninfo, program_under_test};
 
 #[derive(Debug)]
 struct Run {
@@ -19,7 +19,7 @@ struct Run {
 
 /// With none of the user's `PG*` variables.
 fn ctl(arguments: &[impl AsRef<str>]) -> Run {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_syncrepctl"));
+    let mut command = Command::new(program_under_test(env!("CARGO_BIN_EXE_syncrepctl")));
     let output = command.env_clear().args(arguments.iter().map(AsRef::as_ref)).output().unwrap();
     let text = |bytes| String::from_utf8(bytes).unwrap();
     Run {

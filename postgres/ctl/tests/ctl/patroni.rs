@@ -153,6 +153,8 @@ fn a_zone_is_lost_after_a_policy_was_relaxed_and_restored() {
     cluster.set_policy("a1", RELAXED);
     cluster.commit("a1");
     cluster.start(&["b1", "b2"]);
+    // Patroni misses a change that comes while it starts a server.
+    cluster.patroni.until_streaming("a1", 3).unwrap();
     cluster.set_policy("a1", ZONES);
     for name in ["b1", "b2"] {
         cluster
@@ -215,7 +217,7 @@ fn a_zone_that_was_away_while_the_policy_was_relaxed_leads_only_on_the_operators
     until("the clone is noted", is_noted).unwrap();
     assert_eq!(cluster.patroni.primary(), None);
 
-    let manual = include_str!("../../../../docs/syncrepctl.md");
+    let manual = include_str!("../../../docs/patroni.md");
     let step = manual.lines().find(|line| line.starts_with("patronictl edit-config")).unwrap();
     let step = step.replace("b1", holder) + " --force";
     cluster.patroni.patronictl(holder, &Vec::from_iter(step.split(' ').skip(1))).unwrap();
@@ -332,11 +334,9 @@ fn a_member_that_was_cloned_just_before_the_election_counts_as_lost() {
         let own = json!({ "tags": { "clonefrom": name == "c" } });
         cluster.patroni.configure(name, &shared, &own).unwrap();
     }
-    cluster.patroni.start_first("a").unwrap();
-    cluster.start(&["c"]);
-    cluster.patroni.until_streaming("a", 1).unwrap();
-    cluster.patroni.until_true("c", "SELECT count(*) = 2 FROM pg_replication_slots").unwrap();
-    cluster.patroni.kill("a");
+    cluster.start_all(&["a", "c", "b"]);
+    ["a", "b"].iter().for_each(|name| cluster.patroni.kill(name));
+    std::fs::remove_dir_all(cluster.patroni.lab.path("b")).unwrap();
     cluster.start(&["b"]);
     cluster
         .patroni

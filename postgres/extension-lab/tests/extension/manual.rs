@@ -1,4 +1,4 @@
-//! Follows the steps of docs/extension.md.
+//! Follows the steps of postgres/docs/extension.md.
 
 use std::process::Command;
 
@@ -6,7 +6,7 @@ use syncrep_lab::output;
 
 use crate::rig::Rig;
 
-const MANUAL: &str = include_str!("../../../../docs/extension.md");
+const MANUAL: &str = include_str!("../../../docs/extension.md");
 
 /// The manual's text between the first `start` and the `end` after it.
 fn excerpt(start: &str, end: &str) -> &'static str {

@@ -1,4 +1,4 @@
-//! Whose WAL a directory holds. docs/formats.md gives the file's layout.
+//! Whose WAL a directory holds. postgres/docs/formats.md gives the file's layout.
 
 use std::fmt;
 use std::io::ErrorKind;

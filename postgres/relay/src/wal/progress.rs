@@ -1,4 +1,4 @@
-//! How far the WAL has been synced and confirmed. docs/formats.md gives the file's layout.
+//! How far the WAL has been synced and confirmed. postgres/docs/formats.md gives the file's layout.
 //!
 //! It is written before each report to the upstream, but not synced, which would slow every commit
 //! down. So it is exact after the process is killed, and may be behind after the machine has

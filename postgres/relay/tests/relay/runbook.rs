@@ -1,4 +1,4 @@
-//! Follows the steps of docs/relay.md and docs/relay-runbook.md, and checks the sample unit against
+//! Follows the steps of postgres/docs/relay.md and postgres/docs/relay-runbook.md, and checks the sample unit against
 //! the program.
 
 use std::fs;
@@ -10,7 +10,7 @@ use crate::postgres::commit;
 use crate::script::Peer;
 use crate::{lab, status, until_status_says};
 
-const RUNBOOK: &str = include_str!("../../../../docs/relay-runbook.md");
+const RUNBOOK: &str = include_str!("../../../docs/relay-runbook.md");
 
 /// Cargo builds no program of another package for a test, so the test runs `syncrepctl` for the shell.
 const ASK_THE_TEST: &str = r#"syncrepctl() {
@@ -62,7 +62,7 @@ fn a_relay_is_set_up_as_the_manual_says() {
     let lab = lab();
     let (primary, port) = (lab.primary("primary", 1).unwrap(), free_port().unwrap());
     lab.sql(&primary, "CREATE TABLE t (id bigint)").unwrap();
-    let manual = include_str!("../../../../docs/relay.md");
+    let manual = include_str!("../../../docs/relay.md");
     let step = |start: &str, end: &str| {
         let rest = manual.split_once(start).unwrap().1.split_once(end).unwrap().0;
         // One port at a time, since a free port may have the other's digits in it.

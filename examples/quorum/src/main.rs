@@ -1,12 +1,12 @@
 //! The server of `wal_server.rs` loses its standbys one by one, and gets one back.
 //!
 //! ```text
-//! cargo run --release --example quorum
-//! cargo run --release --example quorum -- --policy 'FIRST 2 (a, b, c)'
+//! cargo run -p quorum
+//! cargo run -p quorum -- --policy 'FIRST 2 (a, b, c)'
 //! ```
 
 #[allow(dead_code)]
-#[path = "wal_server.rs"]
+#[path = "../../wal_server.rs"]
 mod wal_server;
 
 use std::fs;
