@@ -387,7 +387,8 @@ impl<L: Log, S: Store + 'static> Node<L, S> {
     }
 
     /// Waits until the node has stopped, and says why: [`Error::Disk`], [`Error::Machine`] or
-    /// [`Error::Stopped`]. Its log may then be opened again.
+    /// [`Error::Stopped`]. Its log may then be opened again, though a [`FileLog`] keeps its directory
+    /// locked until the last clone of this node is dropped.
     ///
     /// So this waits for an append or a truncation that is under way, however long that hangs. It
     /// gives any other call a tenth of the [timeout](Config::timeout).

@@ -1,6 +1,7 @@
 //! Which standby is safe to promote: what `candidate` and the hook for Patroni share.
 
 mod choice;
+mod identity;
 mod probe;
 mod proof;
 mod replay;

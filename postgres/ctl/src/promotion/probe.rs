@@ -12,6 +12,7 @@ use syncrep::{Lsn, Policy};
 use syncrep_postgres::{ConnInfo, Connection};
 use syncrep_votes::{PolicyRecord, is_left_to_module};
 
+use super::identity::Identity;
 use super::replay;
 use super::upstream::{Upstream, Upstreams};
 use crate::session::{self, query_json};
@@ -38,9 +39,6 @@ const STATE: &str = "SELECT json_build_object(
     'settings', (SELECT json_object_agg(name, setting) FROM pg_settings WHERE name IN
         ('primary_conninfo', 'synchronous_standby_names', 'syncrep.policy', 'syncrep.policy_record')))";
 
-const IDENTITY: &str = "SELECT json_build_object('system', system_identifier::text,
-    'started_at', extract(epoch FROM pg_postmaster_start_time())::text) FROM pg_control_system()";
-
 /// A base backup writes `PG_VERSION` anew, and `pg_rewind` does not. Both leave a label that names their source.
 const ORIGIN: &str = "SELECT json_build_array(greatest(extract(epoch FROM now() - modification), 0)::bigint,
     CASE WHEN label IS NULL THEN 'Initdb'
@@ -63,13 +61,6 @@ struct State {
     slots: Vec<String>,
     /// `primary_conninfo` may have a password in it.
     settings: BTreeMap<String, String>,
-}
-
-#[derive(Clone, PartialEq, Eq, Hash, Deserialize)]
-pub struct Identity {
-    pub system: String,
-    /// To the microsecond, which tells two servers of one system apart.
-    started_at: String,
 }
 
 pub enum Answer {
@@ -137,12 +128,6 @@ impl Log {
 
     pub fn has_all_of(&self, other: &Self) -> bool {
         self.history.common_prefix(self.end, &other.history, other.end) == other.end
-    }
-}
-
-impl Identity {
-    pub async fn of(server: &mut Connection) -> Result<Self> {
-        query_json(server, IDENTITY).await
     }
 }
 

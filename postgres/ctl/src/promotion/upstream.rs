@@ -14,7 +14,7 @@ use syncrep::Lsn;
 use syncrep_postgres::{ConnInfo, Connection, RELAY_INSTANCE};
 use tokio::sync::OnceCell;
 
-use super::probe::Identity;
+use super::identity::Identity;
 use crate::session::{self, query_json};
 
 #[derive(Clone)]
