@@ -23,17 +23,17 @@ impl Feedback {
         Self { xmin: real(xmin), catalog_xmin: real(catalog_xmin) }
     }
 
-    /// The oldest that the standby's queries need.
+    /// The oldest transaction whose rows the standby's queries need.
     pub fn xmin(&self) -> Option<u64> {
         self.xmin.map(u64::from)
     }
 
-    /// The oldest that its logical replication slots need, in the catalogs.
+    /// The oldest transaction whose catalog rows the standby's logical replication slots need.
     pub fn catalog_xmin(&self) -> Option<u64> {
         self.catalog_xmin.map(u64::from)
     }
 
-    /// The older of each id, which is what two standbys need together.
+    /// Combines two standbys' feedback: the older `xmin`, and the older `catalog_xmin`.
     #[must_use]
     pub fn oldest(self, other: Self) -> Self {
         let older = |a: Option<NonZeroU64>, b| a.into_iter().chain(b).min();

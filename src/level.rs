@@ -7,7 +7,7 @@ use std::str::FromStr;
 use crate::lsn::Lsn;
 use crate::text::excerpt;
 
-/// What the standbys must have done with a commit. Each level is decided by itself.
+/// What the standbys must have done with a commit. Each level has its own watermark.
 ///
 /// ```
 /// # use syncrep::{Level, Lsn, Positions, Standby, SyncRep};
@@ -85,7 +85,7 @@ pub struct Positions(ByLevel<Lsn>);
 impl Positions {
     pub(crate) const MAX: Self = Self::all(Lsn::MAX);
 
-    /// Positions in any order: a standby that reconnects may report write below flush.
+    /// The three need not be ordered: a standby that reconnects may report write below flush.
     pub const fn new(write: Lsn, flush: Lsn, apply: Lsn) -> Self {
         Self(ByLevel { write, flush, apply })
     }

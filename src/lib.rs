@@ -23,17 +23,17 @@
 //! | [`SyncRep`] | The coordinator of one log. Start here. |
 //! | [`Policy`] | Which standbys must have a commit, such as `ANY 2 (a, b, c)` |
 //! | [`Lsn`] | A position in the write-ahead log (WAL) |
-//! | [`Level`] | What the standbys must have done with it: written, flushed or applied |
+//! | [`Level`] | What the standbys must have done with a commit: written, flushed or applied |
 //! | [`Standby`] | A connection, as you describe it to the coordinator |
-//! | [`SenderHandle`] | That connection's slot, which takes its replies |
+//! | [`SenderHandle`] | That connection's WalSnd slot, which takes the standby's replies |
 //! | [`Positions`] | One reply: a position for each level |
 //! | [`Wait`] | A commit's wait, to block on or to await |
-//! | [`Confirmed`], [`Unconfirmed`] | How the wait ended. Acknowledge only the first. |
+//! | [`Confirmed`], [`Unconfirmed`] | How the wait ended. Acknowledge a commit only on `Confirmed`. |
 //!
 //! A reply goes into the connection's slot of a shared WalSnd array. A decision copies each slot
 //! that the policy lists, under that slot's own mutex, into a [`SyncRepStandbyData`]. The policy
-//! turns those copies into one *watermark* for each level, and every wait at or below it is
-//! confirmed.
+//! turns those copies into one *watermark* for each level, and every wait at or below its level's
+//! watermark is confirmed.
 //!
 //! # When you need more
 //!
@@ -46,13 +46,13 @@
 //! | Build, check and change policies | [`Policy::new`], [`Lint`], [`Established`] |
 //! | Choose a standby to promote | [`choose_promotion`] |
 //! | Run a standby's connection, with PostgreSQL's keepalives and timeouts | [`sender`] |
-//! | Decide over slots in memory that processes share | [`hosted`] |
+//! | Make the same decisions in a multi-process server, over slots in shared memory | [`hosted`] |
 //!
 //! | Feature | Adds |
 //! | --- | --- |
 //! | `blocking`, by default | `blocking`: group commit and both ends of the stream, on std threads and TCP |
 //! | `tokio` | `driver`: a whole node, which keeps every confirmed commit across a change of primary, and can drive a state machine |
-//! | `transport` | `driver::Transport`: TCP with mutual TLS, over which a cluster runs itself |
+//! | `transport` | `driver::Transport`: TCP with mutual TLS, the network for a self-managing cluster |
 //! | `failover` | `engine`: the same node with no runtime; `driver::FileLog`; `failover`: terms, histories and the cluster record; and `conformance`: checks for your own log or store |
 //! | `replslot` | `replslot`: named, durable replication slots |
 //! | `logical` | `logical`: a reorder buffer, publications and subscriptions |
@@ -61,24 +61,24 @@
 //! | `serde` | Serialised positions, policies and status |
 //! | `tracing` | Log events for the quorum, the synchronous standbys, and a cluster's primary and faults |
 //!
-//! # What can wait for what
+//! # Progress guarantees
 //!
 //! | Operation | Guarantee |
 //! | --- | --- |
 //! | Read a watermark | Wait-free: two atomic loads. |
-//! | Start or poll a wait, read the policy | Lock-free, apart from the allocator. They wake nobody. |
-//! | Give a wait up, advance the end of WAL | Lock-free, apart from the allocator and the wakers that they may run. |
-//! | Reply, change a state or a vote | Slot mutexes, one at a time. No other lock of ours; no allocation in steady state. |
-//! | Register, drop a sender, change the policy, close, read the status or the quorum | One more mutex, which the rows above never take. |
-//! | Be woken | By the call that ended the wait, or by one that is already waking others. |
+//! | Start or poll a wait, read the policy | Lock-free, apart from the allocator. They run no waker. |
+//! | Cancel or time out a wait, advance the end of WAL | Lock-free, apart from the allocator and the wakers that they may run. |
+//! | Reply, change a sender's state or vote | Slot mutexes, one at a time. No other lock of ours; no allocation in steady state. |
+//! | Register, drop a sender, change the policy, close, read the status or the quorum | Also one shared mutex, which the rows above never take. |
+//! | Be woken | By the call that ended the wait, or by a concurrent call that is already running wakers. |
 //!
-//! No call waits for another to finish waking, and no waker, destructor or log subscriber runs
-//! under one of our locks. A thread that stalls inside a slot's mutex delays the decisions that
-//! need that slot. A slow waker delays the thread that runs it, and the wake-ups that this thread
-//! has yet to make. `docs/architecture.md` has the exact bounds.
+//! No call waits for another call to finish running wakers, and no waker, destructor or log
+//! subscriber runs under one of our locks. A thread that stalls inside a slot's mutex delays the
+//! decisions that need that slot. A slow waker delays the thread that runs it, and the wake-ups
+//! that this thread has yet to make. `docs/architecture.md` has the exact bounds.
 
 #![warn(missing_docs, clippy::missing_errors_doc, clippy::missing_panics_doc)]
-// The core has private helpers for the features that stand on it, and does not ask which are on.
+// The core's private helpers for optional features are compiled even when those features are off.
 #![cfg_attr(not(all(feature = "failover", feature = "logical")), allow(dead_code))]
 
 mod activity;

@@ -1,4 +1,4 @@
-//! The largest inputs that are accepted. Going past one is a typed error that names it.
+//! The largest inputs that are accepted. Exceeding a limit gives a typed error that names the limit.
 
 /// Bytes in the text of a policy.
 pub const POLICY_BYTES: usize = 256 * 1024;
@@ -18,8 +18,8 @@ pub const WALSND_SLOTS: usize = 16_384;
 /// Bytes in a standby's name, and in its identity.
 pub const NAME_BYTES: usize = 1024;
 
-/// Standbys that have left, for which an exporter keeps series in each log. Past this it forgets
-/// those that left first, and gives no error.
+/// Disconnected standbys whose series an exporter keeps, for each log. Beyond this it drops the
+/// series of the earliest to leave, and gives no error.
 #[cfg(feature = "prometheus")]
 pub const DEPARTED_STANDBYS: usize = 256;
 
@@ -27,7 +27,8 @@ pub const DEPARTED_STANDBYS: usize = 256;
 #[cfg(feature = "failover")]
 pub const HISTORY_TERMS: usize = 262_144;
 
-/// Policies in a cluster record. Half of them, and of its bytes, are kept for new primaries.
+/// Policies in a cluster record. Half of these, and half of [`ENCODED_BYTES`], are reserved for new
+/// primaries, so that policy changes cannot leave a failover without room.
 #[cfg(feature = "failover")]
 pub const RECORD_POLICIES: usize = 1024;
 

@@ -8,9 +8,9 @@ use crate::standby::{ConnectionId, Kind, Standby, State};
 
 /// An immutable copy of one WalSnd slot, taken under that slot's mutex.
 ///
-/// It stays good after its sender has gone: that standby really did receive that WAL. It has no
-/// priority, since that comes from the version of the policy that reads it. It is plain data, so
-/// the standby's name is beside it in [`Snapshots`], not in it.
+/// The copy stays valid after its sender has gone: the standby really did receive that WAL. It has
+/// no priority, which depends on the policy that reads the copy. It is plain `Copy` data, so the
+/// standby's name is kept beside it, in [`Snapshots`].
 ///
 /// ```
 /// # use syncrep::{Lsn, Positions, Standby, SyncRep};
@@ -98,12 +98,14 @@ impl SyncRepStandbyData {
         self.positions
     }
 
-    /// Whether the slot's own sender took this copy.
+    /// Whether this copy came from the slot's own
+    /// [`SenderHandle::snapshot`](crate::SenderHandle::snapshot).
     pub fn is_me(&self) -> bool {
         self.is_me
     }
 
-    /// Why it is no candidate even under a policy that lists it. This is the only definition.
+    /// Why the standby cannot vote even if the policy lists it. This is the only definition of a
+    /// candidate.
     #[inline]
     pub(crate) fn disqualification(&self) -> Option<Disqualification> {
         if !self.voting {
@@ -119,8 +121,8 @@ impl SyncRepStandbyData {
         }
     }
 
-    /// Pretends that it has one byte at every level, so that it may be a candidate. This is for
-    /// questions about a log that began empty. It must never feed a release.
+    /// Pretends that the standby has one byte at every level, so that it may be a candidate. This
+    /// is for questions about a log that began empty. It must never feed a release.
     pub(crate) fn with_one_byte(self) -> Self {
         Self { positions: Positions::all(Lsn::new(1)), last_reply: LastReply::Counts, ..self }
     }
@@ -166,8 +168,8 @@ pub(crate) struct Label {
 
 /// A [`SyncRepStandbyData`] for each connection, with its name, in slot order.
 ///
-/// [`SyncRep::snapshots`](crate::SyncRep::snapshots) takes them from a running coordinator. To ask
-/// "what if", collect them from standbys and their positions, as [`Policy::decide`] shows.
+/// [`SyncRep::snapshots`](crate::SyncRep::snapshots) takes them from a running coordinator. To try a
+/// policy on hypothetical standbys, collect `(Standby, Positions)` pairs, as [`Policy::decide`] shows.
 ///
 /// [`Policy::decide`]: crate::Policy::decide
 #[derive(Clone, Debug, Default, PartialEq, Eq)]

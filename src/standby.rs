@@ -34,8 +34,8 @@ impl Standby {
         }
     }
 
-    /// Says which copy of the data is behind this connection. Connections with equal identities
-    /// share one vote. The default is the name in ASCII lower case; this one is taken as it is.
+    /// Says which copy of the data is behind this connection. Connections with equal identities share one
+    /// vote. The default is the name in ASCII lower case. An identity set here is case-sensitive.
     pub fn identity(mut self, identity: impl Into<String>) -> Self {
         self.identity = identity.into();
         self
@@ -82,7 +82,7 @@ impl fmt::Display for Kind {
     }
 }
 
-/// A sender's state, as in `pg_stat_replication`. Only the last two vote.
+/// A sender's state, as in `pg_stat_replication`. Only `Streaming` and `Stopping` senders vote.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 #[cfg_attr(feature = "serde", serde(rename_all = "lowercase"))]
@@ -119,7 +119,7 @@ impl fmt::Display for State {
     }
 }
 
-/// Names one connection. Unlike a WalSnd slot, it is never reused by its coordinator.
+/// Identifies one connection. A coordinator reuses WalSnd slots, but never an id.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 #[cfg_attr(feature = "serde", derive(serde::Serialize))]
 pub struct ConnectionId(pub(crate) u64);

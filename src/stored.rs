@@ -17,8 +17,8 @@ pub(crate) struct Unsealed<'a> {
     pub(crate) body: &'a [u8],
 }
 
-/// Returns `None` if the bytes are damaged, or of another format. Every version starts and ends
-/// alike, so damage is never mistaken for a later release.
+/// Returns `None` if the bytes are damaged, or of another format. Every version has the same header
+/// and checksum, so damage is never mistaken for a later release.
 pub(crate) fn unseal<'a>(magic: &[u8; 8], bytes: &'a [u8]) -> Option<Unsealed<'a>> {
     let (checked, checksum) = bytes.split_last_chunk()?;
     let (version, body) = checked.strip_prefix(magic)?.split_first_chunk()?;
@@ -67,7 +67,7 @@ pub(crate) fn private_file() -> OpenOptions {
     options
 }
 
-/// The start for a count that should be beyond that of any earlier file of the same name.
+/// The initial value for a counter that should exceed the counter in any earlier file of the same name.
 pub(crate) fn micros_since_1970() -> u64 {
     std::time::UNIX_EPOCH.elapsed().map_or(0, |time| time.as_micros() as u64)
 }
@@ -109,8 +109,8 @@ impl Lock {
 }
 
 impl Drop for Lock {
-    /// Closing the file is not enough. A child that another thread has just forked shares it, and
-    /// would keep the lock until it executes.
+    /// Closing the file is not enough. A child that another thread has just forked shares the
+    /// descriptor, and would keep the lock until it calls `exec`.
     fn drop(&mut self) {
         let _ = fs4::FileExt::unlock(&self.0);
     }

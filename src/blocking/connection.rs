@@ -33,7 +33,7 @@ pub(super) struct Connection {
 /// What the writing thread sleeps on.
 #[derive(Debug, Default)]
 struct Latch {
-    /// The writing thread sets this before its first poll, which sees all that came earlier.
+    /// The writing thread sets this before its first poll, so no earlier wake-up is lost.
     thread: Mutex<Option<Thread>>,
     must_stop: OnceLock<()>,
 }
@@ -94,14 +94,14 @@ impl Connection {
         self.latch.set();
     }
 
-    /// Returns whether this was the first reason to end it.
+    /// Frees the WalSnd slot. Returns whether this call was the first to end the connection.
     fn release(&self, outcome: Result<(), Error>) -> bool {
         self.outcome.lock().get_or_insert(outcome);
         // Dropped under the mutex, so that a second caller also waits until the slot is free.
         self.sender.lock().take().map(drop).is_some()
     }
 
-    /// Like [`end`](Self::end), but tells the standby why. Only the writing thread may.
+    /// Like [`end`](Self::end), but tells the standby why. Only the writing thread may call this.
     fn finish(&self, outcome: Result<(), Error>) {
         let why = outcome.as_ref().err().map(Error::to_string);
         // After a failed write, the standby would take the reason for the rest of that frame.

@@ -21,7 +21,7 @@ pub enum Error {
     WrongEnd {
         /// Where the WAL ends, as far as the server knows.
         wal: Lsn,
-        /// What the coordinator was told.
+        /// The end of WAL that the coordinator was given.
         published: Lsn,
     },
     /// The socket failed, closed or timed out, or the peer does not speak this protocol.
@@ -32,9 +32,10 @@ pub enum Error {
     Register(RegisterError),
     /// The standby's sender ended the connection.
     Sender(Disconnect),
-    /// The standby's log ends at this position, in other bytes than the server has there.
+    /// The standby has diverged: its log ends at this position, and its last bytes differ from the
+    /// server's.
     OtherHistory(Lsn),
-    /// A standby of the same name has connected since.
+    /// A newer connection with the same standby name has replaced this one.
     Replaced,
     /// The server ended the connection, for this reason.
     Refused(String),

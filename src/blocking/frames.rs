@@ -72,8 +72,7 @@ impl<'a> Message<'a> {
     }
 }
 
-/// Refuses a peer that is not trusted, and has no read or write block for longer than `patience`
-/// and the timeout.
+/// Refuses an untrusted peer. Sets the read timeout to `patience`, and the write timeout from `config`.
 pub(super) fn prepare(
     socket: &TcpStream,
     config: &Config,
@@ -149,7 +148,7 @@ impl Input {
     }
 }
 
-/// Unix reports a socket's timeout as the first, and Windows as the second.
+/// Unix reports a socket's timeout as `WouldBlock`, and Windows as `TimedOut`.
 fn is_timeout(error: &io::Error) -> bool {
     matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::TimedOut)
 }

@@ -7,9 +7,9 @@
 //! # Invariants
 //!
 //! - The end of WAL is published only once it is durable, and only at the end of a record.
-//! - A sync is under way exactly while `syncing_to` is beyond the published end. One that fails
-//!   stays under way for good, so it is never retried: a second try could succeed with the bytes
-//!   lost.
+//! - A sync is under way exactly while `syncing_to` is beyond the published end. A failed sync
+//!   counts as under way for ever, so it is never retried: a retry could report success although
+//!   the bytes are lost.
 //! - A failure closes the coordinator, which ends the others' waits.
 
 use super::{Error, Wal};
@@ -61,7 +61,8 @@ impl GroupCommit {
         if rep.is_closed() || std::mem::replace(&mut ends.is_torn, true) {
             return Err(Error::Closed);
         }
-        // Somebody else has been writing. The position that we would return is confirmed too soon.
+        // Somebody else has published WAL. The position that we would return could be confirmed
+        // before the standbys have our record.
         let published = rep.wal_end();
         if published > ends.appended {
             return Err(Error::WrongEnd { wal: ends.appended, published });

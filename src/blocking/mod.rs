@@ -4,7 +4,7 @@
 //! to each standby, and a [`WalReceiver`] is the standby's end. `docs/integration.md` has a whole
 //! server.
 //!
-//! There is one primary here, and no failover: the `driver` module has that.
+//! There is one primary here, and no failover. For failover, use the `driver` module.
 
 mod connection;
 mod error;
@@ -24,21 +24,22 @@ use crate::lsn::Lsn;
 
 /// The host's write-ahead log: bytes that are only ever appended.
 ///
-/// One append and one sync may be under way at once, beside any number of reads. After either has
-/// failed or panicked, neither is called again.
+/// One append and one sync may be under way at once, beside any number of reads. Once an append or
+/// a sync has failed or panicked, neither method is called again.
 pub trait Wal: Send + Sync + 'static {
-    /// The positions that it holds now. The host has already cut off any record that a crash tore.
+    /// The range of positions that the log holds now. The host must already have cut off any record
+    /// that a crash tore.
     ///
     /// # Errors
     ///
-    /// If that cannot be found out.
+    /// If the range cannot be determined.
     fn span(&self) -> io::Result<Range<Lsn>>;
 
     /// Fills `buffer` with the bytes from `start`, which have been synced.
     ///
     /// # Errors
     ///
-    /// If they are no longer kept, or cannot be read. That ends one connection.
+    /// If they are no longer kept, or cannot be read. Only the connection that needed them ends.
     fn read(&self, start: Lsn, buffer: &mut [u8]) -> io::Result<()>;
 
     /// Writes `bytes` at the end. On a standby they may begin or end inside a record.
@@ -52,12 +53,13 @@ pub trait Wal: Send + Sync + 'static {
     ///
     /// # Errors
     ///
-    /// If some of it may not be.
+    /// If any of those bytes may not be durable.
     fn sync(&self) -> io::Result<()>;
 
     /// On a standby, applies the whole records up to `synced`, and returns where the last one ends.
-    /// If that is short of `synced`, it is called again, at least once a second while a commit waits.
-    /// By default nothing is applied, so the standby confirms nothing at that [level](crate::Level).
+    /// If the result is below `synced`, this is called again, at least once a second while a commit
+    /// waits. By default nothing is applied, so the standby confirms nothing at
+    /// [`Level::Apply`](crate::Level::Apply).
     ///
     /// # Errors
     ///
@@ -68,7 +70,7 @@ pub trait Wal: Send + Sync + 'static {
     }
 }
 
-/// How either end treats its connections.
+/// Connection settings, for both a [`WalServer`] and a [`WalReceiver`].
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[must_use]
 pub struct Config {
@@ -83,15 +85,15 @@ impl Default for Config {
 }
 
 impl Config {
-    /// A connection ends once its peer has been silent, or has read nothing, for this long. By
-    /// default ten seconds, and zero turns it off.
+    /// A connection ends once its peer has been silent, or has read nothing, for this long. The
+    /// default is ten seconds. Zero disables the timeout.
     pub fn timeout(mut self, timeout: Duration) -> Self {
         self.timeout = Some(timeout).filter(|timeout| !timeout.is_zero());
         self
     }
 
-    /// Allows peers beyond loopback. The stream is plain text and nobody logs in, so whoever the
-    /// host lets connect can read the WAL, and vote under any name.
+    /// Allows peers beyond loopback. The stream is neither encrypted nor authenticated, so whoever
+    /// the host lets connect can read the WAL, and vote under any name.
     pub fn trust_network(mut self, trust: bool) -> Self {
         self.trusts_network = trust;
         self

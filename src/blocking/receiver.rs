@@ -13,7 +13,7 @@ use crate::lsn::Lsn;
 use crate::sender::{SenderMessage, StandbyMessage};
 use crate::walsnd::RegisterError;
 
-/// So about this much is synced at once, while catching up.
+/// The size of the read buffer, and so about how much is synced at once during catch-up.
 const INPUT_BYTES: usize = 8 * SEND_BYTES;
 /// How much of the end of its log a standby shows, for the server to compare with its own.
 const TAIL_BYTES: u64 = 4096;
@@ -23,7 +23,7 @@ pub struct WalReceiver<W> {
     name: String,
     wal: W,
     config: Config,
-    /// A second try at a sync could succeed with the bytes lost, so none is made.
+    /// A failed sync is never retried: a retry could report success although the bytes are lost.
     has_failed: bool,
 }
 
@@ -35,18 +35,18 @@ struct Progress {
 }
 
 impl<W: Wal> WalReceiver<W> {
-    /// A standby that votes as `name`. It touches nothing yet.
+    /// A standby that votes as `name`. This does no I/O.
     pub fn new(name: impl Into<String>, wal: W, config: Config) -> Self {
         Self { name: name.into(), wal, config, has_failed: false }
     }
 
     /// Follows the server at the other end of `socket`, from where the WAL ends, until that server
-    /// shuts down. To stop it sooner, shut a clone of the socket down.
+    /// shuts down. To stop following sooner, call `shutdown` on a clone of the socket.
     ///
     /// # Errors
     ///
-    /// If the connection fails or is refused: call it again with a new one. Once an append or a
-    /// sync has failed, every later call gives [`Error::Closed`].
+    /// If the connection fails or is refused: call this again with a new socket. Once an append or
+    /// a sync has failed, every later call gives [`Error::Closed`].
     pub fn follow(&mut self, socket: TcpStream) -> Result<(), Error> {
         // Both ends hear from each other well within the timeout, even if the WAL is idle.
         let interval = self.config.timeout.map(|it| (it / 3).max(Duration::from_millis(1)));
@@ -84,13 +84,13 @@ impl<W: Wal> WalReceiver<W> {
                 }
             }
             if at.flushed < at.written {
-                // No commit should wait for a step beyond its own level.
+                // Reply before the sync, so that commits at the write level do not wait for it.
                 reply(&at, false)?;
                 self.change(W::sync)?;
                 at.flushed = at.written;
                 (replied, owes_reply) = (reply(&at, false)?, false);
             }
-            // The server keeps asking for as long as this trails.
+            // The server keeps requesting replies while apply trails, so this is retried.
             if at.applied < at.flushed {
                 owes_reply |= self.apply(&mut at)?;
             }

@@ -51,11 +51,12 @@ impl Connections {
 }
 
 impl<W: Wal> WalServer<W> {
-    /// Syncs `wal`, whose end `rep` must have been made with.
+    /// Syncs `wal`, and makes a server for it. `rep` must have been created with the position at
+    /// which `wal` ends.
     ///
     /// # Errors
     ///
-    /// If the two do not end at the same position, or the WAL fails.
+    /// If `rep` and `wal` do not end at the same position, or the WAL fails.
     pub fn new(rep: &SyncRep, wal: W, config: Config) -> Result<Self, Error> {
         let end = wal.span().map_err(Error::Wal)?.end;
         if end != rep.wal_end() {
@@ -73,20 +74,21 @@ impl<W: Wal> WalServer<W> {
         })))
     }
 
-    /// Its coordinator, to [wait](SyncRep::wait) on.
+    /// The server's coordinator, to [wait](SyncRep::wait) on.
     pub fn rep(&self) -> &SyncRep {
         &self.0.rep
     }
 
     /// Appends `record`, and returns its end once it is durable here and on its way to the
-    /// standbys. Threads that call this at once share a sync.
+    /// standbys. Threads that call this concurrently share a sync.
     ///
     /// A host that has a WAL writer of its own calls [`SyncRep::advance_wal_end`] instead.
     ///
     /// # Errors
     ///
-    /// If the server is shutting down, the WAL fails, or something else has published WAL. The
-    /// last two close the coordinator. The record may be in the WAL all the same.
+    /// If the server is shutting down, the WAL fails, or something else has published WAL. A WAL
+    /// failure or a second publisher also closes the coordinator. After an error, the record may
+    /// still be in the WAL.
     pub fn append(&self, record: &[u8]) -> Result<Lsn, Error> {
         let Shared { rep, wal, group_commit, connections, .. } = &*self.0;
         match &mut *connections.lock() {
@@ -102,13 +104,15 @@ impl<W: Wal> WalServer<W> {
     }
 
     /// Streams to the [standby](super::WalReceiver) that has connected on `socket`, until the
-    /// connection ends. Call it on a thread for each, and it starts one more.
+    /// connection ends. Call this on one thread for each standby. It spawns a second thread, which
+    /// writes to the socket.
     ///
-    /// It ends any earlier connection of the same name, which may be dead without our knowing.
+    /// Any earlier connection with the same standby name is ended, since that one may be half-open.
     ///
     /// # Errors
     ///
-    /// Unless the server was shut down, and the standby has all the WAL. None harms the server.
+    /// Whenever the connection ends, except at a shutdown in which the standby has flushed all the
+    /// WAL. No such error affects the server.
     pub fn serve(&self, socket: TcpStream) -> Result<(), Error> {
         frames::prepare(&socket, &self.0.config, self.0.config.timeout)?;
         let mut input = Input::new(INPUT_BYTES);
@@ -154,7 +158,8 @@ impl<W: Wal> WalServer<W> {
         let config = sender::Config::default().timeout(config.timeout.unwrap_or_default());
         let mut sender = Sender::new(rep, Standby::new(name), config).map_err(Error::Register)?;
         sender.start(end, Instant::now()).map_err(Error::Sender)?;
-        // The WAL has only just got that far, so what the standby has there cannot be ours.
+        // Our WAL reached `end` only after the hello arrived, so the standby's bytes there cannot
+        // be ours.
         if end > wal_end {
             return Err(Error::OtherHistory(end));
         }
@@ -172,7 +177,7 @@ impl<W: Wal> WalServer<W> {
     }
 
     /// Refuses further appends, and gives the standbys up to `timeout` to flush all the WAL. Then
-    /// it closes the coordinator, and ends the connections that are left.
+    /// closes the coordinator, and ends the connections that are left.
     pub fn shut_down(&self, timeout: Duration) {
         let mut connections = self.0.connections.lock();
         connections.is_shutting_down = true;

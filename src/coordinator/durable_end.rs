@@ -8,8 +8,9 @@ use crate::lsn::Lsn;
 use crate::sync::OrderedArc;
 use crate::wait::Counter;
 
-/// Tells the coordinator how far the primary has synced its own WAL. Nothing beyond that is
-/// confirmed, at any level, and an empty policy ends no wait beyond it.
+/// Tells the coordinator how far the primary has synced its own WAL. No position beyond this
+/// *durable end* is confirmed, at any level. Even under an empty policy, a commit waits for the
+/// durable end to reach it.
 ///
 /// ```
 /// # use syncrep::{Level, Lsn, Positions, Standby, SyncRep};
@@ -30,11 +31,12 @@ use crate::wait::Counter;
 pub struct DurableEnd(OrderedArc<Shared>);
 
 impl SyncRep {
-    /// For a host that sends WAL while it syncs it, so that a commit takes one sync and not two in
-    /// a row. Call it before publishing any WAL that is not synced.
+    /// Lets the host send WAL while still syncing it, so that the primary's sync runs in parallel
+    /// with the standbys'. Call this before publishing any WAL that is not synced.
     ///
-    /// After a crash, standbys can then have WAL that the primary has lost. Other WAL must not pass
-    /// for it. So restart in a new term, or on a new timeline, and have them truncate.
+    /// After a crash, standbys can then have WAL that the primary has lost. If the primary wrote
+    /// new WAL at the same positions, those standbys would confirm commits that they lack. So
+    /// restart in a new term, or on a new timeline, and have the standbys truncate.
     pub fn overlap_syncs(&self) -> DurableEnd {
         self.shared.queues.progress.begin_cap();
         DurableEnd(self.for_feed())
@@ -48,8 +50,9 @@ impl SyncRep {
 }
 
 impl DurableEnd {
-    /// Says that the WAL is synced up to `lsn`, and releases what the standbys have already. It
-    /// publishes that WAL too. A lower value than before is ignored.
+    /// Says that the WAL is synced up to `lsn`, and releases the commits up to there that the
+    /// standbys already have. Also [publishes](SyncRep::advance_wal_end) `lsn` as the end of WAL. A
+    /// lower value than before is ignored.
     ///
     /// Like a reply, it takes slot mutexes, one at a time, and may run wakers.
     pub fn advance(&self, lsn: Lsn) {

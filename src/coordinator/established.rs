@@ -20,27 +20,27 @@ impl SyncRep {
     }
 
     /// Waits until the current policy, or one that replaces it, is *established*: its own standbys
-    /// have flushed all the WAL that existed when it was installed. If there was none, it is enough
-    /// that they have replied, even with zeros.
+    /// have flushed all the WAL that existed when it was installed. If the log was empty then, a
+    /// reply from those standbys is enough, even one of all zeros.
     ///
     /// Watermarks survive a change of policy, so a standby that was just listed may lack commits
-    /// that are confirmed. Until this wait succeeds, a failover must also reckon with the earlier
-    /// policies. The policy that a coordinator is built with begins unestablished, and an empty
-    /// one never gets there: the wait ends as [not required](crate::Unconfirmed::NotRequired).
-    /// [`Wait::explain_establishment`] says which standbys are holding it up.
+    /// that are confirmed. Until this wait succeeds, a failover must also take the earlier policies
+    /// into account. A coordinator's first policy also begins unestablished. An empty policy is
+    /// never established: the wait ends as [not required](crate::Unconfirmed::NotRequired).
+    /// [`Wait::explain_establishment`] says which standbys the wait still needs.
     pub fn wait_established(&self) -> Wait<Established> {
         let version = self.shared.policy_version();
         let kind = WaitKind::Watch(Counter::Established);
         Wait::new(&self.shared.queues, kind, version.get(), Established(version))
     }
 
-    /// The versions of the policy, one of which vouches for a confirmation that this coordinator
-    /// gave. Lock-free.
+    /// The policy versions that `confirmed` may rest on: the standbys of at least one version in
+    /// the range have the commit. The confirmation must come from this coordinator. Lock-free.
     ///
-    /// It is just the current version if the commit was written after that was set, or once that is
-    /// [established](Self::wait_established), when its own standbys have flushed all that earlier
-    /// ones confirmed. Otherwise it reaches back to the last version that was established.
-    /// [`Confirmed`] does not carry this itself, since every wait would have to pay for it.
+    /// Returns only the current version if the commit is newer than the current policy, or if that policy
+    /// is [established](Self::wait_established): its standbys have then flushed all that earlier policies
+    /// confirmed. Otherwise the range starts at the last established version, or at 1 if there is none.
+    /// [`Confirmed`] does not carry the range, since that would slow every wait.
     pub fn confirmed_under(&self, confirmed: Confirmed) -> RangeInclusive<PolicyVersion> {
         // Read this first, so that it cannot be later than the version that we load next.
         let established = self.shared.queues.progress.get(Counter::Established);

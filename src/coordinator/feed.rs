@@ -8,11 +8,12 @@ use std::time::Instant;
 use crate::lsn::Lsn;
 use crate::wait::{Confirmed, block_on};
 
-/// Yields a value each time that it has changed, skipping to the latest: a position from
-/// [`subscribe`](crate::SyncRep::subscribe), or a [`Quorum`](crate::Quorum) from
+/// Yields the latest value after each change, and may skip values in between. The value is a
+/// position from [`subscribe`](crate::SyncRep::subscribe), or a [`Quorum`](crate::Quorum) from
 /// [`subscribe_quorum`](crate::SyncRep::subscribe_quorum).
 ///
-/// After the coordinator is closed, it yields any position that was still unseen, and then `None` for good.
+/// After the coordinator is closed, a feed yields its last position if that is still unseen, and
+/// then always `None`.
 ///
 /// ```
 /// # use syncrep::{Level, Lsn, Positions, Standby, SyncRep};
@@ -33,13 +34,13 @@ pub(super) trait Source<T>: fmt::Debug + Send + Sync {
     fn poll_with(&mut self, waker: &Waker) -> Poll<Option<T>>;
 }
 
-/// How far a [`Feed`] lets its consumer go. It is exhaustive, since a consumer must know which it
-/// has.
+/// How far a [`Feed`] lets its consumer go. The enum is exhaustive, since a consumer must know
+/// whether the position is confirmed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Horizon {
     /// The policy's standbys have the WAL up to here.
     Confirmed(Confirmed),
-    /// The WAL ends here, and a failover could lose it.
+    /// The primary has WAL up to here, but it is not confirmed: a failover could lose it.
     WalEnd(Lsn),
 }
 

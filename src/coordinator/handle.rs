@@ -16,9 +16,9 @@ use crate::snapshot::{Label, LastReply, SyncRepStandbyData};
 use crate::standby::State;
 use crate::walsnd::Evidence;
 
-/// Owns one WalSnd slot, and frees it when dropped, by a panic too.
+/// Owns one WalSnd slot, and frees the slot when dropped, even during a panic.
 ///
-/// Every change through it, its drop included, may decide again and run wakers.
+/// Every change through the handle, and dropping it, may raise watermarks and run wakers.
 ///
 /// ```
 /// # use syncrep::{Level, Lsn, Positions, Standby, SyncRep};
@@ -52,17 +52,18 @@ impl SenderHandle {
         }
     }
 
-    /// Records the standby's reply, lower than its last or not, and releases what that confirms.
+    /// Records the standby's reply, even one lower than its last, and releases the commits that are
+    /// now confirmed.
     ///
-    /// When it returns, the watermarks have counted the reply. It takes slot mutexes, one at a time
-    /// and for a copy, and no other lock. With `tracing`, it calls the host's subscriber if the
-    /// reply is refused, or changes who is synchronous.
+    /// When this returns, the watermarks reflect the reply. The call takes slot mutexes one at a
+    /// time, each only to store or copy a slot, and no other lock. With `tracing`, it calls the
+    /// host's subscriber if the reply is refused or changes which standbys are synchronous.
     ///
     /// # Errors
     ///
     /// If any position is beyond the [end of the WAL](SyncRep::advance_wal_end). Nothing has
-    /// changed. That standby has another history: end its connection, and keep it out until it is
-    /// rebuilt. A [`Sender`](crate::sender::Sender) does both.
+    /// changed. That standby has diverged: end its connection, and keep it out until it is rebuilt.
+    /// A [`Sender`](crate::sender::Sender) does both.
     #[inline]
     pub fn reply(&mut self, positions: Positions) -> Result<(), BeyondWalEnd> {
         let checked = BeyondWalEnd::check(positions, self.rep.wal_end());
@@ -88,7 +89,7 @@ impl SenderHandle {
         self.rep.shared.reply(&mut self.data, positions, &mut self.config);
     }
 
-    /// Changes the sender's state. A reply made during catch-up counts once it is streaming.
+    /// Changes the sender's state. A reply made during catch-up counts once the state is `Streaming`.
     pub fn set_state(&mut self, state: State) {
         self.update(SyncRepStandbyData { state, ..self.data });
     }
@@ -179,7 +180,7 @@ impl BeyondWalEnd {
         }
     }
 
-    /// The first level at which the reply is too far.
+    /// The first level at which the reply is beyond the end of WAL.
     pub fn level(&self) -> Level {
         self.level
     }

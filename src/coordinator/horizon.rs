@@ -3,8 +3,8 @@
 //! A poll reads the counter. If that is beyond the last value, it yields it. Otherwise it queues a
 //! wait for the counter to get beyond the last value, which the queues guarantee to wake.
 //!
-//! Which counter it follows depends on whether the policy is empty. So a value is yielded only if
-//! the generation was the same before and after both were read.
+//! Which counter a feed follows depends on whether the policy is empty. So a value is yielded only
+//! if the generation stayed the same while the flags and the counter were read.
 
 use std::fmt;
 use std::sync::Arc;
@@ -31,13 +31,15 @@ struct Follower {
 impl SyncRep {
     /// Follows the watermark at `level`, so that a consumer never gets what a failover could lose.
     ///
-    /// While the policy is empty it follows the [durable end](Self::durable_end) instead, as [`Horizon::WalEnd`].
-    /// Each value is higher than the one before, whatever happens to the policy. Polling it is lock-free.
+    /// While the policy is empty, the feed follows the [durable end](Self::durable_end) instead, as
+    /// [`Horizon::WalEnd`]. Each value is higher than the one before, whatever happens to the
+    /// policy. Polling is lock-free.
     pub fn subscribe(&self, level: Level) -> Feed {
         Follower::feed(self, Counter::Watermark(level))
     }
 
-    /// Follows the end of the WAL, as a sender that has sent everything does.
+    /// Follows the end of the WAL, so that a sender that has sent everything can sleep until there
+    /// is more.
     pub fn subscribe_wal_end(&self) -> Feed {
         Follower::feed(self, Counter::WalEnd)
     }

@@ -61,7 +61,7 @@ use crate::walsnd::{PolicyVersion, RegisterError};
 #[derive(Clone)]
 pub struct SyncRep {
     shared: Arc<Shared>,
-    /// It is dropped after `shared`, so the last reference to that is always an ordered one.
+    /// Dropped after `shared`, so that the last reference to [`Shared`] is always an `OrderedArc`.
     owner: OrderedArc<CloseOnDrop>,
 }
 
@@ -149,9 +149,9 @@ impl SyncRep {
         Ok(SenderHandle::new(self.clone(), label, data))
     }
 
-    /// Says that `standby` has been rebuilt, so that a [`Sender`](crate::sender::Sender) no longer
-    /// refuses it as [diverged](crate::sender::Disconnect::Diverged). Returns whether one would
-    /// have. Only its identity matters.
+    /// Says that `standby` has been rebuilt, so that [senders](crate::sender::Sender) no longer
+    /// refuse it as [diverged](crate::sender::Disconnect::Diverged). Returns whether it was marked
+    /// as diverged. Only the standby's [identity](Standby::identity) is used.
     pub fn readmit(&self, standby: &Standby) -> bool {
         self.shared.registry.lock().diverged.remove(&standby.identity)
     }
@@ -160,9 +160,9 @@ impl SyncRep {
     ///
     /// That WAL must be synced, unless syncs [overlap](Self::overlap_syncs).
     ///
-    /// Call it *before* sending those bytes: a reply beyond the end is [refused](BeyondWalEnd). It
-    /// is lock-free. It runs the wakers of [feeds](Self::subscribe_wal_end) that follow the end of
-    /// WAL, and does no work for waiting commits.
+    /// Call this *before* sending those bytes: a reply beyond the end is [refused](BeyondWalEnd).
+    /// The call is lock-free. It runs the wakers of [feeds](Self::subscribe_wal_end) that follow
+    /// the end of WAL, and does no work for waiting commits.
     #[inline]
     pub fn advance_wal_end(&self, wal_end: Lsn) {
         let queues = &self.shared.queues;
@@ -177,8 +177,8 @@ impl SyncRep {
 
     /// Starts to wait until `lsn` is confirmed at `level`. Lock-free, and it runs no waker.
     ///
-    /// `lsn` is the *end* of the commit's record. Waits may come in any order, and many for one
-    /// position.
+    /// `lsn` is the *end* of the commit's record. Waits may start in any order, and several may
+    /// share a position.
     #[inline]
     pub fn wait(&self, lsn: Lsn, level: Level) -> Wait {
         Wait::new(&self.shared.queues, WaitKind::Commit(level), lsn.get(), Confirmed { lsn, level })
@@ -227,7 +227,8 @@ impl SyncRep {
     }
 
     /// The connections as `pg_stat_replication` lists them, with the quorum, the watermarks and the
-    /// waits. It reads the clock, to say for how long each standby has been silent.
+    /// waits. This reads the clock, to say how long each standby has been silent, and may run the
+    /// wakers of waits that are due.
     pub fn status(&self) -> Status {
         Status::of(&self.shared, Instant::now)
     }
@@ -238,7 +239,7 @@ impl SyncRep {
         Status::of(&self.shared, || now)
     }
 
-    /// The oldest hot standby feedback of all the [senders](crate::sender::Sender) there are now.
+    /// The oldest hot standby feedback among the current [senders](crate::sender::Sender).
     pub fn oldest_feedback(&self) -> Feedback {
         let activities = self.shared.registry.lock().activities(&self.shared.slots);
         activities
@@ -250,8 +251,8 @@ impl SyncRep {
     /// Shuts down: every wait that is not confirmed, now or later, ends as
     /// [closed](crate::Unconfirmed::Closed). Other calls still work, but confirm nothing.
     ///
-    /// A call that overlaps this one may count as having come first, and so raise a watermark just
-    /// after this has returned. It cannot count a reply that began later.
+    /// A concurrent call may be ordered before `close`, and so raise a watermark just after `close`
+    /// has returned. A reply that begins after that return is never counted.
     pub fn close(&self) {
         self.shared.close();
     }

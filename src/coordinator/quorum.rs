@@ -1,8 +1,8 @@
 //! A feed of when the quorum comes and goes.
 //!
-//! Nobody works the answer out unless it is asked for. Each event that could alter it is stored and
-//! then counted. A feed reads the count, copies the slots, and sleeps until the count is higher.
-//! So an event is either in its copies, or wakes it.
+//! The quorum is computed only on demand. Each event that could alter it is stored and then
+//! counted. A feed reads the count, copies the slots, and sleeps until the count is higher. So each
+//! event either shows in the feed's copies, or wakes the feed.
 
 use std::fmt;
 use std::task::{Poll, Waker, ready};
@@ -31,11 +31,11 @@ impl SyncRep {
         view.quorum_of(&view.policy).get(Level::Flush)
     }
 
-    /// Follows whether the policy in force has its quorum at the flush level: first as it is, and then each time that
-    /// it differs.
+    /// Follows whether the policy in force has its quorum at the flush level. The feed yields the
+    /// current state first, and then each change.
     ///
-    /// A loss that is over before the feed looks again is not seen. When the feed has been woken it takes locks, as
-    /// [`status`](Self::status) does.
+    /// If the quorum is lost and regained between two polls, the feed yields nothing. The first
+    /// poll, and each poll after a wake-up, takes locks, as [`status`](Self::status) does.
     ///
     /// ```
     /// # use syncrep::{Lsn, Positions, Quorum, Standby, SyncRep};
@@ -52,8 +52,8 @@ impl SyncRep {
         self.follow_quorum(None)
     }
 
-    /// Follows whether `policy` would have its quorum, in force or not. A host that has relaxed its
-    /// policy learns from this when it can go back.
+    /// Follows whether `policy` would have its quorum, whether or not it is in force. A host that
+    /// has relaxed its policy learns from this feed when it can restore the stricter one.
     pub fn subscribe_quorum_of(&self, policy: Policy) -> Feed<Quorum> {
         self.follow_quorum(Some(policy))
     }

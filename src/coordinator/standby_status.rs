@@ -54,7 +54,8 @@ impl StandbyStatus {
         &self.label.name
     }
 
-    /// Whose vote it casts.
+    /// The standby's [identity](crate::Standby::identity). Connections with equal identities share
+    /// one vote.
     pub fn identity(&self) -> &str {
         &self.label.identity
     }
@@ -64,8 +65,8 @@ impl StandbyStatus {
         &self.data
     }
 
-    /// 0 if it is [async](SyncState::Async). Otherwise its place, from 1, in an outermost `FIRST`
-    /// group, and 1 under any other policy.
+    /// 0 if the standby is [async](SyncState::Async). Otherwise, if the outermost group is a
+    /// `FIRST`, the standby's rank in that group, from 1. Under any other policy, 1.
     pub fn priority(&self) -> u32 {
         self.role.priority
     }
@@ -75,20 +76,21 @@ impl StandbyStatus {
         self.role.sync_state
     }
 
-    /// How far its [`Sender`](crate::sender::Sender) has got, or zero without one.
+    /// How far the standby's [`Sender`](crate::sender::Sender) has sent or skipped, or zero if it
+    /// has no `Sender`.
     pub fn sent(&self) -> Lsn {
         self.activity.sent
     }
 
-    /// The age of the oldest WAL that it has not acknowledged at `level`, or zero if it has it all.
-    /// This grows while the standby hangs. `None` if it does not report that level, or unless a
-    /// [`Sender`](crate::sender::Sender) is streaming to it.
+    /// The age of the oldest WAL that the standby has not acknowledged at `level`, or zero if there
+    /// is none. The lag keeps growing while the standby hangs. `None` if the standby does not
+    /// report that level, or if no [`Sender`](crate::sender::Sender) is streaming to it.
     pub fn current_lag(&self, level: Level) -> Option<Duration> {
         self.current_lag_micros.get(level).map(Duration::from_micros)
     }
 
-    /// The time since its last reply, or since its stream began if it has made none. `None` unless
-    /// a [`Sender`](crate::sender::Sender) is streaming to it.
+    /// The time since the standby's last reply, or since its stream began if it has not replied.
+    /// `None` if no [`Sender`](crate::sender::Sender) is streaming to it.
     pub fn since_last_reply(&self) -> Option<Duration> {
         self.since_last_reply_micros.map(Duration::from_micros)
     }

@@ -20,8 +20,8 @@ use crate::wait::{Counter, WaitKind};
 pub(crate) struct Standing {
     /// Whether the standby is voting and listed, so that a commit may wait for its reply.
     pub(crate) has_vote: bool,
-    /// For a consumer that has a vote, how far only the votes of consumers are missing. It may be
-    /// beyond the end of WAL. For any other standby it is zero.
+    /// For a consumer that has a vote, the position that would be confirmed if every consumer had
+    /// all the WAL. This may be beyond the end of WAL. For any other standby it is zero.
     pub(crate) awaits_consumers: Lsn,
 }
 

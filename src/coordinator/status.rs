@@ -17,10 +17,11 @@ use crate::walsnd::PolicyVersion;
 /// A standby's current lag is displayed once it is this long.
 const NOTABLE_LAG: Duration = Duration::from_secs(1);
 
-/// A coordinator at about one moment.
+/// The state of a coordinator. Its parts are read one after another, not atomically.
 ///
-/// It displays as a table, with names made harmless. Below that are lines on whatever is amiss: a
-/// missing quorum, absent members, unconfirmed WAL, and standbys that are over a second behind.
+/// It displays as a table, with control characters in names escaped. Below the table are lines on
+/// whatever is amiss: a missing quorum, absent members, unconfirmed WAL, and standbys that are over
+/// a second behind.
 ///
 /// ```
 /// # use syncrep::{Level, Lsn, Positions, Quorum, Standby, SyncRep};
@@ -122,13 +123,14 @@ impl Status {
         self.quorum.get(level)
     }
 
-    /// The names that the policy lists and no connection has, in the policy's order. With the
-    /// `failover` feature, the primary's own name is not among them.
+    /// The names in the policy that match no connection, in the policy's order. With the `failover`
+    /// feature, the primary's own name is not among them.
     pub fn absent(&self) -> impl ExactSizeIterator<Item = &str> {
         self.absent.iter().map(String::as_str)
     }
 
-    /// How much WAL is beyond the watermark at `level`. Under an empty policy that only grows.
+    /// How much WAL is beyond the watermark at `level`. An empty policy confirms nothing, so under
+    /// one this figure only grows.
     pub fn unconfirmed_bytes(&self, level: Level) -> u64 {
         self.unconfirmed_bytes.get(level)
     }
@@ -143,7 +145,7 @@ impl Status {
         self.watermarks
     }
 
-    /// The commits that wait at `level`, and how earlier ones ended.
+    /// The commits that wait at `level`, and how earlier waits ended.
     pub fn waits(&self, level: Level) -> WaitCounts {
         self.waits.get(level)
     }

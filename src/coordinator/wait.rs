@@ -16,10 +16,9 @@ use crate::wait::{
 
 /// Waits for a position to be confirmed. Only `Ok` means that it is replicated.
 ///
-/// Await it on any executor, [poll it](Self::poll_with) with a waker of your own, or
-/// [block](Self::block) on it. It is queued from the moment that it is made. Once it has ended,
-/// every method gives the same answer. For a deadline on an awaited one, see
-/// [`time_out`](Self::time_out).
+/// Await it on any executor, [poll it](Self::poll_with) with a waker of your own, or [block](Self::block)
+/// on it. The wait is queued when it is created, not when first polled. Once it has ended, every method
+/// returns the same outcome. To give an awaited wait a deadline, see [`time_out`](Self::time_out).
 ///
 /// ```
 /// # use std::time::Duration;
@@ -32,8 +31,8 @@ use crate::wait::{
 ///
 /// # Cancel safety
 ///
-/// Dropping it cancels the wait and gives its memory back. Awaiting `&mut wait` in a `select!`
-/// loses nothing. Giving a wait up may run the wakers of others that are due at that moment.
+/// Dropping a wait cancels it, and leaks nothing. Awaiting `&mut wait` in a `select!` loses
+/// nothing. Cancelling or timing out a wait may run the wakers of other waits that are due.
 #[must_use = "the commit is not replicated until the wait says so"]
 pub struct Wait<T = Confirmed> {
     /// Handed out only if the wait succeeds.
@@ -86,7 +85,8 @@ impl<T: Copy> Wait<T> {
         Self { proof, state: ManuallyDrop::new(state) }
     }
 
-    /// Says how the wait ended, or else has `waker` woken when it does. Lock-free.
+    /// Returns the outcome if the wait has ended. Otherwise registers `waker`, to be woken when it
+    /// ends. Lock-free.
     ///
     /// This is for hosts with latches of their own. Only the latest waker is woken.
     #[inline]
@@ -135,9 +135,8 @@ impl<T: Copy> Wait<T> {
 
     /// Ends the wait now, because a timer of the host's has run out. Lock-free.
     ///
-    /// This gives an awaited or polled wait a deadline on any runtime. It counts as a timeout, just
-    /// as when [`block_for`](Self::block_for) runs out, and can still be
-    /// [explained](Wait::explain).
+    /// This gives an awaited or polled wait a deadline on any runtime. The wait counts as timed out, as
+    /// when [`block_for`](Self::block_for) expires, and can still be [explained](Wait::explain).
     ///
     /// ```
     /// # use std::time::Duration;
@@ -153,7 +152,8 @@ impl<T: Copy> Wait<T> {
     ///
     /// # Errors
     ///
-    /// [`Unconfirmed::TimedOut`], unless the wait had ended. `Ok` means that confirmation won.
+    /// [`Unconfirmed::TimedOut`], unless the wait had already ended. `Ok` means that it was
+    /// confirmed first.
     pub fn time_out(&mut self) -> Result<T, Unconfirmed> {
         let outcome = match &*self.state {
             WaitState::HasCell(queued) => queued.time_out(),
@@ -187,7 +187,8 @@ impl<T: Copy> Wait<T> {
     ///
     /// # Errors
     ///
-    /// [`Unconfirmed::Cancelled`], unless the wait had ended. `Ok` means that confirmation won.
+    /// [`Unconfirmed::Cancelled`], unless the wait had already ended. `Ok` means that it was
+    /// confirmed first.
     pub fn cancel(&mut self) -> Result<T, Unconfirmed> {
         self.state.cancel().into_result(self.proof)
     }
@@ -227,7 +228,7 @@ impl<T> fmt::Debug for Wait<T> {
     }
 }
 
-/// Cancels a [`Wait`] from elsewhere. Dropping it does nothing.
+/// Cancels a [`Wait`] from another thread or task. Dropping the canceller does nothing.
 ///
 /// ```
 /// # use syncrep::{Level, Lsn, SyncRep, Unconfirmed};
@@ -245,11 +246,12 @@ pub struct Canceller<T = Confirmed> {
 }
 
 impl<T: Copy> Canceller<T> {
-    /// Ends the wait now and wakes its waiter, who gets the same answer. Lock-free.
+    /// Ends the wait now and wakes its waiter, which gets the same outcome. Lock-free.
     ///
     /// # Errors
     ///
-    /// [`Unconfirmed::Cancelled`], unless the wait had ended. `Ok` means that confirmation won.
+    /// [`Unconfirmed::Cancelled`], unless the wait had already ended. `Ok` means that it was
+    /// confirmed first.
     pub fn cancel(&self) -> Result<T, Unconfirmed> {
         let outcome = match &self.state {
             WaitState::HasCell(handle) => handle.cancel(),

@@ -11,7 +11,8 @@
 //!
 //! So each change is stored, then counted, and then decided on. A decision reads the count before
 //! its first copy and after its last, and is used only if the two are equal. If a change is stored
-//! but not yet counted, its call has not returned, so a decision is right with it or without it.
+//! but not yet counted, its call has not returned, so a decision is linearizable whether or not it
+//! sees that change.
 
 use crate::sync::{AtomicU64, Ordering};
 
@@ -46,12 +47,12 @@ impl Changes {
     }
 
     /// Calls `decide` with the current count until it is not overtaken. Returns `None` if another
-    /// thread has made a decision that will do for this one too.
+    /// thread's decision has already covered the caller's event.
     ///
     /// The caller must have read `first_count` after storing its own event, so that any decision
-    /// under a higher count has seen that event. The loop has an end: a thread whose change
-    /// overtakes us waits for such a decision before its next event, and that decision ends our
-    /// loop too.
+    /// under a higher count has seen that event. Each other thread can force at most one retry. It
+    /// cannot make a second change until a decision has succeeded after its first, and that
+    /// decision covers our event too.
     #[inline]
     pub(crate) fn decide_until_valid<T>(
         &self,

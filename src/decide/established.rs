@@ -26,13 +26,14 @@ use crate::walsnd::PolicyVersion;
 pub struct Established(pub(crate) PolicyVersion);
 
 impl Established {
-    /// The oldest policy that the host must keep: it, or a later one, has been established.
+    /// The oldest policy version that the host must keep. This version, or a later one, has been
+    /// established.
     pub fn version(&self) -> PolicyVersion {
         self.0
     }
 }
 
-/// The end of the WAL that a policy was installed with. The rule for "established" is here alone.
+/// The end of the WAL that a policy was installed with. Only this type defines "established".
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Inheritance(pub(crate) Lsn);
 
@@ -43,7 +44,8 @@ impl Inheritance {
         decision.is_some_and(|decision| decision.get(Level::Flush) >= self.0)
     }
 
-    /// If so, a policy may be established with no decision that could release a commit.
+    /// Whether the log was empty. A policy may then be established without any decision that could
+    /// release a commit.
     pub(super) fn is_empty(self) -> bool {
         self.0 == Lsn::ZERO
     }

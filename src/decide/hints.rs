@@ -30,8 +30,7 @@ impl Shared {
         me: &SyncRepStandbyData,
         cache: &mut ConfigCache,
     ) -> Option<Raised> {
-        // Until the policy is established, even a reply below the watermarks may be the one that
-        // does it.
+        // Until the policy is established, even a reply below the watermarks may establish it.
         if !self.is_established() {
             return None;
         }
@@ -51,7 +50,7 @@ impl Shared {
             me.connection,
             #[inline(always)]
             |config| {
-                // A consumer's sender waits for replies that are too few to confirm anything.
+                // A logical consumer's sender must hear of every reply, even one that confirms nothing.
                 if config.lists_consumer {
                     return None;
                 }

@@ -8,8 +8,8 @@ use crate::policy::Policy;
 /// Whether enough standbys are voting to satisfy a policy. How far behind they are does not matter.
 ///
 /// A standby that hangs keeps its vote until its connection ends, as it does at a
-/// [sender's timeout](crate::sender::Config::timeout). On a log that began empty, one that has only
-/// replied with zeros is counted too.
+/// [sender's timeout](crate::sender::Config::timeout). If the log was empty when the current policy
+/// was set, a standby whose last reply was all zeros counts too.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[cfg_attr(feature = "serde", derive(serde::Serialize))]
 #[cfg_attr(feature = "serde", serde(rename_all = "snake_case"))]

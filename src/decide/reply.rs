@@ -58,8 +58,7 @@ impl Shared {
     #[inline(never)]
     fn unusual_reply(&self, me: &mut SyncRepStandbyData, reply: [Lsn; 3], cache: &mut ConfigCache) {
         let positions = Positions::from_fn(|level| reply[level as usize]);
-        // Only this path checks the floor. A candidate has passed
-        // it already.
+        // Only this path checks the floor. A candidate has already reached the floor.
         let last_reply = LastReply::of(positions, self.floor());
         self.update(me, SyncRepStandbyData { positions, last_reply, ..*me }, cache);
     }

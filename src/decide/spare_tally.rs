@@ -1,7 +1,6 @@
 //! Each thread's working memory for decisions. Only its capacity carries over from one to the next.
 //!
-//! It is kept for each thread, since one for each of n senders would take memory in proportion to
-//! n².
+//! There is one for each thread, since one for each of n senders would take O(n²) memory.
 
 use std::cell::Cell;
 

@@ -8,7 +8,8 @@ use crate::standby::ConnectionId;
 use crate::sync::{AtomicU64, Ordering, assert_visible_to_loom};
 use crate::walsnd::PolicyVersion;
 
-/// A few atomic counters, through which the [`Decider`](super::Decider)s of one log agree.
+/// A few atomic counters, through which the [`Decider`](super::Decider)s of one log detect
+/// concurrent changes.
 ///
 /// It has no pointers and no destructor. Write one into shared memory before any process uses it,
 /// and make a new one whenever the slots are reset.
@@ -36,14 +37,15 @@ impl Counters {
         }
     }
 
-    /// An id that no earlier connection has had, as a process id or a slot's index might have.
+    /// An id that no earlier connection has had. A process id or a slot's index would not do: both
+    /// are reused.
     pub fn next_connection(&self) -> ConnectionId {
         ConnectionId(self.connections.fetch_add(1, Ordering::Relaxed) + 1)
     }
 
-    /// Takes the old policy out of force: it confirms no WAL that is written after this call.
+    /// Takes the old policy out of force. That policy confirms no WAL that is written after this call.
     ///
-    /// Call it while still holding the lock under which the new policy was stored. Otherwise one
+    /// Call this while still holding the lock under which the new policy was stored. Otherwise one
     /// process could be using the new policy while another still trusts its copy of the old one.
     pub fn next_policy_version(&self) -> PolicyVersion {
         let version = self.policy_version.fetch_add(1, Ordering::Relaxed) + 1;
@@ -51,7 +53,7 @@ impl Counters {
         PolicyVersion(version)
     }
 
-    /// The version that was counted last.
+    /// The current policy version.
     pub fn policy_version(&self) -> PolicyVersion {
         PolicyVersion(self.policy_version.load(Ordering::Relaxed))
     }

@@ -27,9 +27,9 @@ use crate::walsnd::PolicyVersion;
 
 /// Makes one process's decisions over the slots of a [`Host`].
 ///
-/// Keep one for the life of the process. It then allocates nothing for a reply, as long as
-/// positions only rise and nothing else changes. A new one is always safe, but it establishes the
-/// policy only once the standbys have reached the end of WAL at its own first decision.
+/// Keep one for the life of the process. A reply then allocates nothing, as long as positions only rise
+/// and nothing else changes. A new `Decider` is always safe, but may be later to mark the policy
+/// established: it waits for the standbys to flush all the WAL that existed at its own first decision.
 ///
 /// The [module](super) has a whole example.
 pub struct Decider<H> {
@@ -50,7 +50,7 @@ struct Cache {
 }
 
 impl<H: Host> Decider<H> {
-    /// It does not touch the host until it is used.
+    /// Creates a decider, without calling any method of `host`.
     pub fn new(host: H) -> Self {
         let (voters, tally) = (Voters::none(Policy::empty()), Tally::new());
         Self {
@@ -64,8 +64,8 @@ impl<H: Host> Decider<H> {
         &self.host
     }
 
-    /// Stores the reply of the standby in `slot`, lower than its last or not, and releases what
-    /// that confirms. If the slot is free, nothing happens.
+    /// Stores the reply of the standby in `slot`, even one lower than its last, and releases the
+    /// commits that are now confirmed. If the slot is free, nothing happens.
     ///
     /// # Errors
     ///
@@ -95,7 +95,8 @@ impl<H: Host> Decider<H> {
         Ok(())
     }
 
-    /// Decides again, after the host has changed a slot or the policy in any way but by a reply.
+    /// Decides again, after the host has changed a slot or the policy other than through
+    /// [`reply`](Self::reply).
     pub fn changed(&mut self) {
         self.decide_until_valid(self.host.counters().changes.add());
     }

@@ -7,25 +7,27 @@ use crate::policy::Policy;
 use crate::snapshot::{LastReply, SyncRepStandbyData};
 use crate::standby::{ConnectionId, Kind, Standby, State};
 
-/// One process's way to the slots, the policy and the waiters that all processes share.
+/// One process's access to the slots, the policy and the waiters that all processes share.
 ///
-/// The locks that are asked for here are what orders the processes. Without them, two replies that
-/// make a quorum could each miss the other.
+/// The locks that these methods require are what synchronises the processes. Without those locks,
+/// two concurrent replies that together make a quorum could each miss the other, and the commit
+/// would go on waiting.
 pub trait Host {
     /// The same counters in every process.
     fn counters(&self) -> &Counters;
 
     /// The policy, read under the lock that [`Counters::next_policy_version`] is called under. A
-    /// `Decider` asks once for each version, and before it asks for any [`standby`](Self::standby).
+    /// `Decider` calls this once for each version, before it calls [`standby`](Self::standby).
     fn policy(&self) -> Policy;
 
     /// How many slots there are. This never changes.
     fn slots(&self) -> usize;
 
-    /// Who is in `slot`, read under its lock, which must be taken even if it is free. A `Decider`
-    /// asks only after a change, so this may allocate.
+    /// The connection in `slot`, read under the slot's lock. Take the lock even if the slot is
+    /// free. Replies in steady state never call this, so it may allocate.
     ///
-    /// The [state](Standby::state) that counts is not this one, but that of the [`SlotCopy`].
+    /// The [state](Standby::state) in the returned `Standby` is ignored. Decisions use the state in
+    /// the [`SlotCopy`].
     fn standby(&self, slot: usize) -> Option<(ConnectionId, Standby)>;
 
     /// What `slot` holds, copied whole under its lock, or `None` if it is free.
@@ -34,13 +36,14 @@ pub trait Host {
     /// Overwrites what [`copy`](Self::copy) gives, under the slot's lock.
     fn store(&self, slot: usize, contents: SlotCopy);
 
-    /// The end of the WAL, which must be published before those bytes are sent. It is first asked
-    /// for when a standby has replied.
+    /// The end of the WAL, which must be published before those bytes are sent. This is not called
+    /// until some standby has replied.
     fn wal_end(&self) -> Lsn;
 
     /// Raises each level's watermark to `decision`, and wakes the commits at or below it.
     ///
-    /// Decisions arrive from many processes and in any order, so a lower one must change nothing.
+    /// Decisions arrive from many processes and in any order, so a decision below a watermark must
+    /// not lower it.
     fn release(&self, decision: Positions);
 }
 
@@ -59,7 +62,7 @@ impl SlotCopy {
         Self { connection, positions: Positions::default(), state }
     }
 
-    /// The same, in another state.
+    /// A copy of these contents, with `state` replaced.
     pub fn with_state(self, state: State) -> Self {
         Self { state, ..self }
     }
@@ -78,7 +81,7 @@ impl SlotCopy {
         self.state
     }
 
-    /// Its last reply, or zeros before its first.
+    /// The standby's last reply, or zeros before its first.
     pub fn positions(&self) -> Positions {
         self.positions
     }

@@ -2,21 +2,21 @@
 //!
 //! A [`SyncRep`](crate::SyncRep) keeps its slots and its waits on one process's heap. Here the host
 //! keeps them wherever it likes, usually in shared memory, and gives access to them as a [`Host`].
-//! Beside them it keeps one [`Counters`]. Each process has a [`Decider`] of its own, which makes
-//! the snapshots and runs the same code on them as a `SyncRep` does.
+//! The host also keeps one shared [`Counters`]. Each process has a [`Decider`] of its own, which
+//! makes the snapshots and evaluates the policy with the same code as a `SyncRep`.
 //!
 //! | Event | What the host does |
 //! | --- | --- |
 //! | A standby replies | [`Decider::reply`] |
-//! | It connects | Fills a slot under its lock, with an id from [`Counters::next_connection`]; then [`Decider::changed`] |
-//! | It changes state, gains or loses its vote, or leaves | Changes the slot under its lock; then [`Decider::changed`] |
+//! | A standby connects | Fills a slot under its lock, with an id from [`Counters::next_connection`]; then [`Decider::changed`] |
+//! | A standby changes state, gains or loses its vote, or leaves | Changes the slot under its lock; then [`Decider::changed`] |
 //! | The policy is replaced | Stores it and calls [`Counters::next_policy_version`], both under the policy's lock; then [`Decider::changed`] |
 //!
 //! Only one process at a time may write each slot. Hold none of the host's locks while calling a
-//! `Decider`, which takes them through the `Host`, one at a time.
+//! `Decider`, which takes those locks through the `Host`, one at a time.
 //!
-//! The host's waits are its own, and so is what they do under an empty policy, which confirms
-//! nothing.
+//! The host implements the waits itself. An empty policy confirms nothing, so the host must also
+//! decide how waits end under one.
 //!
 //! # Example
 //!

@@ -30,8 +30,9 @@ impl View {
     /// confirmed.
     ///
     /// This can become true a few replies later than [in a coordinator], but never earlier. Each
-    /// process takes the WAL that exists at its first decision under the policy for the WAL to
-    /// cover.
+    /// process requires the standbys to flush the WAL that existed at its own first decision under
+    /// the policy, which may be more than existed when the policy was set. On an empty log, replies
+    /// of all zeros are not enough here.
     ///
     /// [in a coordinator]: crate::SyncRep::wait_established
     pub fn is_established(&self) -> bool {

@@ -23,7 +23,7 @@ const SMALLEST_WINDOW_BYTES: usize = 1 << 20;
 pub(super) struct Aborted {
     recent: Vec<Xid>,
     runs: Vec<Run>,
-    /// Those in the runs that the current window of changes has, in ascending order.
+    /// The aborted ids from the runs that occur in the current window of changes, in ascending order.
     loaded: Vec<Xid>,
 }
 
@@ -44,7 +44,7 @@ impl Aborted {
         self.sort();
         let recent = std::mem::take(&mut self.recent);
         let mut ids = recent.len() as u64;
-        // This only grows, so it names the new file apart from the runs that it is made from.
+        // The total only grows, so the new file's name differs from those of the runs that it merges.
         let total = ids + self.runs.iter().map(|run| run.ids).sum::<u64>();
         let file = SpillFile::create(directory.join(format!("{}.aborted{total}", xid.0)), xid)?;
 

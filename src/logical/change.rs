@@ -14,7 +14,7 @@ pub struct Change<'a> {
 }
 
 impl<'a> Change<'a> {
-    /// Its own position in the WAL.
+    /// The position of the change itself, not of its commit.
     pub fn lsn(&self) -> Lsn {
         self.lsn
     }

@@ -3,9 +3,9 @@
 //! They are in a journal beside the slot's own file, so that recording one more copy takes two
 //! small writes however many there are. docs/formats.md gives the layout.
 //!
-//! Each write to the journal raises its *revision*, and the slot's own file then stores that number.
-//! Only after that is the write relied on. So a bad last entry is a torn write if the slot does not
-//! know of it, and is damage if it does.
+//! Each write to the journal raises its *revision*, and the slot's own file then stores that
+//! number. Only after that is the write relied on. So a bad last entry is a torn write if the
+//! slot's file has an earlier revision, and is damage otherwise.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -16,11 +16,11 @@ use crate::replslot::{Lease, SlotError};
 use crate::stored;
 
 const MAGIC: &[u8; 8] = b"SYNCTABL";
-/// The slot's own file has this as one byte, which says that there is a subscription.
+/// The slot's own file stores this version as one byte, whose presence says that there is a subscription.
 const VERSION: u8 = 3;
 const ENTRY_BYTES: usize = 33;
 const CHECKSUM_BYTES: usize = 4;
-/// A journal is rewritten once this many more entries were appended than it began with.
+/// A journal is rewritten after n + `SLACK` appends, where n is the number of entries that it began with.
 const SLACK: usize = 64;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -34,8 +34,8 @@ pub(super) struct Copied {
 }
 
 impl Copied {
-    /// Whether it rests on any WAL beyond `fork`. One whose removal is beyond may have been
-    /// replaced by a later copy that was never recorded.
+    /// Whether the copy depends on any WAL beyond `fork`. A removal beyond `fork` counts, since the
+    /// consumer may then hold a later copy that was never recorded.
     fn reaches_beyond(&self, fork: Lsn) -> bool {
         self.since.max(self.at).max(self.until.unwrap_or_default()) > fork
     }

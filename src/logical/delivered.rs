@@ -19,12 +19,12 @@ struct Batch {
 /// little more WAL than it must, and never less.
 #[derive(Debug, Default)]
 pub(super) struct Delivered {
-    /// Both fields only grow. If a later commit began earlier than a batch did, it takes that batch
-    /// over, since its WAL includes the batch's.
+    /// Sorted by both fields. A later commit that began earlier than a batch absorbs that batch,
+    /// since it needs all of the batch's WAL.
     batches: VecDeque<Batch>,
-    /// A new batch takes up to two to the power of this many commits. If new batches stayed small,
-    /// joining would go on for ever. The first batch would then grow as fast as the consumer got
-    /// through it, and the slot would never move.
+    /// A new batch takes up to 2^`doublings` commits. If new batches stayed small, joining would go
+    /// on for ever. The first batch would then grow as fast as the consumer got through it, and the
+    /// slot would never move.
     doublings: u32,
     /// How many more commits the last batch takes.
     room: u64,

@@ -4,12 +4,12 @@ use super::TableId;
 use crate::lsn::Lsn;
 use crate::replslot::SlotError;
 
-/// Logical replication cannot go on as it is. Starting again from the slot loses nothing.
+/// A logical replication call failed. Reopening from the slot never skips a row.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum LogicalError {
-    /// The slot refused, there is a [gap](SlotError::Gap), or a spill file is damaged or cannot be
-    /// written.
+    /// A slot operation failed, there is a [gap](SlotError::Gap), or a spill file is damaged or
+    /// cannot be written.
     #[error("{0}")]
     Slot(#[from] SlotError),
     /// The slot is a physical one.
@@ -21,29 +21,30 @@ pub enum LogicalError {
     /// The slot has a subscription already.
     #[error("the replication slot has a subscription already")]
     AlreadySubscribed,
-    /// A position is behind one that came earlier, or a commit is not beyond it.
+    /// A position is below an earlier one, or a commit with changes is at the same position as the
+    /// previous record.
     #[error("{lsn} is out of order: expected {earliest} or later")]
     #[non_exhaustive]
     OutOfOrder {
         /// The position that was given.
         lsn: Lsn,
-        /// The earliest that could have been.
+        /// The lowest position that would have been accepted.
         earliest: Lsn,
     },
     /// The publication is not known yet at this position.
     #[error("the publication is not known yet at {0}")]
     NotYetKnown(Lsn),
-    /// The publication's versions at this position have been let go.
+    /// The publication's versions at this position have been [trimmed](super::Publication::trim).
     #[error("the publication is no longer known at {0}")]
     Forgotten(Lsn),
     /// This table is not among [those to copy](super::Subscriber::tables_to_copy).
     #[error("table {} is not ready to be copied", .0.get())]
     NotReadyToCopy(TableId),
-    /// An earlier call failed. Open it again from the slot.
+    /// An earlier call failed. Reopen the buffer or the subscriber from the slot.
     #[error("decoding failed earlier, and must start again from the slot")]
     Failed,
-    /// The publication was rebuilt with another history than the subscription has seen. Going on
-    /// would skip this table's rows.
+    /// The publication was rebuilt with additions or removals that differ from those the
+    /// subscription has seen. Going on would skip this table's rows.
     #[error(
         "the publication differs from what the subscription saw of table {} at {lsn}: \
          replay each addition and removal at the position that it had",
@@ -53,11 +54,11 @@ pub enum LogicalError {
     PublicationDiffers {
         /// The table.
         table: TableId,
-        /// Where it was added or removed, by one account and not by the other.
+        /// The position of an addition or removal on which the publication and the subscription disagree.
         lsn: Lsn,
     },
-    /// The slot knows of a change at this position, and the host has fed the WAL from after it.
-    /// Going on would deliver its transaction in part.
+    /// The slot records a change at this position, but the host started feeding WAL beyond it.
+    /// Going on would deliver only part of that change's transaction.
     #[error(
         "the change at {0} was left out: feed the WAL from the slot's restart position, \
          not from the consumer's"

@@ -1,10 +1,11 @@
-//! Logical replication's hand-offs, made so that no row is lost or repeated.
+//! Building blocks for logical replication that loses and repeats no row.
 //!
 //! Changes are opaque bytes: parsing WAL and storing rows stay with the host.
 //!
 //! - A [`ReorderBuffer`] turns interleaved [`Record`]s into whole transactions, in commit order.
 //! - A [`Publication`] says whether a table was published at a change's own position.
-//! - A [`Subscriber`] joins the two to a table's first copy, so that they meet exactly.
+//! - A [`Subscriber`] combines the two, and starts each table's stream exactly where its initial
+//!   copy ends.
 //!
 //! ```
 //! use syncrep::logical::{Record, ReorderBuffer, TableId, Xid};
@@ -79,8 +80,8 @@ impl TableId {
 
 /// What the host has decoded from the WAL.
 ///
-/// The position of a change is where its WAL record *starts*. That of the others is where theirs
-/// *ends*. Each names its top-level transaction, so that decoding can start anywhere.
+/// A `Change` is given at the position where its WAL record *starts*, and every other variant where its
+/// record *ends*. Records name their top-level transaction, so that decoding can start anywhere.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Record<'a> {
@@ -100,12 +101,14 @@ pub enum Record<'a> {
         /// The top-level transaction.
         xid: Xid,
     },
-    /// Rolls back a transaction. The host also gives one for each that a crash cut short.
+    /// Rolls back a transaction. The host must also push an `Abort` for each transaction that a
+    /// crash cut short.
     Abort {
         /// The top-level transaction.
         xid: Xid,
     },
-    /// Rolls back one subtransaction's own changes. Each one inside it needs such a record too.
+    /// Rolls back one subtransaction's own changes. Each subtransaction nested in it needs its own
+    /// record.
     AbortSubtransaction {
         /// The top-level transaction.
         xid: Xid,

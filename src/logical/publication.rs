@@ -23,10 +23,10 @@ use crate::sync::Mutex;
 
 /// A set of tables, versioned by position. Cheap to clone.
 ///
-/// Those who write to the tables never touch it, so changing it blocks none of them. It is kept in
-/// memory: after a restart, the host replays its additions and removals, in order and each at the
-/// position that it had. Those of a table that was removed before every slot's restart position may
-/// be left out.
+/// Writers to the tables never access the publication, so changing it blocks no writer. The
+/// publication is kept only in memory: after a restart, the host must replay the additions and
+/// removals in order, each at its original position. The host may omit a table that was removed
+/// before every slot's restart position.
 ///
 /// ```
 /// # use syncrep::{Lsn, logical::*};
@@ -76,16 +76,17 @@ impl Membership {
 }
 
 impl Publication {
-    /// With no tables, and known nowhere.
+    /// A publication with no tables, which is not yet [known](Self::advance) at any position.
     pub fn new() -> Self {
         Self::default()
     }
 
-    /// Publishes the changes to `table` at `lsn` and after: the end of the commit that adds it.
+    /// Publishes the changes to `table` at `lsn` and after. Pass the end of the commit that adds
+    /// the table.
     ///
     /// # Errors
     ///
-    /// If the publication is already [known](Self::advance) there.
+    /// If `lsn` is below an earlier addition, removal or [`advance`](Self::advance).
     pub fn add_table(&self, table: TableId, lsn: Lsn) -> Result<(), LogicalError> {
         self.set(table, lsn, Action::Add)
     }
@@ -94,7 +95,7 @@ impl Publication {
     ///
     /// # Errors
     ///
-    /// If the publication is already [known](Self::advance) there.
+    /// If `lsn` is below an earlier addition, removal or [`advance`](Self::advance).
     pub fn remove_table(&self, table: TableId, lsn: Lsn) -> Result<(), LogicalError> {
         self.set(table, lsn, Action::Remove)
     }
@@ -116,16 +117,16 @@ impl Publication {
         Ok(())
     }
 
-    /// Says that every addition and removal before `lsn` has been made. Until then, readers are
-    /// refused there.
+    /// Says that every addition and removal before `lsn` has been made. The publication is then *known*
+    /// below `lsn`. Reading a change where it is not known fails with [`LogicalError::NotYetKnown`].
     pub fn advance(&self, lsn: Lsn) {
         let known = &mut self.0.lock().known;
         known.end = known.end.max(lsn);
     }
 
-    /// Lets the versions before `lsn` go, as far as no reader needs them. Give it what
-    /// [`SlotStore::trim`](crate::replslot::SlotStore::trim) returned, which speaks for the slots
-    /// that have no reader just now.
+    /// Discards the versions before `lsn`, except those that an open subscriber needs. Pass the
+    /// result of [`SlotStore::trim`](crate::replslot::SlotStore::trim), which also covers the slots
+    /// that have no open subscriber.
     pub fn trim(&self, lsn: Lsn) {
         let mut versions = self.0.lock();
         let oldest = versions.readers.keys().copied().fold(lsn.min(versions.known.end), Lsn::min);
@@ -164,7 +165,7 @@ impl Publication {
 }
 
 impl Publication {
-    /// Has it cut back whenever the store of `lease` is.
+    /// Has this publication rewound whenever the store of `lease` is rewound.
     pub(super) fn rewind_with(&self, lease: &Lease) {
         lease.rewind_with_store(Arc::<Mutex<Versions>>::downgrade(&self.0));
     }
@@ -239,8 +240,8 @@ impl PublicationReader {
             let mut versions = self.publication.0.lock();
             *versions.readers.entry(lsn).or_default() += 1;
             versions.release(std::mem::replace(&mut self.from, lsn));
-            // Prune the cache only once it has doubled, so that this is cheap enough to call after
-            // every commit.
+            // Prune the cache only once it has doubled, so that a call after every commit is
+            // amortised O(1).
             if self.cache.len() > 2 * self.pruned_to {
                 self.cache.retain(|_, cached| cached.interval.end > lsn);
                 self.pruned_to = self.cache.len();

@@ -15,8 +15,8 @@ use crate::standby::Kind;
 
 /// Takes interleaved records, and gives whole transactions in the order of their commits.
 ///
-/// After any error it refuses everything. Open it again from the slot, which loses nothing.
-/// It owns the lease, so a temporary slot goes with it.
+/// After any error, every later call fails. Reopen the buffer from the slot, which loses nothing.
+/// The buffer owns the lease, so dropping the buffer deletes a temporary slot.
 ///
 /// ```
 /// # use syncrep::{Lsn, logical::*, replslot::*};
@@ -79,12 +79,13 @@ impl ReorderBuffer {
     /// Starts to decode for a consumer that has every commit up to `from`, and clears whatever
     /// earlier holders of the slot had spilled. Changes past `memory_budget` bytes go to disk.
     ///
-    /// Feed it from its [`position`](Self::position), which may be well before `from`.
+    /// Feed the buffer records from its [`position`](Self::position), which may be well before `from`.
     ///
     /// # Errors
     ///
-    /// If the slot is past `from`, physical, lost or taken over, or cannot be written. If the log
-    /// was [cut back](crate::replslot::SlotStore::rewind) to before `from`.
+    /// If the slot's confirmed position is beyond `from`, or the slot is physical, lost, taken over
+    /// or cannot be written. Also if the log was [cut back](crate::replslot::SlotStore::rewind) to
+    /// before `from`.
     pub fn open(lease: Lease, from: Lsn, memory_budget: usize) -> Result<Self, LogicalError> {
         let slot = lease.info()?;
         if slot.kind() != Kind::Logical {
@@ -107,7 +108,8 @@ impl ReorderBuffer {
         })
     }
 
-    /// The position of the last record, or before the first, where to start reading the WAL.
+    /// The position of the last record pushed. Before the first push, the position from which to
+    /// read the WAL.
     pub fn position(&self) -> Lsn {
         self.position
     }
@@ -133,7 +135,8 @@ impl ReorderBuffer {
         step(self).inspect(|_| self.failed = false)
     }
 
-    /// Takes the next record. If that commits changes which the consumer lacks, it returns them.
+    /// Takes the next record. Returns a transaction if the record commits changes that the consumer
+    /// lacks.
     ///
     /// # Errors
     ///
@@ -255,8 +258,9 @@ impl ReorderBuffer {
         (commit > self.resumed).then_some(transaction)
     }
 
-    /// The consumer has durably applied every commit up to `lsn`: moves the slot, in memory. Its
-    /// restart position stays at the start of the oldest transaction that is still needed.
+    /// Says that the consumer has durably applied every commit up to `lsn`, and advances the slot
+    /// in memory. The slot's restart position stays at the start of the oldest transaction that is
+    /// still needed.
     ///
     /// # Errors
     ///

@@ -11,10 +11,10 @@ use crate::lsn::Lsn;
 use crate::replslot::{Lease, SlotError};
 
 /// Decodes for one subscription: a [`ReorderBuffer`] that gives a table's changes only if they are
-/// published and are not in its copy.
+/// published and are not already in the consumer's copy of that table.
 ///
-/// Its state is stored with its slot. After a failure to decode or to store, it refuses everything:
-/// open it again from the slot, which loses nothing.
+/// The subscription is stored with its slot. After a failure to decode or to store, every later
+/// call fails. Reopen the subscriber from the slot, which loses nothing.
 ///
 /// ```
 /// # use syncrep::{Lsn, logical::*, replslot::*};
@@ -41,16 +41,17 @@ pub struct Subscriber {
 }
 
 impl Subscriber {
-    /// Starts a subscription on a slot, durably and in one step.
+    /// Starts a subscription on a slot, durably and atomically.
     ///
-    /// With `copied_at`, the consumer has a copy of the published tables with every commit up to
-    /// there, taken while the slot existed. With `None` it has nothing, and starts from the slot's
-    /// confirmed position. Whatever it lacks turns up in [`tables_to_copy`](Self::tables_to_copy).
+    /// Pass `copied_at` if the consumer has a copy of the published tables that includes every
+    /// commit up to that position, and was taken while the slot existed. With `None`, the consumer
+    /// has nothing, and starts from the slot's confirmed position. The tables that it lacks appear
+    /// in [`tables_to_copy`](Self::tables_to_copy).
     ///
     /// # Errors
     ///
-    /// [`SlotError::Gap`] if the slot starts after the copy. Also if it has a subscription, or the
-    /// write fails.
+    /// [`SlotError::Gap`] if the slot starts after the copy. Also if the slot is physical or
+    /// already has a subscription, or the write fails.
     pub fn create(
         lease: &Lease,
         publication: &Publication,
@@ -85,9 +86,10 @@ impl Subscriber {
     ///
     /// # Errors
     ///
-    /// [`LogicalError::NotSubscribed`] if it has none yet. [`LogicalError::PublicationDiffers`] if
-    /// the publication is not the one that it saw before; where that is not known yet, a later call
-    /// says so before any row is skipped. Otherwise as for that function.
+    /// [`LogicalError::NotSubscribed`] if the slot has no subscription.
+    /// [`LogicalError::PublicationDiffers`] if the publication's history differs from what the
+    /// subscription saw before. If the publication is not yet known at the difference, a later call
+    /// returns that error, before any row is skipped. Otherwise as for [`ReorderBuffer::open`].
     pub fn open(
         lease: Lease,
         publication: &Publication,
@@ -113,7 +115,7 @@ impl Subscriber {
     ///
     /// # Errors
     ///
-    /// As for that method, or if the publication [differs](LogicalError::PublicationDiffers).
+    /// As for [`ReorderBuffer::push`], or if the publication [differs](LogicalError::PublicationDiffers).
     pub fn push(
         &mut self,
         lsn: Lsn,
@@ -138,7 +140,7 @@ impl Subscriber {
     ///
     /// # Errors
     ///
-    /// As for that method.
+    /// As for [`ReorderBuffer::acknowledge`].
     pub fn acknowledge(&mut self, lsn: Lsn) -> Result<(), LogicalError> {
         let known = self.buffer.attempt(|buffer| self.tables.catch_up(buffer.position()))?;
         self.buffer.acknowledge(lsn.min(known))?;
@@ -146,18 +148,19 @@ impl Subscriber {
         Ok(())
     }
 
-    /// The published tables that the consumer lacks, and that can be copied now. Their changes are
-    /// not streamed, so ask after a restart too.
+    /// The published tables that the consumer lacks, and that can be copied now. A table's changes
+    /// are not streamed until it is copied, so call this after a restart too.
     ///
-    /// Transactions that were open when a table was added have rows that are not published. Only a
-    /// copy taken after they end will have those, so until then the table is not listed.
+    /// A transaction that was open when a table was added may have earlier rows that are not
+    /// published. Only a copy taken after it ends has those rows, so the table is not listed until
+    /// every such transaction has ended.
     pub fn tables_to_copy(&self) -> Vec<TableId> {
         self.tables.to_copy(self.position(), self.buffer.oldest_open())
     }
 
-    /// Forgets this subscriber's copy of `table`, durably, as when the consumer's is damaged. The
-    /// table is not streamed until it has been [copied](Self::tables_to_copy) again. Other
-    /// subscribers of the publication are not affected.
+    /// Durably forgets that `table` was copied, as when the consumer's copy is damaged. The table
+    /// is not streamed until it has been [copied](Self::tables_to_copy) again. Other subscribers of
+    /// the publication are not affected.
     ///
     /// # Errors
     ///
@@ -174,9 +177,9 @@ impl Subscriber {
         })
     }
 
-    /// Begins a table's copy, from a snapshot with exactly the commits up to `snapshot`. The
-    /// stream stands still meanwhile. The copy must *replace* what the consumer has of the table,
-    /// since after a crash it is made again.
+    /// Begins a table's copy, from a snapshot with exactly the commits up to `snapshot`. Streaming
+    /// pauses until the copy is finished or dropped. The copy must *replace* the consumer's rows of
+    /// the table, so that repeating it after a crash is idempotent.
     ///
     /// # Errors
     ///
@@ -216,12 +219,13 @@ pub struct TableCopy<'a> {
 }
 
 impl TableCopy<'_> {
-    /// The consumer has the copy, durably: the stream takes over from its snapshot.
+    /// Records that the consumer has stored the copy durably. The table's commits after the
+    /// snapshot are then streamed.
     ///
     /// # Errors
     ///
-    /// If that cannot be recorded. Once it is opened again, the subscriber says whether the table
-    /// is still to be copied.
+    /// If the write fails. Reopen the subscriber: [`Subscriber::tables_to_copy`] then says whether
+    /// the table must be copied again.
     pub fn finish(self) -> Result<(), LogicalError> {
         self.subscriber.set_copy(self.table, Some(self.copied))
     }

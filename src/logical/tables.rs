@@ -1,14 +1,14 @@
 //! Compares a subscription's copies with its publication, to say which changes to stream, which
 //! tables to copy, and whether the two still agree.
 //!
-//! The publication is in memory, and the host rebuilds it after a restart. If it got that wrong,
-//! rows would be skipped as unpublished. So each copy records where its table was added, and where
-//! it was removed. No change of a copied table is skipped until the publication agrees with both.
+//! The publication is in memory, and the host rebuilds it after a restart. If the host rebuilt it
+//! wrongly, rows would be skipped as unpublished. So each copy records where its table was added, and
+//! where it was removed. No change of a copied table is skipped until the publication agrees with both.
 //!
 //! A removal is recorded before the slot passes it, so normally the record is *complete*: a removal
 //! that is behind the slot and not on record never happened. It is incomplete while a copy is newer
-//! than our knowledge of the WAL behind the slot, as after a migration. Until decoding and the
-//! publication have both reached the slot's position, the publication's removals are then believed.
+//! than our knowledge of the WAL behind the slot, as after a migration. The publication's removals
+//! are then trusted, until decoding and the publication have both reached the slot's position.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;

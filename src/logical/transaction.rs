@@ -41,14 +41,14 @@ impl Transaction<'_> {
 
     /// The next change, in the order of the WAL. Only `Ok(None)` means that there are no more.
     ///
-    /// It reads for as long as it takes to find one. A host that has keepalives to send meanwhile
-    /// calls [`poll_change`](Self::poll_change).
+    /// This may block for a long time, reading past changes that are not delivered. A host that
+    /// must send keepalives meanwhile calls [`poll_change`](Self::poll_change).
     ///
     /// # Errors
     ///
-    /// If a spill file is damaged or cannot be read, the slot has been taken over, or the
-    /// publication is not known at a change or [differs](LogicalError::PublicationDiffers). The
-    /// consumer must then roll back what it has of this transaction.
+    /// If a spill file is damaged or cannot be read, the slot has been taken over, or the publication is
+    /// not known at a change's position or [differs](LogicalError::PublicationDiffers). The consumer must
+    /// then roll back what it has of this transaction.
     #[inline]
     pub fn next_change(&mut self) -> Result<Option<Change<'_>>, LogicalError> {
         loop {
@@ -58,8 +58,8 @@ impl Transaction<'_> {
         }
     }
 
-    /// Like [`next_change`](Self::next_change), but `Pending` after each megabyte of changes that
-    /// were rolled back or are not for this consumer. Nothing is being waited for: call it again.
+    /// Like [`next_change`](Self::next_change), but `Pending` after skipping each 1 MiB of changes that
+    /// were rolled back or are not for this consumer. No wake-up follows: just call this again.
     ///
     /// # Errors
     ///

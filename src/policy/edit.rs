@@ -52,7 +52,7 @@ impl From<Policy> for Member {
     }
 }
 
-/// A policy could not be built or changed as asked. Names are shown cut short.
+/// A policy could not be built or changed as asked. Names in the error are truncated to 40 characters.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum InvalidPolicy {
@@ -68,19 +68,19 @@ pub enum InvalidPolicy {
     CountOutOfRange(usize),
     /// The empty policy was given as an inner group.
     EmptyGroup,
-    /// This name would be listed twice, so one standby would stand for two.
+    /// This name would be listed twice, so one standby would count as two members.
     AlreadyListed(String),
     /// The policy does not list this name.
     NotListed(String),
     /// `*` was given as a standby's name. In a policy it would match every standby.
     WildcardAsName,
-    /// It would have the wildcard as well as `ALL` or an inner group.
+    /// The policy would have the wildcard as well as `ALL` or an inner group.
     NestedWildcard,
-    /// Its text would be longer than [`limits::POLICY_BYTES`].
+    /// The policy's text would be longer than [`limits::POLICY_BYTES`].
     TooLong,
-    /// It would have more than [`limits::POLICY_MEMBERS`].
+    /// The policy would have more than [`limits::POLICY_MEMBERS`].
     TooManyMembers,
-    /// It would nest deeper than [`limits::POLICY_DEPTH`].
+    /// The policy would nest deeper than [`limits::POLICY_DEPTH`].
     TooDeep,
 }
 
@@ -100,8 +100,8 @@ impl Policy {
     ///
     /// # Errors
     ///
-    /// If its text would not parse. Also, though PostgreSQL's grammar allows both, if the group has
-    /// a name twice, or fewer members than it needs votes.
+    /// If the policy's text would not parse. Also if the group lists a name twice, or has fewer
+    /// members than the votes it needs, although PostgreSQL's grammar allows both.
     pub fn new(
         method: Method,
         members: impl IntoIterator<Item = impl Into<Member>>,
@@ -150,8 +150,8 @@ impl Policy {
         })
     }
 
-    /// The standbys that it names at any depth, in the order of its text. Each comes once, as it is
-    /// first spelled. The wildcard is not a name.
+    /// The standbys that the policy names at any depth, in the order of its text. Each name appears
+    /// once, with its first spelling. The wildcard is not a name.
     pub fn names(&self) -> impl Iterator<Item = &str> {
         let (mut names, mut seen) = (Vec::new(), BTreeSet::from([WILDCARD.to_owned()]));
         if let Some(root) = self.0.root() {
@@ -160,13 +160,13 @@ impl Policy {
         names.into_iter().filter(move |name| seen.insert(name.to_ascii_lowercase()))
     }
 
-    /// This policy with `new` in every place of `old`. After a failover, the new primary replaces
-    /// its own name with the old primary's. Names match with ASCII case ignored.
+    /// This policy with every occurrence of `old` replaced by `new`. After a failover, the new
+    /// primary replaces its own name with the old primary's. Names match with ASCII case ignored.
     ///
     /// # Errors
     ///
-    /// If it does not name `old`, or already names `new`: that standby would then stand for two,
-    /// in two zones at once, say. Also if `new` is `*`, or too long.
+    /// If the policy does not name `old`, or already names `new`: one standby would then count as
+    /// two members, perhaps in two zones. Also if `new` is `*`, or too long.
     pub fn replace(&self, old: &str, new: &str) -> Result<Self, InvalidPolicy> {
         check_name(new)?;
         let mut groups = self.groups_naming(old)?;
@@ -185,11 +185,11 @@ impl Policy {
     /// This policy without `name`, which matches with ASCII case ignored.
     ///
     /// Counts stay as they are, so `ANY 2 (a, b, c)` without `a` is `ANY 2 (b, c)`. `ALL` needs all
-    /// those that are left. A wildcard goes on matching every standby, this one too.
+    /// the remaining members. A wildcard still matches every standby, including `name`.
     ///
     /// # Errors
     ///
-    /// If it does not name that standby, or a group would be left with too few members.
+    /// If the policy does not list `name`, or a group would be left with too few members.
     pub fn remove(&self, name: &str) -> Result<Self, InvalidPolicy> {
         let mut groups = self.groups_naming(name)?;
         for group in &mut groups {

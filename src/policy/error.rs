@@ -46,7 +46,7 @@ pub(super) enum Fault {
 }
 
 impl ParsePolicyError {
-    /// Where it is wrong, in bytes from the start of the text.
+    /// Where the error is, in bytes from the start of the text.
     pub fn offset(&self) -> usize {
         self.offset
     }
@@ -56,7 +56,7 @@ impl ParsePolicyError {
         self.expected
     }
 
-    /// How to mend it, in English, if it looks like one of the usual slips.
+    /// A suggested fix, in English, if the error looks like a common mistake.
     pub fn hint(&self) -> Option<&str> {
         self.hint
     }

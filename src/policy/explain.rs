@@ -26,7 +26,7 @@ use crate::text::{Bytes, Inert};
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Explanation {
-    /// Enough standbys have it.
+    /// Enough standbys have the position.
     Met,
     /// The policy is empty.
     NotRequired,
@@ -34,16 +34,18 @@ pub enum Explanation {
     Closed,
     /// The host has [published](crate::SyncRep::advance_wal_end) WAL only up to this position.
     WalEndsAt(Lsn),
-    /// No standby is missing, but the primary itself has [synced](crate::DurableEnd) only up to here.
+    /// Enough standbys have the position, or none is required, but the primary itself has
+    /// [synced](crate::DurableEnd) only up to here.
     SyncedUpTo(Lsn),
-    /// The policy's outermost group falls short.
+    /// The policy's outermost group has too few votes at the position.
     Unmet(Shortfall),
 }
 
-/// A group that has too few votes for a position. It displays why each of its other members does not help.
+/// A group that has too few votes for a position. Its `Display` text says, for each member that
+/// does not count, why not.
 ///
-/// One explanation looks at no more than 32,768 connections, counting each once for every group that names it. Its
-/// text shows `…` in place of any others.
+/// One explanation examines at most 32,768 connections, counting each once for every group that
+/// names it. The text shows `…` in place of the rest.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Shortfall {
     method: Method,
@@ -60,7 +62,7 @@ impl Shortfall {
         self.needs
     }
 
-    /// The votes that count and have the position.
+    /// How many of the votes that the group counts have reached the position.
     pub fn has(&self) -> usize {
         self.has
     }
@@ -95,7 +97,7 @@ enum Obstacle {
     Behind(u64),
     /// It has one vote together with the standby of this name.
     SharesIdentity(String),
-    /// It has the position, but `FIRST` listens to others.
+    /// It has the position, but `FIRST` counts only higher-ranked members.
     Outranked,
     /// It is a group that falls short itself.
     Unmet(Shortfall),
@@ -116,8 +118,8 @@ impl Explanation {
 }
 
 impl Policy {
-    /// Why these standbys could confirm nothing at `level`, however far they got. [`Explanation::Met`] if they are
-    /// a quorum.
+    /// Why these standbys are not a quorum at `level`, however much WAL they receive.
+    /// [`Explanation::Met`] if they are a quorum.
     pub fn explain_quorum(&self, snapshots: &Snapshots, level: Level) -> Explanation {
         // Every standby that votes has the first byte of WAL.
         self.explain(snapshots, Lsn::new(1), level)

@@ -30,7 +30,7 @@ pub enum Lint {
     UnreachableCount {
         /// The group's text.
         group: String,
-        /// Its members, less repeated names.
+        /// How many members it has, counting a repeated name once.
         members: usize,
     },
     /// This name is listed twice in a group, where it counts once.
@@ -39,9 +39,10 @@ pub enum Lint {
     AfterWildcard(String),
     /// A name is `""`, as when a variable that should have given it was not set.
     EmptyName,
-    /// This name has quotes such as `“` and `”`. They do not quote it, but are part of it.
+    /// This name has quotes such as `“` and `”`. They are read as part of the name, not as quotes.
     TypographicQuotes(String),
-    /// This name has a comma or a parenthesis, as when a list or a whole policy is put in double quotes.
+    /// This name has a comma or an opening parenthesis, as when a list or a whole policy is put in
+    /// double quotes.
     QuotedList(String),
     /// This name has an invisible character, or a space at either end.
     InvisibleCharacter(String),
@@ -57,14 +58,15 @@ pub enum Lint {
         /// The standby's name.
         connected: String,
     },
-    /// These two listed connections have one identity: they are one copy.
+    /// These two listed connections have the same identity, so they count as one copy of the data.
     SharedIdentity(String, String),
     /// Groups overlap, so fewer standbys satisfy the policy than its counts add up to.
     #[non_exhaustive]
     FewerCopies {
-        /// What it would need if no standby served twice.
+        /// The standbys that the policy would need if none counted in two groups.
         apparent: usize,
-        /// A number that is enough. With very many shared names, fewer still may be.
+        /// A number of standbys that can satisfy the policy. The search is bounded, so with very
+        /// many shared names the true minimum may be lower.
         enough: usize,
     },
 }
@@ -113,7 +115,7 @@ impl Policy {
         lints
     }
 
-    /// The warnings of [`lint`](Self::lint), and those that take the connected standbys to see.
+    /// The warnings of [`lint`](Self::lint), plus those that depend on which standbys are connected.
     pub fn lint_against(&self, snapshots: &Snapshots) -> Vec<Lint> {
         let mut lints = self.lint();
         let listed: BTreeMap<_, _> =

@@ -39,10 +39,11 @@ use crate::snapshot::Snapshots;
 /// | `a, b` | as `FIRST 1 (a, b)` |
 /// | `ANY 1 (*)` | what any standby has |
 /// | `ALL (ANY 1 (a1, a2), b)` | what each member has; members may be groups |
-/// | nothing | nothing: waits end as [not required](crate::Unconfirmed::NotRequired) |
+/// | the empty string | nothing: waits end as [not required](crate::Unconfirmed::NotRequired) |
 ///
-/// `ALL` and inner groups are extensions of PostgreSQL's grammar, and exclude `*`. An inner group
-/// is one vote, at its own decision, and absent while it has none.
+/// `ALL` and inner groups are extensions of PostgreSQL's grammar, and a policy with either cannot
+/// use `*`. An inner group casts one vote, at the positions that it confirms by itself. While it
+/// has too few votes of its own, it counts as absent.
 ///
 /// A policy prints as text that parses to an equal policy:
 ///
@@ -65,12 +66,12 @@ impl Policy {
         self.0.groups.is_empty()
     }
 
-    /// Whether PostgreSQL could read this policy as it prints.
+    /// Whether PostgreSQL would accept this policy's text as `synchronous_standby_names`.
     pub fn is_postgres_compatible(&self) -> bool {
         self.0.is_flat() && !self.0.names().any(|name| name.contains('\0'))
     }
 
-    /// Writes `name` as one member of a policy, in quotes if it needs them.
+    /// Formats `name` as one member of a policy's text, adding double quotes if needed.
     ///
     /// As in PostgreSQL, `*` is the wildcard even in quotes.
     ///

@@ -26,12 +26,12 @@ pub enum PromotionRefused {
     },
     /// A policy was empty, or none was given: commits may have reached no standby at all.
     Unreplicated,
-    /// No member has a position.
+    /// No member is reachable: every position is `None`.
     NobodyReachable,
-    /// None of the members that can be reached may lead.
+    /// `may_lead` is false for every reachable member.
     NobodyMayLead,
-    /// The furthest member that may lead could lack a commit. It is safe once it has caught up
-    /// with those that are ahead of it.
+    /// Of the members that may lead, the one with the most WAL could lack a commit. Promoting it is
+    /// safe once it has caught up with the members in `ahead`.
     #[non_exhaustive]
     Behind {
         /// That member.
@@ -41,21 +41,21 @@ pub enum PromotionRefused {
     },
 }
 
-/// Picks the standby that must hold every flush-confirmed commit, and returns its index in
+/// Picks the standby that is certain to hold every flush-confirmed commit, and returns its index in
 /// `members`.
 ///
-/// `policies` are all those in force since the last [established] one, that one included.
-/// `members` are all the standbys, one entry for each copy, with its flush position or `None` if
-/// it cannot be reached. A name that a policy lists and `members` does not is taken as unreachable.
+/// `policies` must have the last [established] policy, and every policy set since. `members` must
+/// have one entry for each standby's copy of the data: its name, and its flush position or `None`
+/// if it is unreachable. A name that is in a policy but not in `members` is taken as unreachable.
 ///
 /// The host must still:
 ///
-/// - fence the old primary *before* it reads the positions;
-/// - give for each standby the end of the WAL on its disk. A running PostgreSQL standby has the
-///   greater of what it has received and replayed. One that has restarted reports nothing as
+/// - fence the old primary *before* reading the standbys' positions;
+/// - give for each standby the end of the WAL on its disk. For a running PostgreSQL standby, that
+///   is the greater of its received and replayed positions. A restarted standby reports nothing as
 ///   received until it has replayed its own files, and must count as unreachable until then;
-/// - check that they are all on the same timeline;
-/// - give `None` for a standby that has lost data since it acknowledged, as by being rebuilt.
+/// - check that the standbys are all on the same timeline;
+/// - give `None` for a standby that has lost data that it had acknowledged, for example by being rebuilt.
 ///
 /// ```
 /// use syncrep::{Lsn, choose_promotion};
@@ -81,9 +81,10 @@ pub fn choose_promotion(
 
 /// Like [`choose_promotion`], but picks only a member for whose name `may_lead` is true.
 ///
-/// The others, such as archivers and standbys in a far region, must still be in `members`: their
-/// positions show what may have been confirmed. The choice may be behind one of them, if those
-/// that are ahead are too few to have confirmed anything. They must then be rewound.
+/// The other members, such as archivers and standbys in a far region, must still be in `members`:
+/// their positions show what may have been confirmed. The chosen member may be behind some of them,
+/// if the members ahead are too few to have confirmed a commit. The host must then rewind the
+/// members that are ahead.
 ///
 /// ```
 /// use syncrep::{Lsn, choose_promotion_among};
@@ -98,7 +99,7 @@ pub fn choose_promotion(
 ///
 /// # Errors
 ///
-/// If a commit could exist that no reachable member that may lead holds.
+/// If a confirmed commit could be missing from every reachable member that may lead.
 pub fn choose_promotion_among(
     policies: &[Policy],
     members: &[(impl AsRef<str>, Option<Lsn>)],
@@ -146,8 +147,8 @@ fn may_be_beyond(lsn: Lsn, policy: &Policy, members: &[(&str, Option<Lsn>)]) -> 
 }
 
 impl Policy {
-    /// Whether the standbys of these names could confirm a commit that no other has. Each counts as a copy of
-    /// its own. An empty policy confirms nothing.
+    /// Whether these standbys alone could confirm a commit. Each entry counts as a separate copy of
+    /// the data. An empty policy confirms nothing.
     ///
     /// ```
     /// let policy: syncrep::Policy = "ALL (ANY 1 (a1, a2), FIRST 1 (b1, b2))".parse()?;

@@ -9,19 +9,21 @@ use super::voters::Voters;
 use crate::snapshot::{Snapshots, SyncRepStandbyData};
 use crate::standby::State;
 
-/// The part that a connection plays in releasing commits. Later variants play a larger one.
+/// The part that a connection plays in releasing commits. The variants are ordered from the
+/// smallest part to the largest.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 #[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 #[cfg_attr(feature = "serde", serde(rename_all = "lowercase"))]
 #[non_exhaustive]
 pub enum SyncState {
-    /// It is not listed, not voting, or has reported no flush.
+    /// The standby is not listed, is not voting, or has reported no flush (after a failover, none
+    /// that reaches the start of the term).
     Async,
-    /// It is listed, but is not streaming yet or is outranked under `FIRST`.
+    /// The standby is listed, but is not streaming yet or is outranked under `FIRST`.
     Potential,
-    /// It counts, through at least one `ANY` group.
+    /// The standby's vote counts, and passes through at least one `ANY` group.
     Quorum,
-    /// It counts, through `FIRST` and `ALL` groups alone.
+    /// The standby's vote counts, and passes through only `FIRST` and `ALL` groups.
     Sync,
 }
 
@@ -36,7 +38,7 @@ impl fmt::Display for SyncState {
     }
 }
 
-/// What a policy makes of one connection, from [`Policy::roles`].
+/// One connection's priority and `sync_state` under a policy, from [`Policy::roles`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[cfg_attr(feature = "serde", derive(serde::Serialize))]
 pub struct Role {
@@ -45,8 +47,8 @@ pub struct Role {
 }
 
 impl Role {
-    /// 0 if it is [async](SyncState::Async). Otherwise its place, from 1, in an outermost `FIRST`
-    /// group, and 1 under any other policy.
+    /// 0 if the standby is [async](SyncState::Async). Otherwise, if the outermost group is a
+    /// `FIRST`, the standby's rank in that group, from 1. Under any other policy, 1.
     pub fn priority(&self) -> u32 {
         self.priority
     }

@@ -9,8 +9,7 @@
 //!    confirmed.
 //!
 //! A group's votes are collected on a *ballot*, where those of one identity are merged. All groups
-//! reuse one ballot, so memory grows with the connections plus the groups, and not with their
-//! product.
+//! reuse one ballot, so memory is O(connections + groups), not O(connections × groups).
 
 use std::ops::Range;
 
@@ -235,7 +234,7 @@ fn lowest_of_enough(
 ) -> Result<Option<Positions>, NeedsTally> {
     let mut lowest = Positions::MAX;
     for voter in voters {
-        // Not `vote_of`: the compiler passes its result through memory, which is a tenth slower.
+        // Not `vote_of`: the compiler passes its result through memory, which is about 10% slower.
         let positions = match copy(voter) {
             Some(snapshot) if snapshot.is_candidate() => snapshot.positions,
             _ => continue,

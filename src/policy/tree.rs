@@ -223,7 +223,7 @@ pub(super) fn members_with_ids(
 mod tests {
     use crate::Policy;
 
-    /// These only let replies skip work, so no decision would show that they had gone slack.
+    /// The bounds only let replies skip work, so no test of decisions would notice if they became loose.
     #[test]
     fn the_bounds_for_hints_are_tight() {
         for (text, fewest, is_monotone) in [

@@ -14,8 +14,8 @@
 use std::collections::{BTreeMap, HashMap};
 use std::hash::{DefaultHasher, Hash, Hasher};
 
-/// The text on either side is known by its hash, so that a name's cuts take time in proportion to
-/// its length, and not to the square of that.
+/// The text on either side is stored as a hash, so that the cuts of an n-character name take O(n)
+/// time, not O(n²).
 #[derive(PartialEq, Eq, Hash)]
 struct Cut {
     before: u64,

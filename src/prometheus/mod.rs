@@ -13,32 +13,33 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 //!
-//! The text can be served as it is, or joined to that of your own metrics.
+//! Serve the text as it is, or append it to the text of your own metrics.
 //!
 //! | Metric, after `syncrep_` | Labels | Value |
 //! | --- | --- | --- |
-//! | `quorum` | `level` | 0 while commits wait for want of standbys, and otherwise 1 |
+//! | `quorum` | `level` | 0 while there are too few voting standbys to confirm commits, and otherwise 1 |
 //! | `absent_members` | | How many of the names in the policy have no connection |
 //! | `policy_empty` | | 1 if the policy requires no standby |
 //! | `policy_established` | | 1 once the policy is established |
 //! | `policy_version` | | The policy's version |
 //! | `wal_end_bytes` | | The end of the WAL |
 //! | `confirmed_bytes` | `level` | The watermark |
-//! | `unconfirmed_bytes` | `level` | The WAL beyond it |
+//! | `unconfirmed_bytes` | `level` | The WAL beyond the watermark |
 //! | `commits_waiting` | `level` | The waits that have not ended |
-//! | `waits_total` | `level`, `outcome` | Those that have, as in [`WaitCounts`](crate::WaitCounts) |
-//! | `standby_connections` | `standby` | Its connections |
+//! | `waits_total` | `level`, `outcome` | The waits that have ended, as in [`WaitCounts`](crate::WaitCounts) |
+//! | `standby_connections` | `standby` | How many connections the standby has |
 //! | `standby_synchronous` | `standby` | 1 if its vote counts |
 //! | `standby_since_last_reply_seconds` | `standby` | [The time since its last reply](crate::StandbyStatus::since_last_reply) |
-//! | `standby_position_bytes` | `standby`, `level` | Its last reply |
+//! | `standby_position_bytes` | `standby`, `level` | The position in its last reply |
 //! | `standby_lag_seconds` | `standby`, `level` | Its [current lag](crate::StandbyStatus::current_lag) |
 //!
 //! Every series of a [named](crate::SyncRep::named) coordinator has a `log` label too.
 //!
 //! `standby` is the name in ASCII lower case, as a policy matches it. An
-//! [identity](crate::Standby::identity) that is anything else adds an `identity` label. A standby
+//! [identity](crate::Standby::identity) other than that name adds an `identity` label. A standby
 //! keeps its series when it reconnects, and while it has several connections each series shows the
-//! best of them. While it is absent they are all 0, its lag too, so alert on `absent_members`.
+//! best value: the highest position, or the shortest time. While a standby is absent all its series
+//! are 0, even its lag, so alert on `absent_members`.
 
 mod series;
 
@@ -59,8 +60,9 @@ use crate::text::excerpt;
 
 /// Remembers the standbys of earlier scrapes, so that one that has left reads as zero.
 ///
-/// A standby that the policy names always has its series. Of the others that have left, each log
-/// keeps the latest [`limits::DEPARTED_STANDBYS`]. To be rid of those, make a new exporter.
+/// A standby that the policy names always has its series. For other standbys that have left, each
+/// log keeps the series of the latest [`limits::DEPARTED_STANDBYS`]. To drop those series, make a
+/// new exporter.
 ///
 /// ```
 /// # use syncrep::{Lsn, Standby, SyncRep, prometheus::Exporter};
@@ -87,12 +89,13 @@ impl Exporter {
         Self::default()
     }
 
-    /// The metrics of all the server's logs. A log that is left out is forgotten.
+    /// The metrics of all the server's logs. If a log is left out, the exporter forgets its
+    /// departed standbys.
     ///
     /// # Errors
     ///
-    /// If two have the same [name](crate::SyncRep::named), or two have none. Prometheus would mix
-    /// their series up.
+    /// If two logs have the same [name](crate::SyncRep::named), or two are unnamed. Prometheus
+    /// would mix their series up.
     pub fn encode(
         &mut self,
         statuses: impl IntoIterator<Item = Status>,

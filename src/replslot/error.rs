@@ -5,11 +5,13 @@ use std::path::{Path, PathBuf};
 
 use crate::lsn::Lsn;
 
-/// An operation on a replication slot failed. Every slot is still at a position that it had.
+/// An operation on a replication slot failed. Every slot is still consistent, at its old position
+/// or its new one.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum SlotError {
-    /// This name, shown cut short, is not 1 to 63 of `a`–`z`, `0`–`9` and `_`.
+    /// This name (truncated to 40 characters here) is not 1 to 63 characters from `a`–`z`, `0`–`9`
+    /// and `_`.
     #[error(
         "{0:?} cannot name a replication slot: use 1 to 63 lower-case letters, digits and underscores"
     )]
@@ -26,7 +28,7 @@ pub enum SlotError {
     InUse {
         /// The slot's name.
         slot: String,
-        /// What its holder called itself.
+        /// The name that the slot's holder gave.
         holder: String,
     },
     /// The slot of this name was taken over, and this lease can change nothing.
@@ -49,19 +51,20 @@ pub enum SlotError {
         /// Where the log was cut.
         fork: Lsn,
     },
-    /// What was asked for is no longer kept. Starting later instead would skip changes.
+    /// The requested position is no longer kept. Starting later instead would skip changes.
     #[error("cannot start at {wanted}: nothing before {oldest} is kept")]
     #[non_exhaustive]
     Gap {
         /// The position that was asked for.
         wanted: Lsn,
-        /// The oldest that could be served.
+        /// The oldest position that could be served.
         oldest: Lsn,
     },
     /// This directory is already open, here or in another process.
     #[error("{0:?} is already in use")]
     Locked(PathBuf),
-    /// This lock, or its whole directory, is gone. The store writes nothing more, and frees no WAL.
+    /// This lock file, or its whole directory, has been deleted. The store writes nothing more, and
+    /// frees no WAL.
     #[error("{0:?} was deleted while the replication slots were open")]
     LockDeleted(PathBuf),
     /// This file is damaged. It has been left as it is.
@@ -82,7 +85,7 @@ pub enum SlotError {
     Io {
         /// The file or directory.
         path: PathBuf,
-        /// What it said.
+        /// The operating system's error.
         #[source]
         error: io::Error,
     },

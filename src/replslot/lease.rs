@@ -12,7 +12,7 @@ use crate::text::excerpt;
 
 /// The right to move one replication slot, until it is dropped or [taken over].
 ///
-/// Dropping it does no I/O. A temporary slot goes with it.
+/// Dropping the lease does no I/O, and deletes the slot if it is temporary.
 ///
 /// [taken over]: SlotStore::take_over
 ///
@@ -40,11 +40,12 @@ enum IfInUse {
 }
 
 impl SlotStore {
-    /// Creates a slot, complete and durable in one step, and leases it to `holder`.
+    /// Creates a slot, atomically and durably, and leases it to `holder`.
     ///
     /// # Errors
     ///
-    /// If the name is invalid or taken, its WAL has been [trimmed](Self::trim), or the write fails.
+    /// If the name is invalid or taken, the WAL at the slot's restart position has been
+    /// [trimmed](Self::trim), or the write fails.
     pub fn create(&self, slot: NewSlot, holder: &str) -> Result<Lease, SlotError> {
         let NewSlot { name, temporary, record } = slot;
         NewSlot::check_name(&name)?;
@@ -136,23 +137,24 @@ impl Lease {
     ///
     /// # Errors
     ///
-    /// If it has been taken over.
+    /// If the slot has been taken over.
     pub fn info(&self) -> Result<SlotInfo, SlotError> {
         Ok(self.slot(&mut self.store.0.table.lock())?.info(&self.name))
     }
 
     /// Checks that a consumer that has everything up to `from` can go on without a gap.
     ///
-    /// PostgreSQL's clients go back to the start of a segment. A host that removes only whole
-    /// segments should give the slot's restart position for one that starts in the same segment.
+    /// PostgreSQL's clients restart at the beginning of a segment, which may be below the slot's
+    /// restart position. If both are in the same segment, and the host removes only whole segments,
+    /// pass the restart position as `from`.
     ///
     /// The first success after a [rewind](SlotStore::rewind) syncs the slot.
     ///
     /// # Errors
     ///
-    /// [`SlotError::Gap`] if that is before a physical slot's restart position, or a logical one's
-    /// confirmed position. [`SlotError::Rewound`] if it is beyond where the log was cut back to.
-    /// Also if the slot is lost or has been taken over.
+    /// [`SlotError::Gap`] if `from` is below a physical slot's restart position, or a logical
+    /// slot's confirmed position. [`SlotError::Rewound`] if `from` is beyond where the log was cut
+    /// back to. Also if the slot is lost or has been taken over.
     pub fn check_resume(&self, from: Lsn) -> Result<(), SlotError> {
         let mut table = self.store.0.table.lock();
         let record = &self.live_slot(&mut table)?.record;
@@ -168,7 +170,7 @@ impl Lease {
         }
     }
 
-    /// Moves the positions forward, in memory. Lower ones are ignored, and `restart` goes no
+    /// Moves the positions forward, in memory. Lower values are ignored, and `restart` goes no
     /// further than `confirmed`. For a physical slot, give the standby's flush as both.
     ///
     /// # Errors
@@ -180,8 +182,8 @@ impl Lease {
         Ok(())
     }
 
-    /// Replaces the hot standby feedback that the slot keeps, in memory. As in PostgreSQL, it stays
-    /// while the standby is away, and across restarts once the slot has been synced.
+    /// Replaces the hot standby feedback that the slot keeps, in memory. As in PostgreSQL, the feedback
+    /// is kept while the standby is away, and across restarts once the slot has been synced.
     ///
     /// # Errors
     ///
@@ -191,7 +193,8 @@ impl Lease {
         Ok(())
     }
 
-    /// Makes the positions durable. Only then do they let WAL go.
+    /// Makes the positions durable. Until then, [`SlotStore::trim`] keeps the WAL from the last
+    /// synced position of a persistent slot.
     ///
     /// # Errors
     ///
@@ -208,7 +211,7 @@ impl Lease {
     ///
     /// # Errors
     ///
-    /// If its file cannot be removed, or it has been taken over.
+    /// If the slot has been taken over, or its file cannot be removed.
     pub fn remove(self) -> Result<(), SlotError> {
         let disk = self.store.0.disk.lock();
         self.slot(&mut self.store.0.table.lock())?;

@@ -58,7 +58,8 @@ struct Record {
     /// Empty unless the slot has a subscription. It is here so that it is stored in one step with
     /// the positions.
     attachment: Arc<[u8]>,
-    /// Where the log was cut back to, until the subscription has dropped what it has from beyond.
+    /// Where the log was cut back to, until the subscription has dropped the copies that depend on
+    /// later WAL.
     attachment_fork: Option<Lsn>,
 }
 
@@ -84,7 +85,7 @@ impl Record {
     }
 }
 
-/// All that a slot is [created](SlotStore::create) with.
+/// The parameters for [creating](SlotStore::create) a slot.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct NewSlot {
@@ -123,8 +124,7 @@ impl NewSlot {
         Self { name, temporary: false, record }
     }
 
-    /// Checks a name against the rule for slots, which leaves nothing that needs quoting in SQL or
-    /// in a path.
+    /// Checks a name against the rule for slot names. A valid name needs no quoting in SQL or in a path.
     ///
     /// # Errors
     ///
@@ -135,7 +135,7 @@ impl NewSlot {
         if is_valid { Ok(()) } else { Err(SlotError::InvalidName(excerpt(name))) }
     }
 
-    /// With `true`, the slot is never written to disk, and goes with its lease.
+    /// With `true`, the slot is never written to disk, and is deleted when its lease is dropped.
     pub fn temporary(mut self, temporary: bool) -> Self {
         self.temporary = temporary;
         self
@@ -167,23 +167,23 @@ impl SlotInfo {
         self.kind
     }
 
-    /// Whether it goes with its lease.
+    /// Whether the slot is deleted when its lease is dropped.
     pub fn is_temporary(&self) -> bool {
         self.temporary
     }
 
-    /// Whether its WAL has been given up, or [cut away](SlotStore::rewind). It can then only be
-    /// removed.
+    /// Whether WAL that the slot needs has been removed, given up under the [cap](SlotStore::set_cap), or
+    /// [cut away](SlotStore::rewind). A lost slot can only be deleted.
     pub fn is_lost(&self) -> bool {
         self.lost
     }
 
-    /// The oldest WAL that its consumer needs, synced or not.
+    /// The oldest position that the slot's consumer needs. This value may not be on disk yet.
     pub fn restart(&self) -> Lsn {
         self.restart
     }
 
-    /// How far its consumer has acknowledged, synced or not.
+    /// How far the slot's consumer has acknowledged. This value may not be on disk yet.
     pub fn confirmed(&self) -> Lsn {
         self.confirmed
     }
@@ -193,7 +193,7 @@ impl SlotInfo {
         self.feedback
     }
 
-    /// What the holder of its lease called itself.
+    /// The name that the lease's holder gave, or `None` if the slot is not leased.
     pub fn holder(&self) -> Option<&str> {
         self.holder.as_deref()
     }

@@ -27,7 +27,7 @@ use crate::activity::Feedback;
 use crate::lsn::Lsn;
 use crate::sync::{Mutex, assert_visible_to_loom};
 
-/// The replication slots of one log, in a directory that it has to itself. Cheap to clone.
+/// The replication slots of one log, in a directory that nothing else may use. Cheap to clone.
 ///
 /// ```
 /// # use syncrep::{Lsn, replslot::*};
@@ -121,7 +121,7 @@ impl Slot {
 
 impl SlotStore {
     /// Opens `directory`, creating it if need be. The host's log starts at `oldest_wal`; a slot
-    /// that needs more is lost.
+    /// that needs earlier WAL is marked lost.
     ///
     /// # Errors
     ///
@@ -139,7 +139,7 @@ impl SlotStore {
         Ok(Self(Arc::new(Inner { disk: Mutex::new(directory), table: Mutex::new(table) })))
     }
 
-    /// Every slot, by name.
+    /// Every slot, sorted by name.
     pub fn list(&self) -> Vec<SlotInfo> {
         self.0.table.lock().slots.iter().map(|(name, slot)| slot.info(name)).collect()
     }
@@ -148,8 +148,8 @@ impl SlotStore {
     ///
     /// # Errors
     ///
-    /// If the directory or its lock has been deleted, or a write fails. After a failed write, the
-    /// other slots are still synced.
+    /// If the directory or its lock has been deleted, or a write fails. One slot's failed write
+    /// does not stop the others from being synced.
     pub fn sync(&self) -> Result<(), SlotError> {
         let disk = self.0.disk.lock();
         disk.check_lock()?;
@@ -157,13 +157,14 @@ impl SlotStore {
         names.iter().map(|name| self.0.sync(&disk, name)).fold(Ok(()), Result::and)
     }
 
-    /// Says that the log is about to be cut back to `fork` and go on with other WAL, as after a
-    /// failover. Call it before the cut, so that a crash cannot come between the two.
+    /// Says that the log is about to be cut back to `fork` and continue with different WAL, as
+    /// after a failover. Call this before the cut. Otherwise a crash in between would leave slots
+    /// at positions that the new WAL reuses.
     ///
-    /// A physical slot beyond the fork moves back to it, and a logical one is lost. No slot then
-    /// moves until its consumer has [resumed](super::Lease::check_resume) at the fork or before. Each
-    /// publication that a subscriber of this store has used loses its additions and removals beyond
-    /// the fork.
+    /// A physical slot beyond the fork moves back to it, and a logical slot that is confirmed
+    /// beyond the fork is lost. No slot then moves until its consumer has
+    /// [resumed](super::Lease::check_resume) at the fork or before. Each publication that a
+    /// subscriber of this store has used loses its additions and removals beyond the fork.
     ///
     /// # Errors
     ///
@@ -179,25 +180,25 @@ impl SlotStore {
         self.sync()
     }
 
-    /// The oldest hot standby feedback that any slot [keeps](super::Lease::set_feedback), unless it is
-    /// lost.
+    /// The oldest hot standby feedback that any slot [keeps](super::Lease::set_feedback). Lost
+    /// slots are ignored.
     pub fn oldest_feedback(&self) -> Feedback {
         let table = self.0.table.lock();
         let kept = table.slots.values().filter(|slot| !slot.record.lost);
         kept.map(|slot| slot.record.feedback).fold(Feedback::default(), Feedback::oldest)
     }
 
-    /// Limits how many bytes a slot may keep beyond what [`trim`](Self::trim) is asked to. One that
-    /// needs more is marked lost rather than left to fill the disk. By default there is no cap.
+    /// Limits how much WAL a slot may retain. [`trim`](Self::trim) marks a slot lost if it needs WAL
+    /// below `wanted - bytes`, so that the slot cannot fill the disk. By default there is no cap.
     pub fn set_cap(&self, bytes: Option<u64>) {
         self.0.table.lock().cap = bytes;
     }
 
-    /// Given that the host itself needs nothing below `wanted`, returns the position below which
-    /// it may remove WAL. From then on, no slot can be created below that.
+    /// Given that the host itself needs nothing below `wanted`, returns the position below which it
+    /// may remove WAL. From then on, no slot can be created below the returned position.
     ///
-    /// It goes by each slot's last *synced* position, since that is where a crash would put it. If
-    /// the store has [lost its lock](SlotError::LockDeleted), it lets no more WAL go.
+    /// Each persistent slot counts at its last *synced* position, since a crash would put the slot back
+    /// there. If the store has [lost its lock](SlotError::LockDeleted), the result stops advancing.
     #[must_use]
     pub fn trim(&self, wanted: Lsn) -> Lsn {
         let disk = self.0.disk.lock();
@@ -227,7 +228,7 @@ impl SlotStore {
         let mut table = self.0.table.lock();
         let needed = table.slots.values().filter_map(Slot::needs).fold(wanted, Lsn::min);
         table.oldest_wal = table.oldest_wal.max(needed);
-        // The host's subscriber may be slow, or call us.
+        // Unlock first: the host's `tracing` subscriber may be slow, or call back into the store.
         drop((table, disk));
         #[cfg(feature = "tracing")]
         for (slot, file) in lost {

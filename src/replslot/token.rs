@@ -3,11 +3,11 @@
 use super::{Lease, SlotError};
 use crate::stored;
 
-/// Tells a slot's workers apart: each token is higher than those before it.
+/// Fences a slot's earlier workers: each token is higher than those before it.
 ///
-/// A worker whose slot is taken over refuses to go on, but what it has already handed over may
-/// still be on its way. So the consumer stores the highest token that it has seen, and refuses a
-/// write that comes with a lower one.
+/// A worker whose slot is taken over stops, but the writes that it has already sent may still be in
+/// flight. So the consumer stores the highest token that it has seen, and refuses a write that
+/// comes with a lower one.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct FencingToken(u64);
 
@@ -24,8 +24,9 @@ impl FencingToken {
 }
 
 impl Lease {
-    /// Gives out a token, durably. Have the consumer store it *before* it says where to resume: a
-    /// write of the last worker could otherwise land after that answer, and be repeated.
+    /// Gives out a token, durably. The consumer must store the token *before* it reports where to
+    /// resume. Otherwise a write from the previous worker could land after that report, and the new
+    /// worker would repeat it.
     ///
     /// # Errors
     ///

@@ -7,8 +7,8 @@ use crate::lsn::Lsn;
 
 const MOST_SAMPLES: usize = 512;
 
-/// Thinning leaves no gap in time that is longer than this fraction of its age, so a lag is never
-/// too low by more than that. The gaps grow geometrically: ten years take under 480 samples.
+/// Thinning leaves no gap in time that is longer than 1/8 of its age, so a lag is never too low by
+/// more than 1/8. The gaps grow geometrically: ten years take under 480 samples.
 const GAPS_PER_AGE: u32 = 8;
 const SHORTEST_GAP: Duration = Duration::from_micros(100);
 

@@ -63,11 +63,11 @@ pub struct Sender {
 }
 
 impl Sender {
-    /// Registers `standby`, in the startup state whatever it says.
+    /// Registers `standby`, always in [`State::Startup`], whatever state `standby` specifies.
     ///
-    /// A [logical](Kind::Logical) consumer is sent only what is confirmed at the flush level. If
-    /// the policy names it, it is sent what lacks only the votes of consumers, so that it never
-    /// waits for itself.
+    /// A [logical](Kind::Logical) consumer is sent only what is confirmed at the flush level. A
+    /// consumer that the policy names would then wait for its own vote. So it is sent what would be
+    /// confirmed if every streaming consumer had all the WAL.
     ///
     /// # Errors
     ///
@@ -96,9 +96,9 @@ impl Sender {
         &self.handle
     }
 
-    /// Gives the standby a vote or takes it away. One that is [held back](Config::held_back_to)
-    /// never gets one, and nor does one that streams from a coordinator in a term without having
-    /// given its history.
+    /// Gives the standby a vote or takes it away. A [held-back](Config::held_back_to) standby never
+    /// gets a vote. If the coordinator belongs to a failover term, nor does a standby whose stream
+    /// was started without `start_from_history`.
     pub fn set_voting(&mut self, voting: bool) {
         let may_vote = self.config.held_back_to.is_none()
             && self.disconnect.is_none()
@@ -120,20 +120,21 @@ impl Sender {
 
     /// Starts to stream from `from`, in the catch-up state. The timeout runs from `now`.
     ///
-    /// It is streaming, and may vote, once the host has sent a whole [range](Step::Send), its
-    /// output has drained, and the WAL written meanwhile is within 128 KiB. If it has stopped
-    /// gaining before that, it votes only if there is no quorum without it.
+    /// The sender becomes `Streaming`, and may vote, once the host has sent a whole
+    /// [range](Step::Send), the output has drained, and at most 128 KiB of WAL is unsent. If more
+    /// is unsent, and the gap is no smaller than when the range was offered, the sender becomes
+    /// `Streaming` only if the policy has no quorum without it.
     ///
     /// # Errors
     ///
     /// If `from` is beyond the end of the WAL, the standby [has diverged](Disconnect::Diverged), or
-    /// the connection must end already. If the coordinator is in a term, a standby that votes must
-    /// use `start_from_history` instead.
+    /// the connection must already end. If the coordinator belongs to a failover term, a voting
+    /// standby must use `start_from_history` instead.
     pub fn start(&mut self, from: Lsn, now: Instant) -> Result<(), Disconnect> {
         self.start_until(from, Lsn::MAX, now)
     }
 
-    /// Like [`start`](Self::start), for a timeline that ends at `until`. Replies count no further.
+    /// Like [`start`](Self::start), for a timeline that ends at `until`. Replies are clamped to `until`.
     ///
     /// # Errors
     ///
@@ -150,14 +151,15 @@ impl Sender {
     }
 
     /// Like [`start`](Self::start), for a logical stream that is decoded from `from`, to a consumer
-    /// that has every commit up to `resumed`. No keepalive has a position below that.
+    /// that has every commit up to `resumed`. No keepalive has a position below `resumed`.
     ///
-    /// After plain `start`, a sender does not know that position. It then sends a consumer no
-    /// keepalive until it has had a reply, delivered a commit, or decoded all the WAL there was.
+    /// After plain `start`, a sender does not know `resumed`, and a lower keepalive could make the
+    /// consumer receive commits twice. So the sender sends no keepalive until it has had a reply,
+    /// delivered a commit, or decoded all the WAL that existed at the start.
     ///
     /// # Errors
     ///
-    /// As for [`start`](Self::start), if either position is such.
+    /// As for [`start`](Self::start), with both `from` and `resumed` checked.
     pub fn resume(&mut self, from: Lsn, resumed: Lsn, now: Instant) -> Result<(), Disconnect> {
         self.start_stream(self.new_stream(from, Resumed::At(resumed), now), now)
     }
@@ -222,7 +224,8 @@ impl Sender {
         self.disconnect.clone().map_or(Ok(()), Err)
     }
 
-    /// Goes back to startup, as after CopyDone. Positions are forgotten: they carry no timeline.
+    /// Goes back to startup, as after CopyDone. The standby's positions are forgotten, since the
+    /// next stream may be on another timeline.
     pub fn reset(&mut self) {
         self.stream = None;
         self.handle.set_state(State::Startup);
@@ -232,18 +235,20 @@ impl Sender {
 
     /// Shuts down once the standby has all the WAL. Call it after the last WAL is published.
     ///
-    /// Closing the coordinator does this too, but then the last replies confirm nothing.
+    /// Closing the coordinator also stops the sender, but then the last replies confirm nothing.
     pub fn stop(&mut self) {
         self.stopping = true;
     }
 
-    /// The output for the WAL up to `lsn` is queued, and tells the standby of that position.
+    /// Reports that the host has queued the output for the WAL up to `lsn`. That output must tell
+    /// the standby this position.
     pub fn sent(&mut self, lsn: Lsn) {
         self.advance(|stream| stream.sent_up_to(lsn));
     }
 
-    /// The WAL up to `lsn` is dealt with, but its end gave no output, as an empty transaction
-    /// gives none. The next [`poll`](Self::poll) announces the position.
+    /// Reports that the host has processed the WAL up to `lsn`, but that the last part produced no
+    /// output, as with an empty transaction. The next [`poll`](Self::poll) announces the position
+    /// in a keepalive.
     pub fn skipped(&mut self, lsn: Lsn) {
         self.advance(|stream| stream.skipped_up_to(lsn));
     }
@@ -255,13 +260,14 @@ impl Sender {
         }
     }
 
-    /// Takes a message from the standby, and releases what it confirms. Outside a stream, it is
-    /// ignored.
+    /// Takes a message from the standby, and releases the commits that are now confirmed. Outside a
+    /// stream, the message is ignored.
     ///
     /// # Errors
     ///
-    /// If the connection must end, as after a reply beyond the end of the WAL. Use nothing of such
-    /// a message: above all, move no replication slot by it. [`poll`](Self::poll) says the same.
+    /// If the connection must end, as after a reply beyond the end of the WAL. Discard such a
+    /// message: above all, do not advance a replication slot from it. [`poll`](Self::poll) then
+    /// returns the same reason.
     pub fn receive(&mut self, message: StandbyMessage, now: Instant) -> Result<(), Disconnect> {
         self.check()?;
         let Some(stream) = &mut self.stream else { return Ok(()) };
@@ -312,9 +318,9 @@ impl Sender {
         self.handle.set_voting(false);
     }
 
-    /// Says what to do next. Pass in the messages that have arrived first, or they cannot hold
-    /// off the timeout. `waker` is woken when the WAL grows. Poll again, too, when blocked output
-    /// has drained.
+    /// Says what to do next. First [`receive`](Self::receive) the messages that have arrived, or a
+    /// standby that has replied may be timed out. `waker` is woken when the WAL grows. Also poll
+    /// again when blocked output has drained.
     pub fn poll(&mut self, now: Instant, output: Output, waker: &Waker) -> Step {
         if self.stream.as_mut().is_some_and(|stream| stream.has_timed_out(now)) {
             self.fail(Disconnect::TimedOut);

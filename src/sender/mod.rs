@@ -60,15 +60,15 @@ impl Default for Config {
 }
 
 impl Config {
-    /// `wal_sender_timeout`, by default a minute. After half of it in silence the standby is
-    /// pinged, and after all of it the connection ends. Zero turns both off.
+    /// `wal_sender_timeout`, by default a minute. A standby that is silent for half the timeout is
+    /// pinged. After the whole timeout, the connection ends. Zero disables both.
     pub fn timeout(mut self, timeout: Duration) -> Self {
         self.timeout = Some(timeout).filter(|timeout| !timeout.is_zero());
         self
     }
 
     /// Has every keepalive that announces [skipped](Sender::skipped) WAL ask for a reply, so that a
-    /// replication slot moves sooner. By default, one request is unanswered at a time.
+    /// replication slot moves sooner. By default, a sender has at most one such request outstanding.
     pub fn announcements_request_reply(mut self, request: bool) -> Self {
         self.announcements_request_reply = request;
         self
@@ -76,16 +76,17 @@ impl Config {
 
     /// Sends only what is confirmed at `level`, as [`subscribe`](crate::SyncRep::subscribe) yields
     /// it. Such a sender never votes, since it would be waiting for itself. A logical sender is
-    /// [held back](Sender::new) without this.
+    /// [held back](Sender::new) even without this setting.
     pub fn held_back_to(mut self, level: Level) -> Self {
         self.held_back_to = Some(level);
         self
     }
 
-    /// Lets a standby start and reply beyond the end of WAL. It counts up to that end, and further
-    /// as that grows.
+    /// Lets a standby start and reply beyond the end of WAL. Its positions are clamped to the end
+    /// of WAL, and count further as the WAL grows.
     ///
-    /// Only for a host that is itself a copy, and knows that the standby has the same history.
+    /// Only for a host that is itself a standby (a cascading sender), and knows that the standby
+    /// has the same history.
     pub fn allow_ahead(mut self, allow: bool) -> Self {
         self.allow_ahead = allow;
         self
@@ -97,27 +98,27 @@ impl Config {
     }
 }
 
-/// Whether the connection can take more.
+/// Back-pressure: whether the connection can take more output.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Output {
     /// All earlier output has been handed to the network.
     Ready,
-    /// Some is still queued. No WAL is offered, but timers run.
+    /// Some output is still queued. No WAL is offered, but timers run.
     Blocked,
 }
 
 /// What the host must do next, before it [polls](Sender::poll) again.
 ///
-/// It is exhaustive on purpose: a host could not ignore a step that it did not know.
+/// The enum is exhaustive on purpose: a host cannot safely ignore an unknown step.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[must_use]
 pub enum Step {
-    /// Deal with this WAL, or with its start, and say how far through [`Sender::sent`] or
-    /// [`Sender::skipped`].
+    /// Send or skip this range of WAL, or a prefix of it. Then report the position reached, with
+    /// [`Sender::sent`] or [`Sender::skipped`].
     Send(Range<Lsn>),
     /// Queue a [keepalive](SenderMessage::Keepalive), behind all earlier output.
     Keepalive {
-        /// How far the sender has got. It is never below where the standby resumed.
+        /// How far the sender has got. This is never below where the standby resumed.
         position: Lsn,
         /// Whether the standby should reply at once.
         reply_requested: bool,
@@ -138,9 +139,9 @@ pub enum Disconnect {
     Stopped,
     /// The standby was silent for the whole [timeout](Config::timeout).
     TimedOut,
-    /// The standby replied beyond the end of the WAL: it has another history.
+    /// The standby replied beyond the end of the WAL, so its log has diverged.
     BeyondWalEnd(BeyondWalEnd),
-    /// The standby asked to start beyond the end of the WAL: it has another history.
+    /// The standby asked to start beyond the end of the WAL, so its log has diverged.
     #[non_exhaustive]
     StartBeyondWalEnd {
         /// Where it asked to start.
@@ -148,19 +149,20 @@ pub enum Disconnect {
         /// The end of the WAL then.
         wal_end: Lsn,
     },
-    /// An earlier connection of this standby was beyond the end of the WAL, so its positions no
-    /// longer say whose WAL it has. It is refused until it has gone back to `fork`, or is
-    /// [readmitted](crate::SyncRep::readmit).
+    /// An earlier connection of this standby was beyond the end of the WAL, so the standby may hold
+    /// different WAL at positions that this server has since written. The standby is refused until
+    /// it has truncated its log to `fork`, or is [readmitted](crate::SyncRep::readmit).
     #[non_exhaustive]
     Diverged {
-        /// The end of the WAL when the coordinator was made. The logs part there or earlier.
+        /// The end of the WAL when the coordinator was made. The two logs diverge there or earlier.
         fork: Lsn,
     },
-    /// The standby has promised the term of this number, so this primary is deposed. Its coordinator has
+    /// The standby has promised this later term, so this primary is deposed. The coordinator has
     /// been closed, and the host must stop writing.
     Deposed(u64),
-    /// The coordinator is in a term, and a standby that votes was started without its history. It
-    /// may hold a dead primary's WAL at the very positions that it would confirm.
+    /// The coordinator belongs to a failover term, and a voting standby was started without
+    /// `start_from_history`. That standby may hold an earlier primary's WAL at the very positions
+    /// that it would confirm.
     NoHistory,
     /// The standby's first reply was beyond this position, to which it was told to truncate.
     NotTruncated(Lsn),

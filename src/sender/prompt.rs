@@ -4,7 +4,7 @@
 //! commit would then wait for the ping, which is half a timeout away. So a sender asks, within
 //! these bounds:
 //!
-//! - One request is unanswered at a time, so they do not pile up for a standby that is frozen.
+//! - At most one request is outstanding, so requests do not pile up for a standby that is frozen.
 //! - An answer that shows no progress doubles the time until the next request, so a standby whose
 //!   replay is paused is asked once a second.
 

@@ -16,7 +16,8 @@ use crate::standby::Kind;
 /// thousands a second.
 const SHUTDOWN_PING_INTERVAL: Duration = Duration::from_millis(200);
 
-/// The most that PostgreSQL sends at once, and so about how far behind its senders start to stream.
+/// The most that PostgreSQL sends in one message, and so about how far behind its senders are when
+/// they leave catch-up.
 const CLOSE_BEHIND: u64 = 128 * 1024;
 
 /// What the timers ask of a sender.
@@ -194,8 +195,8 @@ impl Stream {
     /// Whether catch-up is over. Under load the WAL grows before every poll, so `end` is never
     /// quite reached. It is then enough to have sent all that was offered, and to be close behind.
     ///
-    /// A stream that is no longer gaining may never get close. It leaves catch-up only if it
-    /// `is_needed` for a quorum: otherwise it could take the seat of a standby that is in step.
+    /// A stream that is no longer gaining may never get close. It leaves catch-up only if it `is_needed`
+    /// for a quorum: otherwise it could displace, under `FIRST`, a standby that is in step.
     pub(super) fn has_caught_up(&self, end: Lsn, is_needed: impl FnOnce() -> bool) -> bool {
         let behind = end.get().saturating_sub(self.sent.get());
         let keeps_up = |offered: &Range<Lsn>| {

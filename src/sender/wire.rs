@@ -8,7 +8,7 @@ use crate::activity::Feedback;
 use crate::level::{Level, Positions};
 use crate::lsn::Lsn;
 
-/// A peer's clock, in microseconds since the year 2000 began. Nothing is decided from it.
+/// A peer's clock, in microseconds since the year 2000 began. No decision depends on it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Timestamp(i64);
 
@@ -191,7 +191,7 @@ pub enum DecodeError {
         tag: u8,
         /// Its length.
         bytes: usize,
-        /// The length of such a message.
+        /// The minimum length of a message with this tag.
         needed: usize,
     },
 }

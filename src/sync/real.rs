@@ -46,7 +46,7 @@ pub(crate) mod epoch {
     use crossbeam_epoch::{Collector, Guard, LocalHandle};
 
     /// Pinning a collector runs whatever was deferred to it. The default one is shared with the
-    /// host, whose destructors may call us or stall, so this stands in its place.
+    /// host, whose destructors may call us or stall, so we use our own.
     static COLLECTOR: LazyLock<Collector> = LazyLock::new(Collector::new);
 
     pub(crate) fn pin() -> Guard {

@@ -30,11 +30,11 @@
 //!
 //! # Fairness
 //!
-//! - A thread is the combiner for one *pass* at a time, and wakes between passes. A pass ends at
-//!   most 128 waits, though receiving and sweeping take time in proportion to the shard
-//!   (`shard.rs`).
+//! - A thread is the combiner for one *pass* at a time, and runs wakers between passes. A pass ends
+//!   at most 128 waits, though receiving and sweeping are O(waits in the shard), and amortised O(1)
+//!   for each wait (`shard.rs`).
 //! - Once a combiner has been left a request, new waits go to another shard, as long as one is
-//!   free. So its work has an end, even if it stalls (`sharded_queue.rs`).
+//!   free. So the combiner's work is bounded, even if it stalls (`sharded_queue.rs`).
 //! - A thread that starts waits in bulk gets a shard of its own, and a thread that gives waits up
 //!   also frees them (`sharded_queue.rs`, `queued_wait.rs`).
 

@@ -8,7 +8,7 @@ use crate::lsn::Lsn;
 
 /// Proof that the policy's standbys have the WAL up to a position. Only a coordinator makes one.
 ///
-/// A function that takes one cannot be called for a commit that is not replicated.
+/// A function that takes a `Confirmed` cannot be called for a commit that is not replicated.
 ///
 /// ```
 /// # use syncrep::{Confirmed, Level, Lsn, Positions, Standby, SyncRep};
@@ -41,8 +41,8 @@ impl Confirmed {
 
 /// A wait ended without confirmation.
 ///
-/// None of these rolls a commit back: unless it was never appended, it may still reach the standbys.
-/// It must not be reported as replicated.
+/// None of these outcomes rolls the commit back: except after `NotAppended`, the commit may still
+/// reach the standbys. Do not report it as replicated.
 ///
 /// ```
 /// # use syncrep::{Level, Lsn, Policy, SyncRep, Unconfirmed};

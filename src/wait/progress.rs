@@ -7,8 +7,9 @@
 //! Each change of those two [`Flags`] ends a [`Generation`], which records the counters of that
 //! moment. A wait is judged by the generation in which it began, however late anybody looks at it.
 //!
-//! A host that sends WAL before it has synced it has a *cap*: how far it has. An empty policy ends no
-//! commit's wait beyond the cap. Such a wait outlives its generation, and is judged as things then stand.
+//! A host that sends WAL before syncing it has a *cap*: the position up to which it has synced. An
+//! empty policy ends no commit's wait beyond the cap. Such a wait outlives its generation, and is
+//! judged by the current counters and flags.
 //!
 //! # Invariants
 //!
@@ -301,7 +302,7 @@ impl Progress {
 
     /// The end of WAL must have got to `to`. If the cap rose, the caller must decide again.
     pub(crate) fn raise_cap(&self, to: u64) -> Option<Raised> {
-        // Under an empty policy, it is what commits wait for.
+        // Under an empty policy, commits wait for the cap.
         raise(&self.cap, to).then(|| Raised::from(Counter::DurableEnd) | Raised::WATERMARKS)
     }
 

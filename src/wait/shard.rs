@@ -8,10 +8,9 @@
 //!
 //! # Invariant
 //!
-//! While a wait is due, some thread is responsible for ending it. That responsibility moves in two
-//! ways. A thread that begins a drain between another's passes takes over all that the other had
-//! left. A thread that finds a combiner at work leaves a request, and the combiner then begins a
-//! new drain.
+//! While a wait is due, some thread is responsible for ending it. That responsibility moves in two ways.
+//! A thread that begins a drain between another's passes takes over the other's remaining work. A thread
+//! that finds a combiner at work leaves a request, and the combiner then begins a new drain.
 
 use std::any::Any;
 use std::sync::{Arc, Weak};

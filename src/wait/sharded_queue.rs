@@ -3,7 +3,7 @@
 //! A thread normally uses shard 0. It moves on in two cases:
 //!
 //! - Its shard is *congested*: the combiner has been left more work by another thread. The wait
-//!   goes to the next shard that is not, so that the combiner's work comes to an end.
+//!   goes to the next shard that is not, so that the combiner's work is bounded.
 //! - It has started 16 waits while the counter stood still. It then keeps a bulk shard of its own,
 //!   so that other threads' commits are not woken behind its backlog.
 //!

@@ -12,8 +12,8 @@ pub(super) const SEGMENT_CELLS: usize = size(16, 2);
 /// Waits that one pass deals with, and so the most wakers in a batch.
 pub(super) const PASS_STEPS: usize = size(128, 2);
 
-/// Each time that this many waits of a shard have been given up, the last one drains it to free
-/// them.
+/// After every this many cancellations, or timeouts, in a shard, the thread that gave up drains the
+/// shard to free them.
 pub(super) const ABANDONS_BETWEEN_DRAINS: u64 = size(32, 1) as u64;
 
 /// A thread that starts this many waits while their counter stands still gets a shard of its own.

@@ -7,7 +7,8 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use super::outcome::Outcome;
 use crate::lsn::Lsn;
 
-/// The waits at one level. While waits come and go, the figures may be a moment apart.
+/// Counts of the waits at one level. They are not read atomically, so under load they may disagree
+/// slightly.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[cfg_attr(feature = "serde", derive(serde::Serialize))]
 pub struct WaitCounts {
@@ -31,8 +32,8 @@ impl WaitCounts {
         self.oldest
     }
 
-    /// The waits that were queued, and then confirmed. One that is confirmed from the start is not
-    /// counted, since that would cost many times as much as the wait itself.
+    /// The waits that were queued, and then confirmed. A wait that is already confirmed when it
+    /// starts is not counted, since counting would cost many times as much as the wait itself.
     pub fn confirmed(&self) -> u64 {
         self.confirmed
     }

@@ -9,7 +9,7 @@ use std::collections::BTreeMap;
 use crate::limits;
 use crate::lsn::Lsn;
 
-/// Where a standby's extra WAL showed, which is also where it must show that this is gone.
+/// How a standby's extra WAL was detected. The standby must show in the same way that the WAL is gone.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Evidence {
     /// In the position from which it asked to stream.

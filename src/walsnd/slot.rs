@@ -4,8 +4,8 @@
 //! read copies the contents whole under the mutex, so a snapshot never mixes two replies or two
 //! owners.
 //!
-//! The hints repeat the positions, and are read without the mutex. `coordinator/hints.rs` uses them
-//! to skip decisions that could confirm nothing. No release is ever computed from them.
+//! The hints repeat the positions, and are read without the mutex. `decide/hints.rs` uses them to
+//! skip decisions that could confirm nothing. No release is ever computed from them.
 
 use crossbeam_utils::CachePadded;
 

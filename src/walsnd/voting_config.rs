@@ -6,7 +6,8 @@ use std::sync::Arc;
 use crate::policy::{Policy, Voters};
 use crate::sync::AtomicU64;
 
-/// Numbers the policies of one coordinator, from 1 for the one that it was built with.
+/// Numbers the policies of one coordinator, in the order in which they were set. Its first policy
+/// is version 1.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 #[cfg_attr(feature = "serde", derive(serde::Serialize))]
 pub struct PolicyVersion(pub(crate) u64);
@@ -29,8 +30,8 @@ impl fmt::Display for PolicyVersion {
 pub(crate) struct InstalledPolicy {
     pub(crate) policy: Policy,
     pub(crate) version: PolicyVersion,
-    /// The end of the WAL that earlier policies may have confirmed. It can only be read once this
-    /// policy is in force, and is [`Self::NOT_YET_KNOWN`] until then.
+    /// The end of the WAL that earlier policies may have confirmed. That end can be read only once
+    /// this policy is in force, so the field is [`Self::NOT_YET_KNOWN`] until then.
     ///
     /// Relaxed: the decision that follows the store takes each listed slot's mutex. So either it
     /// sees that slot's reply, or the reply's own decision sees this store.

@@ -8,8 +8,8 @@ const SPARE_ROOM: usize = 256;
 /// The capacity that it keeps after a burst, in case another follows.
 const BURST_ROOM: usize = 16_384;
 
-/// Commits mostly arrive in the order of their positions, which a deque serves in constant time.
-/// Only the stragglers pay for a heap.
+/// Commits mostly arrive in the order of their positions, which a deque serves in O(1). Only the
+/// stragglers pay O(log n) for a heap.
 pub(crate) struct Backlog<T> {
     in_order: VecDeque<Item<T>>,
     stragglers: BinaryHeap<Item<T>>,
@@ -127,7 +127,8 @@ impl<T> Backlog<T> {
             self.shrink(BURST_ROOM);
         }
         self.abandoned_seen = abandoned;
-        // Sweeping only when half may be dead spreads its cost over the waits that were given up.
+        // Sweep only when half may be dead, so that the cost is amortised O(1) for each wait that
+        // was given up.
         if abandoned.saturating_sub(self.abandoned_freed) > self.len() as u64 / 2 {
             self.abandoned_freed = abandoned;
             self.sweep(keep);

@@ -1,6 +1,7 @@
 //! The memory of waits, and the lock-free inbox through which they reach the combiner.
 //!
-//! All the `unsafe` code of `wait/` is here. Nothing that this module exports lets safe code break it.
+//! All the `unsafe` code of `wait/` is here. Nothing that this module exports lets safe code cause
+//! undefined behaviour.
 
 mod backlog;
 mod inbox;
