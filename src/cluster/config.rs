@@ -39,27 +39,29 @@ impl Default for Config {
 }
 
 impl Config {
-    /// How long a peer may be silent, or a dial, a read or a call to the store may take. By default
-    /// ten seconds, and not zero. Each node also reads the cluster record twice in this time, in
-    /// case it has missed a failover.
+    /// How long a peer may be silent, and how long a dial, a read or a call to the store may take. By
+    /// default ten seconds; it cannot be zero. Each node also reads the cluster record twice per timeout,
+    /// in case it has missed a failover.
     pub fn timeout(mut self, timeout: Duration) -> Self {
         self.timeout = timeout;
         self
     }
 
-    /// How long a node that runs by itself goes without a healthy primary before it tries to take over.
-    /// A primary falls back after half of this, and sends ten heartbeats in it.
+    /// How long a node with automatic failover goes without a healthy primary before it tries to take over.
+    /// A primary sends ten heartbeats in this time, and falls back to a weaker policy once the standbys it
+    /// needs have been silent for half of it.
     ///
-    /// By default one second, or as near as lies between a tenth and half of the
-    /// [timeout](Self::timeout). It may be from 1 ms up to the timeout. Give every node the same, and at
-    /// least 20 times the round trip between them.
+    /// By default one second, clamped to between a tenth and half of the [timeout](Self::timeout). You may
+    /// set anything from 1 ms up to the timeout. Give every node the same value, at least 20 times the
+    /// round trip between nodes.
     pub fn failover_timeout(mut self, timeout: Duration) -> Self {
         self.failover_timeout = Some(timeout);
         self
     }
 
-    /// Of the nodes that could take over, the one with the highest priority does, unless it is far
-    /// behind. By default 1. A node with 0 votes and hands its log on, but never leads.
+    /// Of the nodes that could take over, the one with the highest priority does, unless it is rebuilding
+    /// or more than 16 MiB behind. By default 1. A node with priority 0 never leads, but it votes, and a
+    /// new primary can fetch its log.
     ///
     /// A healthy primary is not deposed for a node of a higher priority.
     pub fn priority(mut self, priority: u32) -> Self {
@@ -67,48 +69,51 @@ impl Config {
         self
     }
 
-    /// How many standbys a primary takes, by default 64.
+    /// How many standbys a primary accepts. By default 64; at most 16,384.
     pub fn slots(mut self, slots: usize) -> Self {
         self.slots = slots;
         self
     }
 
-    /// The most WAL in one message, which is also all that is kept in memory for a slow standby.
-    /// A base goes in chunks of four times that. By default 128 KiB; from 1 byte to 4 MiB.
+    /// The most WAL in one message, which is also all that is kept in memory for a slow standby. By default
+    /// 128 KiB; from 1 byte to 4 MiB. A base is sent in chunks four times this size, up to 4 MiB.
     pub fn send_bytes(mut self, bytes: usize) -> Self {
         self.send_bytes = bytes;
         self
     }
 
-    /// How much WAL a primary keeps in memory, by default 4 MiB. While that much is not synced,
-    /// committers wait their turn. A record or a batch that starts within the limit is taken whole.
+    /// How much WAL a primary keeps in memory, by default 4 MiB. While that much is unsynced, committers
+    /// wait in line (back-pressure). A record or a batch that starts within the limit is taken whole.
     pub fn queue_bytes(mut self, bytes: usize) -> Self {
         self.queue_bytes = bytes;
         self
     }
 
-    /// How much applied WAL a node with a state machine keeps, by default 256 MiB. A standby that has
-    /// been away for more than that gets a base. A node without one never trims, and refuses this.
+    /// How much applied WAL a node with a state machine keeps, by default 256 MiB. A standby that falls
+    /// further behind while disconnected is seeded with a base. A node without a state machine never trims
+    /// its log, and refuses to open if this is changed.
     pub fn retained_bytes(mut self, bytes: u64) -> Self {
         self.retained_bytes = bytes;
         self
     }
 
-    /// How long news of what is confirmed waits for WAL to travel with, before it gets a message of
-    /// its own. By default 5 ms.
+    /// How long the primary waits to piggyback the confirmed position on WAL, before sending it to a
+    /// standby in a separate message. By default 5 ms.
     ///
-    /// A standby that applies only what is confirmed is that much later on an idle log. Zero costs
-    /// a message to each standby for every commit.
+    /// On an idle log, standbys therefore apply a commit up to this much later. Zero costs one more message
+    /// per standby per commit.
     ///
-    /// While commits take only microseconds, WAL also waits up to this long for a standby whose last
-    /// reply was not needed. If a needed standby then stalls, one commit is that much later.
+    /// While commits take under 80 µs, the primary also batches WAL for up to this long for any standby
+    /// whose last reply was not needed for the quorum. If a needed standby then stalls, one commit is
+    /// delayed by up to this much.
     pub fn confirmation_delay(mut self, delay: Duration) -> Self {
         self.confirmation_delay = delay;
         self
     }
 
-    /// For a host of the [engine](crate::engine) whose log [is length-prefixed](super::driver::Log::IS_LENGTH_PREFIXED).
-    /// A `Node` turns it on if its log asks for it.
+    /// Makes the primary put a [length prefix](super::driver::Log::IS_LENGTH_PREFIXED) in front of each
+    /// record. Only a host of the [engine](crate::engine) needs this: a `Node` takes the setting from its
+    /// log.
     pub fn length_prefixed(mut self) -> Self {
         self.is_length_prefixed = true;
         self
@@ -158,9 +163,9 @@ impl Config {
         self.silence() / 10
     }
 
-    /// How long a node counts as being there after it was last heard. It is less than the silence, so
-    /// that a primary falls back before a standby that is cut off from it can depose it. And by the time
-    /// that one standby has lost the primary, all have.
+    /// How long a node counts as present after it was last heard. This is half the failover timeout, so a
+    /// primary falls back before a standby that is cut off can depose it. And by the time one standby
+    /// starts a failover, all the others count the primary as lost too.
     pub(super) fn presence(&self) -> Duration {
         self.silence() / 2
     }
@@ -176,8 +181,8 @@ impl Config {
         (4 * self.send_bytes).min(limits::ENCODED_BYTES / 2)
     }
 
-    /// How long a base may stand still. A state machine may need a while to begin one, and a peer
-    /// to sync one.
+    /// How long a base may make no progress. A state machine may be slow to begin a base, and a peer to
+    /// sync it.
     pub(super) fn patience(&self) -> Duration {
         self.timeout.saturating_mul(10)
     }

@@ -4,7 +4,7 @@ use std::io::{self, ErrorKind};
 
 use crate::lsn::Lsn;
 
-/// WAL that was synced is damaged or missing. A [`Log`](super::driver::Log) that fails with this is
+/// WAL that was synced is damaged or missing. A [`Log`](super::driver::Log) that returns this error is
 /// repaired from its peers. Any other error only stops the node, or fails the read.
 ///
 /// ```
@@ -21,18 +21,18 @@ pub struct Damage {
 }
 
 impl Damage {
-    /// `intact_end` is the end of the last good record before it, or else the log's start. The node
-    /// may truncate the log there. `cause` is for people.
+    /// `intact_end` is the end of the last good record before the damage, or the log's start if there is
+    /// none. The node may truncate the log there. `cause` is the error message.
     pub fn new(intact_end: Lsn, cause: impl Into<String>) -> Self {
         Self { intact_end, cause: cause.into() }
     }
 
-    /// The one that `error` was made from, if any.
+    /// The damage that `error` wraps, if any.
     pub fn of(error: &io::Error) -> Option<&Self> {
         error.get_ref()?.downcast_ref()
     }
 
-    /// The end of the last good record before it.
+    /// The end of the last good record before the damage.
     pub fn intact_end(&self) -> Lsn {
         self.intact_end
     }

@@ -1,7 +1,8 @@
 //! Everything that involves more than one node's log. Nothing outside this folder knows of it.
 //!
-//! Each part uses only those before it: `failover`, `status`, `protocol`, `leader`, `engine`,
-//! `driver`. `file_log` and `conformance` need only `failover` and `log`, and `engine` needs neither.
+//! Each part uses only those before it: `failover`, `status`, `protocol`, `leader`, `engine`, `driver`. Of
+//! those, `file_log` and `conformance` use only `failover`. `engine` uses neither `file_log` nor
+//! `conformance`.
 
 mod config;
 pub mod conformance;

@@ -20,7 +20,7 @@ impl SharedBytes {
         }
     }
 
-    /// It first copies its own bytes, unless it has all of their buffer to itself.
+    /// Copy-on-write: copies the bytes first, unless `self` is the only owner of the whole buffer.
     pub(super) fn extend_with(&mut self, extend: impl FnOnce(&mut Vec<u8>)) {
         if self.range != (0..self.buffer.len()) {
             self.buffer = Arc::new(self.to_vec());

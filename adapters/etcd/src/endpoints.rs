@@ -13,15 +13,15 @@ use tokio::time::{Instant, timeout};
 /// How long an endpoint gets. It is short while etcd is fast, since a failover may be waiting.
 const LEAST_PATIENCE: Duration = Duration::from_millis(500);
 const MOST_PATIENCE: Duration = Duration::from_secs(5);
-/// So many times each endpoint is tried in one call.
+/// How many times one call tries each endpoint.
 const ROUNDS: usize = 3;
 
 pub(crate) struct Endpoints {
     urls: Vec<String>,
     options: Option<ConnectOptions>,
-    /// The key that the client may read, whose answer says which cluster an endpoint is of.
+    /// A key that the client may read. The answer to a read says which etcd cluster an endpoint belongs to.
     key: String,
-    /// That of the first endpoint that has answered.
+    /// Taken from the first endpoint that answered.
     cluster_id: OnceLock<u64>,
     next: Mutex<Attempt>,
 }
@@ -29,7 +29,7 @@ pub(crate) struct Endpoints {
 #[derive(Clone)]
 struct Attempt {
     endpoint: usize,
-    /// If the last call there has succeeded.
+    /// `Some` if the last call to this endpoint succeeded.
     client: Option<KvClient>,
     patience: Duration,
 }

@@ -29,8 +29,9 @@ use self::endpoints::Endpoints;
 
 /// A [`Store`] in one key of etcd. Cheap to clone.
 ///
-/// A value of over 1 MiB goes into parts under `KEY/parts/`, since etcd limits a request to 1.5 MiB. So
-/// an etcd user needs to read and write that prefix too. A call that fails or hangs is tried on the other endpoints, over a new connection and so with a new token.
+/// A value of over 1 MiB is split into parts under `KEY/parts/`, since etcd limits a request to 1.5 MiB. So
+/// the etcd user needs read and write permission on that prefix too. A call that fails or hangs is retried
+/// on the other endpoints, over a new connection and so with a new auth token.
 #[derive(Clone, Debug)]
 pub struct EtcdStore {
     endpoints: Arc<Endpoints>,
@@ -38,12 +39,13 @@ pub struct EtcdStore {
 }
 
 impl EtcdStore {
-    /// Give it every member of the etcd cluster. `options` has the credentials and the TLS settings.
+    /// Connects to etcd. List every member of the etcd cluster in `endpoints`. `options` has the
+    /// credentials and the TLS settings.
     ///
     /// # Errors
     ///
-    /// If an endpoint is not a URL that fits the options, two belong to different etcd clusters, or the key
-    /// can be read through none.
+    /// If an endpoint is not a URL that fits the options, two endpoints belong to different etcd clusters,
+    /// or no endpoint can read the key.
     pub async fn connect(
         endpoints: impl IntoIterator<Item = impl Into<String>>,
         key: &str,
@@ -73,7 +75,8 @@ impl Store for EtcdStore {
             loop {
                 let found = value::read(client.clone(), &self.key).await?;
                 if found.value.as_deref() != old {
-                    // No two writes are alike, so this is our own, whose answer was lost.
+                    // No value is written twice, so finding `new` means that our write landed and its
+                    // answer was lost.
                     return Ok(
                         has_written.load(Ordering::Relaxed) && found.value.as_deref() == Some(new)
                     );

@@ -2,7 +2,8 @@
 //!
 //! The key holds a small value as it is. For a large one it names the parts, which are written first. One
 //! transaction then changes the key, if it is still at the revision that was read, and deletes all other
-//! parts. So parts go only when the key changes, and that also defeats the writer who made them.
+//! parts. So a writer's parts are deleted only when the key changes, and that writer's own transaction then
+//! fails too.
 
 use std::hash::{BuildHasher, RandomState};
 use std::io;

@@ -6,8 +6,8 @@ use object_store::path::Path;
 use object_store::{Error, ObjectStore, ObjectStoreExt, PutMode, UpdateVersion};
 use syncrep::limits;
 
-/// MinIO may close a connection on which it has refused a write, just as the client uses that for the next. The
-/// client does not repeat such a write, but its condition makes that safe.
+/// After refusing a write, MinIO may close the connection just as the client reuses it for the next write.
+/// The client does not retry that write, so we do: its condition makes a retry safe.
 const REPEATS: usize = 3;
 
 pub(crate) async fn get(
@@ -30,8 +30,8 @@ pub(crate) async fn get(
     Ok(Some((found.bytes().await?.into(), version)))
 }
 
-/// Writes if the object is at `version`, or without one, if there is none. Even if this returns `false`,
-/// the write may have landed.
+/// Writes if the object is at `version` or, if `version` is `None`, if the object does not exist. Even if
+/// this returns `false`, the write may have landed.
 pub(crate) async fn put_if(
     bucket: &dyn ObjectStore,
     path: &Path,

@@ -34,7 +34,8 @@ use syncrep::failover::Store;
 
 use self::conditional::{get, put_if};
 
-/// A conflict with a write that then fails itself changes nothing, and is tried again so many times.
+/// A write can be refused for conflicting with another write that then fails too, leaving the object
+/// unchanged. A swap makes this many attempts.
 const ATTEMPTS: usize = 5;
 
 /// A [`Store`] in one object. Cheap to clone.
@@ -45,13 +46,14 @@ pub struct Object {
 }
 
 impl Object {
-    /// It first tries whether the bucket honours conditional writes, one after another and in races. That
-    /// takes about 80 requests, on objects called `PATH.probe-*`, which it then deletes.
+    /// Opens the store at `path`, after testing that the bucket honours conditional writes, both sequential
+    /// and concurrent. The test takes about 70 requests, on objects called `PATH.probe-*`, which it then
+    /// deletes.
     ///
     /// # Errors
     ///
-    /// If the path is not valid, a request fails, or the bucket ignores a condition or has none. A server
-    /// that loses a race only rarely may pass.
+    /// If the path is not valid, a request fails, or the bucket ignores conditional writes or does not
+    /// support them. A server that only rarely lets two racing writes both succeed may pass the test.
     pub async fn open(bucket: Arc<dyn ObjectStore>, path: &str) -> io::Result<Self> {
         let refused =
             |why: String| io::Error::new(io::ErrorKind::InvalidInput, format!("path: {why}"));
@@ -73,7 +75,7 @@ impl Store for Object {
             let (value, version) = get(&*self.bucket, &self.path).await?.unzip();
             if value.as_deref() != old {
                 // The client repeats a write whose answer was lost, and the repeat fails its condition. No
-                // two writes are alike, so finding this one means that it has landed.
+                // value is written twice, so finding `new` means that our write has landed.
                 return Ok(attempt > 0 && value.as_deref() == Some(new));
             }
             if put_if(&*self.bucket, &self.path, version, new).await? {

@@ -1,5 +1,6 @@
-//! Finds out whether a bucket honours conditions. Some servers ignore them, and some check them apart from
-//! the write. On either, two failovers could both believe that they had raised the term.
+//! Finds out whether a bucket honours conditions. Some servers ignore them, and some do not check them
+//! atomically with the write. On either kind of server, two failovers could both believe that they had
+//! raised the term.
 
 use std::hash::{BuildHasher, RandomState};
 use std::io;

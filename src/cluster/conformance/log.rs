@@ -24,9 +24,10 @@ const SEES_DAMAGE: Promise =
     Promise("damage to what was synced is an error, not the end of the log");
 const SEES_LOSS: Promise = Promise("a state without its log is an error, not an empty log");
 
-/// Your log, and the place where it is kept. That must be empty at first.
+/// A test fixture that opens your log and injects faults into its storage. The storage must start empty.
 ///
-/// The last three methods make faults. Each says whether it could, and by default cannot.
+/// `cut_power`, `damage_first_record` and `lose_log` inject the faults. Each returns whether it did so; by
+/// default it does nothing and returns `false`.
 ///
 /// ```
 /// # use std::{io, path::PathBuf};
@@ -55,14 +56,14 @@ pub trait LogOnTrial {
     /// The log to be checked.
     type Log: Log;
 
-    /// Opens it, as a node that starts would.
+    /// Opens the log, as a starting node would.
     fn open(&mut self) -> impl Future<Output = io::Result<Self::Log>>;
 
-    /// A whole record as it lies in the log, which holds `text`. That has only ASCII letters.
+    /// Encodes `text`, which has only ASCII letters, as one whole record, exactly as the log stores it.
     fn record(&self, text: &str) -> Vec<u8>;
 
-    /// Takes back all that was not synced, of the log and its state. The log is still open, and is
-    /// dropped next. Nothing that it writes then may last.
+    /// Simulates a power cut: discards every unsynced write to the log and its state. The log is still
+    /// open, and is dropped next. Anything that it writes while being dropped must be discarded too.
     fn cut_power(&mut self) -> bool {
         false
     }
@@ -78,13 +79,13 @@ pub trait LogOnTrial {
     }
 }
 
-/// The promises that could not be checked, since their faults could not be made.
+/// The promises that could not be checked, since the fixture could not inject their faults.
 #[derive(Debug)]
 #[must_use = "these promises may be broken"]
 pub struct Untried(Vec<&'static str>);
 
 impl Untried {
-    /// Each as a sentence.
+    /// Each unchecked promise, as a sentence.
     pub fn promises(&self) -> &[&'static str] {
         &self.0
     }

@@ -1,5 +1,5 @@
-//! Checks that a [`Log`](crate::driver::Log) or a [`Store`](crate::failover::Store) of your own keeps
-//! the promises that commits rest on. Call it from a test, on any executor.
+//! Checks that a [`Log`](crate::driver::Log) or a [`Store`](crate::failover::Store) of your own keeps its
+//! contract, without which commits can be lost. Call the checks from a test, on any executor.
 //!
 //! ```
 //! # use syncrep::{conformance::check_store, failover::FileStore};
@@ -9,7 +9,7 @@
 //! # Ok(()) }
 //! ```
 //!
-//! The checks write to what they are given, so give them nothing that a cluster uses. None has a
+//! The checks write to what they are given, so give them nothing that a cluster uses. No check has a
 //! timeout. If a future is dropped, the check just ends.
 
 mod log;

@@ -19,10 +19,11 @@ const RECORD_BYTES: usize = 64 * 1024;
 const RACERS: usize = 4;
 const RACES: u64 = 25;
 
-/// Checks a store for the cluster record. Each call of `connect` must give a new client of one
-/// value, which has never been written.
+/// Checks a store for the cluster record. Each call of `connect` must return a new client of the same value
+/// (the same key or file), which must never have been written.
 ///
-/// Racing swaps are polled in turn, on one thread. So a race shows only where a swap has to wait.
+/// Racing swaps are polled in turn, on one thread. So the check can find a race only at a point where a
+/// swap's future returns `Pending`.
 ///
 /// # Errors
 ///

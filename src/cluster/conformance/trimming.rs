@@ -13,8 +13,9 @@ const TRIMS: Promise =
     Promise("a trim keeps all from its position on, and the log then starts where a record does");
 const RESTARTS: Promise = Promise("a restart durably leaves an empty log at its position");
 
-/// Checks what a [`TrimmableLog`] adds, on a log that is empty at first. It writes some 5 MB, and cuts
-/// the power after each change if it can. Call [`check_log`](super::check_log) on another, too.
+/// Checks what a [`TrimmableLog`] adds, on a log that is empty at first. It writes some 5 MB, and calls
+/// [`LogOnTrial::cut_power`] after each trim and restart. Also run [`check_log`](super::check_log), on a
+/// separate empty log.
 ///
 /// # Errors
 ///

@@ -21,7 +21,7 @@ const KEPT_BYTES: usize = 1 << 20;
 
 pub(super) struct Hosted<M: StateMachine> {
     guarded: RwLock<Guarded<M>>,
-    /// Those that wait for an output, in the order of their records' ends.
+    /// The callers that wait for an output, in the order of their records' ends.
     waiters: Mutex<VecDeque<(Lsn, oneshot::Sender<M::Output>)>>,
 }
 
@@ -51,7 +51,7 @@ impl<M: StateMachine> Hosted<M> {
         if guarded.applied >= Some(position) { Ok(read(&guarded.machine)) } else { Err(read) }
     }
 
-    /// Runs `append`, and signs up for the output of the record that ends where that says.
+    /// Runs `append`, and registers for the output of the appended record.
     ///
     /// Both happen under one lock. Otherwise the record could be applied in between.
     pub(super) async fn sign_up<E>(
@@ -75,7 +75,7 @@ impl<M: StateMachine> Hosted<M> {
         waiters.drain(..passed).next_back().filter(|&(last, _)| last == end).map(|(_, it)| it)
     }
 
-    /// For the end of a term. Nobody can sign up in that any more, nor yet in the next.
+    /// Called between terms, when no caller can sign up.
     pub(super) fn end_waits(&self) {
         let waiters = std::mem::take(&mut *self.waiters.lock());
         drop(waiters);
@@ -109,7 +109,7 @@ impl<M: StateMachine> Hosted<M> {
 
     pub(super) async fn persist(&self) -> io::Result<Lsn> {
         let mut guarded = self.guarded.write().await;
-        // The engine ignores what is said during a load.
+        // The engine ignores the answer while a base is being loaded.
         let Some(applied) = guarded.applied else { return Ok(Lsn::ZERO) };
         match guarded.machine.durable().await? {
             Some(durable) if durable <= applied => Ok(durable),

@@ -1,10 +1,10 @@
 //! Runs a node of a cluster on tokio: as a standby, as the primary, and through failovers.
 //!
-//! The host brings its [`Log`], a [`Store`](crate::failover::Store) for the cluster record, and
-//! connections of any kind, or else a `Transport`. With `Node::run` the cluster fails over by itself,
-//! and with `Node::take_over` the host decides when. A `Replica` is a node that also drives a
-//! `StateMachine`, and so can trim its log and seed its peers. Those need the `tokio` feature, and
-//! `Transport` its own: the other types here also serve a host of the
+//! The host brings its [`Log`], a [`Store`](crate::failover::Store) for the cluster record, and either its
+//! own connections or a `Transport`. With `Node::run` the cluster fails over by itself, and with
+//! `Node::take_over` the host decides when. A `Replica` is a node that also drives a `StateMachine`, and so
+//! can trim its log and seed its peers. `Node` and `Replica` need the `tokio` feature, and `Transport` the
+//! `transport` feature. The log, configuration and status types need neither, and also serve a host of the
 //! [engine](crate::engine).
 //!
 //! Here three nodes share one process, each with the `MemoryLog` that [`Log`] shows. The primary is
@@ -67,8 +67,8 @@
 //! # Ok(()) }
 //! ```
 //!
-//! Each node has one task, which carries out what its [engine](crate::engine) decides. No future
-//! here leaves a change half made when it is dropped, and each says what may still happen.
+//! Each node has one task, which carries out what its [engine](crate::engine) decides. Dropping a future
+//! never leaves a change half made; each method's "Cancel safety" section says what may still happen.
 
 #[cfg(feature = "tokio")]
 mod hosted;

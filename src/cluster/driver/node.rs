@@ -67,13 +67,13 @@ impl Drop for Handle {
 }
 
 impl<L: Log, S: Store + 'static> Node<L, S> {
-    /// Opens the node called `name`, and spawns its task. `store` has the
-    /// [cluster record](crate::failover::ClusterRecord::create). Only one `Node` may have a log open
-    /// at a time: wait until the last has [stopped](Self::stopped).
+    /// Opens the node called `name`, and spawns its task. `store` holds the
+    /// [cluster record](crate::failover::ClusterRecord::create). Only one `Node` may have a log open at a
+    /// time: wait until the previous one has [stopped](Self::stopped).
     ///
-    /// A node whose log has no state is new, and needs the store at once.
-    /// After a crash, the node goes on to write the last of its log again. So read no more of the
-    /// log than is [confirmed](Self::confirmed_beyond).
+    /// If the log has no stored state, the node is new, and cannot open without reading `store`. After a
+    /// crash, the node rewrites the tail of its log in the background, so read the log only as far as it is
+    /// [confirmed](Self::confirmed_beyond).
     ///
     /// # Errors
     ///
@@ -106,13 +106,13 @@ impl<L: Log, S: Store + 'static> Node<L, S> {
         Ok(Self { handle, log, store: PhantomData })
     }
 
-    /// Runs the node by itself, over a transport of your own: it follows the primary, and takes over when
-    /// the cluster has lost that. Spawn this, and pass each incoming connection to
+    /// Runs the node with automatic failover, over a transport of your own: the node follows the primary,
+    /// and takes over if the primary is lost. Spawn this future, and pass each incoming connection to
     /// [`serve_peer`](Self::serve_peer). With the `transport` feature, a `Transport` does both.
     ///
-    /// It returns why the node has stopped, and does not keep it from stopping. A later call of this or
-    /// of [`follow`](Self::follow) takes its place. `dial` connects to a node, given its name in ASCII lower
-    /// case.
+    /// The future returns why the node has stopped, and does not keep the node alive. A later call to `run`
+    /// or [`follow`](Self::follow) ends it with [`Error::Replaced`]. `dial` connects to a node, given its
+    /// name in ASCII lower case.
     ///
     /// # Cancel safety
     ///
@@ -131,13 +131,13 @@ impl<L: Log, S: Store + 'static> Node<L, S> {
         }
     }
 
-    /// In place of [`run`](Self::run), for a host that decides on failovers itself. It follows the primary
-    /// until that connection ends, and returns why it did. Call it again, after a short pause, for as long
-    /// as the node runs. That pause adds to the time of a failover.
+    /// The alternative to [`run`](Self::run), for a host that decides on failovers itself. Follows the
+    /// primary until the connection ends, and returns the reason. Call it again, after a short pause, for
+    /// as long as the node runs. That pause adds to the time of a failover.
     ///
-    /// While this node is the primary, or is taking over, it waits. While the store is down, it
-    /// follows the primary that it last knew. `dial` connects to a node, given its name in ASCII
-    /// lower case.
+    /// While this node is the primary, or is taking over, the call waits. While the store is down, the node
+    /// follows the last primary that it knew of. `dial` connects to a node, given its name in ASCII lower
+    /// case.
     ///
     /// # Cancel safety
     ///
@@ -159,24 +159,24 @@ impl<L: Log, S: Store + 'static> Node<L, S> {
         }
     }
 
-    /// Makes this node the primary, in a new term, with every commit that was ever confirmed. That
-    /// is also how a cluster gets its first primary, and how one that has restarted goes on.
+    /// Makes this node the primary, in a new term, with every commit that was ever confirmed. This is also
+    /// how a new or restarted cluster gets a primary.
     ///
-    /// It [asks first](Self::check_take_over). It then fences the other nodes side by side, and goes
-    /// on as soon as enough have answered. If one of them has a better log, it fetches that. So any
-    /// node may take over, unless its [priority](Config::priority) is 0. The
-    /// policy is the one that was stored last.
+    /// The node first runs a [pre-vote](Self::check_take_over). It then fences the other nodes in parallel,
+    /// and goes on as soon as enough have answered. If one of them has a better log, this node fetches that
+    /// log. So any node may take over, unless its [priority](Config::priority) is 0. The new term uses the
+    /// latest policy in the cluster record.
     ///
-    /// If the old primary has answered but too few standbys have, they get a tenth of the
-    /// [timeout](Config::timeout) to do so.
+    /// If the old primary has answered but too few standbys have, this node waits up to a tenth of the
+    /// [timeout](Config::timeout) for more standbys.
     ///
     /// `dial` connects to a node, given its name in ASCII lower case.
     ///
     /// # Errors
     ///
-    /// If too few nodes can be fenced, another failover overtakes this one, or the store, our disk
-    /// or every fetch fails. If that only happens after asking, **the old primary may be deposed all
-    /// the same**. So try again, here or on another node, until one has taken over.
+    /// If too few nodes can be fenced, another failover overtakes this one, or the store, this node's disk
+    /// or every fetch fails. After a failure past the pre-vote, **the old primary may already be deposed**.
+    /// So try again, here or on another node, until some node has taken over.
     ///
     /// # Cancel safety
     ///
@@ -190,13 +190,14 @@ impl<L: Log, S: Store + 'static> Node<L, S> {
         Pending::begin(self.shared(), Ask::TakeOver).dial_with(dial).await?.ok_or(Error::NotPrimary)
     }
 
-    /// Finds out whether [`take_over`](Self::take_over) could succeed now, and deposes nobody.
+    /// A pre-vote: checks whether [`take_over`](Self::take_over) could succeed now, without deposing the
+    /// primary.
     ///
     /// # Errors
     ///
-    /// If our disk or the store does not answer, too few nodes do, the WAL that we lack cannot be
-    /// read, or the history or the record is full. Also while the cluster is being upgraded from
-    /// nodes that cannot be asked.
+    /// If this node's disk or the store does not answer, too few nodes answer, the WAL that this node lacks
+    /// cannot be read, or the history or the cluster record is full. Also while the cluster is being
+    /// upgraded from a release that has no pre-vote.
     ///
     /// # Cancel safety
     ///
@@ -209,34 +210,36 @@ impl<L: Log, S: Store + 'static> Node<L, S> {
         Pending::begin(self.shared(), Ask::CheckTakeOver).dial_with(dial).await.map(drop)
     }
 
-    /// On the primary: makes the node called `successor` the primary, and waits until this one follows it.
-    /// That node must [run](Self::run) by itself.
+    /// On the primary: makes the node called `successor` the primary, and waits until this node follows it.
+    /// The successor must be under [`run`](Self::run), not `follow`.
     ///
-    /// It waits until the successor has caught up. Commits then pause, and all that had been appended are
-    /// confirmed. Those that came during the pause fail as [not appended](crate::Unconfirmed::NotAppended),
-    /// so none is left in doubt.
+    /// Once the successor has caught up, this node pauses new commits and confirms all those already
+    /// appended. Commits that arrive during the pause fail as
+    /// [not appended](crate::Unconfirmed::NotAppended), so no commit is left in doubt.
     ///
     /// # Errors
     ///
     /// If this node is not the primary, or the successor does not catch up within the timeout, may not
-    /// lead, or cannot take over. Commits then go on here, at most two failover timeouts after they paused.
+    /// lead, or cannot take over. Unless a failover has deposed this node, commits then resume here, at
+    /// most two failover timeouts after they paused.
     ///
     /// # Cancel safety
     ///
-    /// If the future is dropped, commits go on here, but a successor that is just raising the term may still
-    /// take over.
+    /// If the future is dropped, commits go on here, but a successor that is already raising the term may
+    /// still take over.
     pub async fn hand_over(&self, successor: &str) -> Result<(), Error> {
         Pending::begin(self.shared(), Ask::HandOver(successor.to_owned())).finish().await
     }
 
     /// Returns a position that covers every commit which any node had acknowledged before this call. Apply
-    /// the log up to there, and a read is linearizable. This node's log is
-    /// [confirmed](Self::confirmed_beyond) that far. A replica has [`read`](super::Replica::read) for this.
+    /// the log up to there, and a read is linearizable. By the time this returns, this node's log is
+    /// [confirmed](Self::confirmed_beyond) that far. On a replica, use [`read`](super::Replica::read)
+    /// instead.
     ///
-    /// It works on the primary and on standbys, and waits through a failover. It writes nothing and trusts
-    /// no clock: the primary makes sure that it still leads by one round trip to the policy's standbys,
-    /// which concurrent reads share. A commit that was acknowledged at [`Level::Write`](crate::Level::Write)
-    /// is covered only once it has been flushed.
+    /// This is Raft's ReadIndex. It works on the primary and on standbys, and waits through a failover. It
+    /// writes nothing and trusts no clock: the primary checks that it still leads with one round trip to
+    /// the policy's standbys. Concurrent reads share that round trip. A commit that was acknowledged at
+    /// [`Level::Write`](crate::Level::Write) is covered only once it has been flushed.
     ///
     /// # Errors
     ///
@@ -251,7 +254,7 @@ impl<L: Log, S: Store + 'static> Node<L, S> {
     }
 
     /// The cluster as this node sees it: who leads, each node's lag, why commits wait, and how many more
-    /// losses it survives. It waits for no peer and no disk.
+    /// nodes may be lost. The call waits for no peer and no disk.
     ///
     /// # Errors
     ///
@@ -264,11 +267,11 @@ impl<L: Log, S: Store + 'static> Node<L, S> {
         self.shared().ask(Command::Status).await
     }
 
-    /// Serves a connection that another node has made, for as long as it lasts. Spawn this for
-    /// each. It does not keep the node from stopping.
+    /// Serves a connection that another node has made, for as long as it lasts. Spawn one such future per
+    /// connection. It does not keep the node alive.
     ///
     /// Whoever connects can read the log, vote under any name and depose the primary. So pass only
-    /// connections that come from the cluster's own nodes, and if you know from which, use
+    /// connections that come from the cluster's own nodes, and if you know which node is calling, use
     /// [`serve_peer`](Self::serve_peer). On TCP, turn off Nagle's algorithm.
     ///
     /// # Errors
@@ -288,8 +291,8 @@ impl<L: Log, S: Store + 'static> Node<L, S> {
         serve(Arc::clone(self.shared()), None, Socket::new(stream))
     }
 
-    /// Like [`serve`](Self::serve), for a connection that is known to come from the node called
-    /// `peer`, as by its certificate. It cannot vote, fence or fetch under any other name.
+    /// Like [`serve`](Self::serve), for a connection that is known to come from the node called `peer`, for
+    /// example by its certificate. The caller cannot vote, fence or fetch under any other name.
     ///
     /// # Errors
     ///
@@ -309,13 +312,14 @@ impl<L: Log, S: Store + 'static> Node<L, S> {
         serve(Arc::clone(self.shared()), Some(peer.to_owned()), Socket::new(stream))
     }
 
-    /// Waits until this node's log is known to be confirmed beyond `lsn`, and returns how far it
-    /// is. No failover can take away a record that ends at or before that, so those may be applied.
+    /// Waits until this node's log is known to be confirmed beyond `lsn`, and returns the confirmed
+    /// position. No failover can remove a record that ends at or before that position, so such records may
+    /// be applied.
     ///
-    /// It works alike on a standby and on the primary. On a standby the position can be inside a
-    /// record whose rest is on its way, so pass back what this returned, not what was applied.
-    /// Under an empty policy all that the primary has synced counts, since no failover goes on
-    /// without it.
+    /// It works alike on a standby and on the primary. On a standby the position can be inside a record
+    /// that has not fully arrived. So pass the returned position to the next call: the applied position
+    /// could make it return at once, in a busy loop. Under an empty policy, all that the primary has synced
+    /// counts as confirmed, since a failover then requires the primary's log.
     ///
     /// ```
     /// # use syncrep::{Lsn, driver::*, failover::FileStore};
@@ -341,9 +345,9 @@ impl<L: Log, S: Store + 'static> Node<L, S> {
         self.shared().wait_unless_stopped(|view| Some(view.confirmed).filter(|&it| it > lsn)).await
     }
 
-    /// Reads what the log has of `range`, so that any [`Damage`] there is found and repaired. Call
-    /// it if a read of your own has met some, or now and then with `Lsn::ZERO..Lsn::MAX`, to look
-    /// for it.
+    /// Reads the part of `range` that is in the log, to find and repair any [`Damage`] there. Call it when
+    /// a read of your own has met damage, or periodically with `Lsn::ZERO..Lsn::MAX` to check the whole
+    /// log.
     ///
     /// # Errors
     ///
@@ -358,12 +362,13 @@ impl<L: Log, S: Store + 'static> Node<L, S> {
     }
 
     /// Says that the host has applied the log up to `lsn`, for commits that wait at
-    /// [`Level::Apply`](crate::Level::Apply). The log is never truncated below it, so never apply
-    /// beyond what [`confirmed_beyond`](Self::confirmed_beyond) has returned.
+    /// [`Level::Apply`](crate::Level::Apply). The node refuses to truncate its log below `lsn`, so never
+    /// apply beyond what [`confirmed_beyond`](Self::confirmed_beyond) has returned.
     ///
     /// # Errors
     ///
-    /// If the node has stopped, or is a [replica](super::Replica)'s, which knows for itself.
+    /// If the node has stopped, or belongs to a [replica](super::Replica), which tracks the applied
+    /// position itself.
     ///
     /// # Cancel safety
     ///
@@ -390,8 +395,8 @@ impl<L: Log, S: Store + 'static> Node<L, S> {
     /// [`Error::Stopped`]. Its log may then be opened again, though a [`FileLog`] keeps its directory
     /// locked until the last clone of this node is dropped.
     ///
-    /// So this waits for an append or a truncation that is under way, however long that hangs. It
-    /// gives any other call a tenth of the [timeout](Config::timeout).
+    /// To make reopening safe, the node waits without limit for an append, truncation, trim or mend that is
+    /// under way. It waits for any other call to the log for a tenth of the [timeout](Config::timeout).
     ///
     /// # Cancel safety
     ///
@@ -403,8 +408,8 @@ impl<L: Log, S: Store + 'static> Node<L, S> {
 }
 
 impl<S: Store + 'static> Node<FileLog, S> {
-    /// Like [`FileLog::records`], once all of `range` is [confirmed](Self::confirmed_beyond). If it
-    /// meets damage, it waits until that has been repaired from a peer.
+    /// Like [`FileLog::records`], once all of `range` is [confirmed](Self::confirmed_beyond). If the range
+    /// is damaged, the call waits until it has been repaired from a peer.
     ///
     /// # Errors
     ///
@@ -438,7 +443,7 @@ impl<L, S> Node<L, S> {
         &self.handle.shared
     }
 
-    /// For a task that must end before the node has stopped. `None` if it has already.
+    /// For a task that must end before the node has stopped. `None` if the node has stopped already.
     #[cfg(feature = "transport")]
     pub(super) fn running(&self) -> Option<Arc<super::shared::Running>> {
         self.handle.running.upgrade()
@@ -449,8 +454,8 @@ impl<L, S> Node<L, S> {
         self.shared().view(|view| view.leader.clone()).filter(|leader| !leader.rep().is_closed())
     }
 
-    /// Who leads or is taking over, in ASCII lower case, as far as this node has heard within the failover
-    /// timeout. It may be this node. Send clients there.
+    /// The name, in ASCII lower case, of the node that leads or is taking over, if this node has heard from
+    /// it within the failover timeout. It may be this node's own name. Redirect clients there.
     pub fn primary(&self) -> Option<String> {
         self.shared().view(|view| view.primary.clone())
     }

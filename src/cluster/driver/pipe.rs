@@ -1,4 +1,4 @@
-//! A base as the state machine sees it, which is bytes, and as the node does, which is chunks.
+//! Converts a base between a byte stream, for the state machine, and chunks, for the node.
 //!
 //! Tokio's own pipes would copy each byte twice more, and wake their reader for each small write.
 
@@ -20,7 +20,7 @@ struct Filling {
     waiting: Option<Waker>,
 }
 
-/// One end of a pipe from the state machine. Dropping it closes that.
+/// One end of a pipe from the state machine. Dropping either end closes the pipe.
 pub(super) struct End(Arc<Mutex<Filling>>);
 
 /// The end for the machine to write to, and the one to [drain](End::poll_chunk).

@@ -1,8 +1,8 @@
 //! Groups a node's readers, so that they share read barriers.
 //!
-//! One round trip is under way at a time. Readers that read again and again would fall into two groups,
-//! of which each waits for the other's round trip and then for its own. So those that come during one are
-//! held, and join the readers that it releases.
+//! One round trip is under way at a time. Readers in a loop would settle into two groups, each waiting for
+//! the other's round trip and then for its own. So readers that arrive during a round trip are held
+//! briefly, and share the next one with the readers that have just been released.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};

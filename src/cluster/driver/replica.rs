@@ -19,8 +19,8 @@ use crate::wait::Unconfirmed;
 
 /// A [`Node`] that applies its log to a [`StateMachine`]. A cheap handle, to be cloned into every task.
 ///
-/// It trims its log by itself, and seeds any node that is new, wiped or too far behind. So every node
-/// of its cluster should be a replica. All else is done through its [node](Self::node).
+/// It trims its log by itself, and seeds any node that is new, wiped or too far behind. So every node of
+/// its cluster should be a replica. Use its [node](Self::node) for everything but executing and reading.
 ///
 /// ```
 /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/examples/snippets/counter.rs"));
@@ -46,14 +46,14 @@ pub struct Replica<M: StateMachine, L, S> {
 }
 
 impl<M: StateMachine, L: TrimmableLog, S: Store + 'static> Replica<M, L, S> {
-    /// Like [`Node::open`]. The node then brings `machine` up to what it knows to be confirmed,
-    /// from its base and its log, while it already answers its peers.
+    /// Like [`Node::open`]. In the background, the node then loads its base into `machine` and replays the
+    /// log up to the last known confirmed position. It answers its peers meanwhile.
     ///
     /// # Errors
     ///
-    /// As for [`Node::open`], or if the machine fails to say what is
-    /// [durable](StateMachine::durable). A cluster of an earlier release must first be
-    /// [upgraded](Error::NotUpgraded) as plain nodes.
+    /// As for [`Node::open`], or if the machine fails to say what is [durable](StateMachine::durable). A
+    /// cluster of an earlier release must first be [upgraded](Error::NotUpgraded) by running each member as
+    /// a plain `Node`.
     ///
     /// # Cancel safety
     ///
@@ -72,7 +72,8 @@ impl<M: StateMachine, L: TrimmableLog, S: Store + 'static> Replica<M, L, S> {
         Ok(Self { node: Node::spawn(task).await?, hosted })
     }
 
-    /// [Commits](super::Leader::commit) a record, and returns what applying it gave on this node.
+    /// [Commits](super::Leader::commit) a record, and returns the output of applying it to this node's
+    /// state machine.
     ///
     /// # Errors
     ///
@@ -89,7 +90,7 @@ impl<M: StateMachine, L: TrimmableLog, S: Store + 'static> Replica<M, L, S> {
         let leader = self.node.leader().ok_or_else(|| self.not_primary())?;
         let signed_up = self.hosted.sign_up(leader.append(record)).await;
         let (end, output) = signed_up.map_err(|_| self.not_primary())?;
-        // Only this says that the record which is applied there is ours, and not a later term's.
+        // Without this confirmation, the record applied at `end` could be a later term's, not ours.
         match leader.confirm(end, Level::Flush).await {
             Ok(_) | Err(Unconfirmed::NotRequired) => {
                 output.await.map_err(|_| ExecuteError::InDoubt)
@@ -104,10 +105,10 @@ impl<M: StateMachine, L: TrimmableLog, S: Store + 'static> Replica<M, L, S> {
     }
 
     /// A linearizable read of this node's state machine, on the primary or on a standby. It sees every
-    /// record that any node had executed before this call, and all that any read had seen.
+    /// record that any node had executed before this call, and everything that an earlier read had seen.
     ///
-    /// It passes a [read barrier](Node::read_barrier) first, so it writes nothing, trusts no clock, and waits
-    /// through a failover. The machine applies nothing while `read` runs.
+    /// It waits for a [read barrier](Node::read_barrier) first, so it writes nothing, trusts no clock, and
+    /// waits through a failover. The machine applies nothing while `read` runs.
     ///
     /// # Errors
     ///
@@ -126,9 +127,9 @@ impl<M: StateMachine, L: TrimmableLog, S: Store + 'static> Replica<M, L, S> {
         }
     }
 
-    /// Like [`read`](Self::read), but only while this node leads in the term of `leader`. The machine then has all
-    /// that earlier terms have left, and nothing of a later one. That suits a host which keeps state of its own as the
-    /// primary, such as an open database.
+    /// Like [`read`](Self::read), but only while this node leads in the term of `leader`. The machine then
+    /// has every record of earlier terms, and none of a later term. Use it if the host keeps state that is
+    /// valid only while it is the primary, such as an open database.
     ///
     /// # Errors
     ///
@@ -150,14 +151,14 @@ impl<M: StateMachine, L: TrimmableLog, S: Store + 'static> Replica<M, L, S> {
         }
     }
 
-    /// Like [`read`](Self::read), but asks no other node. The machine has only confirmed
-    /// records, and all that this handle has [executed](Self::execute). It may lack the latest of
-    /// other nodes. On a standby that has just opened, it may also lack the last second's, which it
-    /// had before.
+    /// Like [`read`](Self::read), but contacts no other node, so it is not linearizable. The machine has
+    /// only confirmed records, including all that this handle has [executed](Self::execute), but may lack
+    /// the latest ones executed on other nodes. A standby that has just restarted may also go back in time,
+    /// by about a tenth of the timeout (one second by default).
     ///
-    /// It waits while the machine is being loaded or replayed, or has lost its state and needs a
-    /// base. On a new primary, it waits until all of the earlier terms is applied, which takes the
-    /// policy's standbys.
+    /// It waits while the machine is being loaded or replayed, or has lost its state and needs a base. On a
+    /// new primary, it waits until every record of earlier terms is applied, which needs a quorum of
+    /// standbys.
     ///
     /// # Errors
     ///
@@ -181,27 +182,27 @@ impl<M: StateMachine, L: TrimmableLog, S: Store + 'static> Replica<M, L, S> {
         }
     }
 
-    /// To run it, see its status, hand over, and shut down.
+    /// The underlying node: use it to run the replica, see its status, hand over, and shut down.
     pub fn node(&self) -> &Node<L, S> {
         &self.node
     }
 }
 
-/// A record was not [executed](Replica::execute), or not for certain.
+/// A record was not [executed](Replica::execute), or its outcome is unknown.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum ExecuteError {
-    /// The record is in no log, so it may be sent again.
+    /// This node is not the primary. The record is in no log, so it is safe to retry.
     #[error("this node does not lead{}", primary.iter().map(|name| format!(": {name:?} does")).collect::<String>())]
     NotPrimary {
-        /// [Who does](Node::primary), if this node knows.
+        /// The [current primary](Node::primary), if this node knows it.
         primary: Option<String>,
     },
-    /// The term ended, or the node stopped. The record is applied on every node, or on none. To send it
-    /// again safely, give it an id by which the state machine can tell a repeat.
+    /// The term ended, or the node stopped. The record is applied on every node, or on none. To retry
+    /// safely, make it idempotent: give it an id by which the state machine can detect a duplicate.
     #[error("the term ended first, so the record may or may not be applied")]
     InDoubt,
-    /// It has 4 GiB or more, and is in no log.
+    /// The record is 4 GiB or larger. It is in no log.
     #[error("a record must be smaller than 4 GiB")]
     TooLarge,
 }

@@ -14,7 +14,7 @@ use crate::cluster::engine::Link;
 use crate::cluster::error::Error;
 use crate::cluster::leader::Leader;
 
-/// A request that the node's task is working on. Dropping it gives that up.
+/// A request that the node's task is working on. Dropping it cancels the request.
 pub(super) struct Pending {
     shared: Arc<Shared>,
     notices: mpsc::UnboundedReceiver<Notice>,
@@ -82,7 +82,7 @@ pub(super) async fn serve(
     Pending::begin(&shared, Ask::Serve(peer, socket)).finish().await
 }
 
-/// Gives the node's task the stream, unless it stops wanting that first.
+/// Gives the node's task the stream, unless the task gives up on the dial first.
 pub(super) async fn connect<C>(
     shared: Arc<Shared>,
     link: Link,

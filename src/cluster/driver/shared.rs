@@ -73,7 +73,7 @@ pub(super) struct View {
     pub(super) has_stopped: bool,
 }
 
-/// Each task of a node has this. The node has stopped when the last has let go.
+/// Each task of a node holds a reference. The node has stopped when the last reference is dropped.
 pub(super) struct Running(pub(super) Arc<Shared>);
 
 impl Drop for Running {

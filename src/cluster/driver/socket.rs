@@ -63,7 +63,7 @@ impl Socket {
         Poll::Ready(outcome.map(|()| buffer.filled().len()))
     }
 
-    /// Writes `last` and closes the stream, for as long as there is `patience`.
+    /// Writes `last` and closes the stream, giving up after `patience`.
     pub(super) async fn close_with(mut self, last: SharedBytes, patience: Duration) {
         self.output.get_or_insert_default().extend_with(|output| output.extend_from_slice(&last));
         let close = async {

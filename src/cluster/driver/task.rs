@@ -37,7 +37,7 @@ pub(super) type Calling = Pin<Box<dyn Future<Output = io::Result<Answer>> + Send
 pub(super) trait Machine: Send {
     fn begin(&mut self, task: MachineTask, running: &Arc<Running>) -> Calling;
 
-    /// What was committed in that term may never be applied here.
+    /// Fails the callers that wait for outputs, since the ended term's records may never be applied here.
     fn end_term(&mut self);
 }
 
@@ -48,7 +48,7 @@ pub(super) struct NodeTask<L, S> {
     machine: Option<Box<dyn Machine>>,
     calls: Vec<(Call, Calling)>,
     sockets: BTreeMap<Link, Socket>,
-    /// They wait until the peer has read why its link is closed.
+    /// Tasks that wait until the peer has read why its link is closed.
     closing: LatestTasks,
     /// Dropping one of these ends its dial.
     dials: BTreeMap<Link, oneshot::Sender<()>>,

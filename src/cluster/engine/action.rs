@@ -20,22 +20,23 @@ pub struct Link(pub(super) u64);
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Call(pub(super) u64);
 
-/// What the host must begin, before it [polls](super::Engine::poll) again. It should wait for none
-/// of them to finish.
+/// What the host must begin, before it [polls](super::Engine::poll) again. The host should not wait for an
+/// action to finish.
 ///
-/// It is exhaustive on purpose: a host could not ignore an action that it did not know.
+/// The enum is exhaustive on purpose: a host could not ignore an action that it did not know.
 #[derive(Debug)]
 #[must_use]
 pub enum Action {
-    /// Do this, and then give [`Event::Answered`].
+    /// Perform the task, and then give [`Event::Answered`].
     Call(Call, Task),
-    /// Nobody waits for this call any more, so it may be dropped. It never changes the log.
+    /// Nobody waits for this call any more, so the host may drop it. A call that changes the log is never
+    /// abandoned.
     Abandon(Call),
     /// Connect to a node, and then give [`Event::Connected`].
     Dial {
-        /// On whose behalf.
+        /// The request that needs the connection.
         request: Request,
-        /// What the connection will be called.
+        /// The id of the new connection.
         link: Link,
         /// The node's name, in ASCII lower case.
         node: String,
@@ -45,15 +46,15 @@ pub enum Action {
     /// Write all of these bytes, and then give [`Event::Sent`]. A link has one write under way at
     /// most.
     Send(Link, SharedBytes),
-    /// Close the link, or stop dialling it. If there are last bytes, try for a while to write them
-    /// first, behind any write that is under way. Later events of the link are ignored.
+    /// Close the link, or stop dialling it. If the bytes are not empty, first make a time-limited attempt
+    /// to write them, after any write that is under way. Later events of the link are ignored.
     Close(Link, SharedBytes),
-    /// The node has opened. Requests that were made earlier have waited for this.
+    /// The node has opened. Requests that were made earlier now start.
     Opened,
     /// A request is over. Only a [take-over](super::Engine::take_over) gives a leader.
     Finished(Request, Result<Option<Leader>, Error>),
-    /// A [read barrier](super::Engine::read_barrier) is passed, at this position. One that fails is
-    /// finished like any other request.
+    /// A [read barrier](super::Engine::read_barrier) has completed, at this position. A barrier that fails
+    /// gives [`Finished`](Self::Finished) instead.
     Readable(Request, Lsn),
     /// Let committers that are ready to run go first, so that their records share the next sync. Then
     /// give any events, and poll again without sleeping.
@@ -66,34 +67,35 @@ pub enum Action {
 
 /// A call to the node's disk or to the cluster's store.
 ///
-/// The first seven are the methods of a [`Log`](crate::driver::Log), and come with its promises. The
-/// next two are those of a [`Store`](crate::failover::Store).
+/// `FindStart` to `Mend` are the methods of a [`Log`](crate::driver::Log), with the same contract. `Load`
+/// and `Swap` are the methods of a [`Store`](crate::failover::Store).
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Task {
     /// Gives the [`Position`](Answer::Position) of the oldest WAL that has not been removed.
     FindStart,
-    /// Gives the [`Position`](Answer::Position) at which the last whole record ends, from this known end.
+    /// Gives the [`Position`](Answer::Position) at which the last whole record ends. The search may start
+    /// at this position, which is zero or the end of a record.
     FindEnd(Lsn),
     /// Writes these bytes at this position, and gives [`Done`](Answer::Done).
     Append(Lsn, SharedBytes),
-    /// Removes all after this position, and gives [`Done`](Answer::Done).
+    /// Removes everything after this position, and gives [`Done`](Answer::Done).
     Truncate(Lsn),
     /// Makes the log durable, and gives [`Done`](Answer::Done).
     Sync,
     /// Gives this many [`Bytes`](Answer::Bytes) from this position.
     Read(Lsn, usize),
-    /// Puts these bytes in the place of damaged ones, and gives [`Done`](Answer::Done). It may be
-    /// [unsupported](io::ErrorKind::Unsupported).
+    /// Overwrites damaged WAL at this position with these bytes, and gives [`Done`](Answer::Done). It may
+    /// fail as [unsupported](io::ErrorKind::Unsupported).
     Mend(Lsn, SharedBytes),
     /// Gives the [`Value`](Answer::Value).
     Load(Stored),
-    /// Says whether it has [`Swapped`](Answer::Swapped) the value.
+    /// Does a compare-and-swap, and gives [`Swapped`](Answer::Swapped).
     Swap {
         /// Which value.
         stored: Stored,
-        /// What it must still be.
+        /// The expected current value, or `None` if there must be none.
         old: Option<Vec<u8>>,
-        /// What it becomes.
+        /// The new value.
         new: Vec<u8>,
     },
     /// Only an engine [with a state machine](super::Engine::with_machine) asks for these.
@@ -103,40 +105,40 @@ pub enum Task {
 /// A call to the state machine, to the bases that are kept for it, or to a log that can be
 /// [trimmed](crate::driver::TrimmableLog). Each gives [`Done`](Answer::Done), unless it says otherwise.
 ///
-/// A base is known by a random number. Of `Apply` and `Load`, one is under way at a time. The others
-/// may overlap those, and must see the machine between two records.
+/// The `u64` in a task is a base's random id. At most one `Apply` or `Load` is under way at a time. Other
+/// tasks may overlap it, but must never see the machine partway through a record.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum MachineTask {
-    /// Applies the whole records in this WAL, and gives the [`Position`](Answer::Position) of the
-    /// last one's end. It starts where the last WAL ended, which may be inside a record, or else at
-    /// that end.
+    /// Applies the whole records in this WAL, and gives the [`Position`](Answer::Position) of the last
+    /// one's end. Keep any partial record that is left over. The next `Apply` starts either where this WAL
+    /// ends, and continues that record, or at the returned position, and replaces it.
     Apply(Lsn, SharedBytes),
     /// Gives the [`Position`](Answer::Position) up to which a machine with a disk of its own is
     /// durable.
     Persist,
-    /// Durably keeps a base of a machine that lives in memory, and gives [`Saved`](Answer::Saved).
+    /// Durably stores a base of an in-memory machine, and gives [`Saved`](Answer::Saved).
     Save(u64),
-    /// Replaces the machine's state with a base that is kept. It fails with
-    /// [`Damage`](crate::driver::Damage) if that is not as it was written.
+    /// Replaces the machine's state with a stored base. Fail with [`Damage`](crate::driver::Damage) if the
+    /// base is missing or corrupt.
     Load {
         /// Which base.
         id: u64,
-        /// What it has applied.
+        /// The position up to which the base has applied the log.
         position: Lsn,
-        /// Its size.
+        /// The base's size.
         bytes: u64,
-        /// Whether damage must be found before the machine is touched.
+        /// Whether to verify the whole base before changing the machine.
         check_first: bool,
     },
     /// Has the machine begin a base for a peer, and gives its [`Position`](Answer::Position).
     BeginStream(u64),
-    /// Gives its next [`Bytes`](Answer::Bytes): at most 4 MiB, and none at the end.
+    /// Gives the streamed base's next [`Bytes`](Answer::Bytes): at most 4 MiB, and none at the end.
     ReadStream(u64),
-    /// Gives it up, finished or not. Nobody waits for the answer.
+    /// Drops the streamed base, finished or not. The engine ignores the answer.
     EndStream(u64),
     /// Adds these bytes to a base that is arriving from a peer.
     Write(u64, SharedBytes),
-    /// Durably keeps that base, which may be empty.
+    /// Makes a base from a peer durable. If no `Write` came before, the base is empty.
     Finish(u64),
     /// Removes every base but this one, finished or not.
     Prune(Option<u64>),
@@ -155,7 +157,7 @@ impl From<MachineTask> for Task {
 /// One of the two values that a node loads and swaps.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Stored {
-    /// Its own state, beside its log.
+    /// The node's own state, beside its log.
     State,
     /// The cluster record, in the store that all nodes share.
     Record,
@@ -166,23 +168,23 @@ pub enum Stored {
 pub enum Answer {
     /// For a task that has nothing more to say.
     Done,
-    /// For [`Task::FindStart`] and [`Task::FindEnd`].
+    /// For [`Task::FindStart`], [`Task::FindEnd`], and the machine's `Apply`, `Persist` and `BeginStream`.
     Position(Lsn),
-    /// For [`Task::Read`].
+    /// For [`Task::Read`] and [`MachineTask::ReadStream`].
     Bytes(Vec<u8>),
     /// For [`Task::Load`].
     Value(Option<Vec<u8>>),
     /// For [`Task::Swap`].
     Swapped(bool),
-    /// For [`MachineTask::Save`]: what the base has applied, and its size.
+    /// For [`MachineTask::Save`]: the base's position and size.
     Saved(Lsn, u64),
 }
 
-/// How an [`Action`] ended. It may come at any later time, or never.
+/// How an [`Action`] ended. The host may deliver an event at any later time, or never.
 #[derive(Debug)]
 #[non_exhaustive]
 pub enum Event<'a> {
-    /// A task is done, or has failed. Give a panic as an error.
+    /// A task is done, or has failed. Report a panic as an error.
     Answered(Call, io::Result<Answer>),
     /// A dial has succeeded.
     Connected(Link),

@@ -75,7 +75,7 @@ impl Applier {
         if let Some(Step::Applying(.., since)) = self.step { Some(since) } else { None }
     }
 
-    /// Does without a base that is damaged, if it can.
+    /// Replays the whole log in place of a damaged base, if possible. Returns whether it will.
     pub(super) fn replay_from_zero(&mut self) -> bool {
         let may = std::mem::take(&mut self.may_replay_from_zero);
         if may {

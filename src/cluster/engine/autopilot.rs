@@ -16,7 +16,8 @@ pub(super) struct Autopilot {
     pub(super) rehearsal: Rehearsal,
     follows: Backoff,
     failovers: Backoff,
-    /// The latest term that it knows of, and since when. Whoever raised that gets time to take office.
+    /// The latest known term, and when we learnt of it. The node that raised the term gets time to take
+    /// office.
     term: Option<(Term, Instant)>,
 }
 

@@ -16,7 +16,7 @@ use crate::cluster::failover::{Base, Id};
 use crate::cluster::protocol::Welcome;
 use crate::cluster::shared_bytes::SharedBytes;
 
-/// The link is read while one is being written.
+/// Lets the link be read while a chunk is being written.
 const WAITING_CHUNKS: usize = 2;
 
 #[derive(Debug)]
@@ -56,7 +56,7 @@ impl BaseReceiver {
         }
     }
 
-    /// Once it has the whole base, that is installed whatever becomes of the link.
+    /// False once the whole base has arrived, so that a link which then breaks cannot stop the install.
     pub(super) fn has_room(&self) -> bool {
         self.unwritten.len() < WAITING_CHUNKS && !self.has_all
     }

@@ -3,8 +3,8 @@
 //! One chunk is asked for at a time, and only when the last has been handed to the network. So a
 //! base of any size takes little memory. The peer says hello again once it has installed it.
 //!
-//! While the log grows, it works only a third of the time. That leaves the processor, the disk and the
-//! network to the commits for the rest.
+//! While the log grows, the sender works only a third of the time, which leaves the processor, the disk and
+//! the network to commits for the other two thirds.
 
 use std::task::{Poll, ready};
 use std::time::{Duration, Instant};
@@ -31,7 +31,7 @@ pub(super) struct BaseSender {
     sent: u64,
     moved_at: Instant,
     spoke_at: Instant,
-    /// When the last pause ended, and where the log then did.
+    /// When the last pause ended, and the end of the log at that time.
     turn: (Instant, Lsn),
 }
 

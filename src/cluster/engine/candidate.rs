@@ -1,9 +1,8 @@
 //! A failover to this node.
 //!
-//! 1. **Ask first.** Read the record, try our own disk, and poll the nodes. None of that deposes
-//!    anybody, and a failover that could not succeed ends here. A log that is damaged is first mended,
-//!    from whichever nodes can lend. If no operator has asked for the failover, the [election] has a say
-//!    too.
+//! 1. **Pre-vote.** Read the record, try our own disk, and poll the nodes. None of that deposes anybody,
+//!    and a failover that could not succeed ends here. A log that is damaged is first mended, from
+//!    whichever nodes can lend. If no operator has asked for the failover, the [election] has a say too.
 //! 2. **Raise** the term in the record, and promise it.
 //! 3. **Fence** all nodes at once, until enough have reported their logs.
 //! 4. **Fetch** the chosen log, unless it is ours. If that fails, choose again without it.
@@ -69,7 +68,7 @@ enum Phase {
     Raising(Update),
     /// Our own log is reported like the others, once the disk has settled.
     Reporting,
-    /// It has the end of the grace that the standbys get, once only they are missing.
+    /// Holds the standbys' deadline to answer, set once the old primary's report alone allows a choice.
     Fencing(Option<Deadline>),
     Fetching(Box<Upstream>, Report),
     Fetched,
@@ -184,7 +183,7 @@ impl Candidate {
                 Phase::Polling
             }
             Phase::Mending(_) => Phase::Polling,
-            // A node has seen a later record: either that is news, or ours has gone back.
+            // A node has seen a later record: either ours is stale, or the store has been rolled back.
             Phase::Polling
                 if local
                     .record
@@ -291,7 +290,8 @@ impl Candidate {
                         canvass.record().term(),
                         Entry::new(policy.clone(), &name),
                     )?;
-                    // They can then vote without another write. A name that has a disk keeps it.
+                    // Enrolled nodes can vote without another write. A name already enrolled for another
+                    // disk is left alone.
                     for Report { name, runs, .. } in canvass.reports() {
                         if !record.has_other_disk(name, runs) {
                             record.enrol(name, runs);

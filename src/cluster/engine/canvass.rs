@@ -1,8 +1,8 @@
 //! Asks all the other nodes at once what they hold: first in a poll, and then with a fence.
 //!
-//! The fence goes over the poll's connection, if that still stands. Only the links that have news
-//! are looked at, and the verdict is worked out again only after a new report. So a record with
-//! thousands of names that are out of reach costs time in proportion to their number.
+//! The fence goes over the poll's connection, if that still stands. Only the links that have news are
+//! looked at, and the verdict is worked out again only after a new report. So a record with thousands of
+//! names that are out of reach costs O(names).
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};

@@ -1,7 +1,7 @@
 //! Makes what is applied durable, so that the log can be trimmed, and keeps the bases tidy.
 //!
-//! A state machine with a disk of its own is only asked how far that has got. One that lives in
-//! memory is saved as a base, which counts once the node's stored state names it.
+//! A state machine with a disk of its own is only asked how far it is durable. An in-memory machine is
+//! saved as a base, which counts once the node's stored state names it.
 
 use std::sync::{Arc, Weak};
 use std::task::Poll;
@@ -112,7 +112,7 @@ impl Checkpointer {
             return Ok(());
         };
         self.persisting = None;
-        // Otherwise that was said of a state which a peer's base has replaced.
+        // If the base has changed, `position` describes a state that a peer's base has since replaced.
         if disk.state().base == base {
             self.persisted = Some(position);
             #[cfg(feature = "tracing")]
@@ -128,7 +128,7 @@ impl Checkpointer {
         Ok(())
     }
 
-    /// Whether no base is being written, and none is left over. If one is, it has that removed.
+    /// Whether no base is being written, and none is left over. Starts the removal of any left-over base.
     fn is_tidy(&mut self, outside: &mut Outside, disk: &Disk) -> bool {
         let base = disk.state().base;
         let is_idle =

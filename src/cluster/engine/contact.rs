@@ -11,7 +11,7 @@ pub(super) struct Contact {
     /// Of the primary, or of a node that is taking over, in ASCII lower case.
     name: String,
     heard_at: Option<Instant>,
-    /// When that last was healthy too.
+    /// When that node was last heard to be healthy.
     pub(super) healthy_at: Option<Instant>,
     overview: Option<Arc<Overview>>,
 }

@@ -27,8 +27,8 @@ use crate::cluster::failover::{History, NodeState};
 use crate::cluster::shared_bytes::SharedBytes;
 use crate::lsn::Lsn;
 
-/// So this much of a log is in doubt after a crash or a failed sync. It must fit in the node's
-/// state, beside the longest history.
+/// At most this much of a log is in doubt after a crash or a failed sync. It must fit in the node's state,
+/// beside the longest history.
 pub(super) const MOST_UNSYNCED_BYTES: usize = 2 << 20;
 
 const JOINED_BYTES: usize = 64 * 1024;
@@ -54,7 +54,7 @@ pub(super) struct Disk {
     unwritten: VecDeque<SharedBytes>,
     /// Whether the log must be truncated to `durable`.
     must_cut: bool,
-    /// What the state takes on, once that is done.
+    /// The history to store once the truncation is durable.
     new_history: Option<NewHistory>,
     /// Whether the tail that the log was opened with is still to be put right.
     is_recovering: bool,
@@ -65,7 +65,7 @@ pub(super) struct Disk {
     /// It is kept until the log changes, since a search can outlast the failover that wanted it.
     found_end: Option<Lsn>,
     changing: Option<(Call, Change, Instant)>,
-    /// Whether that was begun on WAL which has since been set aside.
+    /// Whether the change under way was begun on WAL which has since been set aside.
     is_change_void: bool,
     /// Rises whenever durable WAL is cut. Within one generation, the byte at a position is fixed.
     generation: u64,
@@ -90,7 +90,7 @@ struct NewHistory {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Change {
-    /// This and a sync have the end that they take the log to. More may follow it, up to `goal`.
+    /// `end`, here and in `Sync`, is the log's end after the call. More appends may follow, up to `goal`.
     Append {
         end: Lsn,
         goal: Lsn,
@@ -161,7 +161,7 @@ impl Disk {
         &mut self.state
     }
 
-    /// For one that holds nothing up, but that something waits for.
+    /// For a change that is stored at once, but does not hold up the log or any reply.
     pub(super) fn soon(&mut self, now: Instant) -> &mut NodeState {
         self.marks_due = Some(Some(now));
         &mut self.state

@@ -21,12 +21,12 @@ const MOST_TURNS: usize = 4;
 pub(super) struct Verdict {
     /// How long to leave the failover to better nodes.
     pub(super) delay: Duration,
-    /// Those that did not answer, or whose disks do not. The new primary need not wait for them.
+    /// The nodes that did not answer, or whose disks are stalled. The new primary need not wait for them.
     pub(super) absent: BTreeSet<String>,
 }
 
-/// For a poll that `began` then. It goes on only if nobody who answers has a primary, and those are
-/// enough to fence and then to commit.
+/// Judges the poll that started at `began`. The failover goes on only if no node that answered has a
+/// primary, and those nodes are enough to fence and then to commit.
 pub(super) fn judge(
     outside: &mut Outside,
     local: &Local,
@@ -36,7 +36,7 @@ pub(super) fn judge(
     if let Some(report) = canvass.reports().find(|report| report.stance.has_primary) {
         return Poll::Ready(Err(Error::HasPrimary(report.name.clone())));
     }
-    // Even once enough have answered, the primary may be about to.
+    // Even once enough have answered, the primary's answer may still be on its way.
     let turn = outside.config.silence() / 4;
     if !canvass.is_over() && !outside.has_passed(began.checked_add(turn)) {
         return Poll::Pending;

@@ -87,7 +87,7 @@ impl Follow {
         };
         match load.poll(outside, local) {
             Poll::Ready(Ok(())) => Poll::Ready(known_primary(local)),
-            // If we know a later one, so does its primary, which will put it back.
+            // If we know a later record than the store's, so does our primary, which will write it back.
             Poll::Ready(Err(error @ RecordError::Mismatch { .. }))
                 if local.record.as_ref().is_none_or(|known| !known.has_gone_back) =>
             {
@@ -110,7 +110,7 @@ impl Follow {
     }
 }
 
-/// The node that leads the promised term, or is about to. That of an earlier term is of no use, and
+/// The node that leads the promised term, or is about to. The primary of an earlier term is of no use, and
 /// may be out of reach.
 fn known_primary(local: &Local) -> Result<String, Error> {
     let (record, promised) = (local.record.as_ref().map(|known| &known.record), local.promised());

@@ -1,8 +1,9 @@
 //! A planned change of primary, as the old one drives it.
 //!
 //! Once the successor is close behind, the primary pauses its queue. When every record that got in is
-//! confirmed, applied here and synced there, it invites the successor, which takes over as in any
-//! failover. So no commit is left in doubt: those that lined up during the pause are in no log.
+//! confirmed, applied on the primary and synced on the successor, the primary invites the successor, which
+//! takes over as in any failover. So no commit is left in doubt: those that lined up during the pause are
+//! in no log.
 
 use std::task::Poll;
 use std::time::Instant;
@@ -117,7 +118,7 @@ impl HandOver {
         }
     }
 
-    /// Lets commits go on, if the term has.
+    /// Resumes commits, if the term has not ended.
     pub(super) fn abandon(&self, outside: &mut Outside, primary: Option<&mut Primary>) {
         if let Some(primary) = primary.filter(|it| Some(it.leader().term()) == self.term()) {
             primary.set_paused(false);

@@ -1,7 +1,7 @@
 //! Turns the bytes of each connection into messages, and messages into bytes.
 //!
-//! What arrives waits here until the link's owner asks for it. One that does not ask, as a standby
-//! with a slow disk, soon has no more reads begun for it, and so holds its peer back.
+//! What arrives waits here until the link's owner asks for it. If the owner stops asking, as a standby with
+//! a slow disk does, reads soon stop too, which applies back-pressure to the peer.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::io::{self, ErrorKind};

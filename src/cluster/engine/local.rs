@@ -18,8 +18,8 @@ use crate::cluster::protocol::{Cause, Hello, Message, Refused};
 use crate::lsn::Lsn;
 use crate::text::excerpt;
 
-/// With no word from the store, a term is believed if it is at most this far beyond the known one.
-/// A false one then costs a failover or two, but can never use the terms up.
+/// With no word from the store, a term is believed if it is at most this far beyond the known one. A false
+/// term then costs a failover or two, but cannot exhaust the term numbers.
 const PLAUSIBLE_TERMS: u64 = 1 << 16;
 
 #[derive(Debug)]
@@ -40,7 +40,8 @@ pub(super) struct Local {
     pub(super) record_term: Term,
     /// A later term that some peer speaks of, until the record has been asked about it.
     pub(super) rumour: Option<Term>,
-    /// The latest plausible term that a peer has promised. Our next must be beyond it, true or not.
+    /// The latest plausible term that a peer has promised. Our next term must be higher, even if the claim
+    /// is false.
     pub(super) claimed_term: Term,
     pub(super) fenced_by: Option<FencedBy>,
     pub(super) contact: Contact,
@@ -58,7 +59,7 @@ pub(super) struct KnownRecord {
     pub(super) record: Arc<ClusterRecord>,
     /// What the store has, as far as we know.
     pub(super) bytes: Vec<u8>,
-    /// If so, those bytes are of an earlier record, from which ours was made.
+    /// If true, the store has been rolled back: `bytes` is an ancestor of `record`.
     pub(super) has_gone_back: bool,
 }
 
@@ -191,7 +192,7 @@ impl Local {
         }
     }
 
-    /// Has `term` promised, unless the record turns out never to have had it.
+    /// Arranges to promise `term`, unless the record turns out never to have reached it.
     pub(super) fn hear_of(&mut self, outside: &mut Outside, term: Term) {
         if term > self.promised() && self.rumour < Some(term) {
             self.rumour = Some(term);
@@ -229,7 +230,7 @@ impl Local {
         }
     }
 
-    /// Fails if damage has been found since there had been `so_many`.
+    /// Fails if the count of damages has risen above `so_many`.
     pub(super) fn check_undamaged(&self, so_many: u64) -> Result<(), Error> {
         let damage = self.last_damage.as_ref().filter(|_| self.damages > so_many);
         damage.map_or(Ok(()), |damage| Err(Error::Damaged(damage.clone())))

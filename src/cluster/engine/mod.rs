@@ -1,9 +1,9 @@
 //! All that a node decides, in every role, as a state machine with no I/O, clock or runtime.
 //!
-//! The host calls [`Engine::poll`] in a loop, and begins each [`Action`]. When one ends, it gives
-//! the engine an [`Event`]. That may be at any later time, or never: the engine goes on answering
-//! its peers and failing its waiters while a disk or a store hangs. With the `tokio` feature,
-//! `driver::Node` is such a host. `examples/engine/host.rs` is one on threads.
+//! The host calls [`Engine::poll`] in a loop, and begins each [`Action`]. When an action ends, the host
+//! gives the engine an [`Event`]. The event may come at any later time, or never: the engine goes on
+//! answering its peers and failing its waiters while a disk or a store hangs. With the `tokio` feature,
+//! `driver::Node` is such a host. `examples/engine/host.rs` is a host that uses plain threads.
 //!
 //! Commits do not pass through here. A [`Leader`] queues them from any thread, and wakes the host.
 //!
@@ -43,9 +43,9 @@
 //! # Ok(()) }
 //! ```
 
-// An event only records what has happened. Once its actions have run out, the engine gives each of
-// its parts a turn. A part looks at how things stand, not at what has changed, so a turn too many
-// does no harm. One that changes what an earlier part must act on asks for another round.
+// An event only records what has happened. Once its actions have run out, the engine gives each of its
+// parts a turn. A part looks at how things stand, not at what has changed, so an extra turn does no harm. A
+// part that changes what an earlier part must act on asks for another round.
 
 mod action;
 mod applier;
@@ -130,8 +130,8 @@ struct Stop {
 }
 
 impl Engine {
-    /// Begins to open the node called `name`. One whose log has no state is new, and
-    /// needs the cluster record at once. Only one engine may have a log open at a time.
+    /// Begins to open the node called `name`. If the log has no stored state, the node is new, and cannot
+    /// open without reading the cluster record. Only one engine may have a log open at a time.
     ///
     /// Until it has [opened](Action::Opened) it does not change the log, and may just be dropped.
     ///
@@ -145,8 +145,8 @@ impl Engine {
     /// Like [`new`](Self::new), for a host with a state machine. The engine then also applies, trims
     /// and seeds, through [`MachineTask`]s.
     ///
-    /// `durable` is how far a machine with a disk of its own has durably applied the log, and must be
-    /// where it now stands. One that lives in memory gives `None`, and must be empty.
+    /// `durable` is how far a machine with a disk of its own has durably applied the log, and the machine's
+    /// state must be exactly at that position. For an in-memory machine, which must be empty, pass `None`.
     ///
     /// # Errors
     ///
@@ -172,47 +172,50 @@ impl Engine {
         Ok(Self { outside, opening, local: None, roles: Roles::default(), stop: None })
     }
 
-    /// Runs the node by itself: it follows the primary, and takes over when the cluster has lost that or
-    /// it is [invited](Self::hand_over) to. It finishes only if the node stops, or if a later request to
-    /// run or to follow replaces it. Its dials come under this one request.
+    /// Runs the node with automatic failover: it follows the primary, and takes over if the primary is lost
+    /// or [hands over](Self::hand_over) to it. The request finishes only if the node stops, or a later
+    /// `run` or `follow` replaces it. Every dial for following or taking over carries this request.
     pub fn run(&mut self) -> Request {
         self.request(|roles, outside, request| roles.run(outside, request))
     }
 
-    /// For a host that decides on failovers itself. It follows the primary over one connection, and
-    /// finishes with the reason why that ended. Ask again, after a short pause, for as long as the node
-    /// runs. It replaces an earlier request to run or to follow.
+    /// For a host that decides on failovers itself. The node follows the primary over one connection, and
+    /// the request finishes with the reason why the connection ended. Call this again, after a short pause,
+    /// for as long as the node runs. It replaces an earlier `run` or `follow`.
     ///
-    /// While this node is the primary, or is taking over, it waits. While the store is down, it
-    /// follows the primary that it last knew.
+    /// While this node is the primary, or is taking over, the request waits. While the store is down, the
+    /// node follows the last primary that it knew of.
     pub fn follow(&mut self) -> Request {
         self.request(|roles, outside, request| roles.follow(outside, request))
     }
 
-    /// Makes this node the primary, in a new term, with every commit that was ever confirmed. That
-    /// is also how a cluster gets its first primary, and how one that has restarted goes on.
+    /// Makes this node the primary, in a new term, with every commit that was ever confirmed. This is also
+    /// how a new or restarted cluster gets a primary.
     ///
-    /// It [asks first](Self::check_take_over). If it fails after that, the old primary may be
-    /// deposed all the same.
+    /// The node first runs a [pre-vote](Self::check_take_over). After a failure past the pre-vote, the old
+    /// primary may already be deposed.
     pub fn take_over(&mut self) -> Request {
         self.request(|roles, _, request| roles.stand(request, Goal::Lead))
     }
 
-    /// Finds out whether a [take-over](Self::take_over) could succeed now, and deposes nobody. Our
-    /// disk and the store must answer, enough nodes too, and the best of their logs must be readable.
+    /// A pre-vote: checks whether a [take-over](Self::take_over) could succeed now, without deposing the
+    /// primary. This node's disk, the store and enough other nodes must answer, and the best of their logs
+    /// must be readable.
     pub fn check_take_over(&mut self) -> Request {
         self.request(|roles, _, request| roles.stand(request, Goal::Check))
     }
 
-    /// On the primary: has the node called `successor`, which must [run](Self::run), take over with no
-    /// commit left in doubt. It finishes once this node follows that one.
+    /// On the primary: makes the node called `successor` the primary, with no commit left in doubt. The
+    /// successor must be under [`run`](Self::run). The request finishes once this node follows the
+    /// successor.
     pub fn hand_over(&mut self, successor: &str) -> Request {
         self.request(|roles, _, request| roles.hand_over(request, successor))
     }
 
-    /// Asks for a position that covers every commit which any node has acknowledged so far. It is
-    /// [passed](Action::Readable) once the state machine has applied that far, or without one, once this
-    /// node's log is confirmed that far. It fails after the timeout.
+    /// Asks for a position that covers every commit which any node has acknowledged so far. The engine
+    /// gives [`Action::Readable`] once the state machine has applied that far or, with no state machine,
+    /// once this node's log is confirmed that far. A read is then linearizable. The request fails after the
+    /// timeout.
     ///
     /// It writes nothing, and trusts no clock. One barrier may serve all the reads that began before it.
     pub fn read_barrier(&mut self, now: Instant) -> Request {
@@ -230,8 +233,8 @@ impl Engine {
         request
     }
 
-    /// Reads what the durable log has of `range`, so that any damage there is found and repaired. It
-    /// finishes with the first error.
+    /// Reads the part of `range` that is in the durable log, to find and repair any damage there. The
+    /// request finishes at the first error.
     pub fn scrub(&mut self, range: Range<Lsn>) -> Request {
         self.request(|roles, _, request| roles.scrub(request, range))
     }
@@ -245,8 +248,8 @@ impl Engine {
         request
     }
 
-    /// Serves a connection that another node has made, for as long as it lasts. If the host knows
-    /// who the `peer` is, that may not act under any other name.
+    /// Serves a connection that another node has made, for as long as it lasts. If the host has
+    /// authenticated the caller, pass its name as `peer`: the caller then cannot act under any other name.
     pub fn serve(&mut self, peer: Option<&str>, now: Instant) -> (Request, Link) {
         self.outside.now = now;
         let (request, link) = self.outside.accept();
@@ -257,15 +260,15 @@ impl Engine {
         (request, link)
     }
 
-    /// Gives a request up, and closes its links. It may be finished all the same, if it was just
-    /// about to be.
+    /// Cancels a request, and closes its links. An [`Action::Finished`] that was already queued for it is
+    /// still delivered.
     pub fn cancel(&mut self, request: Request) {
         self.roles.cancel(&mut self.outside, request);
         self.local.iter_mut().for_each(|local| local.barriers.cancel(request));
     }
 
-    /// Says that a host with no state machine has applied the log up to `lsn`, for commits that
-    /// wait at that level. No other log is taken below it, so never apply beyond what is
+    /// Says that a host with no state machine has applied the log up to `lsn`, for commits that wait at
+    /// that level. The node refuses to truncate its log below `lsn`, so never apply beyond what is
     /// [confirmed](Self::confirmed).
     pub fn applied(&mut self, lsn: Lsn) {
         if let Some(local) = self.local.as_mut().filter(|local| local.machine.is_none()) {
@@ -273,8 +276,9 @@ impl Engine {
         }
     }
 
-    /// Ends the node's term, its requests and its links now. It has [stopped](Action::Stopped) once
-    /// no append or truncation is under way. It waits for any other call only a tenth of the timeout.
+    /// Ends the node's term, its requests and its links now. [`Action::Stopped`] follows once no append,
+    /// truncation, trim or mend is under way. The engine waits for any other call for at most a tenth of
+    /// the timeout.
     pub fn shut_down(&mut self, now: Instant) {
         self.outside.now = now;
         self.stop(Error::Stopped);
@@ -293,7 +297,7 @@ impl Engine {
         self.stop = Some(Stop { why, may_store, deadline, is_complete: false });
     }
 
-    /// Why it has stopped or is stopping, if it is.
+    /// Why the node has stopped or is stopping, or `None` while it runs.
     pub fn why_stopped(&self) -> Option<Error> {
         self.stop.as_ref().map(|stop| stop.why.for_stopped_node())
     }
@@ -303,7 +307,8 @@ impl Engine {
         self.roles.leader()
     }
 
-    /// Who leads or is taking over, as far as this node has lately heard. It may be this node.
+    /// The node that leads or is taking over, if this node has heard from it within the failover timeout.
+    /// It may be this node.
     pub fn primary(&self) -> Option<&str> {
         let local = self.local.as_ref().filter(|_| self.stop.is_none())?;
         match self.leader() {
@@ -333,17 +338,17 @@ impl Engine {
         self.local.as_ref().map(|local| local.disk.stored())
     }
 
-    /// How far this node's own durable log is known to be confirmed. No failover can take away a
-    /// record that ends at or before it, so those may be applied. It starts at zero, and on a
-    /// standby it can be inside a record whose rest is on its way. It goes back while damage is being
-    /// repaired.
+    /// How far this node's own durable log is known to be confirmed. No failover can remove a record that
+    /// ends at or before this position, so such records may be applied. The position starts at zero, and
+    /// moves back while damage is being repaired. On a standby it can be inside a record that has not fully
+    /// arrived.
     pub fn confirmed(&self) -> Lsn {
         self.local.as_ref().map_or(Lsn::ZERO, |local| local.confirmed)
     }
 
-    /// Whether the state machine may be read: it is whole, and has replayed all that the node knew
-    /// to be confirmed when it opened. On a primary, it has also applied all that the term began
-    /// with.
+    /// Whether the state machine may be read: it is fully loaded, and has replayed all that the node knew
+    /// to be confirmed when it opened. On a primary, the machine must also have applied every record of
+    /// earlier terms.
     pub fn is_machine_ready(&self) -> bool {
         let Some(local) = self.local.as_ref().filter(|_| self.stop.is_none()) else { return false };
         let has_inherited =
@@ -351,8 +356,8 @@ impl Engine {
         has_inherited && local.machine.as_ref().is_some_and(|machine| machine.is_ready(&local.disk))
     }
 
-    /// Takes the end of an action. Give all that have ended before polling again, so that WAL
-    /// which has arrived together shares a sync.
+    /// Reports how an action ended. Deliver all pending events before polling again, so that WAL which has
+    /// arrived together shares a sync.
     pub fn handle(&mut self, event: Event<'_>, now: Instant) {
         let outside = &mut self.outside;
         match event {
@@ -366,7 +371,7 @@ impl Engine {
 
     /// Says what to begin next. `waker` is woken when a [`Leader`] has something for the engine.
     ///
-    /// It runs the wakers of the commits that it confirms or fails.
+    /// This call runs the wakers of the commits that it confirms or fails.
     pub fn poll(&mut self, now: Instant, waker: &Waker) -> Action {
         if let Some(action) = self.outside.next_action() {
             return action;

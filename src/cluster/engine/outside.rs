@@ -33,7 +33,7 @@ pub(super) struct Outside {
     /// Whether a part has changed something that an earlier one must act on.
     pub(super) must_repeat: bool,
     pub(super) wants_yield: bool,
-    /// How often the host has been asked to.
+    /// How often the host has been asked to yield.
     pub(super) yields: u64,
     /// What the log has reported, whoever asked, each with the position that was asked about.
     pub(super) damage: Vec<(Lsn, Damage)>,
@@ -94,7 +94,7 @@ impl Outside {
         self.after(self.config.timeout)
     }
 
-    /// If it has not, the engine is polled again when it does.
+    /// Whether `deadline` has passed. If not, arranges for the engine to be polled at that time.
     pub(super) fn has_passed(&mut self, deadline: Deadline) -> bool {
         let Some(deadline) = deadline else { return false };
         if deadline > self.now {
@@ -112,7 +112,7 @@ impl Outside {
         }
     }
 
-    /// Fails once a base has not moved for several timeouts since `start`.
+    /// Fails once a base has not moved for ten timeouts since `start`.
     pub(super) fn check_base_timeout(&mut self, start: Instant) -> io::Result<()> {
         let time = self.config.patience();
         if self.has_passed(start.checked_add(time)) {

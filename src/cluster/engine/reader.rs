@@ -14,7 +14,7 @@ use crate::cluster::protocol::{Message, NO_TIME};
 use crate::lsn::Lsn;
 use crate::sender::SenderMessage;
 
-/// One read, of as much of the start of some WAL as goes in a message.
+/// One read from the start of a range of WAL, of at most one message's worth.
 #[derive(Debug)]
 pub(super) struct Read {
     unsent: Range<Lsn>,

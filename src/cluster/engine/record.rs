@@ -46,7 +46,7 @@ pub(super) struct Update {
     step: Step,
     since: Instant,
     swaps: usize,
-    /// Only a primary has written the latest record itself, and may put that back.
+    /// Only a primary has written the latest record itself, and so may write it back after a rollback.
     may_restore: bool,
 }
 

@@ -11,7 +11,7 @@ use super::disk::Disk;
 use super::outside::Outside;
 use crate::lsn::Lsn;
 
-/// The log is trimmed in this many steps for each retained size that is written.
+/// Each trim removes at least `retained_bytes / STEPS`.
 const STEPS: u64 = 4;
 
 #[derive(Debug, Default)]

@@ -8,8 +8,8 @@
 //! - The log is cut back to the common prefix before the first reply (rule 5), but never below what
 //!   is known to be confirmed.
 //! - A probe is echoed only while the promise is the primary's term (rule 17).
-//! - A node whose disk hangs sends no replies, so that its primary does without it. One whose state
-//!   machine hangs leaves.
+//! - A node whose disk hangs sends no replies, so that its primary does without it. A node whose state
+//!   machine hangs disconnects.
 
 use std::collections::VecDeque;
 use std::task::{Poll, ready};
@@ -233,7 +233,8 @@ impl Upstream {
                 Message::BaseEnd(bytes) => self.base()?.receive(bytes, None)?,
                 other => {
                     let refused = refusal_in(other)?;
-                    // A standby that is streaming has the name. It is only being told of the other.
+                    // A standby that is streaming keeps its name: it is only being told that another node
+                    // has claimed it.
                     if refused.cause == Cause::MustRebuild && !has_welcome {
                         local.rebuild();
                     }
@@ -267,8 +268,9 @@ impl Upstream {
         if !has_welcome || outside.links.version(self.link) == Version::One {
             return;
         }
-        // Heartbeats wait behind WAL while the link or our disk is slow, and that must not pass for our
-        // loss. But if we hear nothing, the primary should do without us before we try to replace it.
+        // Heartbeats wait behind WAL while the link or our disk is slow, and the primary must not conclude
+        // that we are lost. But if we hear nothing, the primary should do without us before we try to
+        // replace it.
         let due = self.echo.1.checked_add(2 * outside.config.heartbeat_interval());
         let is_busy = self.heard_at > self.echo.1 || !self.has_room(local);
         if is_busy && outside.has_passed(due) && outside.links.is_drained(self.link) {
@@ -414,7 +416,7 @@ impl Upstream {
         let is_standby = self.fetching.is_none();
         let (is_due, ping) = match self.replied {
             None => (is_idle, false),
-            // An earlier release that hands its log on takes a second reply for the end.
+            // An earlier release that hands its log on treats a second reply as the end of the fetch.
             Some(_) if !is_standby && outside.links.version(self.link) == Version::One => return,
             Some((last, at)) => {
                 let may_ping = is_standby && is_idle && !self.has_pinged;

@@ -25,23 +25,23 @@ impl Version {
     }
 }
 
-/// Bytes that were stored or sent cannot be read. Nothing has been changed on their account.
+/// Stored or received bytes cannot be decoded. Nothing was changed as a result.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum FormatError {
-    /// They are damaged, or are something else altogether.
+    /// The bytes are damaged, or are not the kind of value named here.
     #[error("the {0} is damaged, or is not one")]
     Damaged(&'static str),
-    /// They come from a later release.
+    /// The bytes were written by a later release.
     #[error("the {what} has format version {version}, which needs a later release")]
     #[non_exhaustive]
     UnknownVersion {
-        /// What they are.
+        /// The kind of value, such as "cluster record".
         what: &'static str,
-        /// The version of their format.
+        /// The format version that was found.
         version: u32,
     },
-    /// There are more than [`limits::ENCODED_BYTES`].
+    /// The value is larger than [`limits::ENCODED_BYTES`].
     #[error("the {0} is larger than the limit of {limit} bytes, or is not one", limit = limits::ENCODED_BYTES)]
     TooLarge(&'static str),
 }
@@ -182,7 +182,7 @@ fn take_length(input: &mut &[u8]) -> Option<usize> {
     take_array(input).map(|bytes| u32::from_be_bytes(bytes) as usize)
 }
 
-/// Room is taken only for the items that are really there, whatever the length says.
+/// Allocates only for the items that are really there, so a false length cannot exhaust memory.
 pub(super) fn take_list<T: Field>(input: &mut &[u8], most: usize) -> Option<Vec<T>> {
     let length = take_length(input).filter(|&length| length <= most)?;
     (0..length).map(|_| T::take(input)).collect()

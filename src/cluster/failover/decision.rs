@@ -43,7 +43,7 @@ pub(crate) struct Report {
     pub(crate) runs: Runs,
     pub(crate) seen: Stamp,
     pub(crate) history: Option<History>,
-    /// These three are as in its [`NodeState`].
+    /// `confirmed`, `losses` and `former_end` are as in the node's [`NodeState`].
     pub(crate) confirmed: Lsn,
     pub(crate) losses: u64,
     pub(crate) former_end: Option<FormerEnd>,
@@ -105,7 +105,8 @@ impl Report {
 pub(crate) struct Choice {
     /// The report of the node to fetch it from, which may be the candidate itself.
     pub(crate) source: Report,
-    /// If not, it rests on a primary's word alone, whose log may be damaged without its knowing.
+    /// If false, the choice relies on an old primary's report alone, and its log may have undetected
+    /// damage.
     pub(crate) has_enough_standbys: bool,
 }
 
@@ -144,11 +145,11 @@ impl Reports {
         // A read that hangs would hold the failover up for a whole timeout.
         (self.choose_among(is_prompt, |_| true).ok().filter(|choice| choice.has_enough_standbys))
             .map_or_else(|| self.choose_among(is_readable, |_| true), Ok)
-            // A loss that was accepted is taken only if it cannot be avoided.
+            // Even after an operator has accepted a loss, give up confirmed WAL only if no log has it all.
             .or_else(|_| self.choose_among(is_readable, is_binding))
     }
 
-    /// The best log that `is_usable`, of those with all that is confirmed in a report that `counts`.
+    /// The best log that `is_usable` and has all the WAL that is confirmed in any report that `counts`.
     fn choose_among(
         &self,
         is_usable: impl Fn(&Report) -> bool,
@@ -233,8 +234,8 @@ impl Reports {
 }
 
 impl ClusterRecord {
-    /// The policies that no fenced primary answers for. Such a one has all that it and its predecessors
-    /// confirmed.
+    /// The entries after the last one whose primary is fenced. A fenced primary has all that it and its
+    /// predecessors confirmed.
     fn uncovered(&self, is_fenced: &dyn Fn(&str) -> bool) -> &[Entry] {
         let covers = |entry: &Entry| entry.syncing_primary().is_some_and(|name| is_fenced(&name));
         &self.entries()[self.entries().iter().rposition(covers).map_or(0, |last| last + 1)..]

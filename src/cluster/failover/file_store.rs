@@ -17,13 +17,13 @@ use crate::{limits, stored};
 
 /// A [`Store`] in a file, with `PATH.lock` and `PATH.tmp` beside it. Its directory is created.
 ///
-/// It suits a node's own state, and the cluster record of one user's processes on one machine: on
-/// Unix, nobody else may read it. Across machines it is only as good as the file system's locks,
-/// and is a single point of failure.
+/// Use it for a node's own state, or for the cluster record if all nodes run on one machine as one user (on
+/// Unix, only the owner may read the file). Shared between machines, it is only as reliable as the file
+/// system's locks, and is a single point of failure.
 ///
-/// Each call runs on a thread of its own, so it works with any executor and blocks none. A process
-/// that is suspended in mid-call holds up the others. A swap whose future is dropped may still be
-/// made, but only on the value that it expected.
+/// Each call runs on a thread of its own, so it works with any executor and blocks none. A process that is
+/// suspended in mid-call holds the lock, and so blocks other processes. A swap whose future is dropped may
+/// still take effect, but only if the value is still the expected one.
 ///
 /// ```
 /// # use syncrep::failover::*;
@@ -41,7 +41,7 @@ pub struct FileStore {
 }
 
 impl FileStore {
-    /// Touches nothing until it is used.
+    /// A store at `path`. This does no I/O.
     pub fn new(path: impl Into<PathBuf>) -> Self {
         Self { path: path.into() }
     }

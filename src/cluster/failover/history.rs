@@ -36,9 +36,9 @@ impl fmt::Display for Term {
 
 /// Each term of a log, with the position at which it starts. Cheap to clone.
 ///
-/// Terms that wrote nothing stay in it. A standby takes its primary's whole history before any WAL,
-/// so a history may name terms that start beyond the end of its log. A cluster's node forgets those
-/// whose WAL is trimmed, so there the first may start beyond zero.
+/// A history includes terms that wrote no WAL. A standby adopts its primary's whole history before any WAL,
+/// so a history may name terms that start beyond the end of its log. A cluster node forgets terms whose WAL
+/// is trimmed, so its first term may start after zero.
 ///
 /// ```
 /// use syncrep::Lsn;
@@ -72,7 +72,7 @@ impl History {
         Self([(term, Lsn::ZERO)].into())
     }
 
-    /// Returns `None` unless they make a history.
+    /// Returns `None` unless `terms` is a valid history.
     pub(crate) fn from_terms(terms: Vec<(Term, Lsn)>) -> Option<Self> {
         let is_valid = (1..=limits::HISTORY_TERMS).contains(&terms.len())
             && terms.is_sorted_by(|earlier, later| earlier.0 < later.0 && earlier.1 <= later.1);
@@ -99,7 +99,8 @@ impl History {
         &self.0[..self.0.partition_point(|&(_, start)| start <= end)]
     }
 
-    /// The latest term that starts at or before `end`. If that is forgotten, the [first](Term::FIRST).
+    /// The latest term that starts at or before `end`. Returns [`Term::FIRST`] if the history has forgotten
+    /// that term.
     pub fn last_term(&self, end: Lsn) -> Term {
         self.reached(end).last().map_or(Term::FIRST, |&(term, _)| term)
     }
@@ -119,10 +120,12 @@ impl History {
         Self::from_terms(terms).ok_or(HistoryError::TooManyTerms)
     }
 
-    /// How far a log with this history, which ends at `end`, is certain to equal another.
+    /// How far two logs are certain to be identical: one with this history that ends at `end`, and one with
+    /// history `other` that ends at `other_end`.
     ///
-    /// It is the lowest of their ends and, for each, the start of its first term that the other
-    /// lacks. If one has forgotten every term that they share, it is zero.
+    /// The result is the lowest of the two ends and the start of any term that only one history has,
+    /// counting from the oldest term that both remember. It is zero if the histories have no such term in
+    /// common.
     pub fn common_prefix(&self, end: Lsn, other: &Self, other_end: Lsn) -> Lsn {
         // Starts are compared too: two PostgreSQL standbys can each be promoted to the same
         // timeline.
@@ -137,9 +140,9 @@ impl History {
         end.min(other_end).min(fork(ours)).min(fork(theirs))
     }
 
-    /// How much of what is `confirmed` of this history another log has, or has trimmed.
+    /// Our log is confirmed up to `confirmed`. Returns how much of that the other log holds or has trimmed.
     pub(crate) fn confirmed_in(&self, confirmed: Lsn, other: &Self, other_end: Lsn) -> Lsn {
-        // It has forgotten only terms that were confirmed, and no two such differ.
+        // The other log has forgotten only confirmed terms, and confirmed WAL is the same in every log.
         let forgotten = confirmed.min(other.0[0].1).min(other_end);
         self.common_prefix(confirmed, other, other_end).max(forgotten)
     }
@@ -150,8 +153,8 @@ impl History {
         Self(self.0[begun.saturating_sub(1)..].into())
     }
 
-    /// Without a term that starts at `end`, and any later. Whatever begins there next parts from it
-    /// at that same position, so no common prefix changes.
+    /// Drops the last term that starts at `end`, and any later terms. The next term to begin at `end`
+    /// diverges from the dropped one at that same position, so no common prefix changes.
     pub(crate) fn forget_empty_term(&self, end: Lsn) -> Self {
         match self.reached(end) {
             [earlier @ .., (_, start)] if *start == end && !earlier.is_empty() => {
@@ -192,10 +195,10 @@ pub enum HistoryError {
     NotLater {
         /// The term that was to be added.
         term: Term,
-        /// The one before it.
+        /// The latest term already in the history.
         latest: Term,
     },
-    /// There are more than [`limits::HISTORY_TERMS`].
+    /// The history would have more than [`limits::HISTORY_TERMS`] terms.
     #[error("a history may have at most {} terms", limits::HISTORY_TERMS)]
     TooManyTerms,
     /// A line of a history file is not a timeline and a position.
@@ -204,9 +207,9 @@ pub enum HistoryError {
     )]
     #[non_exhaustive]
     Syntax {
-        /// Its number, from 1.
+        /// The line number, from 1.
         line: usize,
-        /// Its start.
+        /// The text of the line (shortened if long).
         text: String,
     },
     /// The history file of this timeline does not say where it began.

@@ -11,7 +11,7 @@ use crate::text::excerpt;
 impl History {
     /// Reads the history file of `timeline`. Timeline 1 has none: pass no bytes.
     ///
-    /// Comments, blank lines and the reasons for the switches are passed over.
+    /// Comments, blank lines and the reasons for the switches are ignored.
     ///
     /// ```
     /// # use syncrep::failover::{History, Term};
@@ -24,7 +24,8 @@ impl History {
     ///
     /// # Errors
     ///
-    /// If a line cannot be read, there is none, the timelines do not rise, or there are too many.
+    /// If a line cannot be parsed, the file has no entries (except for timeline 1), or the timelines do not
+    /// rise or are too many.
     pub fn from_timeline_file(timeline: Term, content: &[u8]) -> Result<Self, HistoryError> {
         let (mut terms, mut start) = (Vec::new(), Lsn::ZERO);
         // A reason may quote the name of a restore point, in any encoding.

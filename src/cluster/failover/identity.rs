@@ -25,8 +25,8 @@ impl Id {
 
 /// The openings of one node's disk, oldest first. In version 1 there are none.
 ///
-/// A disk and a copy of it each have the runs from before the copy, and none of the other's since.
-/// So once a later run of one is on the roster, the other is known for another disk.
+/// A disk and a copy of it each have the runs from before the copy, and none of the other's since. So once
+/// the roster has a later run of one copy, the other copy is recognised as a different disk.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Runs(Vec<Id>);
 
@@ -42,7 +42,7 @@ impl Runs {
     }
 
     pub(crate) fn begin_another(&mut self) {
-        // The first is the last that is known to have been on the roster.
+        // Keep index 0: it is the latest run known to have been on the roster.
         if self.0.len() == KEPT_RUNS {
             self.0.remove(1);
         }
@@ -91,8 +91,8 @@ impl Identity {
 
 /// The revision for the next write of a stored value.
 ///
-/// It rises, so a swap that was long delayed cannot find its old value again. And it rises by a
-/// random step, so two writers that make the same change do not write the same bytes. A store that
+/// It rises, so a swap that was long delayed cannot find its old value again. And it rises by a random
+/// step, so two writers that make the same change do not write the same bytes. Otherwise a store that
 /// settles a doubtful swap by reading it back would tell both that they had won.
 pub(crate) fn next_revision(revision: u64) -> u64 {
     revision.wrapping_add(1 + (Id::random().number >> 32))

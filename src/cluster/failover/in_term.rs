@@ -12,10 +12,10 @@ use crate::sender::{Disconnect, Sender};
 impl SyncRep {
     /// Like [`named`](Self::named), for the primary of the latest term in `history`.
     ///
-    /// A standby has no vote until its flush has reached the start of that term, which is the
-    /// *floor*. So the WAL that the primary inherited is confirmed as a whole or not at all. With a
-    /// floor of 100, two standbys at 90 confirm nothing under `ANY 2`: a node with a later term
-    /// than theirs could still win a failover, and replace those bytes.
+    /// A standby has no vote until its flush has reached the start of that term, which is the *floor*. So
+    /// the WAL that the primary inherited is confirmed as a whole or not at all. For example, with a floor
+    /// of 100, two standbys at 90 confirm nothing under `ANY 2`. Their logs still end in an old term, so a
+    /// node whose log ends in a later term could win a failover and replace those bytes.
     ///
     /// This is for hosts that keep a cluster record of their own. The [engine](crate::engine) makes
     /// its own coordinators.
@@ -33,12 +33,13 @@ impl SyncRep {
         Self::succeeding(Some(history.succession(None)), name, policy, wal_end, slots)
     }
 
-    /// The history of its log, if it was built [with one](Self::in_term).
+    /// The log's history, if the coordinator was built with [`in_term`](Self::in_term).
     pub fn history(&self) -> Option<&History> {
         self.succession()?.attachment.downcast_ref()
     }
 
-    /// The term in which it gives all its confirmations, if it was built [in one](Self::in_term).
+    /// The term that all confirmations belong to, if the coordinator was built with
+    /// [`in_term`](Self::in_term).
     pub fn term(&self) -> Option<Term> {
         self.history().map(History::term)
     }
@@ -55,14 +56,15 @@ impl Sender {
     /// Like [`start`](Self::start), for a standby that has `promised` a term, and whose durable log
     /// has `history` and ends at `flushed`. Returns where the standby must truncate that log.
     ///
-    /// Send it that position and the coordinator's [history](SyncRep::history). No WAL is offered
-    /// until it has replied, which it must do only once it has durably done both, in that order.
-    /// A coordinator without a history is taken to be in the [first term](Term::FIRST).
+    /// Send the standby that position and the coordinator's [history](SyncRep::history). The standby must
+    /// durably truncate its log, then durably store the history, and only then reply. The sender offers no
+    /// WAL before that reply. A coordinator without a history is taken to be in the
+    /// [first term](Term::FIRST).
     ///
     /// # Errors
     ///
-    /// [`Disconnect::Deposed`] if it has promised a later term. Otherwise, if it has more of this
-    /// term than the primary has, or the connection must end already.
+    /// [`Disconnect::Deposed`] if the standby has promised a later term. Another [`Disconnect`] if the
+    /// standby has more of this term's WAL than the primary, or the connection has already failed.
     pub fn start_from_history(
         &mut self,
         history: &History,

@@ -8,8 +8,8 @@
 //!    policy.
 //! 2. It *fences* the nodes. Each promises the term in its [`NodeState`], and only then reports its
 //!    log.
-//! 3. Once the nodes that are not fenced could not have confirmed a commit by themselves, it takes
-//!    the log with the latest term, and of those the longest.
+//! 3. Once the nodes that are not fenced could not have confirmed a commit by themselves, the engine
+//!    chooses the reported log that ends in the latest term; the longest wins a tie.
 //! 4. It adds the term to that log's [`History`], and takes office.
 //!
 //! `docs/failover.md` has the rules, which comments here cite by number, and why they are enough.

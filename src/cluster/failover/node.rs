@@ -9,7 +9,8 @@ use super::{
 };
 use crate::lsn::Lsn;
 
-/// A node's name, its promise, the history of its log, and how far that is known to be safe.
+/// A node's name, its promise, the history of its log, and how far the log is known to be synced and
+/// confirmed.
 ///
 /// Keep it on the same disk as the log, so that neither outlives the other.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -18,7 +19,7 @@ pub struct NodeState {
     pub(crate) name: String,
     pub(crate) promised: Term,
     pub(crate) history: History,
-    /// While it is rebuilding, the term that it had promised when it began to.
+    /// While the node is rebuilding: its promised term when the rebuild began.
     pub(crate) rebuilding_since: Option<Term>,
     pub(crate) revision: u64,
     pub(crate) identity: Option<Identity>,
@@ -30,7 +31,8 @@ pub struct NodeState {
     pub(crate) synced: Lsn,
     /// The history is known to be confirmed up to here.
     pub(crate) confirmed: Lsn,
-    /// The record's mark of losses when it took that history. A later one lets the history go.
+    /// The record's `losses` when the node adopted `history`. A higher value in the record means that an
+    /// operator has accepted a loss since, so even confirmed WAL may be replaced.
     pub(crate) losses: u64,
     /// The tail of the log and where that starts, while it is being written again.
     pub(crate) rewriting: Option<(Lsn, Arc<[u8]>)>,
@@ -38,7 +40,7 @@ pub struct NodeState {
     pub(crate) cut: Option<Cut>,
     /// While it is rebuilding after damage.
     pub(crate) former_end: Option<FormerEnd>,
-    /// What its state machine starts from, whatever else that holds.
+    /// The base that the state machine loads at start-up, replacing any state of its own.
     pub(crate) base: Option<Base>,
 }
 
@@ -58,7 +60,7 @@ fields!(Cut { end, is_total, held_end });
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct FormerEnd {
     pub(crate) log: LogEnd,
-    /// If not, more may have been voted for under the node's name.
+    /// If false, `log` is only a lower bound on what was voted for under the node's name.
     pub(crate) is_exact: bool,
 }
 
@@ -86,9 +88,9 @@ impl Stored for NodeState {
 impl NodeState {
     /// The state of a node that has none stored. `record` must have been loaded after finding that.
     ///
-    /// Nothing tells a new node from one that has lost its disk, and with it its promises and WAL
-    /// that it voted for. So it promises the record's term, which is at least any that it forgot,
-    /// and starts out [rebuilding](Self::is_rebuilding).
+    /// A new node cannot be told apart from one that has lost its disk, along with its promises and the WAL
+    /// that it voted for. So the node promises the record's term, which is at least any promise that it
+    /// forgot, and starts out [rebuilding](Self::is_rebuilding).
     pub(crate) fn new(name: &str, record: &ClusterRecord) -> Result<Self, RecordError> {
         check_name(name)?;
         Ok(Self {
@@ -140,7 +142,7 @@ impl NodeState {
         !self.is_rebuilding() || self.former_end.is_some_and(|former| former.is_exact)
     }
 
-    /// From now on it does not.
+    /// Makes `knows_its_votes` false.
     pub(crate) fn forget_its_votes(&mut self) {
         self.rebuilding_since.get_or_insert(self.promised);
         self.former_end.iter_mut().for_each(|former| former.is_exact = false);
@@ -155,7 +157,7 @@ impl NodeState {
         &self.name
     }
 
-    /// The highest term that it has seen. It takes no WAL from a lower one.
+    /// The highest term that the node has seen. The node accepts no WAL from the primary of a lower term.
     pub fn promised(&self) -> Term {
         self.promised
     }
@@ -165,8 +167,8 @@ impl NodeState {
         &self.history
     }
 
-    /// Whether it has yet to catch up with a primary, since it was new or was found to have lost
-    /// WAL. Until then it may lack what its name has voted for, so a failover cannot rely on its log.
+    /// Whether the node is new or has lost WAL, and has not caught up with a primary since. It may lack WAL
+    /// that was acknowledged under its name, so a failover cannot rely on its log.
     pub fn is_rebuilding(&self) -> bool {
         self.rebuilding_since.is_some()
     }
@@ -180,7 +182,7 @@ impl NodeState {
     ///
     /// # Errors
     ///
-    /// If the bytes are damaged, too many, or from a later release.
+    /// If the bytes are damaged, too long, or from a later release.
     pub fn decode(bytes: &[u8]) -> Result<Self, FormatError> {
         Self::unseal(bytes)
     }

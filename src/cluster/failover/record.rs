@@ -16,8 +16,8 @@ pub(crate) const SWAP_ATTEMPTS: usize = 100;
 
 const ENTRIES_FOR_EVERY_PRIMARY: usize = 4;
 
-/// What a cluster keeps in its [`Store`]: the term, and every policy that may have confirmed
-/// something which a later one does not yet cover.
+/// What a cluster keeps in its [`Store`]: the term, the latest policy, and each older policy whose commits
+/// are not yet known to be on the standbys of a later policy.
 ///
 /// ```
 /// # use syncrep::failover::*;
@@ -111,17 +111,17 @@ impl Entry {
 impl ClusterRecord {
     /// Stores the record of a new cluster, which has no primary until its first failover.
     ///
-    /// Do this once, as an operator's step, and not whenever a node finds no record: that would
-    /// hide the loss of one. Each call makes a cluster with an identity of its own, which the
-    /// nodes of an earlier one refuse, whatever its name.
+    /// Call this once, as an operator's step. Do not call it whenever a node finds no record: that would
+    /// hide a lost record. Each call gives the cluster a new random identity, so the nodes of an earlier
+    /// cluster refuse the record even if the name is the same.
     ///
-    /// The first failover needs every node that `policy` lists, and starts from the longest of
-    /// their logs. So if nodes already hold WAL, list them all. A cluster that is to run without a
-    /// policy empties it afterwards.
+    /// The first failover needs every node that `policy` lists, and starts from the longest of their logs.
+    /// So if nodes already hold WAL, list them all. To run without synchronous standbys, set an empty
+    /// policy after that failover.
     ///
     /// # Errors
     ///
-    /// If the store has a value already, fails, or swaps where it should not. Also if the name is too
+    /// If the store has a value already, fails, or ignores the condition of a swap. Also if the name is too
     /// long, or the policy is empty or has `*`.
     ///
     /// # Cancel safety
@@ -137,14 +137,15 @@ impl ClusterRecord {
 
     /// Like [`create`](Self::create), for a cluster that prefers weaker durability to an outage.
     ///
-    /// While too few standbys answer to meet `policy`, the primary puts in force the first of
-    /// `fallbacks` that they can meet. It returns once they have caught up. With an
-    /// [empty](Policy::empty) fallback it goes on alone, which lets two nodes survive the loss of either.
+    /// While too few standbys answer to meet `policy`, the primary puts in force the first of `fallbacks`
+    /// that they can meet. The primary goes back to `policy` once enough standbys have caught up. With an
+    /// [empty](Policy::empty) fallback the primary commits alone, which lets two nodes survive the loss of
+    /// either.
     ///
     /// # Errors
     ///
-    /// As for [`create`](Self::create). Also if there are more than [`limits::FALLBACKS`], one has `*`,
-    /// or one follows an empty one.
+    /// As for [`create`](Self::create). Also if there are more than [`limits::FALLBACKS`] fallbacks, a
+    /// fallback has `*`, or a fallback follows an empty policy.
     ///
     /// # Cancel safety
     ///
@@ -197,16 +198,16 @@ impl ClusterRecord {
         Self::decode(&store.load().await?.ok_or(RecordError::Missing)?)
     }
 
-    /// Gives up the commits that only lost nodes had, so that a failover can go on without them. It
-    /// is also how to go on from a record that was restored from a backup.
+    /// Gives up the commits that only lost nodes had, so that a failover can go on without them. Also call
+    /// it after restoring the record from a backup.
     ///
     /// **This can lose acknowledged commits.** It raises the term, and replaces every policy and fallback
-    /// with `policy`, which should list the nodes that are left. The next failover needs all of those. It
-    /// starts from a log with all that any of them knows was confirmed, or if there is none, from
-    /// the best. Stop the others first, and wipe them before they return: nothing keeps a primary
-    /// among them from confirming more.
+    /// with `policy`, which should list the nodes that are left. The next failover needs every listed node.
+    /// It starts from a log that has all the WAL which any of them knows was confirmed or, failing that,
+    /// from the best log. Stop the unlisted nodes first, and wipe them before they return: otherwise a
+    /// primary among them could go on confirming commits.
     ///
-    /// It writes the latest version of the record, which nodes of earlier releases cannot read.
+    /// It writes the record in the latest format version, which nodes of earlier releases cannot read.
     ///
     /// # Errors
     ///
@@ -252,7 +253,7 @@ impl ClusterRecord {
         self.ladder.as_ref().map_or(self.policy(), Ladder::preferred)
     }
 
-    /// The policies that may stand in for that one, in order.
+    /// The policies that may stand in for the preferred policy, in order.
     pub fn fallbacks(&self) -> &[Policy] {
         self.ladder.as_ref().map_or(&[], Ladder::fallbacks)
     }
@@ -278,7 +279,8 @@ impl ClusterRecord {
         if is_unchanged { Ok(()) } else { Err(RecordError::Overtaken) }
     }
 
-    /// All that a failover must reckon with, oldest first. One that two primaries used comes twice.
+    /// Every policy that a failover must take into account, oldest first. A policy that two primaries used
+    /// appears twice.
     pub fn policies(&self) -> impl ExactSizeIterator<Item = &Policy> {
         self.entries().iter().map(|entry| &entry.policy)
     }
@@ -298,7 +300,7 @@ impl ClusterRecord {
         self.entries().iter().flat_map(nodes_of).chain(listed).collect()
     }
 
-    /// Whether some other disk than the one that has had these `runs` may have voted under `name`.
+    /// Whether a disk other than the one with these `runs` may have voted under `name`.
     pub(crate) fn has_other_disk(&self, name: &str, runs: &Runs) -> bool {
         self.roster.get(&name.to_ascii_lowercase()).is_some_and(|&listed| !runs.include(listed))
     }
@@ -324,7 +326,8 @@ impl ClusterRecord {
         self.identity.get_or_insert_with(|| Identity::random(true));
     }
 
-    /// Raises the term, and beyond `promised` if a node has promised one that the record never had.
+    /// Sets the term to `max(term, promised) + 1`. A node may have promised a term that the record never
+    /// had.
     pub(crate) fn raise_term_beyond(&mut self, promised: Term) -> Result<(), RecordError> {
         let next = self.term.max(promised).get().checked_add(1);
         self.term = Term::new(next.ok_or(RecordError::Full)?);
@@ -424,7 +427,7 @@ pub enum RecordError {
     /// The store failed. A write may still have taken effect, which is safe.
     #[error("the store of the cluster record failed: {0}")]
     Store(#[from] io::Error),
-    /// The store's value is not a record that this release can read. It has been left as it is.
+    /// The store's value is not a record that this release can read. The value was left unchanged.
     #[error(transparent)]
     Format(#[from] FormatError),
     /// The store has no value.
@@ -435,20 +438,20 @@ pub enum RecordError {
     /// The store has a value already.
     #[error("the store already has a cluster record")]
     AlreadyExists,
-    /// A failover to this term has begun, so the primary's own is over.
+    /// A failover to this term has begun, so the primary's term is over.
     #[error("deposed: the cluster record has gone on to term {0}")]
     Deposed(Term),
-    /// Another failover has begun, or the primary has changed its policy, since this one was judged.
+    /// Another failover has begun, or the primary has changed its policy, since this failover's pre-vote.
     #[error("the cluster record has changed since the nodes were polled")]
     Overtaken,
-    /// The store has swapped a value that it did not have. Two primaries could then both believe that
-    /// they lead. Remove what it now holds, and use another store.
+    /// The store accepted a swap whose expected value did not match. With such a store, two primaries could
+    /// both believe that they lead. Delete the value that it now holds, and use another store.
     #[error("the store ignores the condition of a swap, so it cannot hold a cluster record")]
     IgnoresConditions,
     /// A list of fallbacks is refused, for this reason.
     #[error("the fallbacks are refused: {0}")]
     Fallbacks(&'static str),
-    /// The record is another cluster's, or has gone back, as after the store was restored from a
+    /// The record is another cluster's, or has been rolled back, as after the store was restored from a
     /// backup.
     #[error(
         "the record is of cluster {cluster:?} at term {term}, but this node {}",
@@ -464,7 +467,7 @@ pub enum RecordError {
         node_cluster: String,
         /// The latest term that the node has seen.
         node_term: Term,
-        /// If not, the two may still have one name.
+        /// Whether the record is of the node's cluster. Two different clusters may have the same name.
         is_same_cluster: bool,
     },
     /// The policy has `*`.
@@ -475,11 +478,12 @@ pub enum RecordError {
     /// A record cannot start from an empty policy.
     #[error("the record's first policy cannot be empty, since it says which nodes may hold WAL")]
     NamesNobody,
-    /// This name of a cluster or a node, shown cut short, is empty or too long.
+    /// This cluster or node name (shortened if long) is empty or too long.
     #[error("{0:?} cannot name a cluster or a node: use 1 to {limit} bytes", limit = limits::NAME_BYTES)]
     InvalidName(String),
-    /// The record would pass a limit. Going back to a policy that the same primary has stored takes
-    /// no room, and the record shrinks once that is established.
+    /// The record is full: a primary may fill it to 512 policies or 4 MiB. It shrinks to one policy once
+    /// the policy in force is established. Meanwhile the primary can still go back to a policy that it has
+    /// already stored, which takes no more room.
     #[error(
         "the cluster record has no room for this policy: it takes {} that are not established, \
          of {} bytes each as they print, and {} bytes in all",

@@ -19,7 +19,8 @@ struct Span {
 
 fields!(Span { term, first, last });
 
-/// The record's latest terms before the current one, oldest first, and the revision that began that.
+/// The record's latest terms before the current one, oldest first, and the revision that began the current
+/// term.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(super) struct Lineage {
     earlier: Arc<[Span]>,

@@ -1,7 +1,7 @@
 //! Bases, each in a file of its own. docs/formats.md gives the layout.
 //!
-//! A file counts only once the node's state names it, so a half-written one does no harm. Its name
-//! is never used again, so neither does a job that outlives its node.
+//! A file counts only once the node's state names it, so a half-written file does no harm. Names are never
+//! reused, so a job that outlives its node does no harm either.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -29,20 +29,21 @@ const CHUNK_HEADER_BYTES: u64 = 8;
 const SYNC_BYTES: u64 = 16 << 20;
 
 /// Where a node keeps the bases of its state machine, under checksums. A [`FileLog`](super::FileLog)
-/// has its own; a [`TrimmableLog`](crate::driver::TrimmableLog) of yours opens one.
+/// includes a `BaseStore`; your own [`TrimmableLog`](crate::driver::TrimmableLog) must open one.
 ///
-/// It has threads of its own. Its files end in `.base`, and it leaves all others alone.
+/// The store does its I/O on its own threads. Its files end in `.base`, and it leaves other files alone.
 #[derive(Clone)]
 pub struct BaseStore {
     files: Arc<Files>,
     worker: Worker,
-    /// A `FileLog` has its own. Two nodes would remove each other's bases.
+    /// Without a lock, two nodes would remove each other's bases. `None` in a `FileLog`, which has its own
+    /// lock.
     _lock: Option<Arc<Lock>>,
 }
 
 struct Files {
     directory: Arc<dyn Directory>,
-    /// So that writing goes on meanwhile.
+    /// A separate thread, so that writing goes on during a sync.
     syncing: Worker,
     /// By id.
     unfinished: Mutex<BTreeMap<u64, Unfinished>>,
@@ -62,13 +63,13 @@ impl Unfinished {
 }
 
 impl BaseStore {
-    /// Keeps them in `directory`, and creates that if need be. It has `bases.lock` there locked until
-    /// the last clone is dropped.
+    /// Opens the store in `directory`, creating the directory if need be. The store holds a lock on
+    /// `bases.lock` there until its last clone is dropped.
     ///
     /// # Errors
     ///
-    /// [`ResourceBusy`](ErrorKind::ResourceBusy) if it is open already. Also if the directory cannot be
-    /// created, or its threads cannot be spawned.
+    /// [`ResourceBusy`](ErrorKind::ResourceBusy) if the store is open already. Also if the directory cannot
+    /// be created, or the threads cannot be spawned.
     pub fn open(directory: impl AsRef<Path>) -> io::Result<Self> {
         let path = std::path::absolute(directory)?;
         let lock = || {

@@ -11,7 +11,7 @@ use crate::cluster::failover::codec::{Field, fields};
 use crate::stored;
 
 const MAGIC: &[u8; 8] = b"SYNCWLOG";
-/// A later one comes with a later version of the head, which is read first.
+/// A new version here needs a new version of the head too, since the head is read first.
 const VERSION: u32 = 1;
 
 pub(super) const HEADER_BYTES: u64 = 32;

@@ -66,10 +66,10 @@ const LEAST_SEGMENT_BYTES: u64 = 1 << 20;
 
 /// A [`Log`] that survives a power cut, with the node's state beside it.
 ///
-/// A record is any bytes that a [`Leader`](super::driver::Leader) is given. The node puts its length
-/// in front, and [`records`](Self::records) reads it back. Every read is checked, so a flipped bit, a
-/// bad sector or a lost file gives [`Damage`](super::driver::Damage), never wrong bytes. After a write
-/// or a sync has failed, as on a full disk, so does every later one. Open it again to go on.
+/// A record is any bytes that a [`Leader`](super::driver::Leader) is given. The node puts its length in
+/// front, and [`records`](Self::records) reads it back. Every read is checked, so a flipped bit, a bad
+/// sector or a lost file gives [`Damage`](super::driver::Damage), never wrong bytes. After a write or a
+/// sync has failed, as on a full disk, every later write and sync fails too, until the log is opened again.
 ///
 /// It has threads of its own, so it works with any executor and blocks none.
 ///
@@ -107,14 +107,15 @@ impl FileLog {
     /// Opens the log in `directory`, and creates both if need be. On Unix, only their owner may
     /// read them. To wipe a node, remove the whole directory.
     ///
-    /// The directory is locked until this is dropped, and its last write has ended. So before you
-    /// open it again, wait until its node has stopped, and drop every handle of that.
+    /// The directory stays locked until the `FileLog` is dropped and its last write has ended. So before
+    /// you open the log again, wait until its node has stopped, and drop every clone of the node.
     ///
     /// # Errors
     ///
-    /// [`ResourceBusy`](ErrorKind::ResourceBusy) if it is open already, in this process or another.
-    /// [`InvalidData`](ErrorKind::InvalidData) if it has another log's segment, or is from a later
-    /// release. Nothing has then been changed. One that is damaged opens, so that it can be repaired.
+    /// [`ResourceBusy`](ErrorKind::ResourceBusy) if the log is open already, in this process or another.
+    /// [`InvalidData`](ErrorKind::InvalidData) if the directory has another log's segment, or was written
+    /// by a later release. Neither error changes any file. A damaged log does open, so that it can be
+    /// repaired.
     ///
     /// # Cancel safety
     ///
@@ -153,15 +154,16 @@ impl FileLog {
         })
     }
 
-    /// Reads the first of the records that lie wholly in `range`: about a megabyte of them, but at
-    /// least one if there is one. The range must start where a record does, such as at zero.
+    /// Reads whole records from the start of `range`: up to 1 MiB of them, or the first record alone if it
+    /// is larger. A record that ends beyond `range` is left out. The range must start at a record boundary,
+    /// such as zero.
     ///
-    /// Under a running node, call `Node::records`, which has damage repaired.
+    /// While a node runs on this log, call `Node::records` instead, which also repairs damage.
     ///
     /// # Errors
     ///
-    /// If the range has not been synced or has been trimmed, starts elsewhere, is damaged, or
-    /// cannot be read.
+    /// If the range has not been synced or has been trimmed, starts inside a record, is damaged, or cannot
+    /// be read.
     ///
     /// # Cancel safety
     ///

@@ -43,7 +43,7 @@ impl Records {
         })
     }
 
-    /// Where the last of them ends, and so where to go on reading.
+    /// Where the last record ends, and so where to go on reading.
     pub fn end(&self) -> Lsn {
         Lsn::new(self.start + self.bytes.len() as u64)
     }

@@ -1,7 +1,7 @@
 //! Finds what a directory holds, when its log is opened. Damage does not keep it from opening, since
 //! the node can repair that. Of a damaged log, nothing is removed here.
 //!
-//! Only the last segment is read. Damage inside the others is found when they are.
+//! Only the last segment is read. Damage in the other segments is found when they are first read.
 
 use std::collections::BTreeSet;
 use std::io;

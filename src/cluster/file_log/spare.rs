@@ -116,7 +116,7 @@ impl Spares {
     }
 }
 
-/// Gives up if the disk is full, which leaves the room to the log, or if that has been closed.
+/// Gives up if the log has been closed, or if the disk is full, so as to leave the room to the log.
 fn fill(directory: &dyn Directory, bytes: u64, stock: &Weak<Mutex<Stock>>) -> Option<Spare> {
     let spare = Spare { bytes, ..Spare::empty(directory).ok()? };
     let fill_part = |start: u64| {

@@ -10,27 +10,28 @@ use crate::lsn::Lsn;
 /// A [`Log`] that its node can trim and seed, as a state machine needs.
 /// [`FileLog`](super::FileLog) is one. [Check](crate::conformance::check_trimming) your own.
 ///
-/// Its two changes take their turn among appends and truncations, and are never dropped. Each is
-/// durable when it returns, and a crash leaves it made or not made. [`Log::start`] must say what is
-/// left. A read of WAL that is being trimmed may fail.
+/// `trim` and `restart` never overlap another change to the log, and the node never drops their futures.
+/// Each must be atomic across a crash, and durable when it returns. [`Log::start`] must then return the new
+/// start. A read of WAL that is being trimmed may fail.
 pub trait TrimmableLog: Log {
-    /// Where the node keeps its bases. They must be lost or kept together with its state.
+    /// Where the node keeps its bases. Whatever destroys the bases must destroy the node's state too, and
+    /// the other way round.
     fn bases(&self) -> &BaseStore;
 
-    /// Removes what it conveniently can of the WAL before `position`, which has been synced. The log
-    /// must still start where a record does.
+    /// Removes WAL before `position`, which has been synced. The log may keep some of that WAL, such as a
+    /// partly used segment, but must still start at a record boundary.
     fn trim(&self, position: Lsn) -> impl Future<Output = io::Result<()>> + Send;
 
-    /// Removes all, damaged or not. The log then starts and ends at `start`, which may be anywhere.
+    /// Removes all the WAL, damaged or not. The log then starts and ends at `start`, which may be anywhere.
     fn restart(&self, start: Lsn) -> impl Future<Output = io::Result<()>> + Send;
 
-    /// The part of `wal` that the state machine is given as its first record, or `None` if that is
-    /// not all there. The next record starts where this ends. A log that is not
-    /// [length-prefixed](Log::IS_LENGTH_PREFIXED) must implement it.
+    /// Finds the first record in `wal`, and returns the range of bytes to pass to the state machine, or
+    /// `None` if the record is incomplete. The next record starts at the end of that range. A log that is
+    /// not [length-prefixed](Log::IS_LENGTH_PREFIXED) must implement this method.
     ///
     /// # Errors
     ///
-    /// If no record starts there.
+    /// If `wal` does not start with a record.
     fn first_record(wal: &[u8]) -> io::Result<Option<Range<usize>>> {
         const { assert!(Self::IS_LENGTH_PREFIXED, "this log must implement `first_record`") };
         let Some(&prefix) = wal.first_chunk() else { return Ok(None) };

@@ -33,7 +33,7 @@ use crate::lsn::Lsn;
 /// The largest segment is this many times the smallest. Each spare is twice as large as the last
 /// segment, so a small log takes little room.
 const SEGMENT_RANGE: u64 = 64;
-/// A log that is trimmed has at least about this many, since only whole ones give their room back.
+/// A log that is trimmed has at least about this many segments, since only whole segments free disk space.
 const SEGMENTS_WHILE_TRIMMED: u64 = 8;
 /// Filling doubles what the disk writes, which pays only while batches are smaller than this.
 const SMALL_BATCH_BYTES: u64 = 8192;

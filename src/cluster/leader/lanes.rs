@@ -17,13 +17,13 @@ use crossbeam_utils::CachePadded;
 use crate::cluster::log::Prefix;
 use crate::sync::{AtomicU64, AtomicUsize, IS_MODELLED, Mutex, Ordering, thread_local};
 
-/// Further threads share.
+/// Threads beyond this many share lanes.
 const LANES: usize = if IS_MODELLED { 2 } else { 8 };
 /// The memory that a lane keeps after a larger batch.
 const KEPT_BYTES: usize = 256 * 1024;
 
 thread_local! {
-    /// The address of the last lanes that this thread used, which is only compared, and its own.
+    /// The address of the `Lanes` that this thread used last (only ever compared), and its lane there.
     static OWN_LANE: Cell<(usize, usize)> = const { Cell::new((0, 0)) };
 }
 
@@ -104,7 +104,8 @@ impl Lanes {
         if lane.is_closed {
             return Pushed::Closed;
         }
-        // A wrong guess costs less than a load, after which the cache line must be fetched again.
+        // Guess the end instead of loading it: a load would fetch the cache line once more than a failed
+        // CAS.
         let mut start = lane.records.spans.last().map_or(lane.start, |span| span.end);
         while start < limit && !lane.is_paused {
             let span = start..start + bytes as u64;

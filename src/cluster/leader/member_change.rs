@@ -27,8 +27,7 @@ impl MemberChange {
         }
     }
 
-    /// An addition or a replacement that has been made already changes nothing, so a host may ask
-    /// again after a failover.
+    /// Adding and replacing are idempotent, so a host may retry after a failover.
     pub(crate) fn applied_to(&self, ladder: &Ladder, primary: &str) -> Result<Ladder, Error> {
         let preferred = self.applied_to_preferred(ladder.preferred(), primary)?;
         let changed = |fallback| self.applied_to_fallback(fallback, ladder.preferred());
@@ -46,7 +45,8 @@ impl MemberChange {
                 Ok(fallback.clone())
             }
             Self::Add { name, beside: Some(beside) } => with_member(fallback, name, Some(beside)),
-            // One that leaves some nodes out may be meant for a zone, which the new node need not be in.
+            // A fallback that leaves some nodes out may be meant for a zone, which the new node need not be
+            // in.
             Self::Add { name, beside: None } if preferred.names().all(|it| fallback.lists(it)) => {
                 with_member(fallback, name, None)
             }

@@ -25,11 +25,11 @@ use crate::policy::Policy;
 use crate::wait::{Confirmed, Unconfirmed};
 use crate::walsnd::PolicyVersion;
 
-/// A node's time as the primary. A cheap handle, to be cloned into every task or thread.
+/// Commits to a primary, during one term. A cheap handle, to be cloned into every task or thread.
 ///
-/// The moment that the term ends, every commit that is not confirmed fails, whatever the disk is
-/// doing. One that fails as [closed](Unconfirmed::Closed) may or may not be in the next primary's
-/// log. One that fails as [not appended](Unconfirmed::NotAppended) is in no log.
+/// As soon as the term ends, every unconfirmed commit fails, even if the disk hangs. A commit that fails as
+/// [closed](Unconfirmed::Closed) may or may not be in the next primary's log. A commit that fails as
+/// [not appended](Unconfirmed::NotAppended) is in no log.
 ///
 /// ```
 /// # use std::time::Duration;
@@ -82,13 +82,13 @@ impl Leader {
         self.confirm(end, Level::Flush).await
     }
 
-    /// Like [`commit`](Self::commit), for many records with one wait. They follow each other in the
-    /// log, and the confirmation is of the last one's end.
+    /// Like [`commit`](Self::commit), for many records with one wait. The records are contiguous in the
+    /// log, and the confirmation is for the end of the last record.
     ///
     /// # Errors
     ///
-    /// As for [`commit`](Self::commit). Unless they were not appended, the next primary may have
-    /// all of them, none, or the first few.
+    /// As for [`commit`](Self::commit). After any error but [`Unconfirmed::NotAppended`], the next primary
+    /// may have any prefix of the records, from none to all.
     ///
     /// # Cancel safety
     ///
@@ -103,8 +103,8 @@ impl Leader {
         self.confirm(end, Level::Flush).await
     }
 
-    /// Queues a whole record for the log. It waits its turn while the
-    /// [queue](super::driver::Config::queue_bytes) is full.
+    /// Queues a whole record for the log. While the [queue](super::driver::Config::queue_bytes) is full,
+    /// callers wait in line (back-pressure).
     ///
     /// # Errors
     ///
@@ -119,12 +119,13 @@ impl Leader {
         Ok(Submitted { leader: self.clone(), lsn })
     }
 
-    /// Like [`submit`](Self::submit), but gives only the position of the record's end. That means
-    /// nothing to the handle of any other term, which may have another record there.
+    /// Like [`submit`](Self::submit), but gives only the position of the record's end. Confirm that
+    /// position only with this term's `Leader`: a later term may have another record there.
     ///
     /// # Errors
     ///
-    /// [`Unconfirmed::Closed`] if the term has ended. The record was then not appended.
+    /// [`Unconfirmed::Closed`] wherever `submit` gives [`Unconfirmed::NotAppended`]. The record is then in
+    /// no log.
     ///
     /// # Cancel safety
     ///
@@ -151,11 +152,11 @@ impl Leader {
         self.rep().wait(lsn, level).await
     }
 
-    /// Stores `policy` in the cluster record, and then puts it in force. The older ones leave the
-    /// record by themselves, once it is established. It has no fallbacks, whatever the last one had.
+    /// Stores `policy` in the cluster record, and then puts it in force. Older policies are removed from
+    /// the record automatically once `policy` is established. This also clears any fallbacks.
     ///
-    /// Nothing checks that it can be met. One that cannot stops commits, and keeps failovers from
-    /// going on without this node. So first see that [`Observer::subscribe_quorum_of`] finds it met.
+    /// This does not check that `policy` can be met. A policy that cannot be met stops commits, and blocks
+    /// any failover that cannot reach this node. So check it first with [`Observer::subscribe_quorum_of`].
     ///
     /// # Errors
     ///
@@ -164,7 +165,7 @@ impl Leader {
     ///
     /// # Cancel safety
     ///
-    /// If the future is dropped, the change may still be made, but not after one that is asked for
+    /// If the future is dropped, the change may still be made, but never after a change that is requested
     /// later.
     pub async fn set_policy(&self, policy: Policy) -> Result<PolicyVersion, Error> {
         self.set_policy_with_fallbacks(policy, []).await
@@ -175,7 +176,7 @@ impl Leader {
     ///
     /// # Errors
     ///
-    /// As for [`set_policy`](Self::set_policy), if the fallbacks are refused, or if the cluster is
+    /// As for [`set_policy`](Self::set_policy). Also if the fallbacks are refused, or the cluster is
     /// [still being upgraded](Error::NotUpgraded).
     ///
     /// # Cancel safety
@@ -192,17 +193,18 @@ impl Leader {
         answered.await.map_err(|_| Error::NotPrimary)?
     }
 
-    /// Adds the node called `name` to the policy, whose count stays as it is. Open that node on an
-    /// empty directory and have it follow, before or after this call. It also joins each fallback that
-    /// lists all the other nodes.
+    /// Adds the node called `name` to the policy, and to each fallback that lists all the other nodes. The
+    /// `n` of `ANY n` or `FIRST n` does not change. Open the new node on an empty directory and have it
+    /// follow, before or after this call.
     ///
-    /// It waits until the node has caught up, so commits never wait for its seeding. It returns once a
-    /// failover can count on the node. Adding one that is listed already only waits for that.
+    /// The policy changes only once the node has caught up, so commits never wait for its seeding. The call
+    /// returns once a failover can count on the node. It is idempotent: if the node is already listed, it
+    /// only waits.
     ///
     /// # Errors
     ///
     /// If the policy is empty or has inner groups, the term ends, or the store fails. In those last two
-    /// cases the change may have been made, so ask again.
+    /// cases the change may have been made, so retry.
     ///
     /// # Cancel safety
     ///
@@ -212,8 +214,8 @@ impl Leader {
         self.change_members(MemberChange::Add { name: name.to_owned(), beside: None }).await
     }
 
-    /// Like [`add_node`](Self::add_node), for a policy with inner groups: it joins each that lists
-    /// `beside`, in the fallbacks too.
+    /// Like [`add_node`](Self::add_node), for a policy with inner groups: the node joins each group that
+    /// lists `beside`, in the fallbacks too.
     ///
     /// # Errors
     ///
@@ -227,8 +229,8 @@ impl Leader {
         self.change_members(MemberChange::Add { name, beside }).await
     }
 
-    /// Gives the place of `old` in the policy to `new`, once that has caught up. When it returns, no
-    /// failover needs `old`, which may be dead already. For a new disk, the two names may be the same.
+    /// Replaces `old` with `new` in the policy, once `new` has caught up. `old` may be dead already; when
+    /// the call returns, no failover needs it. To replace only a node's disk, pass its name twice.
     ///
     /// # Errors
     ///
@@ -243,14 +245,14 @@ impl Leader {
             .await
     }
 
-    /// Takes a node out of the policy and its fallbacks, whose counts stay as they are. It waits until the other
-    /// standbys can meet that. When it returns, no failover needs the node, so it may be switched
-    /// off.
+    /// Removes a node from the policy and its fallbacks, once the other standbys can meet the new policy.
+    /// The `n` of `ANY n` or `FIRST n` does not change. When the call returns, no failover needs the node,
+    /// so it may be switched off.
     ///
     /// # Errors
     ///
-    /// If it is this node or has left already, or too few would be left. Also as for
-    /// [`add_node`](Self::add_node).
+    /// If `name` is this node or has been removed already, or too few standbys would be left to meet the
+    /// policy. Also as for [`add_node`](Self::add_node).
     ///
     /// # Cancel safety
     ///
@@ -265,12 +267,12 @@ impl Leader {
         answered.await.map_err(|_| Error::NotPrimary)?
     }
 
-    /// Its term, in which it gives all its confirmations.
+    /// The term that this handle, and all its confirmations, belong to.
     pub fn term(&self) -> Term {
         self.0.term
     }
 
-    /// Its coordinator's status, waits and feeds.
+    /// A read-only view of this term's coordinator: status, waits and feeds.
     pub fn rep(&self) -> &Observer {
         &self.0.rep
     }
@@ -305,7 +307,7 @@ impl Leader {
     }
 }
 
-/// A record that has its place in the log of one term. No other term can answer for it.
+/// A record that has a position in one term's log. Only that term can confirm it.
 #[derive(Clone, Debug)]
 pub struct Submitted {
     leader: Leader,
@@ -313,23 +315,23 @@ pub struct Submitted {
 }
 
 impl Submitted {
-    /// The position of its end.
+    /// The position of the record's end.
     pub fn lsn(&self) -> Lsn {
         self.lsn
     }
 
-    /// The term in which it was appended.
+    /// The term in which the record was appended.
     pub fn term(&self) -> Term {
         self.leader.term()
     }
 
-    /// Waits until it is confirmed at `level`.
+    /// Waits until the record is confirmed at `level`.
     ///
     /// # Errors
     ///
-    /// [`Unconfirmed::Closed`] if its term ends first. [`Unconfirmed::NotRequired`] if the policy
-    /// is empty: the record is then durable here, and a failover will not go on without this node.
-    /// A host that runs so on purpose may acknowledge it.
+    /// [`Unconfirmed::Closed`] if its term ends first. [`Unconfirmed::NotRequired`] if the policy is empty:
+    /// the record is then durable on this node, and no failover can proceed without this node. A host that
+    /// uses an empty policy on purpose may acknowledge the commit.
     ///
     /// # Cancel safety
     ///

@@ -1,7 +1,7 @@
 //! The records that wait for the log, and the committers that wait for room among them.
 //!
-//! This is group commit. A committer copies its record into the queue, which gives it its position.
-//! The engine takes all that is there as one batch. That counts as queued until it is synced.
+//! This is group commit. A committer copies its record into the queue, which gives it its position. The
+//! engine takes all that is there as one batch. A batch counts as queued until it is synced.
 //!
 //! While the queue is full, committers line up. The engine *invites* as many from the front as there
 //! is room for, so each is woken about once, however many there are.
@@ -51,7 +51,7 @@ struct Line {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Size {
     pub(crate) bytes: usize,
-    /// Each call that queues records is one.
+    /// Each call that queues records counts as one commit.
     pub(crate) commits: usize,
 }
 
@@ -87,7 +87,7 @@ impl Queue {
         Turn { queue: self, ticket: None }
     }
 
-    /// Where the room ends that is not kept for anybody. A record's own size is left out of this:
+    /// The end of the room that is not reserved for invited committers. A record need only start before it:
     /// otherwise small records could starve a large one.
     fn end_of_room(&self, line: &Line) -> u64 {
         line.durable_end.saturating_add(self.capacity).saturating_sub(line.invited_bytes)
@@ -161,7 +161,7 @@ impl Queue {
 }
 
 impl Line {
-    /// Returns whether the ticket had one.
+    /// Returns whether the ticket had an invitation.
     fn take_invitation(&mut self, ticket: u64) -> bool {
         self.invited.remove(&ticket).inspect(|&bytes| self.invited_bytes -= bytes as u64).is_some()
     }

@@ -54,7 +54,7 @@ pub(crate) enum Message<'a> {
     Standby(StandbyMessage),
     /// How far the primary's log is confirmed.
     Confirmed(Lsn),
-    /// The primary asks whether the standby still follows it. That sends the number back at once.
+    /// The primary asks whether the standby still follows it. The standby echoes the number at once.
     Probe(u64),
     /// The number of the last probe. It is also the standby's heartbeat.
     Echo(u64, Readiness),
@@ -66,7 +66,7 @@ pub(crate) enum Message<'a> {
     BarrierAt(u64, Lsn),
     /// The primary has stopped taking commits, and asks this standby to take over.
     Invite,
-    /// Why that has not.
+    /// Why the invited standby has not taken over.
     Declined(String),
     /// A base is about to be sent. The welcome's `start` is its position.
     Base(Box<Welcome>),
@@ -91,9 +91,9 @@ pub(crate) struct Hello {
     pub(crate) identity: Option<Identity>,
     pub(crate) seen: Stamp,
     pub(crate) runs: Runs,
-    /// Whether it is, and does not know how far its name has voted.
+    /// Whether the node is rebuilding, and does not know how far its name has voted.
     pub(crate) is_rebuilding: bool,
-    /// What its state machine has applied, if it has one. The highest position asks for a base.
+    /// What its state machine has applied, if it has one. `Lsn::MAX` asks for a base.
     pub(crate) applied: Option<Lsn>,
 }
 
@@ -123,7 +123,7 @@ impl Hello {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Readiness {
     pub(crate) may_lead: bool,
-    /// If not, it might neither fence nor follow them.
+    /// If false, the standby might be unable to fence or follow its peers.
     pub(crate) reaches_peers: bool,
 }
 

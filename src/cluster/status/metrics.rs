@@ -10,8 +10,8 @@ use super::{ClusterStatus, Condition, NodeRole, NodeStatus};
 use crate::prometheus::{Labels, RepeatedLogName, gauge, label, text_of};
 
 impl ClusterStatus {
-    /// The metrics of a process's nodes, one for each of its clusters, in Prometheus's text format.
-    /// Scrape every node. `docs/alerts.yml` has rules for them.
+    /// Renders statuses in Prometheus's text format. Pass one status for each node that this process runs,
+    /// and scrape every process. `docs/alerts.yml` has alerting rules.
     ///
     /// | Metric, after `syncrep_cluster_` | More labels than `log` and `node` | Value |
     /// | --- | --- | --- |
@@ -25,11 +25,11 @@ impl ClusterStatus {
     /// | `member_role` | `member`, `role` | 1 for the [`NodeRole`] that it has, and 0 for the others |
     /// | `member_lag_bytes`, `member_lag_seconds`, `member_apply_lag_bytes` | `member` | As in [`NodeStatus`], while it streams |
     ///
-    /// Only the primary gives those below `condition`, so that each is there once.
+    /// Only the primary exports the rows below `condition`, so each appears once per cluster.
     ///
     /// # Errors
     ///
-    /// If two are of the same node of one cluster.
+    /// If two statuses have the same cluster and node names.
     pub fn metrics(statuses: impl IntoIterator<Item = Self>) -> Result<String, RepeatedLogName> {
         let (statuses, mut seen) = (Vec::from_iter(statuses), BTreeSet::new());
         if let Some(repeated) = statuses.iter().find(|it| !seen.insert((&it.cluster, &it.node))) {

@@ -56,21 +56,21 @@ fields!(Overview {
 enumeration! {
     /// Whether a cluster takes commits, and if not, why.
     pub enum Condition {
-        /// It does.
+        /// Commits are being accepted.
         Committing = "committing",
         /// This node hears no primary.
         NoPrimary = "no_primary",
         /// Too few standbys answer to meet the policy in force.
         NoQuorum = "no_quorum",
-        /// Enough standbys answer, but they have confirmed nothing for a while.
+        /// Enough standbys answer, but they have confirmed nothing for a whole failover timeout.
         StandbysBehind = "standbys_behind",
-        /// The primary's disk has not answered for a while.
+        /// The primary's disk has not answered for a whole failover timeout.
         DiskStalled = "disk_stalled",
-        /// The primary's state machine has not answered for a while, or is too far behind.
+        /// The primary's state machine has not answered for a whole failover timeout, or is too far behind.
         MachineStalled = "machine_stalled",
         /// The primary is handing over to another node.
         HandingOver = "handing_over",
-        /// This node hears a primary that has told it no more, as while it is being seeded.
+        /// This node hears a primary but has had no status from it, for example while being seeded.
         Unknown = "unknown",
     }
 }
@@ -124,7 +124,7 @@ impl ClusterStatus {
         self.primary.as_deref()
     }
 
-    /// Whether commits go on.
+    /// Whether the cluster takes commits, and if not, why.
     pub fn condition(&self) -> Condition {
         match (&self.overview, &self.primary) {
             (Some(overview), _) => overview.condition,
@@ -133,7 +133,8 @@ impl ClusterStatus {
         }
     }
 
-    /// Unless they do, the cause in words: which standbys are missing, or why no failover can go on.
+    /// If commits are blocked, the cause in words, such as which standbys are missing or why no failover
+    /// can proceed.
     pub fn why_commits_wait(&self) -> Option<&str> {
         match &self.overview {
             Some(overview) => overview.why_commits_wait.as_deref(),
@@ -147,7 +148,7 @@ impl ClusterStatus {
         self.overview.as_ref().map(|overview| &overview.policy)
     }
 
-    /// Whether that policy is a fallback.
+    /// Whether the policy in force is a fallback.
     pub fn has_fallen_back(&self) -> bool {
         self.overview.as_ref().is_some_and(|overview| overview.has_fallen_back)
     }
@@ -157,8 +158,8 @@ impl ClusterStatus {
         self.overview.as_ref().map(|overview| overview.confirmed)
     }
 
-    /// How many more nodes may be lost at once, whichever they are, with no commit lost and commits
-    /// going on, if need be after a failover or a fallback.
+    /// The largest `n` such that the cluster survives losing any `n` more nodes at once: it loses no
+    /// commit, and goes on committing, if need be after a failover or a fallback.
     ///
     /// It is 0 while the primary cannot reach the store. In a cluster of more than ten nodes it may be
     /// too low, since not every combination is tried.
@@ -166,8 +167,10 @@ impl ClusterStatus {
         self.overview.as_ref().map_or(0, |overview| overview.survivable_losses)
     }
 
-    /// On a standby that runs by itself: why it cannot dial some node that the primary hears. It tries each
-    /// once in every [timeout](crate::driver::Config::timeout), and no failover is counted on it meanwhile.
+    /// On a standby with automatic failover: why it cannot dial a node that the primary hears. The standby
+    /// test-dials each such node once per [timeout](crate::driver::Config::timeout), and after a failure
+    /// once per failover timeout. While a dial fails, [`survivable_losses`](Self::survivable_losses) does
+    /// not count on this standby in a failover.
     pub fn why_peer_is_unreachable(&self) -> Option<&str> {
         self.unreachable.as_deref()
     }
@@ -177,7 +180,8 @@ impl ClusterStatus {
         self.is_store_reachable
     }
 
-    /// The primary, and then by name each node that is connected or that a policy lists, up to 1,024.
+    /// The primary, then each node that is connected or that a policy lists, sorted by name. At most 1,024
+    /// nodes.
     pub fn nodes(&self) -> &[NodeStatus] {
         self.overview.as_ref().map_or(&[], |overview| &overview.nodes)
     }
@@ -194,13 +198,14 @@ impl NodeStatus {
         self.role
     }
 
-    /// How much of the primary's WAL it has not synced. These three are `None` unless it is connected
-    /// and streaming.
+    /// How much of the primary's WAL the node has not synced. For a standby, all three lags are `None`
+    /// unless it is connected and streaming.
     pub fn lag_bytes(&self) -> Option<u64> {
         self.lag_bytes
     }
 
-    /// The age of the oldest WAL that it has not synced. It grows while the node hangs.
+    /// The age of the oldest WAL that the standby has not synced. It keeps growing while the standby hangs.
+    /// Always `None` for the primary.
     pub fn lag(&self) -> Option<Duration> {
         self.lag_micros.map(Duration::from_micros)
     }

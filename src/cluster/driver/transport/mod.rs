@@ -18,9 +18,10 @@ use super::node::Node;
 use crate::cluster::failover::Store;
 use crate::cluster::log::Log;
 
-/// How a node reaches its peers. [Starting](Self::start) it makes the node run by itself.
+/// How a node reaches its peers. [Starting](Self::start) the transport also runs the node, with automatic
+/// failover.
 ///
-/// With [`tls`](Self::tls), each peer proves the name that it votes under. Without, the node listens
+/// With [`tls`](Self::tls), each peer proves the name that it votes under. Without TLS, the node listens
 /// and dials only on loopback, where any local user can then act as any node.
 ///
 /// ```no_run
@@ -42,8 +43,8 @@ pub struct Transport {
 }
 
 impl Transport {
-    /// Takes the name and the `HOST:PORT` of every node, this one too. A host name is looked up each time
-    /// that it is dialled.
+    /// Takes the name and the `HOST:PORT` of every node, including this one. A host name is looked up each
+    /// time that it is dialled.
     pub fn new(
         addresses: impl IntoIterator<Item = (impl Into<String>, impl Into<String>)>,
     ) -> Self {
@@ -61,10 +62,10 @@ impl Transport {
     /// certificate with any intermediates, and its key.
     ///
     /// A certificate must have its node's name as a DNS name, and no other node's, and must allow both
-    /// server and client authentication. Only the nodes that have an address here get in.
+    /// server and client authentication. A peer is accepted only if this transport has an address for it.
     ///
-    /// The files are read again every ten seconds. While they do not make a valid set, the last that did
-    /// stays in use. Connections that are open stay open.
+    /// The files are read again every ten seconds. If they are invalid, the last valid set stays in use. A
+    /// reload does not affect open connections.
     ///
     /// The cryptography is `ring`'s, unless the process has installed another default provider for rustls.
     pub fn tls(
@@ -85,11 +86,11 @@ impl Transport {
         self
     }
 
-    /// Listens for peers, and [runs](Node::run) the node, until that stops. The handle that it returns may be
-    /// dropped.
+    /// Listens for peers and [runs](Node::run) the node, in background tasks that end when the node stops.
+    /// Dropping the returned handle does not stop them.
     ///
-    /// A connection has the node's [timeout](super::Config::timeout) to prove who it is. Of those that have
-    /// yet to, the latest 256 are kept.
+    /// An incoming connection must identify itself within the node's [timeout](super::Config::timeout). If
+    /// more than 256 are still unidentified, the oldest is closed.
     ///
     /// # Errors
     ///

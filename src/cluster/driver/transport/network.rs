@@ -16,7 +16,7 @@ use crate::cluster::driver::socket::Stream;
 
 pub(super) type Connection = Pin<Box<dyn Stream>>;
 
-/// A [`Transport`](super::Transport) that runs. A cheap handle, which need not be kept.
+/// A running [`Transport`](super::Transport). A cheap handle, which need not be kept.
 #[derive(Clone, Debug)]
 pub struct Network(Arc<Inner>);
 
@@ -41,13 +41,13 @@ impl Network {
         Self(Arc::new(Inner { addresses: Mutex::new(addresses), tls, local_addr }))
     }
 
-    /// Where it listens.
+    /// The address that the transport listens on.
     pub fn local_addr(&self) -> SocketAddr {
         self.0.local_addr
     }
 
-    /// Gives a node an address, or another one. Do this on every node before
-    /// [adding](crate::driver::Leader::add_node) one, since any may come to lead.
+    /// Sets or changes a node's address. Before [adding](crate::driver::Leader::add_node) a node, call this
+    /// on every existing node, since any of them may become the primary.
     ///
     /// # Errors
     ///
@@ -65,7 +65,7 @@ impl Network {
     ///
     /// # Errors
     ///
-    /// If they are not, or the transport has no TLS. The last valid set stays in use.
+    /// If the files are invalid, or the transport has no TLS. The last valid set stays in use.
     ///
     /// # Cancel safety
     ///
@@ -76,7 +76,8 @@ impl Network {
         tls.reload(self.names()).await
     }
 
-    /// Connects to a node. This is the `dial` for an operator's [`take_over`](crate::driver::Node::take_over).
+    /// Connects to a node. Use this as the `dial` of a manual
+    /// [`take_over`](crate::driver::Node::take_over).
     ///
     /// # Errors
     ///

@@ -167,7 +167,8 @@ impl Standbys {
         if applicant.awaits_roster { Poll::Pending } else { Poll::Ready(Ok(())) }
     }
 
-    /// Is ready once the applicant's name has no other connection, or must stay with that.
+    /// Is ready once the applicant's name has no other connection, or fails if the current holder keeps the
+    /// name.
     fn make_way(
         &mut self,
         outside: &mut Outside,
@@ -190,7 +191,8 @@ impl Standbys {
                 (holder.probe(outside), outside.after(outside.config.moment()))
             });
             if holder.has_echoed(probe) {
-                // The holder's host must hear of this too. It comes back to a name that is kept for it.
+                // Hang up on the holder too, so that its host learns of the clash. The name is reserved
+                // until it reconnects.
                 self.by_name.entry(name.clone()).or_default().rival = Some((run, None));
                 self.hang_up(outside, index, Error::NameInUse(name.clone()));
                 return Poll::Ready(Err(Error::NameInUse(name.clone())));

@@ -24,9 +24,9 @@ const CHATTY_CYCLE: Duration = Duration::from_micros(80);
 const CHATTY_BYTES: usize = 4096;
 /// Waiting for the next committer keeps a processor busy, so it is never for longer than this.
 const MOST_PATIENCE: Duration = Duration::from_micros(100);
-/// A clock may stand still.
+/// Bounds the wait even if the clock stands still, as in a simulation.
 const MOST_IDLE_YIELDS: u64 = 256;
-/// Later batches are counted together.
+/// Batches beyond this many are merged into the last flight.
 const MOST_FLIGHTS: usize = 64;
 
 #[derive(Debug, Default)]

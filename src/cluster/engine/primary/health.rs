@@ -69,8 +69,9 @@ impl Health {
             Condition::Committing
         };
 
-        // A successor would have to seed the same standby again. And standbys that answer a poll but
-        // cannot stream would fail each new primary in turn, so that is kept to one term in a timeout.
+        // A successor would have to seed the same standby again. And standbys that answer a poll but cannot
+        // stream would fail each new primary in turn, so a new primary gets a whole timeout to find a
+        // quorum.
         self.has_committed |= rep.is_established();
         let is_new = !self.has_committed && age(Some(self.took_office)) < config.timeout;
         self.is_healthy = disk.max(machine) < config.hang() && (has_quorum || is_seeding || is_new);

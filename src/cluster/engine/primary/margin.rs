@@ -12,7 +12,7 @@ const MOST_STEPS: usize = 10 * 1024;
 /// A standby that has caught up and answers.
 pub(super) type Member = (String, Readiness);
 
-/// It keeps the last answer, since the search is exponential and its inputs seldom change.
+/// Caches the last answer, since the search is exponential and its inputs seldom change.
 #[derive(Debug, Default)]
 pub(super) struct Margin(Option<(Arc<ClusterRecord>, Vec<Member>, u64)>);
 

@@ -1,8 +1,8 @@
 //! Adds, replaces and removes nodes.
 //!
-//! Each is a change of policy, which is safe at any moment (rules 8 to 10). What is left is not to
-//! stop commits: it is made only once standbys that have caught up can meet the new policy. And it
-//! is answered only once the record has no older policy, so that no failover needs an old node.
+//! Each is a change of policy, which is safe at any moment (rules 8 to 10). To avoid stopping commits, the
+//! change is made only once standbys that have caught up can meet the new policy. The caller is answered
+//! only once the record has no older policy, so that no failover needs an old node.
 
 use std::task::Waker;
 

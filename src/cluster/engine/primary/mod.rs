@@ -3,7 +3,7 @@
 //! # Invariants
 //!
 //! - WAL is published only up to a record's end. It is sent while it is being synced, and nothing is
-//!   confirmed beyond what has been (rule 11).
+//!   confirmed beyond what has been synced (rule 11).
 //! - The term ends as soon as the node has promised a later one, whatever its disk is doing. No
 //!   reply is counted after that. It also ends when the node finds damage that only a peer can repair.
 
@@ -141,7 +141,8 @@ impl Primary {
         named.any(|it| it.has_caught_up() && !it.is_silent(outside) && it.flushed().get() >= near)
     }
 
-    /// Whether this node and the other standbys could meet the policy, or a fallback, under that one.
+    /// Whether this node and the other standbys could meet the policy, or a fallback, with `name` as the
+    /// primary.
     pub(super) fn could_commit_under(&self, local: &Local, name: &str) -> bool {
         let others = self.pulse.voting().into_iter().filter(|other| other != name);
         let standbys = Vec::from_iter(others.chain([local.state().name.to_ascii_lowercase()]));
@@ -205,7 +206,8 @@ impl Primary {
         if let Some(end) = synced {
             local.disk.note_record_end(end);
             self.durable_end.advance(end);
-            // Under an empty policy that has acknowledged commits, and the policy may change below.
+            // Under an empty policy, that sync has acknowledged commits. Note them now: the policy may
+            // change below.
             local.note_confirmed(confirmed(rep));
         }
         self.standbys.each(outside, |standby, outside| standby.listen(outside, local));

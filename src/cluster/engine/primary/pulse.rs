@@ -98,8 +98,8 @@ impl Pulse {
         }
     }
 
-    /// Under `FIRST` a silent standby keeps its place for as long as it is connected, though the next
-    /// could take that.
+    /// Under `FIRST` a silent standby keeps its place for as long as it is connected, even if the next
+    /// standby could take over its vote. So hang up on it.
     fn unseat_the_silent(&self, outside: &mut Outside, rep: &SyncRep, standbys: &mut Standbys) {
         let patience = outside.config.presence();
         if self.health.standstill(outside) >= patience

@@ -7,9 +7,9 @@
 //!
 //! - Those of this term are confirmed here, and those of earlier terms end before this term's start,
 //!   which the position has reached (rule 16).
-//! - A later term can have acknowledged nothing. Its failover would have fenced one of any standbys
-//!   that satisfy our policy, and that one would not echo (rule 17). Or else it would have fenced this
-//!   node (rule 18).
+//! - A later term can have acknowledged nothing. Its failover would have fenced at least one member of
+//!   every set of standbys that satisfies our policy, and a fenced standby does not echo (rule 17). Or else
+//!   it would have fenced this node (rule 18).
 
 use super::standby::Standby;
 use crate::cluster::engine::local::Local;

@@ -43,7 +43,7 @@ pub(super) struct Standby {
     has_replied: bool,
     read: Option<Read>,
     pub(super) sent: Lsn,
-    /// How far it has been told that the log is confirmed, and when we last sent it WAL or that.
+    /// How far it has been told that the log is confirmed, and when we last sent it WAL or that position.
     told: Lsn,
     told_at: Instant,
     pub(super) is_spare: bool,
@@ -51,7 +51,8 @@ pub(super) struct Standby {
     is_probed: bool,
     probes: u64,
     echoed: u64,
-    /// Only an echo shows that it hears us. Its reads would go on asking even if it did not.
+    /// Only an echo shows that it hears us. Its requests for read barriers would keep coming even if it did
+    /// not.
     echoed_at: Instant,
     /// The number of its last read barrier that no round has taken yet, and of the last that one has.
     barrier: Option<u64>,
@@ -172,7 +173,7 @@ impl Standby {
         }
     }
 
-    /// Asks for a sign of life. Unlike a reply, that cannot have been on its way already.
+    /// Asks for a sign of life. Unlike a reply, the echo cannot have been sent before the probe.
     pub(super) fn probe(&mut self, outside: &mut Outside) -> u64 {
         self.probes += 1;
         outside.links.send(self.link, &Message::Probe(self.probes));

@@ -6,7 +6,7 @@ use std::collections::VecDeque;
 use crate::cluster::protocol::Piece;
 use crate::lsn::Lsn;
 
-/// What a piece takes besides its frames, at a guess. Many small ones must not pass for little.
+/// A piece's estimated memory besides its frames. Without it, many small pieces would be undercounted.
 const OVERHEAD_BYTES: usize = 128;
 
 #[derive(Debug, Default)]

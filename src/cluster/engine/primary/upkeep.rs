@@ -1,7 +1,7 @@
 //! Keeps the cluster record in step with the primary. Commits never wait for it.
 //!
-//! One write is under way at a time, and only in our own term (rule 9). Besides what it is for,
-//! each puts everything else right.
+//! One write is under way at a time, and only in our own term (rule 9). Each write also brings the rest of
+//! the record up to date.
 
 use std::collections::{BTreeSet, VecDeque};
 use std::task::{Poll, Waker};
