@@ -109,7 +109,7 @@ pub enum Error {
     #[error("this node is not the primary")]
     NotPrimary,
     /// A later connection, or a later request to run or follow, has replaced this one.
-    #[error("the node has turned to another connection")]
+    #[error("replaced by a later connection, or by a later call to `run` or `follow`")]
     Replaced,
     /// The operation belongs to an old term: this node has since promised the later term given here.
     #[error("a later failover has begun: this node has promised term {0}")]
@@ -123,7 +123,7 @@ pub enum Error {
     /// This node and its peer have seen cluster records that diverge, as after the store is restored from a
     /// backup.
     #[error(
-        "one of us has seen a later revision of the cluster record: was it restored from a backup?"
+        "this node and its peer have seen diverging cluster records: was the store restored from a backup?"
     )]
     RecordWentBack,
     /// The peer's log lacks WAL that this node knows was confirmed. Nothing was truncated. Either the peer

@@ -362,7 +362,7 @@ impl Sender {
             && !is_over
             && stream.wants_reply(has_caught_up, has_vote, is_awaited);
         let situation = Situation { output, is_drained, is_shutting_down, wants_reply };
-        match stream.take_due(&self.config, now, situation) {
+        match stream.take_due(now, situation) {
             Due::Keepalive { position, reply_requested } => {
                 Step::Keepalive { position, reply_requested }
             }

@@ -41,7 +41,6 @@ use crate::lsn::Lsn;
 #[must_use]
 pub struct Config {
     timeout: Option<Duration>,
-    announcements_request_reply: bool,
     held_back_to: Option<Level>,
     allow_ahead: bool,
     asks_for_replies: bool,
@@ -51,7 +50,6 @@ impl Default for Config {
     fn default() -> Self {
         Self {
             timeout: Some(Duration::from_secs(60)),
-            announcements_request_reply: false,
             held_back_to: None,
             allow_ahead: false,
             asks_for_replies: true,
@@ -64,13 +62,6 @@ impl Config {
     /// pinged. After the whole timeout, the connection ends. Zero disables both.
     pub fn timeout(mut self, timeout: Duration) -> Self {
         self.timeout = Some(timeout).filter(|timeout| !timeout.is_zero());
-        self
-    }
-
-    /// Has every keepalive that announces [skipped](Sender::skipped) WAL ask for a reply, so that a
-    /// replication slot moves sooner. By default, a sender has at most one such request outstanding.
-    pub fn announcements_request_reply(mut self, request: bool) -> Self {
-        self.announcements_request_reply = request;
         self
     }
 

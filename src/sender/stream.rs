@@ -299,7 +299,7 @@ impl Stream {
     ///
     /// A sender gets its deadline only from here, so it cannot sleep past an announcement, a
     /// request for a reply, or a ping.
-    pub(super) fn take_due(&mut self, config: &Config, now: Instant, situation: Situation) -> Due {
+    pub(super) fn take_due(&mut self, now: Instant, situation: Situation) -> Due {
         let Situation { output, is_drained, is_shutting_down, wants_reply } = situation;
         let Some(position) = self.position_to_tell() else {
             return Due::Nothing { until: self.silence.expires_at() };
@@ -322,8 +322,7 @@ impl Stream {
                 self.next_shutdown_ping = Some(now + SHUTDOWN_PING_INTERVAL);
             }
             (self.told, self.owes_answer) = (position, false);
-            let reply_requested =
-                ping || shutdown_ping || ask || (announce && config.announcements_request_reply);
+            let reply_requested = ping || shutdown_ping || ask;
             if reply_requested {
                 self.prompt.asked();
             }

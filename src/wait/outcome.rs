@@ -64,8 +64,8 @@ pub enum Unconfirmed {
     TimedOut,
     /// The wait was cancelled.
     Cancelled,
-    /// The record was refused, so it is in no log and can safely be sent again. Only a call that
-    /// both appends and waits gives this.
+    /// The record was refused, so it is in no log and can safely be sent again. Only a cluster's
+    /// `Leader` gives this.
     NotAppended,
 }
 

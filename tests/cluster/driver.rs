@@ -93,9 +93,9 @@ async fn without_a_policy_a_commit_still_waits_for_its_own_sync() {
     let a = cluster.node("a");
     let stalled = &a.log().faults;
     stalled.set(&[Op::Sync], Fault::Hangs);
-    leader.append(b"y").await.unwrap();
+    leader.submit(b"y").await.unwrap();
     sleep(MOMENT).await;
-    let mut commit = leader.rep().wait(leader.append(b"z").await.unwrap(), Level::Flush);
+    let mut commit = leader.rep().wait(leader.submit(b"z").await.unwrap().lsn(), Level::Flush);
     assert!(timeout(MOMENT, &mut commit).await.is_err());
     // This is established without the last record, which must therefore be confirmed under it.
     leader.set_policy(policy("b")).await.unwrap();
@@ -107,11 +107,11 @@ async fn without_a_policy_a_commit_still_waits_for_its_own_sync() {
 #[tokio::test(start_paused = true)]
 async fn a_commit_can_wait_for_a_standby_to_apply_it() {
     let (cluster, leader) = Cluster::start("b", &["a", "b"], Config::default()).await;
-    let (end, b) = (leader.append(b"x").await.unwrap(), cluster.node("b"));
+    let (end, b) = (leader.submit(b"x").await.unwrap().lsn(), cluster.node("b"));
     assert_eq!(b.confirmed_beyond(Lsn::ZERO).await.unwrap(), end);
-    assert!(timeout(MOMENT, leader.confirm(end, Level::Apply)).await.is_err());
+    assert!(timeout(MOMENT, leader.rep().wait(end, Level::Apply)).await.is_err());
     b.applied(end).await.unwrap();
-    leader.confirm(end, Level::Apply).await.unwrap();
+    leader.rep().wait(end, Level::Apply).await.unwrap();
 }
 
 #[tokio::test(start_paused = true)]
@@ -192,7 +192,7 @@ async fn a_node_does_not_open_on_the_wrong_state_or_options() {
     log.state.value.value().as_mut().unwrap()[20] ^= 1;
     assert_eq!(
         cluster.open("b", log).await.unwrap_err().to_string(),
-        "the node state is damaged, or is not one"
+        "the node state is damaged, or these bytes are something else"
     );
 }
 
@@ -212,7 +212,7 @@ async fn the_longest_timeout_is_no_timeout() {
 async fn records_can_be_applied_under_an_empty_policy() {
     let (cluster, leader) = Cluster::start("b", &["a", "b"], Config::default()).await;
     leader.set_policy(policy("c")).await.unwrap();
-    leader.append(b"x").await.unwrap();
+    leader.submit(b"x").await.unwrap();
     for name in ["a", "b"] {
         assert!(timeout(MOMENT, cluster.node(name).confirmed_beyond(Lsn::ZERO)).await.is_err());
     }
@@ -224,7 +224,7 @@ async fn records_can_be_applied_under_an_empty_policy() {
         }
     };
     all_get_to(1).await;
-    leader.append(b"y").await.unwrap();
+    leader.submit(b"y").await.unwrap();
     all_get_to(2).await;
     cluster.open("b", cluster.stop("b").await).await.unwrap();
     all_get_to(2).await;
@@ -268,7 +268,7 @@ async fn a_submitted_record_that_was_lost_is_not_confirmed_by_a_later_term() {
     cluster.take_over("b").await.unwrap().commit(b"kept").await.unwrap();
     cluster.heal();
     let new = cluster.take_over("a").await.unwrap();
-    new.confirm(lost.lsn(), Level::Flush).await.unwrap();
+    new.rep().wait(lost.lsn(), Level::Flush).await.unwrap();
     assert_eq!(
         (lost.term(), lost.confirm(Level::Flush).await),
         (old.term(), Err(Unconfirmed::Closed))
@@ -297,7 +297,7 @@ async fn a_stray_client_is_turned_away() {
     let (cluster, leader) = Cluster::start("b", &["a", "b"], Config::default()).await;
     let out_of_place = with_right_checksum([&[0, 0, 0, 10, 1, b'C'][..], &[0; 12]].concat());
     for (request, why) in [
-        (&b"GET / HTTP/1.1\r\n"[..], "or is not one"),
+        (&b"GET / HTTP/1.1\r\n"[..], "are something else"),
         (b"", "no answer in 10s"),
         (&out_of_place, "unexpected message"),
     ] {
@@ -319,6 +319,6 @@ async fn dropping_the_last_handle_stops_the_node_even_while_it_serves() {
     let served = tokio::spawn(node.serve(far));
     drop(node);
     timeout(MOMENT, leader.ended()).await.unwrap();
-    assert_eq!(leader.append(b"x").await, Err(Unconfirmed::Closed));
+    assert_eq!(leader.submit(b"x").await.unwrap_err(), Unconfirmed::NotAppended);
     assert!(matches!(served.await.unwrap(), Err(Error::Stopped)));
 }

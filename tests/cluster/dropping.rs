@@ -101,7 +101,8 @@ async fn follow_and_serve() {
         at_each_point(4, async |ticks| {
             let (cluster, leader) =
                 Cluster::start("b", &["a", "b"], Config::default().send_bytes(2)).await;
-            let (disk, end) = (cluster.stop("b").await, leader.append(b"streamed").await.unwrap());
+            let (disk, end) =
+                (cluster.stop("b").await, leader.submit(b"streamed").await.unwrap().lsn());
             slow_down(&cluster, "b", &disk);
             let (a, b) = (cluster.node("a"), cluster.open_idle("b", disk).await.unwrap());
             let (near, far) = tokio::io::duplex(PIPE_BYTES);
@@ -123,7 +124,7 @@ async fn follow_and_serve() {
             let is_finished = leader.rep().is_confirmed(end, Level::Flush);
             tokio::select! {
                 why = b.follow(|peer| cluster.dial("b", &peer)) => panic!("{why}"),
-                confirmed = leader.confirm(end, Level::Flush) => confirmed.unwrap(),
+                confirmed = leader.rep().wait(end, Level::Flush) => confirmed.unwrap(),
             };
             assert_eq!(cluster.log("b"), b"streamed");
             is_finished
@@ -140,12 +141,12 @@ async fn commit_submit_and_append() {
                 Cluster::start("b", &["a", "b"], Config::default().queue_bytes(1)).await;
             slow_down(&cluster, "a", &cluster.disk("a"));
             for record in [b"1", b"2"] {
-                leader.append(record).await.unwrap();
+                leader.submit(record).await.unwrap();
             }
             let outcome = match call {
                 "commit" => run_for(ticks, async { leader.commit(b"xyz").await.is_ok() }).await,
                 "submit" => run_for(ticks, async { leader.submit(b"xyz").await.is_ok() }).await,
-                _ => run_for(ticks, async { leader.append(b"xyz").await.is_ok() }).await,
+                _ => run_for(ticks, async { leader.submit(b"xyz").await.is_ok() }).await,
             };
             assert!(commits_within(&leader, MOMENT).await);
             match &cluster.log("b")[..] {
@@ -169,7 +170,7 @@ async fn the_calls_that_only_wait() {
             let (confirmed, ..) = tokio::join!(
                 b.confirmed_beyond(Lsn::ZERO),
                 submitted.confirm(Level::Flush),
-                leader.confirm(submitted.lsn(), Level::Flush),
+                leader.rep().wait(submitted.lsn(), Level::Flush),
             );
             at_once(b.applied(confirmed.unwrap())).unwrap();
             submitted.confirm(Level::Apply).await.unwrap();

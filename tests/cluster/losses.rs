@@ -254,11 +254,11 @@ async fn wal_whose_sync_failed_is_written_again_before_it_is_confirmed() {
     leader.commit(b"one ").await.unwrap();
     let disk = cluster.disk("b");
     disk.faults.set(&[Op::Sync], Fault::Fails);
-    let end = leader.append(b"two").await.unwrap();
+    let end = leader.submit(b"two").await.unwrap().lsn();
     assert!(matches!(cluster.node("b").stopped().await, Error::Disk(_)));
 
     disk.faults.clear();
     cluster.open("b", disk.clone()).await.unwrap();
-    assert_eq!(leader.confirm(end, syncrep::Level::Flush).await.unwrap().lsn(), Lsn::new(7));
+    assert_eq!(leader.rep().wait(end, syncrep::Level::Flush).await.unwrap().lsn(), Lsn::new(7));
     assert_eq!(disk.content().durable, b"one two");
 }

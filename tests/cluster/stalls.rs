@@ -71,7 +71,7 @@ async fn a_primary_whose_sync_hangs_still_answers_its_fence() {
     let (cluster, leader) = Cluster::of_three().await;
     let commits = commit_many(&leader, 3).await;
     cluster.disk("a").faults.set(&[Op::Sync], Fault::Hangs);
-    leader.append(b"unsynced").await.unwrap();
+    leader.submit(b"unsynced").await.unwrap();
     cluster.stop("c").await;
     timeout(MOMENT, cluster.take_over("b")).await.unwrap().unwrap();
     assert!(cluster.log("b").starts_with(&commits));
@@ -84,7 +84,7 @@ async fn a_failover_does_without_a_log_that_cannot_be_read() {
         let commits = commit_many(&leader, 3).await;
         cluster.disk("a").faults.set(&[Op::Read], fault);
         let away = [("b", cluster.stop("b").await), ("c", cluster.stop("c").await)];
-        leader.append(b"only on a").await.unwrap();
+        leader.submit(b"only on a").await.unwrap();
         sleep(MOMENT).await;
         for (name, disk) in away {
             cluster.open(name, disk).await.unwrap();
@@ -169,7 +169,7 @@ async fn committers_whose_futures_are_not_being_polled_hold_up_no_others() {
     let (cluster, leader) =
         Cluster::start("b", &["a", "b"], Config::default().queue_bytes(1)).await;
     cluster.disk("a").faults.set(&[Op::Sync], Fault::Hangs);
-    let mut forgotten = Vec::from_iter((0..10).map(|_| Box::pin(leader.append(b"x"))));
+    let mut forgotten = Vec::from_iter((0..10).map(|_| Box::pin(leader.submit(b"x"))));
     for append in &mut forgotten {
         let _ = timeout(AT_ONCE, append).await;
     }

@@ -440,7 +440,7 @@ impl<L: Log> Host<L> {
             tokio::spawn(Client(office.clone(), replica).run());
         }
         let first_news = Lsn::new(self.world().lock().oracle.acknowledged_bytes() as u64 + 1);
-        if leader.confirm(first_news, Level::Flush).await.is_ok() {
+        if leader.rep().wait(first_news, Level::Flush).await.is_ok() {
             self.process.maybe_be_deposed(|odds| odds.strike_on_first_confirmation);
         }
         leader.ended().await;

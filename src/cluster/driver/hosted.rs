@@ -35,7 +35,7 @@ struct Guarded<M> {
 
 impl<M> Guarded<M> {
     fn applied(&self) -> io::Result<Lsn> {
-        self.applied.ok_or_else(|| io::Error::other("it is half changed"))
+        self.applied.ok_or_else(|| io::Error::other("an earlier apply or load did not finish"))
     }
 }
 
@@ -94,8 +94,9 @@ impl<M: StateMachine> Hosted<M> {
         };
         while let Some(range) = L::first_record(rest).map_err(|error| at(end, error))? {
             let record = rest.get(range.clone()).filter(|_| range.end > 0);
-            let record = record
-                .ok_or_else(|| at(end, io::Error::other("the log cannot say where it ends")))?;
+            let record = record.ok_or_else(|| {
+                at(end, io::Error::other("the log's `first_record` gave an invalid range"))
+            })?;
             let next = Lsn::new(end.get() + range.end as u64);
             let output = machine.apply(next, record).await.map_err(|error| at(end, error))?;
             self.waiter_at(next).map(|waiter| waiter.send(output));

@@ -147,5 +147,5 @@ fn apart(
 }
 
 fn panicked() -> io::Error {
-    io::Error::other("it panicked")
+    io::Error::other("the state machine panicked")
 }

@@ -375,7 +375,9 @@ impl<L: Log, S: Store + 'static> Node<L, S> {
     /// It never waits.
     pub async fn applied(&self, lsn: Lsn) -> Result<(), Error> {
         if self.shared().has_machine {
-            return Err(Error::Config("a replica reports what its state machine has applied"));
+            return Err(Error::Config(
+                "do not call `applied` on a replica, which tracks that itself",
+            ));
         }
         self.shared().post(Command::Applied(lsn))
     }

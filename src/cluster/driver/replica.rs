@@ -88,10 +88,10 @@ impl<M: StateMachine, L: TrimmableLog, S: Store + 'static> Replica<M, L, S> {
             return Err(ExecuteError::TooLarge);
         }
         let leader = self.node.leader().ok_or_else(|| self.not_primary())?;
-        let signed_up = self.hosted.sign_up(leader.append(record)).await;
+        let signed_up = self.hosted.sign_up(leader.push(&[record])).await;
         let (end, output) = signed_up.map_err(|_| self.not_primary())?;
         // Without this confirmation, the record applied at `end` could be a later term's, not ours.
-        match leader.confirm(end, Level::Flush).await {
+        match leader.rep().wait(end, Level::Flush).await {
             Ok(_) | Err(Unconfirmed::NotRequired) => {
                 output.await.map_err(|_| ExecuteError::InDoubt)
             }

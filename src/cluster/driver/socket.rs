@@ -80,5 +80,5 @@ impl Socket {
 /// Makes a panic of the host's code count as an error of whatever it was doing.
 pub(super) fn contain_panic<T>(poll: impl FnOnce() -> Poll<io::Result<T>>) -> Poll<io::Result<T>> {
     catch_unwind(AssertUnwindSafe(poll))
-        .unwrap_or_else(|_| Poll::Ready(Err(io::Error::other("it panicked"))))
+        .unwrap_or_else(|_| Poll::Ready(Err(io::Error::other("the host's code panicked"))))
 }

@@ -322,9 +322,7 @@ impl Candidate {
         // Only the record that has just been read will do, since the node may have been added a moment ago.
         if !matches!(self.goal, Goal::Check | Goal::Lead) && !record.lets_lead(&local.state().name)
         {
-            return Err(Error::MayNotLead(
-                "the last primary went on without it, under a policy that does not list it",
-            ));
+            return Err(Error::MayNotLead("the latest policy does not list it"));
         }
         // A record that could not take the term, or our policy, would fail us after the fence.
         let entry = Entry::new(record.policy().clone(), &local.state().name);

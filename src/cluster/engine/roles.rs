@@ -180,7 +180,11 @@ impl Roles {
         let invitation = local.invitation.take_if(|it| matches!(it, Invitation::Received(_)));
         let Some(autopilot) = &mut self.autopilot else {
             if invitation.is_some() {
-                decline(outside, local, &Error::MayNotLead("it does not run by itself"));
+                decline(
+                    outside,
+                    local,
+                    &Error::MayNotLead("it uses `follow`, and a hand-over needs `run`"),
+                );
             }
             return;
         };

@@ -30,7 +30,7 @@ impl Version {
 #[non_exhaustive]
 pub enum FormatError {
     /// The bytes are damaged, or are not the kind of value named here.
-    #[error("the {0} is damaged, or is not one")]
+    #[error("the {0} is damaged, or these bytes are something else")]
     Damaged(&'static str),
     /// The bytes were written by a later release.
     #[error("the {what} has format version {version}, which needs a later release")]
@@ -42,7 +42,7 @@ pub enum FormatError {
         version: u32,
     },
     /// The value is larger than [`limits::ENCODED_BYTES`].
-    #[error("the {0} is larger than the limit of {limit} bytes, or is not one", limit = limits::ENCODED_BYTES)]
+    #[error("the {0} is larger than the limit of {limit} bytes, or these bytes are something else", limit = limits::ENCODED_BYTES)]
     TooLarge(&'static str),
 }
 

@@ -330,7 +330,7 @@ impl ClusterRecord {
     /// had.
     pub(crate) fn raise_term_beyond(&mut self, promised: Term) -> Result<(), RecordError> {
         let next = self.term.max(promised).get().checked_add(1);
-        self.term = Term::new(next.ok_or(RecordError::Full)?);
+        self.term = Term::new(next.ok_or(RecordError::LastTerm)?);
         Ok(())
     }
 
@@ -485,11 +485,13 @@ pub enum RecordError {
     /// the policy in force is established. Meanwhile the primary can still go back to a policy that it has
     /// already stored, which takes no more room.
     #[error(
-        "the cluster record has no room for this policy: it takes {} that are not established, \
-         of {} bytes each as they print, and {} bytes in all",
-        limits::RECORD_POLICIES / 2, limits::POLICY_BYTES, limits::ENCODED_BYTES / 2
+        "the cluster record is full ({} policies, {} MiB in all): wait until the current policy is established",
+        limits::RECORD_POLICIES / 2, (limits::ENCODED_BYTES / 2) >> 20
     )]
     Full,
+    /// The term is `u64::MAX`, so the record or a node's state has been tampered with.
+    #[error("the term cannot be raised any further")]
+    LastTerm,
 }
 
 impl RecordError {

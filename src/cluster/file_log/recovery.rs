@@ -91,5 +91,9 @@ fn refuse_frames(directory: &dyn Directory, number: u64, name: &str) -> io::Resu
     if scan.transpose()?.flatten().is_none_or(|scan| scan.index.end.offset == HEADER_BYTES) {
         return Ok(());
     }
-    Err(invalid(directory, name, "this is another log's segment, or the file called head is old"))
+    Err(invalid(
+        directory,
+        name,
+        "this is another log's segment, or the `head` file was restored from an older copy",
+    ))
 }

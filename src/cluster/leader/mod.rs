@@ -78,8 +78,8 @@ impl Leader {
     ///
     /// If the future is dropped, the record is either not in the log, or there whole.
     pub async fn commit(&self, record: &[u8]) -> Result<Confirmed, Unconfirmed> {
-        let end = self.push(&[record]).await.ok_or(Unconfirmed::NotAppended)?;
-        self.confirm(end, Level::Flush).await
+        let end = self.push(&[record]).await?;
+        self.rep().wait(end, Level::Flush).await
     }
 
     /// Like [`commit`](Self::commit), for many records with one wait. The records are contiguous in the
@@ -99,8 +99,8 @@ impl Leader {
     ) -> Result<Confirmed, Unconfirmed> {
         // The host's `as_ref` need not give the same twice, and must not run under our locks.
         let records = Vec::from_iter(records.iter().map(AsRef::as_ref));
-        let end = self.push(&records).await.ok_or(Unconfirmed::NotAppended)?;
-        self.confirm(end, Level::Flush).await
+        let end = self.push(&records).await?;
+        self.rep().wait(end, Level::Flush).await
     }
 
     /// Queues a whole record for the log. While the [queue](super::driver::Config::queue_bytes) is full,
@@ -115,41 +115,14 @@ impl Leader {
     ///
     /// If the future is dropped, the record was not queued.
     pub async fn submit(&self, record: &[u8]) -> Result<Submitted, Unconfirmed> {
-        let lsn = self.push(&[record]).await.ok_or(Unconfirmed::NotAppended)?;
+        let lsn = self.push(&[record]).await?;
         Ok(Submitted { leader: self.clone(), lsn })
     }
 
-    /// Like [`submit`](Self::submit), but gives only the position of the record's end. Confirm that
-    /// position only with this term's `Leader`: a later term may have another record there.
-    ///
-    /// # Errors
-    ///
-    /// [`Unconfirmed::Closed`] wherever `submit` gives [`Unconfirmed::NotAppended`]. The record is then in
-    /// no log.
-    ///
-    /// # Cancel safety
-    ///
-    /// If the future is dropped, the record was not queued.
-    pub async fn append(&self, record: &[u8]) -> Result<Lsn, Unconfirmed> {
-        self.push(&[record]).await.ok_or(Unconfirmed::Closed)
-    }
-
-    async fn push(&self, records: &[&[u8]]) -> Option<Lsn> {
+    /// Queues the records, and returns the end of the last.
+    pub(crate) async fn push(&self, records: &[&[u8]]) -> Result<Lsn, Unconfirmed> {
         let mut turn = self.0.queue.turn();
-        poll_fn(|cx| turn.poll_push(records, cx.waker())).await
-    }
-
-    /// Waits until this term's log is confirmed up to `lsn`, at `level`.
-    ///
-    /// # Errors
-    ///
-    /// As for [`Submitted::confirm`].
-    ///
-    /// # Cancel safety
-    ///
-    /// Dropping the future changes nothing.
-    pub async fn confirm(&self, lsn: Lsn, level: Level) -> Result<Confirmed, Unconfirmed> {
-        self.rep().wait(lsn, level).await
+        poll_fn(|cx| turn.poll_push(records, cx.waker())).await.ok_or(Unconfirmed::NotAppended)
     }
 
     /// Stores `policy` in the cluster record, and then puts it in force. Older policies are removed from
@@ -337,6 +310,6 @@ impl Submitted {
     ///
     /// Dropping the future changes nothing.
     pub async fn confirm(&self, level: Level) -> Result<Confirmed, Unconfirmed> {
-        self.leader.confirm(self.lsn, level).await
+        self.leader.rep().wait(self.lsn, level).await
     }
 }

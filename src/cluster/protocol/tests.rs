@@ -189,7 +189,10 @@ fn damaged_frames() -> impl Iterator<Item = Vec<u8>> {
 fn damage_is_an_error() {
     for bytes in RECORDS.into_iter().flat_map(damaged).chain([STATES[0].into(), Vec::new()]) {
         let error = ClusterRecord::decode(&bytes).unwrap_err();
-        assert_eq!(error.to_string(), "the cluster record is damaged, or is not one");
+        assert_eq!(
+            error.to_string(),
+            "the cluster record is damaged, or these bytes are something else"
+        );
     }
     for bytes in STATES.into_iter().flat_map(damaged).chain([RECORDS[0].into(), Vec::new()]) {
         assert_eq!(NodeState::decode(&bytes), Err(FormatError::Damaged("node state")));

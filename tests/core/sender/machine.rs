@@ -108,16 +108,13 @@ fn requests_for_a_reply_get_one_answer_when_there_is_room() {
 
 #[test]
 fn an_announcement_is_made_once_and_is_no_ping() {
-    for asks in [false, true] {
-        let config = config().announcements_request_reply(asks);
-        let mut rig = Rig::on(&with_wal("a", 100), "unlisted", 40, config);
-        rig.sender.skipped(Lsn::new(60));
-        assert_eq!([rig.poll(0), rig.poll(0)], [keepalive(60, asks), send(60, 100)]);
-        rig.sender.skipped(Lsn::new(100));
-        assert_eq!(rig.poll_when(0, Output::Blocked), keepalive(100, asks));
-        assert_eq!(rig.poll(1), Step::Sleep(Some(rig.time(500))));
-        assert_eq!(rig.poll(500), keepalive(100, true));
-    }
+    let mut rig = Rig::on(&with_wal("a", 100), "unlisted", 40, config());
+    rig.sender.skipped(Lsn::new(60));
+    assert_eq!([rig.poll(0), rig.poll(0)], [keepalive(60, false), send(60, 100)]);
+    rig.sender.skipped(Lsn::new(100));
+    assert_eq!(rig.poll_when(0, Output::Blocked), keepalive(100, false));
+    assert_eq!(rig.poll(1), Step::Sleep(Some(rig.time(500))));
+    assert_eq!(rig.poll(500), keepalive(100, true));
 }
 
 #[test]

@@ -55,7 +55,10 @@ fn a_successor_that_cannot_take_over_says_why_and_commits_go_on() {
     assert!(cluster.can_commit("a"));
 
     let (mut cluster, _) = Cluster::led(ALL);
-    assert!(failure(&mut cluster, "b", SILENCE / 10).contains("it does not run by itself"));
+    assert!(
+        failure(&mut cluster, "b", SILENCE / 10)
+            .contains("it uses `follow`, and a hand-over needs `run`")
+    );
     assert!(cluster.can_commit("a"));
 }
 

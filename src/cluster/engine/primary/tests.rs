@@ -14,7 +14,7 @@ fn wal_is_sent_during_the_sync_and_confirmed_only_after_it() {
         let (mut cluster, leader) = Cluster::led("ANY 1 (a, b, c)");
         assert!(cluster.set_policy(&leader, policy).is_ready());
         cluster.node("a").hangs = &["sync"];
-        let Poll::Ready(Ok(end)) = poll_once(leader.append(b"two ")) else { panic!() };
+        let Poll::Ready(Ok(end)) = poll_once(leader.push(&[b"two "])) else { panic!() };
         let mut waits = Level::ALL.map(|level| leader.rep().wait(end, level));
         cluster.pass(MOMENT);
         assert_eq!(cluster.node("b").log, b"one two ");
