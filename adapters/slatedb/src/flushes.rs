@@ -3,9 +3,9 @@
 use std::time::Duration;
 
 use slatedb::DbStatus;
-use slatedb::admin::Admin;
 use tokio::sync::watch;
 
+use crate::database::Database;
 use crate::record::Record;
 use crate::writer::Writer;
 
@@ -15,14 +15,18 @@ const LOOK_AGAIN: Duration = Duration::from_millis(250);
 pub async fn announce(
     writer: Writer,
     mut db: watch::Receiver<DbStatus>,
-    admin: Admin,
+    stored: Database,
     mut announced: u64,
 ) {
     let follow = async {
         while db.wait_for(|it| it.current_manifest.last_l0_seq() > announced).await.is_ok() {
             // The database shows a manifest before it has written it, and may then be fenced or crash. So only the
-            // store's word counts.
-            match admin.read_manifest(None).await.ok().flatten().map(|it| it.last_l0_seq()) {
+            // store's word counts, and only about our own epoch: a foreign writer reuses our sequence numbers.
+            let manifest = stored.manifest().await.ok().flatten();
+            match manifest
+                .filter(|it| it.writer_epoch() == writer.epoch())
+                .map(|it| it.last_l0_seq())
+            {
                 Some(seq) if seq > announced => {
                     let Ok(_) = writer.leader().submit(&Record::Flushed { seq }.encode()).await
                     else {

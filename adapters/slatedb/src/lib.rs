@@ -11,9 +11,16 @@
 //! let wal = Wal::open("a", FileLog::open("data/a").await?, record, Config::default()).await?;
 //! peers.start(wal.node()).await?;
 //! loop {
-//!     let db = wal.lead("orders", Arc::clone(&tables), |builder| builder).await?;
-//!     while let Ok(write) = db.put("colour", "red").await {
-//!         let _ = write.await_durable().await; // `Ok` once a standby has it
+//!     match wal.lead("orders", Arc::clone(&tables), |builder| builder).await {
+//!         Ok(db) => {
+//!             // Serve clients until it closes. A write may be acknowledged after `await_durable`.
+//!             db.subscribe().wait_for(|status| status.close_reason.is_some()).await?;
+//!         }
+//!         Err(syncrep_slatedb::Error::Node(stopped)) => return Err(stopped.into()),
+//!         Err(error) => {
+//!             eprintln!("cannot open the database: {error}");
+//!             tokio::time::sleep(std::time::Duration::from_secs(1)).await;
+//!         }
 //!     }
 //! }
 //! # }
@@ -21,6 +28,8 @@
 
 #![warn(missing_docs)]
 
+mod admin;
+mod database;
 mod error;
 mod flushes;
 mod record;
@@ -31,5 +40,6 @@ mod writer;
 
 pub use slatedb;
 
+pub use self::admin::TablesOnly;
 pub use self::error::Error;
 pub use self::wal::Wal;

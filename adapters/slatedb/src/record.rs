@@ -1,9 +1,10 @@
 //! What the log holds. docs/formats.md gives the layout.
 
 use std::io;
+use std::sync::Arc;
 
 use bytes::{Buf, BufMut, Bytes};
-use slatedb::{RowEntry, ValueDeletable};
+use slatedb::{BlockTransformer, RowEntry, ValueDeletable};
 
 const VERSION: u8 = 1;
 
@@ -15,6 +16,8 @@ const HAS_EXPIRE_TS: u8 = 8;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Record {
+    /// The log belongs to a database from here on.
+    Bound(Binding),
     /// The primary is about to claim this writer epoch. Batches of earlier epochs no longer count.
     Opening {
         epoch: u64,
@@ -29,18 +32,34 @@ pub enum Record {
     },
 }
 
-/// One write of SlateDB's. All its rows have one sequence number, which also serves as its WAL id.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Binding {
+    /// A random id, which the database keeps too.
+    pub log: u64,
+    /// The last file of SlateDB's own WAL that an adopted database had flushed.
+    pub own_wal_id: u64,
+}
+
+/// One write of SlateDB's. All its rows have one sequence number.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Batch {
     pub seq: u64,
+    /// By SlateDB's clock, in milliseconds.
+    pub time: i64,
+    is_transformed: bool,
     rows: Bytes,
 }
+
+pub type Transformer = Option<Arc<dyn BlockTransformer>>;
 
 impl Record {
     pub fn encode(&self) -> Vec<u8> {
         let (tag, numbers, rows): (_, &[u64], &[u8]) = match self {
             Self::Opening { epoch } => (b'O', &[*epoch], &[]),
-            Self::Batch { epoch, batch } => (b'B', &[*epoch, batch.seq], &batch.rows),
+            Self::Bound(Binding { log, own_wal_id }) => (b'D', &[*log, *own_wal_id], &[]),
+            Self::Batch { epoch, batch: Batch { seq, time, is_transformed, rows } } => {
+                (if *is_transformed { b'T' } else { b'B' }, &[*epoch, *seq, *time as u64], rows)
+            }
             Self::Flushed { seq } => (b'F', &[*seq], &[]),
         };
         let mut bytes = Vec::with_capacity(2 + size_of_val(numbers) + rows.len());
@@ -54,9 +73,15 @@ impl Record {
         match (bytes.try_get_u8()?, bytes.try_get_u8()?) {
             (VERSION, b'O') => Ok(Self::Opening { epoch: bytes.try_get_u64()? }),
             (VERSION, b'F') => Ok(Self::Flushed { seq: bytes.try_get_u64()? }),
-            (VERSION, b'B') => {
-                let (epoch, seq) = (bytes.try_get_u64()?, bytes.try_get_u64()?);
-                Ok(Self::Batch { epoch, batch: Batch { seq, rows: Bytes::copy_from_slice(bytes) } })
+            (VERSION, b'D') => Ok(Self::Bound(Binding {
+                log: bytes.try_get_u64()?,
+                own_wal_id: bytes.try_get_u64()?,
+            })),
+            (VERSION, tag @ (b'B' | b'T')) => {
+                let (epoch, seq, time) =
+                    (bytes.try_get_u64()?, bytes.try_get_u64()?, bytes.try_get_i64()?);
+                let (is_transformed, rows) = (tag == b'T', Bytes::copy_from_slice(bytes));
+                Ok(Self::Batch { epoch, batch: Batch { seq, time, is_transformed, rows } })
             }
             _ => Err(invalid("it is of a later release of syncrep-slatedb, or of another program")),
         }
@@ -84,7 +109,13 @@ impl Batch {
                 bytes.put_slice(part);
             }
         }
-        Some(Self { seq: rows.first()?.seq, rows: bytes.into() })
+        let time = rows.iter().filter_map(|row| row.create_ts).max().unwrap_or_default();
+        Some(Self { seq: rows.first()?.seq, time, is_transformed: false, rows: bytes.into() })
+    }
+
+    pub async fn transformed(self, transformer: &Transformer) -> Result<Self, slatedb::Error> {
+        let Some(transformer) = transformer else { return Ok(self) };
+        Ok(Self { rows: transformer.encode(self.rows).await?, is_transformed: true, ..self })
     }
 
     pub fn bytes(&self) -> usize {
@@ -92,8 +123,18 @@ impl Batch {
     }
 
     /// They share the batch's memory.
-    pub fn rows(&self) -> io::Result<Vec<RowEntry>> {
+    pub async fn rows(&self, transformer: &Transformer) -> io::Result<Vec<RowEntry>> {
         let (mut bytes, mut rows) = (self.rows.clone(), Vec::new());
+        if self.is_transformed {
+            let lacking =
+                || invalid("the log was written with a block transformer, and this node has none");
+            bytes = transformer
+                .as_ref()
+                .ok_or_else(lacking)?
+                .decode(bytes)
+                .await
+                .map_err(io::Error::other)?;
+        }
         while let Ok(flags) = bytes.try_get_u8() {
             let mut time = |flag: u8| (flags & flag != 0).then(|| bytes.try_get_i64()).transpose();
             let (create_ts, expire_ts) = (time(HAS_CREATE_TS)?, time(HAS_EXPIRE_TS)?);

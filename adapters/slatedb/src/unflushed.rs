@@ -10,10 +10,11 @@ use syncrep::Lsn;
 use syncrep::driver::StateMachine;
 use tokio::io::{AsyncBufRead, AsyncBufReadExt, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
-use crate::record::{Batch, Record};
+use crate::record::{Batch, Binding, Record};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Unflushed {
+    pub binding: Option<Binding>,
     /// The latest writer epoch that a primary has announced. It may have failed to claim it.
     pub epoch: u64,
     pub flushed_seq: u64,
@@ -25,8 +26,15 @@ impl Unflushed {
         self.batches.iter().map(Batch::bytes).sum()
     }
 
+    /// Rows in a later file of SlateDB's own WAL are a foreign writer's.
+    pub fn own_wal_id(&self) -> u64 {
+        self.binding.map_or(0, |it| it.own_wal_id)
+    }
+
     fn take(&mut self, record: Record) {
         match record {
+            // Until the database is first opened, the log may be bound again, even to another.
+            Record::Bound(binding) => (self.binding, self.flushed_seq) = (Some(binding), 0),
             Record::Opening { epoch } => self.epoch = epoch,
             // A writer that was replaced within one term may have been half-way through an append.
             Record::Batch { epoch, .. } if epoch != self.epoch => {}
@@ -51,13 +59,12 @@ impl StateMachine for Unflushed {
         &self,
         mut out: impl AsyncWrite + Send + Unpin + 'static,
     ) -> impl Future<Output = io::Result<()>> + Send + 'static {
-        let Self { epoch, flushed_seq, batches } = self.clone();
+        let Self { binding, epoch, flushed_seq, batches } = self.clone();
         let start = [Record::Opening { epoch }, Record::Flushed { seq: flushed_seq }];
+        let start = binding.map(Record::Bound).into_iter().chain(start);
+        let batches = batches.into_iter().map(move |batch| Record::Batch { epoch, batch });
         async move {
-            for record in start
-                .into_iter()
-                .chain(batches.into_iter().map(|batch| Record::Batch { epoch, batch }))
-            {
+            for record in start.chain(batches) {
                 let bytes = record.encode();
                 out.write_u32(bytes.len() as u32).await?;
                 out.write_all(&bytes).await?;
@@ -110,15 +117,21 @@ mod tests {
     async fn it_keeps_the_batches_that_count_and_its_base_is_the_sample() {
         let mut state = Unflushed::default();
         let (opening, flushed) = (|epoch| Record::Opening { epoch }, Record::Flushed { seq: 1 });
-        for record in
-            [opening(1), batch(1, 1), batch(1, 2), opening(2), batch(1, 3), flushed, batch(2, 3)]
-        {
+        let bound = Record::Bound(Binding { log: 7, own_wal_id: 5 });
+        for record in [
+            bound,
+            opening(1),
+            batch(1, 1),
+            batch(1, 2),
+            opening(2),
+            batch(1, 3),
+            flushed,
+            batch(2, 3),
+        ] {
             state.apply(Lsn::ZERO, &record.encode()).await.unwrap();
         }
-        assert_eq!(
-            Vec::from_iter(state.batches.iter().map(|it| it.rows().unwrap())),
-            [rows(2), rows(3)]
-        );
+        let kept = state.batches.iter().map(async |it| it.rows(&None).await.unwrap());
+        assert_eq!(futures_util::future::join_all(kept).await, [rows(2), rows(3)]);
 
         let sample =
             concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/data/formats/slatedb-wal-v1/base");

@@ -1,21 +1,22 @@
 //! One node's share of the replicated WAL, and how its primary opens the database.
 
 use std::fmt;
+use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
 
-use futures_util::TryStreamExt;
-use slatedb::admin::Admin;
-use slatedb::object_store::ObjectStore;
 use slatedb::object_store::path::Path;
+use slatedb::object_store::{ObjectStore, PutMode};
 use slatedb::wal::{WalError, WalObserver};
-use slatedb::{CloseReason, Db, DbBuilder, ErrorKind};
+use slatedb::{BlockTransformer, CloseReason, Db, DbBuilder, ErrorKind};
+use syncrep::Unconfirmed;
 use syncrep::driver::{self, Config, FileLog, Leader, Node, Replica};
 use syncrep::failover::Store;
 use tokio::sync::{Mutex, watch};
 
+use crate::database::Database;
 use crate::error::Error;
 use crate::flushes;
-use crate::record::Record;
+use crate::record::{Binding, Record, Transformer};
 use crate::replay::Init;
 use crate::unflushed::Unflushed;
 use crate::writer::Writer;
@@ -23,7 +24,8 @@ use crate::writer::Writer;
 /// One node of the cluster that holds a database's WAL. One cluster serves one database.
 pub struct Wal<S> {
     replica: Replica<Unflushed, FileLog, S>,
-    flush_bytes: usize,
+    may_adopt: bool,
+    transformer: Transformer,
     /// Held while a database is being opened.
     opening: Mutex<()>,
     /// That of the database which was opened last.
@@ -41,20 +43,30 @@ impl<S: Store + 'static> Wal<S> {
         let replica = Replica::open(name, log, record, Unflushed::default(), config).await?;
         Ok(Self {
             replica,
-            flush_bytes: 128 << 20,
+            may_adopt: false,
+            transformer: None,
             opening: Mutex::new(()),
             writer: watch::Sender::new(None),
         })
     }
 
-    /// Has SlateDB flush its memtable after each so many bytes of writes, even if that is not full. The default is
-    /// 128 MiB. Every node keeps the unflushed writes in memory, and a new primary replays them.
+    /// Lets a new cluster take over a database that exists, as its tables have it. Close the database first: writes
+    /// that are only in another cluster's log, or in a separate WAL store, are lost.
+    ///
+    /// This has no effect once the cluster has opened any database.
     #[must_use]
-    pub fn flush_after(self, bytes: usize) -> Self {
-        Self { flush_bytes: bytes, ..self }
+    pub fn adopt_existing(self) -> Self {
+        Self { may_adopt: true, ..self }
     }
 
-    /// To run it, see its status, hand over, and shut down. Commit no records of your own through it.
+    /// Applies `transformer`, such as a cipher, to the rows in the log and to the tables. Use this in place of
+    /// `DbBuilder::with_block_transformer`, which does not reach the log.
+    #[must_use]
+    pub fn with_block_transformer(self, transformer: Arc<dyn BlockTransformer>) -> Self {
+        Self { transformer: Some(transformer), ..self }
+    }
+
+    /// The cluster node: run it, see its status, hand over, or shut it down. Commit no records of your own through it.
     pub fn node(&self) -> &Node<FileLog, S> {
         self.replica.node()
     }
@@ -62,12 +74,14 @@ impl<S: Store + 'static> Wal<S> {
     /// Waits until this node leads, and opens or creates the database with every write that was ever durable.
     ///
     /// The database closes as [fenced](CloseReason::Fenced) when the node's term ends, or when this is called again.
-    /// `customise` may set any option but those of the WAL, and may be called more than once.
+    /// `customise` sets SlateDB's options, and may be called more than once. This replaces its WAL writer and its
+    /// expected epoch.
     ///
     /// # Errors
     ///
-    /// If the node stops, SlateDB cannot open the database, or that does not match the log. The node may still lead,
-    /// so try again or shut it down.
+    /// If the node stops, the object store fails, or the database cannot be opened or does not match the log. The node
+    /// may still lead, so try again, hand over, or shut it down. SlateDB itself retries a store that fails half-way
+    /// without limit, by default.
     ///
     /// # Cancel safety
     ///
@@ -78,16 +92,25 @@ impl<S: Store + 'static> Wal<S> {
         tables: Arc<dyn ObjectStore>,
         customise: impl Fn(DbBuilder<Path>) -> DbBuilder<Path>,
     ) -> Result<Db, Error> {
-        let (path, _opening) = (path.into(), self.opening.lock().await);
+        let (database, _opening) =
+            (Database { path: path.into(), store: tables }, self.opening.lock().await);
         loop {
             let leader = self.node().elected().await?;
+            let open = async {
+                let opened = self.open_database(&leader, &database, &customise).await;
+                if opened.is_err() {
+                    // To a deposed primary, its successor looks like a foreign writer.
+                    self.read(&leader, |_| ()).await?;
+                }
+                opened
+            };
             // Without a wait for the term's end, a store that hangs would keep us from the next.
             let opened = tokio::select! {
-                opened = self.open_database(&leader, &path, &tables, &customise) => opened,
+                opened = open => opened,
                 () = leader.ended() => continue,
             };
             match opened {
-                // A deposed primary has claimed the epoch first, or we are the deposed one.
+                // Another writer has claimed the epoch first.
                 Err(Error::Database(error))
                     if error.kind() == ErrorKind::Closed(CloseReason::Fenced) => {}
                 Err(Error::NotPrimary | Error::Node(driver::Error::ReadTimedOut(_))) => {}
@@ -97,43 +120,74 @@ impl<S: Store + 'static> Wal<S> {
     }
 
     /// SlateDB fences its last writer before it calls ours. So the epoch is read first, and claimed only once the log
-    /// has shown that we still led after that. A deposed primary can then never fence a database that its successor
-    /// has opened.
+    /// has shown that we still led after that. A deposed primary then never takes the writer epoch from its successor.
     async fn open_database(
         &self,
         leader: &Leader,
-        path: &Path,
-        tables: &Arc<dyn ObjectStore>,
+        database: &Database,
         customise: impl Fn(DbBuilder<Path>) -> DbBuilder<Path>,
     ) -> Result<Db, Error> {
-        let (announced, trimmed) = self.read(leader, |it| (it.epoch, it.flushed_seq)).await?;
-        let admin = Admin::builder(path.clone(), Arc::clone(tables)).build();
-        let manifest = admin.read_manifest(None).await?;
-        let (epoch, flushed) = manifest.map_or((0, 0), |it| (it.writer_epoch(), it.last_l0_seq()));
-        // One that has only opened the database has done no harm.
-        if (epoch > announced && flushed > trimmed) || has_rows_in_own_wal(path, tables).await? {
-            // A successor's epoch looks the same.
-            self.read(leader, |_| ()).await?;
-            return Err(Error::ForeignWriter { epoch });
-        } else if flushed < trimmed {
-            return Err(Error::DatabaseBehind { has: flushed, trimmed });
-        }
+        let log = self.bind(leader, database).await?;
+        let epoch = Database::check(database.manifest().await?.as_ref(), &log)?;
+        database.check_own_wal(log.own_wal_id()).await?;
 
-        let writer = Writer::new(leader.clone(), epoch + 1, self.flush_bytes);
         if let Some(replaced) = self.writer.send_replace(None) {
             replaced.close(WalError::Fenced);
         }
-        let opening = Record::Opening { epoch: epoch + 1 }.encode();
-        self.replica.execute(&opening).await.map_err(|_| Error::NotPrimary)?;
-        let batches = self.read(leader, |it| it.batches.clone()).await?;
-        let db = customise(Db::builder(path.clone(), Arc::clone(tables)))
-            .with_expected_epoch(epoch)
-            .with_wal_writer(Box::new(Init { writer: writer.clone(), batches }))
-            .build()
-            .await?;
-        tokio::spawn(flushes::announce(writer.clone(), db.subscribe(), admin, trimmed));
+        let log = self.commit(leader, &[Record::Opening { epoch: epoch + 1 }]).await?;
+        let (writer, trimmed) =
+            (Writer::new(leader.clone(), epoch + 1, self.transformer.clone()), log.flushed_seq);
+        let mut builder =
+            customise(Db::builder(database.path.clone(), Arc::clone(&database.store)))
+                .with_expected_epoch(epoch)
+                .with_wal_writer(Box::new(Init {
+                    writer: writer.clone(),
+                    database: database.clone(),
+                    log,
+                }));
+        if let Some(transformer) = &self.transformer {
+            builder = builder.with_block_transformer(Arc::clone(transformer));
+        }
+        let db = builder.build().await?;
+        if writer.status().is_err_and(|it| matches!(it.closed_reason, Some(WalError::Closed))) {
+            db.close().await?;
+            return Err(Error::WalDisabled);
+        }
+        tokio::spawn(flushes::announce(writer.clone(), db.subscribe(), database.clone(), trimmed));
         self.writer.send_replace(Some(writer));
         Ok(db)
+    }
+
+    /// Makes sure that the log and the database belong together, and returns what the log holds.
+    async fn bind(&self, leader: &Leader, database: &Database) -> Result<Unflushed, Error> {
+        let (log, owner) = (self.read(leader, Unflushed::clone).await?, database.owner().await?);
+        let is_ours = owner.is_some() && owner == log.binding.map(|it| it.log);
+        if log.epoch > 0 {
+            return if is_ours { Ok(log) } else { Err(database.is_not_ours()) };
+        }
+        let manifest = database.manifest().await?;
+        if (manifest.is_some() || owner.is_some()) && !is_ours && !self.may_adopt {
+            return Err(database.is_not_ours());
+        }
+        let (seq, own_wal_id) =
+            manifest.map_or((0, 0), |it| (it.last_l0_seq(), it.replay_after_wal_id()));
+        database.check_own_wal(own_wal_id).await?;
+        // The id never changes, so a deposed primary that stores it late does no harm.
+        let id = log.binding.map_or_else(|| RandomState::new().hash_one(()), |it| it.log);
+        let binding = Binding { log: id, own_wal_id };
+        let log = self.commit(leader, &[Record::Bound(binding), Record::Flushed { seq }]).await?;
+        database
+            .set_owner(binding, if owner.is_some() { PutMode::Overwrite } else { PutMode::Create })
+            .await?;
+        Ok(log)
+    }
+
+    /// Returns what the log holds afterwards.
+    async fn commit(&self, leader: &Leader, records: &[Record]) -> Result<Unflushed, Error> {
+        match leader.commit_batch(&Vec::from_iter(records.iter().map(Record::encode))).await {
+            Ok(_) | Err(Unconfirmed::NotRequired) => self.read(leader, Unflushed::clone).await,
+            Err(_) => Err(Error::NotPrimary),
+        }
     }
 
     /// Makes sure that no other node has opened the database since this one did. A read that follows, at
@@ -171,19 +225,6 @@ impl<S: Store + 'static> Wal<S> {
     pub async fn unflushed_bytes(&self) -> Result<usize, Error> {
         Ok(self.replica.read_stale(Unflushed::bytes).await?)
     }
-}
-
-/// The manifest does not say which WAL the database uses, so a plain `Db::open` takes SlateDB's own. That fences with
-/// an empty file.
-async fn has_rows_in_own_wal(
-    path: &Path,
-    tables: &Arc<dyn ObjectStore>,
-) -> Result<bool, slatedb::Error> {
-    let files = tables.list(Some(&path.clone().join("wal")));
-    let unavailable = |error| {
-        slatedb::Error::unavailable("cannot list the database".into()).with_source(Box::new(error))
-    };
-    files.try_any(|file| std::future::ready(file.size > 0)).await.map_err(unavailable)
 }
 
 impl<S> fmt::Debug for Wal<S> {

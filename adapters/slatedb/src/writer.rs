@@ -3,7 +3,6 @@
 //! SlateDB appends from one task, so an append that waited for its confirmation would end group commit. A task of
 //! ours follows the confirmations instead.
 
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
 use async_trait::async_trait;
@@ -15,7 +14,7 @@ use syncrep::driver::Leader;
 use syncrep::{Level, Lsn};
 use tokio::sync::{mpsc, watch};
 
-use crate::record::{Batch, Record};
+use crate::record::{Batch, Record, Transformer};
 
 /// The WAL of one opening of the database. Once it is closed, it reports no more writes as durable.
 #[derive(Clone)]
@@ -24,7 +23,7 @@ pub struct Writer(Arc<Shared>);
 struct Shared {
     leader: Leader,
     epoch: u64,
-    flush_bytes: usize,
+    transformer: Transformer,
     status: watch::Sender<WalStatus>,
     /// SlateDB subscribes once.
     listener: OnceLock<WalStatusListener>,
@@ -33,20 +32,20 @@ struct Shared {
 struct Appender {
     writer: Writer,
     unconfirmed: mpsc::UnboundedSender<Appended>,
-    last_seq: u64,
-    /// Since we last asked for a flush. Relaxed: only SlateDB's one task uses it, though through `&self`.
-    unflushed_bytes: AtomicUsize,
+    /// A batch's WAL id is its sequence number plus this.
+    id_offset: u64,
+    last_id: u64,
 }
 
 struct Appended {
     end: Lsn,
+    id: u64,
     seq: u64,
     bytes: usize,
 }
 
 impl Writer {
-    /// It asks SlateDB to flush its memtable after each `flush_bytes` of writes.
-    pub fn new(leader: Leader, epoch: u64, flush_bytes: usize) -> Self {
+    pub fn new(leader: Leader, epoch: u64, transformer: Transformer) -> Self {
         let status = WalStatus {
             closed_reason: None,
             estimated_bytes: 0,
@@ -55,12 +54,13 @@ impl Writer {
             buffered_wal_entries_count: 0,
         };
         let (status, listener) = (watch::Sender::new(status), OnceLock::new());
-        Self(Arc::new(Shared { leader, epoch, flush_bytes, status, listener }))
+        Self(Arc::new(Shared { leader, epoch, transformer, status, listener }))
     }
 
-    /// Everything up to `last_seq` is durable, and so many bytes of that are replayed.
-    pub fn start(&self, last_seq: u64, replayed_bytes: usize) -> Box<dyn WalWriter> {
-        self.0.status.send_modify(|status| status.last_flushed_wal_id = last_seq);
+    /// Everything up to `last_seq` is durable.
+    pub fn start(&self, last_seq: u64, id_offset: u64) -> Box<dyn WalWriter> {
+        let last_id = last_seq + id_offset;
+        self.0.status.send_modify(|status| status.last_flushed_wal_id = last_id);
         let (writer, (unconfirmed, appended)) = (self.clone(), mpsc::unbounded_channel());
         tokio::spawn(async move {
             tokio::select! {
@@ -69,12 +69,15 @@ impl Writer {
                 () = writer.closed() => {}
             }
         });
-        Box::new(Appender {
-            writer: self.clone(),
-            unconfirmed,
-            last_seq,
-            unflushed_bytes: replayed_bytes.into(),
-        })
+        Box::new(Appender { writer: self.clone(), unconfirmed, id_offset, last_id })
+    }
+
+    pub fn epoch(&self) -> u64 {
+        self.0.epoch
+    }
+
+    pub fn transformer(&self) -> &Transformer {
+        &self.0.transformer
     }
 
     pub fn leader(&self) -> &Leader {
@@ -107,8 +110,8 @@ impl Writer {
                 let done;
                 (done, rest) = rest.split_at(rest.partition_point(|it| it.end <= confirmed));
                 self.change(|status| {
-                    for Appended { seq, bytes, .. } in done {
-                        (status.last_flushed_wal_id, status.last_flushed_seq) = (*seq, Some(*seq));
+                    for Appended { id, seq, bytes, .. } in done {
+                        (status.last_flushed_wal_id, status.last_flushed_seq) = (*id, Some(*seq));
                         status.estimated_bytes -= bytes;
                         status.buffered_wal_entries_count -= 1;
                     }
@@ -159,12 +162,17 @@ impl WalWriter for Appender {
     async fn append(&mut self, rows: &[RowEntry]) -> Result<(), WalError> {
         self.writer.status()?;
         let Some(batch) = Batch::new(rows) else { return Ok(()) };
-        let (Shared { leader, epoch, status, .. }, seq, bytes) =
-            (&*self.writer.0, batch.seq, batch.bytes());
-        let end = match leader.submit(&Record::Batch { epoch: *epoch, batch }.encode()).await {
+        let Shared { leader, epoch, transformer, status, .. } = &*self.writer.0;
+        let batch = batch.transformed(transformer).await;
+        let batch = batch.map_err(|error| WalError::InternalError(Arc::new(error)))?;
+        let (id, seq, bytes) = (batch.seq + self.id_offset, batch.seq, batch.bytes());
+        let record = Record::Batch { epoch: *epoch, batch }.encode();
+        let end = match leader.submit(&record).await {
             Ok(submitted) => submitted.lsn(),
-            Err(_) if leader.rep().is_closed() => return Err(WalError::Fenced),
-            Err(too_large) => return Err(WalError::DataError(Arc::new(too_large))),
+            Err(why) if u32::try_from(record.len()).is_err() => {
+                return Err(WalError::DataError(Arc::new(why)));
+            }
+            Err(_) => return Err(WalError::Fenced),
         };
         // Nobody waits for these two to rise.
         status.send_if_modified(|status| {
@@ -172,16 +180,15 @@ impl WalWriter for Appender {
             status.buffered_wal_entries_count += 1;
             false
         });
-        self.last_seq = seq;
-        *self.unflushed_bytes.get_mut() += bytes;
+        self.last_id = id;
         self.unconfirmed
-            .send(Appended { end, seq, bytes })
+            .send(Appended { end, id, seq, bytes })
             .map_err(|_| self.writer.status().err().map_or(WalError::Fenced, WalError::from))
     }
 
     /// The log syncs and sends each write at once, so this only waits.
     async fn flush(&mut self) -> Result<WalFlushResult, WalError> {
-        let (wal_id, mut status) = (self.last_seq, self.writer.0.status.subscribe());
+        let (wal_id, mut status) = (self.last_id, self.writer.0.status.subscribe());
         let completion = Box::pin(async move {
             let is_over =
                 |it: &WalStatus| it.last_flushed_wal_id >= wal_id || it.closed_reason.is_some();
@@ -189,12 +196,6 @@ impl WalWriter for Appender {
             if status.last_flushed_wal_id >= wal_id { Ok(()) } else { Err(status.clone().into()) }
         });
         Ok(WalFlushResult { wal_id, completion })
-    }
-
-    /// A key that is written again and again fills the log, and never the memtable.
-    fn should_flush_memtable(&self, _replay_after_wal_id: u64) -> bool {
-        let reset = |bytes: usize| (bytes >= self.writer.0.flush_bytes).then_some(0);
-        self.unflushed_bytes.fetch_update(Relaxed, Relaxed, reset).is_ok()
     }
 
     fn observer(&self) -> Box<dyn WalObserver> {
