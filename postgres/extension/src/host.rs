@@ -81,6 +81,8 @@ impl Host for Postgres {
         let mut wake_ups = self.wake_ups.borrow_mut();
         let mut queues = self.memory.lock_queues();
         let has_risen = queues.confirm(decision);
+        // Before any commit is released, or its client's next query could find the gate still closed.
+        self.memory.raise_confirmed_flush(decision.get(Level::Flush));
         if self.enforcement.get().releases_commits() {
             queues.release(decision, &mut wake_ups);
         }
@@ -88,7 +90,6 @@ impl Host for Postgres {
         drop(queues);
         wake_ups.deliver();
         if has_risen {
-            self.memory.raise_confirmed_flush(decision.get(Level::Flush));
             self.memory.announce_confirmation();
         }
     }

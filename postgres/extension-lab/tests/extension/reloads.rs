@@ -123,6 +123,8 @@ fn check(rig: &Rig, model: &Model, context: &str) {
         "SELECT count(*) FROM syncrep.status WHERE problem LIKE '%has not started%'",
         "0",
     );
+    // After a crash, the policy shows as enforced only once the new checkpointer has started.
+    rig.until_sql("SELECT enforced OR policy = '' FROM syncrep.status", "t");
     let [policy, list] = model.in_force;
     let shown = rig.sql(
         "SELECT policy, enforced, current_setting('syncrep.policy'), current_setting('syncrep.non_voting'), \
