@@ -21,27 +21,39 @@ pub struct Database {
     pub store: Arc<dyn ObjectStore>,
 }
 
+/// Refuses tables that end on a write which the log never had. Another writer reuses our sequence numbers, but not at
+/// the same time of day. `log` must have every batch that our own writers can have flushed.
+pub fn check_last_flush(manifest: &VersionedManifest, log: &Unflushed) -> Result<(), Error> {
+    let (seq, time) = (manifest.last_l0_seq(), manifest.last_l0_clock_tick());
+    let is_ours =
+        seq <= log.flushed_seq || log.batches.iter().any(|it| (it.seq, it.time) == (seq, time));
+    if is_ours { Ok(()) } else { Err(Error::ForeignWriter) }
+}
+
 impl Database {
     pub async fn manifest(&self) -> Result<Option<VersionedManifest>, Error> {
         let admin = Admin::builder(self.path.clone(), Arc::clone(&self.store)).build();
         Ok(admin.read_manifest(None).await?)
     }
 
-    /// The id of the log that it belongs to.
-    pub async fn owner(&self) -> Result<Option<u64>, Error> {
+    /// The log that it belongs to.
+    pub async fn owner(&self) -> Result<Option<Binding>, Error> {
         let bytes = match self.store.get(&self.owner_file()).await {
             Err(object_store::Error::NotFound { .. }) => return Ok(None),
             found => found?.bytes().await?,
         };
         match Record::decode(&bytes) {
-            Ok(Record::Bound(binding)) => Ok(Some(binding.log)),
+            Ok(Record::Bound(binding)) if binding.path == self.path.as_ref().as_bytes() => {
+                Ok(Some(binding))
+            }
             _ => Err(self.is_not_ours()),
         }
     }
 
-    pub async fn set_owner(&self, binding: Binding, mode: PutMode) -> Result<(), Error> {
+    /// Fails if it has one already.
+    pub async fn set_owner(&self, binding: Binding) -> Result<(), Error> {
         let bytes = Record::Bound(binding).encode();
-        self.store.put_opts(&self.owner_file(), bytes.into(), mode.into()).await?;
+        self.store.put_opts(&self.owner_file(), bytes.into(), PutMode::Create.into()).await?;
         Ok(())
     }
 
@@ -53,20 +65,15 @@ impl Database {
         Error::WrongDatabase { path: self.path.to_string() }
     }
 
-    /// Refuses tables that the log's batches would not fit onto, and returns the last writer epoch.
-    pub fn check(manifest: Option<&VersionedManifest>, log: &Unflushed) -> Result<u64, Error> {
-        let (epoch, flushed) = manifest.map_or((0, 0), |it| (it.writer_epoch(), it.last_l0_seq()));
-        if flushed < log.flushed_seq {
-            return Err(Error::DatabaseBehind { has: flushed, trimmed: log.flushed_seq });
+    /// The last writer's, unless the tables lack writes that the log has dropped.
+    pub async fn epoch(&self, log: &Unflushed) -> Result<u64, Error> {
+        let manifest = self.manifest().await?;
+        if manifest.is_none() && !log.batches.is_empty() {
+            return Err(self.is_not_ours());
         }
-        // A writer that has only opened the database has done no harm. One that has flushed may have reused one of
-        // our sequence numbers, but not at the same time of day.
-        let last = manifest.map(|it| (flushed, it.last_l0_clock_tick()));
-        let is_ours = log.batches.iter().any(|it| Some((it.seq, it.time)) == last);
-        if epoch > log.epoch && flushed > log.flushed_seq && !is_ours {
-            return Err(Error::ForeignWriter);
-        }
-        Ok(epoch)
+        let (epoch, has) = manifest.map_or((0, 0), |it| (it.writer_epoch(), it.last_l0_seq()));
+        let trimmed = log.flushed_seq;
+        if has < trimmed { Err(Error::DatabaseBehind { has, trimmed }) } else { Ok(epoch) }
     }
 
     /// A plain `Db::open` takes SlateDB's own WAL, where it starts with an empty file. This refuses rows in any file

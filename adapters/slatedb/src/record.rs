@@ -32,12 +32,14 @@ pub enum Record {
     },
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Binding {
     /// A random id, which the database keeps too.
     pub log: u64,
-    /// The last file of SlateDB's own WAL that an adopted database had flushed.
+    /// The last file of SlateDB's own WAL when the database was adopted.
     pub own_wal_id: u64,
+    /// A copy of the database has the same id, at another path.
+    pub path: Vec<u8>,
 }
 
 /// One write of SlateDB's. All its rows have one sequence number.
@@ -56,7 +58,7 @@ impl Record {
     pub fn encode(&self) -> Vec<u8> {
         let (tag, numbers, rows): (_, &[u64], &[u8]) = match self {
             Self::Opening { epoch } => (b'O', &[*epoch], &[]),
-            Self::Bound(Binding { log, own_wal_id }) => (b'D', &[*log, *own_wal_id], &[]),
+            Self::Bound(Binding { log, own_wal_id, path }) => (b'D', &[*log, *own_wal_id], path),
             Self::Batch { epoch, batch: Batch { seq, time, is_transformed, rows } } => {
                 (if *is_transformed { b'T' } else { b'B' }, &[*epoch, *seq, *time as u64], rows)
             }
@@ -76,6 +78,7 @@ impl Record {
             (VERSION, b'D') => Ok(Self::Bound(Binding {
                 log: bytes.try_get_u64()?,
                 own_wal_id: bytes.try_get_u64()?,
+                path: bytes.into(),
             })),
             (VERSION, tag @ (b'B' | b'T')) => {
                 let (epoch, seq, time) =

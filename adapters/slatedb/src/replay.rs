@@ -6,7 +6,7 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use slatedb::wal::{WalError, WalIterator, WalRows, WriterInit, WriterInitResult, WriterManifest};
 
-use crate::database::Database;
+use crate::database::{Database, check_last_flush};
 use crate::record::{Batch, Transformer};
 use crate::unflushed::Unflushed;
 use crate::writer::Writer;
@@ -30,6 +30,8 @@ impl WriterInit for Init {
 
         // The last writer may have flushed more until a moment ago.
         let manifest = manifest.manifest();
+        check_last_flush(&manifest, &self.log)
+            .map_err(|error| WalError::DataError(Arc::new(error)))?;
         let flushed = manifest.last_l0_seq();
         let batches: VecDeque<_> =
             self.log.batches.iter().filter(|it| it.seq > flushed).cloned().collect();

@@ -28,7 +28,7 @@ impl Unflushed {
 
     /// Rows in a later file of SlateDB's own WAL are a foreign writer's.
     pub fn own_wal_id(&self) -> u64 {
-        self.binding.map_or(0, |it| it.own_wal_id)
+        self.binding.as_ref().map_or(0, |it| it.own_wal_id)
     }
 
     fn take(&mut self, record: Record) {
@@ -117,7 +117,7 @@ mod tests {
     async fn it_keeps_the_batches_that_count_and_its_base_is_the_sample() {
         let mut state = Unflushed::default();
         let (opening, flushed) = (|epoch| Record::Opening { epoch }, Record::Flushed { seq: 1 });
-        let bound = Record::Bound(Binding { log: 7, own_wal_id: 5 });
+        let bound = Record::Bound(Binding { log: 7, own_wal_id: 5, path: "db".into() });
         for record in [
             bound,
             opening(1),

@@ -4,8 +4,8 @@ use std::fmt;
 use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
 
+use slatedb::object_store::ObjectStore;
 use slatedb::object_store::path::Path;
-use slatedb::object_store::{ObjectStore, PutMode};
 use slatedb::wal::{WalError, WalObserver};
 use slatedb::{BlockTransformer, CloseReason, Db, DbBuilder, ErrorKind};
 use syncrep::Unconfirmed;
@@ -13,7 +13,7 @@ use syncrep::driver::{self, Config, FileLog, Leader, Node, Replica};
 use syncrep::failover::Store;
 use tokio::sync::{Mutex, watch};
 
-use crate::database::Database;
+use crate::database::{Database, check_last_flush};
 use crate::error::Error;
 use crate::flushes;
 use crate::record::{Binding, Record, Transformer};
@@ -50,8 +50,8 @@ impl<S: Store + 'static> Wal<S> {
         })
     }
 
-    /// Lets a new cluster take over a database that exists, as its tables have it. Close the database first: writes
-    /// that are only in another cluster's log, or in a separate WAL store, are lost.
+    /// Lets a new cluster take over a database that exists, with all that is in its tables and in SlateDB's own WAL.
+    /// If another cluster has had it, delete the object `PATH/syncrep` first. That cluster's unflushed writes are lost.
     ///
     /// This has no effect once the cluster has opened any database.
     #[must_use]
@@ -127,28 +127,26 @@ impl<S: Store + 'static> Wal<S> {
         database: &Database,
         customise: impl Fn(DbBuilder<Path>) -> DbBuilder<Path>,
     ) -> Result<Db, Error> {
-        let log = self.bind(leader, database).await?;
-        let epoch = Database::check(database.manifest().await?.as_ref(), &log)?;
+        let builder = || {
+            let builder =
+                customise(Db::builder(database.path.clone(), Arc::clone(&database.store)));
+            self.transformer.iter().cloned().fold(builder, DbBuilder::with_block_transformer)
+        };
+        let log = self.bind(leader, database, builder).await?;
+        let epoch = database.epoch(&log).await?;
         database.check_own_wal(log.own_wal_id()).await?;
 
         if let Some(replaced) = self.writer.send_replace(None) {
             replaced.close(WalError::Fenced);
         }
         let log = self.commit(leader, &[Record::Opening { epoch: epoch + 1 }]).await?;
+        // `Init` checks this again, but can give only SlateDB's errors.
+        database.manifest().await?.iter().try_for_each(|it| check_last_flush(it, &log))?;
         let (writer, trimmed) =
             (Writer::new(leader.clone(), epoch + 1, self.transformer.clone()), log.flushed_seq);
-        let mut builder =
-            customise(Db::builder(database.path.clone(), Arc::clone(&database.store)))
-                .with_expected_epoch(epoch)
-                .with_wal_writer(Box::new(Init {
-                    writer: writer.clone(),
-                    database: database.clone(),
-                    log,
-                }));
-        if let Some(transformer) = &self.transformer {
-            builder = builder.with_block_transformer(Arc::clone(transformer));
-        }
-        let db = builder.build().await?;
+        let init = Init { writer: writer.clone(), database: database.clone(), log };
+        let db =
+            builder().with_expected_epoch(epoch).with_wal_writer(Box::new(init)).build().await?;
         if writer.status().is_err_and(|it| matches!(it.closed_reason, Some(WalError::Closed))) {
             db.close().await?;
             return Err(Error::WalDisabled);
@@ -159,26 +157,40 @@ impl<S: Store + 'static> Wal<S> {
     }
 
     /// Makes sure that the log and the database belong together, and returns what the log holds.
-    async fn bind(&self, leader: &Leader, database: &Database) -> Result<Unflushed, Error> {
-        let (log, owner) = (self.read(leader, Unflushed::clone).await?, database.owner().await?);
-        let is_ours = owner.is_some() && owner == log.binding.map(|it| it.log);
-        if log.epoch > 0 {
-            return if is_ours { Ok(log) } else { Err(database.is_not_ours()) };
+    async fn bind(
+        &self,
+        leader: &Leader,
+        database: &Database,
+        builder: impl Fn() -> DbBuilder<Path>,
+    ) -> Result<Unflushed, Error> {
+        let log = self.read(leader, Unflushed::clone).await?;
+        match database.owner().await? {
+            Some(owner)
+                if log
+                    .binding
+                    .as_ref()
+                    .is_some_and(|it| (it.log, &it.path) == (owner.log, &owner.path)) =>
+            {
+                return Ok(log);
+            }
+            None if log.epoch == 0 => {}
+            _ => return Err(database.is_not_ours()),
         }
-        let manifest = database.manifest().await?;
-        if (manifest.is_some() || owner.is_some()) && !is_ours && !self.may_adopt {
-            return Err(database.is_not_ours());
+        if database.manifest().await?.is_some() {
+            if !self.may_adopt {
+                return Err(database.is_not_ours());
+            }
+            // This fences its last writer, and moves SlateDB's own WAL into the tables.
+            builder().build().await?.close().await?;
         }
-        let (seq, own_wal_id) =
-            manifest.map_or((0, 0), |it| (it.last_l0_seq(), it.replay_after_wal_id()));
-        database.check_own_wal(own_wal_id).await?;
+        let own_wal_id = database.check_own_wal(u64::MAX).await?.unwrap_or_default();
+        let seq = database.manifest().await?.map_or(0, |it| it.last_l0_seq());
         // The id never changes, so a deposed primary that stores it late does no harm.
         let id = log.binding.map_or_else(|| RandomState::new().hash_one(()), |it| it.log);
-        let binding = Binding { log: id, own_wal_id };
-        let log = self.commit(leader, &[Record::Bound(binding), Record::Flushed { seq }]).await?;
-        database
-            .set_owner(binding, if owner.is_some() { PutMode::Overwrite } else { PutMode::Create })
-            .await?;
+        let binding = Binding { log: id, own_wal_id, path: database.path.as_ref().into() };
+        let log =
+            self.commit(leader, &[Record::Bound(binding.clone()), Record::Flushed { seq }]).await?;
+        database.set_owner(binding).await?;
         Ok(log)
     }
 

@@ -125,7 +125,7 @@ impl Question {
         let ask = async |(name, conninfo): &(String, ConnInfo)| {
             let answer = timeout_at(deadline, promotion::ask(conninfo, Some(&upstreams))).await;
             let answer = answer.unwrap_or_else(|_| Answer::Unreachable("no answer in time".into()));
-            Member { name: name.clone(), is_barred: self.no_lead.contains(name), answer }
+            Member { is_barred: self.no_lead.contains(name), ..Member::new(name, answer) }
         };
         let Options { timeline, primary, all_given, .. } = &self.options;
         Ok(Cluster {

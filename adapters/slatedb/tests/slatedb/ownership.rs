@@ -5,7 +5,7 @@ use std::sync::Arc;
 use futures_util::{StreamExt, TryStreamExt};
 use slatedb::Db;
 use slatedb::config::{CheckpointOptions, CheckpointScope};
-use slatedb::object_store::{ObjectStore, memory::InMemory};
+use slatedb::object_store::{ObjectStore, ObjectStoreExt, memory::InMemory};
 use syncrep_slatedb::{Error, Wal};
 
 use crate::cluster::*;
@@ -31,7 +31,11 @@ async fn another_path_is_refused_whether_or_not_it_has_a_database() {
 
     put(&cluster.db, "k", "ours").await;
     cluster.nodes[0].0.node().hand_over("b").await.unwrap();
-    for path in ["theirs", "typo"] {
+    for file in cluster.tables.list(Some(&"db".into())).collect::<Vec<_>>().await {
+        let from = file.unwrap().location;
+        cluster.tables.copy(&from, &from.as_ref().replacen("db", "copy", 1).into()).await.unwrap();
+    }
+    for path in ["theirs", "typo", "copy"] {
         let opened = cluster.nodes[1].0.lead(path, cluster.tables.clone(), |it| it).await;
         assert!(matches!(opened, Err(Error::WrongDatabase { .. })));
     }
@@ -73,6 +77,13 @@ async fn a_plain_writer_that_has_written_nothing_is_fenced_and_does_no_harm() {
 async fn a_plain_writer_that_has_written_is_noticed() {
     let cluster = Cluster::new(ANY_1).await;
     put(&cluster.db, "k", "v").await;
+    // An opening that is given up announces the very epoch that the plain writer then claims.
+    cluster.tables.config_mut(|it| it.wait_put_per_call = std::time::Duration::MAX);
+    tokio::select! {
+        _ = cluster.lead(0) => unreachable!("the store hangs"),
+        () = until(async || cluster.db.status().close_reason.is_some()) => {}
+    }
+    cluster.tables.config_mut(|it| it.wait_put_per_call = std::time::Duration::ZERO);
     // Its write takes the sequence number of ours.
     let plain = Db::open("db", cluster.tables.clone()).await.unwrap();
     put(&plain, "other", "v").await;
@@ -83,27 +94,33 @@ async fn a_plain_writer_that_has_written_is_noticed() {
 }
 
 #[tokio::test]
-async fn a_new_cluster_adopts_a_database_only_if_it_is_told_to_and_that_is_flushed() {
+async fn a_new_cluster_adopts_a_database_only_if_it_is_told_to_and_no_other_has_it() {
     let tables = Arc::new(InMemory::new());
-    let plain = Db::open("db", tables.clone()).await.unwrap();
-    put(&plain, "old", "v").await;
-    let (nodes, _directory) = start_all(ANY_1, Wal::adopt_existing).await;
     let lead = async |node: &Node| node.0.lead("db", tables.clone(), |it| it).await;
-    assert!(matches!(lead(&nodes[0]).await, Err(Error::ForeignWriter)));
+    let plain = Db::open("db", tables.clone()).await.unwrap();
+    plain.put("closed", "v").await.unwrap();
     plain.close().await.unwrap();
+    let plain = Db::open("db", tables.clone()).await.unwrap();
+    put(&plain, "unflushed", "v").await;
     let (untold, _directory) = start_all(ANY_1, |it| it).await;
     assert!(matches!(lead(&untold[0]).await, Err(Error::WrongDatabase { .. })));
 
+    let (nodes, _directory) = start_all(ANY_1, Wal::adopt_existing).await;
     let db = lead(&nodes[0]).await.unwrap();
+    assert!(async { plain.put("late", "v").await?.await_durable().await }.await.is_err());
     checkpoint(&db).await;
-    put(&db, "new", "v").await;
+    put(&db, "logged", "v").await;
     nodes[0].0.node().hand_over("b").await.unwrap();
     let db = lead(&nodes[1]).await.unwrap();
-    assert!(get(&db, "old").await.is_some() && get(&db, "new").await.is_some());
     db.close().await.unwrap();
 
-    // That is also the way on once a cluster is lost. The old one cannot come back.
+    // That is also the way on once a cluster is lost.
     let (next, _directory) = start_all(ANY_1, Wal::adopt_existing).await;
-    assert!(get(&lead(&next[0]).await.unwrap(), "new").await.is_some());
+    assert!(matches!(lead(&next[0]).await, Err(Error::WrongDatabase { .. })));
+    tables.delete(&"db/syncrep".into()).await.unwrap();
+    let db = lead(&next[0]).await.unwrap();
+    for key in ["closed", "unflushed", "logged"] {
+        assert!(get(&db, key).await.is_some(), "{key}");
+    }
     assert!(matches!(lead(&nodes[1]).await, Err(Error::WrongDatabase { .. })));
 }

@@ -70,7 +70,8 @@ impl Survey {
     }
 
     /// Patroni shows the lost primary's last position only as how far members lag behind it. For a member that
-    /// does not lag, it shows that member's position, which means nothing if it is on another timeline.
+    /// does not lag, it shows that member's position, which means nothing if it is on another timeline. If that
+    /// leaves nothing, the lost primary may be back to say so itself.
     pub(super) fn add_leader_position(&mut self, api: &Api) -> Result<()> {
         let Self { cluster, listing, note, own_name, .. } = self;
         let is_on_timeline =
@@ -99,6 +100,12 @@ impl Survey {
         // Patroni stores the position of a refused member too.
         let is_believable = |at: &Lsn| !note.dead_ends.contains(at);
         note.wal_end = note.wal_end.max(position.filter(is_believable));
+        if let ([name], None) = (&cluster.lost_primary.suspects[..], note.wal_end) {
+            let has_replayed_all = cluster.member(name).is_some_and(|it| !it.is_replaying());
+            let log =
+                cluster.whole_log_of(name).filter(|&log| has_replayed_all && is_on_timeline(log));
+            note.wal_end = log.map(|it| it.end);
+        }
         Ok(())
     }
 }

@@ -24,10 +24,7 @@ impl Survey {
             if member.standby().and_then(|it| it.origin).is_some_and(may_lack_its_votes) {
                 self.note.rebuilt.insert(member.name.clone());
             }
-            if self.note.rebuilt.contains(&member.name) {
-                let why = "it may have been cloned again since the primary was lost";
-                member.answer = Answer::Unreachable(why.into());
-            }
+            member.is_rebuilt = self.note.rebuilt.contains(&member.name);
         }
     }
 
@@ -64,7 +61,7 @@ impl Survey {
         for name in note.members.iter().cloned().chain(voters) {
             if cluster.member(&name).is_none() {
                 let answer = Answer::Unreachable("Patroni does not list it".into());
-                cluster.members.push(Member { name, is_barred: false, answer });
+                cluster.members.push(Member::new(&name, answer));
             }
         }
     }

@@ -16,6 +16,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
+use serde_json::json;
 use tokio::time::{Instant, sleep};
 
 use self::api::Api;
@@ -52,7 +53,7 @@ pub async fn run(options: Options, deadline: Option<Instant>) -> Result<Outcome>
         ensure!(parent_id() == patroni, "Patroni has exited");
         let left = deadline.map_or(answer_time, |it| (it - Instant::now()) / 2);
         match surveyor.look(answer_time.min(left)).await {
-            Ok(survey) if !survey.is_own_elected => return Ok(dry_run(&survey)),
+            Ok(survey) if !survey.is_own_elected => return Ok(dry_run(&surveyor.api, &survey)),
             Ok(mut survey) => {
                 let verdict = survey.verdict(&surveyor.stepped_down, started.elapsed());
                 let is_noted = store_note(&surveyor.api, &mut survey, &verdict, &mut log);
@@ -77,13 +78,21 @@ pub async fn run(options: Options, deadline: Option<Instant>) -> Result<Outcome>
 }
 
 /// Somebody has run it by hand, to see what it sees.
-fn dry_run(Survey { cluster, note, own_name, misconfiguration, .. }: &Survey) -> Outcome {
+fn dry_run(
+    api: &Api,
+    Survey { cluster, note, own_name, misconfiguration, .. }: &Survey,
+) -> Outcome {
     let policies: String = note
         .policies
         .iter()
         .map(|it| format!("policy {}\n", printable(format!("{:?}", it.to_string()))))
         .collect();
-    let problem = misconfiguration.as_ref().map(|it| printable(it) + "\n").unwrap_or_default();
+    // Removing a key that is not there changes nothing.
+    let cannot_note = api.patch_config(&json!({ "syncrep_probe": null })).err();
+    let cannot_note =
+        cannot_note.map(|error| format!("cannot leave a note for the next hook: {error:#}"));
+    let problem: String =
+        misconfiguration.iter().chain(&cannot_note).map(|it| printable(it) + "\n").collect();
     let stderr = format!(
         "{cluster}{policies}{problem}refusing: Patroni is not about to promote {own_name:?}\n"
     );

@@ -110,7 +110,7 @@ impl Surveyor {
         };
         // Patroni lets the operator fail over to a member with `nofailover` too.
         let is_barred = listed.priority() == 0 && listed.name != own_name;
-        Member { name: listed.name.clone(), is_barred, answer }
+        Member { is_barred, ..Member::new(&listed.name, answer) }
     }
 
     fn notice_step_down(&mut self, cluster: &Cluster, listing: &Listing) {

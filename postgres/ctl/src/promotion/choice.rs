@@ -16,6 +16,8 @@ pub struct Member {
     pub name: String,
     /// Whether the operator has said that it may not lead.
     pub is_barred: bool,
+    /// It has been cloned again, so it may have confirmed commits that it no longer has.
+    pub is_rebuilt: bool,
     pub answer: Answer,
 }
 
@@ -54,6 +56,10 @@ pub enum Fence {
 }
 
 impl Member {
+    pub fn new(name: &str, answer: Answer) -> Self {
+        Self { name: name.into(), is_barred: false, is_rebuilt: false, answer }
+    }
+
     pub fn standby(&self) -> Option<&Standby> {
         match &self.answer {
             Answer::Standby(standby) => Some(standby),
@@ -217,6 +223,11 @@ impl Cluster {
         member.standby()?.log.as_ref().ok().filter(|_| !self.may_follow_primary(member))
     }
 
+    /// The log of that member, if it is sure to have all that the member ever had.
+    pub fn whole_log_of(&self, name: &str) -> Option<&Log> {
+        self.log_of(self.member(name).filter(|it| !it.is_rebuilt)?)
+    }
+
     pub fn logs(&self) -> impl Iterator<Item = (&Member, &Log)> {
         self.members.iter().filter_map(|member| Some((member, self.log_of(member)?)))
     }
@@ -244,6 +255,12 @@ impl fmt::Display for Member {
                     write!(f, ", and is streaming from {}", printable(upstream))?;
                 }
             }
+        }
+        if self.is_rebuilt {
+            write!(
+                f,
+                " (it may have been cloned again, so that says nothing of what it had confirmed)"
+            )?;
         }
         if self.standby().is_some_and(|it| it.has_recovery_target) {
             write!(f, " (it may not lead: it has a recovery target)")

@@ -39,10 +39,14 @@ const STATE: &str = "SELECT json_build_object(
     'settings', (SELECT json_object_agg(name, setting) FROM pg_settings WHERE name IN
         ('primary_conninfo', 'synchronous_standby_names', 'syncrep.policy', 'syncrep.policy_record')))";
 
-/// A base backup writes `PG_VERSION` anew, and `pg_rewind` does not. Both leave a label that names their source.
+/// A base backup writes `PG_VERSION` anew, and `pg_rewind` does not. Both leave a label that names their source. A
+/// backup that began long before its files were written here may have been stored meanwhile.
 const ORIGIN: &str = "SELECT json_build_array(greatest(extract(epoch FROM now() - modification), 0)::bigint,
     CASE WHEN label IS NULL THEN 'Initdb'
-        WHEN label ~ 'METHOD: pg_rewind|FROM: primary.*LABEL: pg_basebackup' THEN 'Primary' ELSE 'Other' END)
+        WHEN label ~ 'METHOD: pg_rewind' THEN 'Primary'
+        WHEN label ~ 'FROM: primary.*LABEL: pg_basebackup' AND modification - interval '10 s'
+            < substring(label, 'START TIME: ([-0-9]+ [:0-9]+)')::timestamp AT TIME ZONE current_setting('log_timezone')
+        THEN 'Primary' ELSE 'Other' END)
     FROM pg_stat_file('PG_VERSION'), encode(pg_read_binary_file('backup_label.old', 0, 4096, true), 'escape') label";
 
 #[derive(Deserialize)]

@@ -7,8 +7,6 @@
 //! That needs no guess at which timeline is the right one. A later timeline is usually the last primary's, but it
 //! may be that of a standby which was promoted by mistake.
 
-use std::collections::BTreeSet;
-
 use itertools::Itertools;
 use syncrep::{Lint, Policy, Positions, Snapshots};
 use syncrep_votes::{has_wildcard, lists};
@@ -127,10 +125,7 @@ impl Cluster {
     /// server confirmed before it was promoted.
     fn suspects(&self, own: &Log) -> Vec<Option<&str>> {
         // A primary has all the WAL of its timeline.
-        let has_less = |name: &str| {
-            let log = self.member(name).and_then(|member| self.log_of(member));
-            log.is_some_and(|log| !log.has_all_of(own))
-        };
+        let has_less = |name: &str| self.whole_log_of(name).is_some_and(|log| !log.has_all_of(own));
         let suspects = self.lost_primary.suspects.iter().filter(|name| !has_less(name));
         let suspects = suspects.map(|name| Some(name.as_str())).collect_vec();
         if suspects.is_empty() || self.lost_primary.timeline.is_none() {
@@ -147,13 +142,12 @@ impl Cluster {
         own: &Log,
         policies: &[KnownPolicy],
     ) -> Result<(), String> {
-        let of_primary = primary.and_then(|name| self.log_of(self.member(name)?));
+        let of_primary = primary.and_then(|name| self.whole_log_of(name));
         if of_primary.is_some_and(|log| own.has_all_of(log)) {
             return Ok(());
         }
         // A primary casts no vote.
         let could_vote = |name: &&str| primary.is_none_or(|it| !it.eq_ignore_ascii_case(name));
-        let placed = BTreeSet::from_iter(self.logs().map(|(it, _)| it.name.to_ascii_lowercase()));
         let ahead = self.logs().filter(|(_, log)| !self.is_covered(own, log));
         let ahead = ahead.map(|(member, _)| member.name.as_str()).filter(could_vote).collect_vec();
 
@@ -172,7 +166,7 @@ impl Cluster {
                 self.members.iter().map(|it| it.name.as_str()).filter(|name| lists(policy, name));
             let missing =
                 names.chain(policy.names()).filter(|name| *name != "*" && could_vote(name));
-            let missing = missing.filter(|name| !placed.contains(&name.to_ascii_lowercase()));
+            let missing = missing.filter(|name| self.whole_log_of(name).is_none());
             let missing = missing.unique_by(|name| name.to_ascii_lowercase()).collect_vec();
             if policy.could_be_satisfied_by(&missing) {
                 let hint = self.near_miss(policy).unwrap_or_default();

@@ -280,6 +280,7 @@ fn it_takes_its_credentials_wherever_patroni_has_them() {
     assert!(!cluster.patroni.patronictl("a", &["show-config"]).unwrap().contains("syncrep:"));
     let run = crate::ctl(&[&by_hand[..], &["--login", "user=postgres"]].concat());
     run.assert(3, &["\"a\" is a primary", "\"b\" has timeline 1", "ANY 1 (a, b)"]);
+    assert!(!run.stderr.contains("cannot leave a note"), "{run:?}");
 
     cluster.under_load("a", |patroni| patroni.kill("a"));
     cluster.patroni.expire(&["a"]).unwrap();
@@ -321,6 +322,10 @@ fn a_former_primary_that_was_never_rewound_gives_way_when_everything_restarts() 
     cluster.lose(&["b", "c"]);
     cluster.start(&["a"]);
     cluster.until_refused(&["a"], "is on timeline 1");
+    // It restarts with the key, so Patroni stores its position in place of the lost primary's.
+    cluster.patroni.kill("a");
+    cluster.start(&["a"]);
+    cluster.until_refused(&["a"], "is on timeline 1");
     cluster.start(&["b", "c"]);
     assert_ne!(cluster.new_primary(), "a");
 }
@@ -344,6 +349,13 @@ fn a_member_that_was_cloned_just_before_the_election_counts_as_lost() {
         .unwrap();
     cluster.patroni.expire(&["a"]).unwrap();
     cluster.until_refused(&["b", "c"], "[\"b\"] gave no position");
+    cluster.start(&["a"]);
+    let primary = cluster.new_primary();
+
+    // A fresh clone may lead, once another member vouches for it.
+    let other = if primary == "b" { "a" } else { "b" };
+    cluster.patroni.until_streaming(&primary, 2).unwrap();
+    cluster.switch_over(&primary, other);
 }
 
 #[test]
