@@ -66,9 +66,9 @@ impl Cluster {
     }
 }
 
-async fn commit(leader: &Leader, record: &str) -> Result<Lsn> {
+async fn commit(name: &str, leader: &Leader, record: &str) -> Result<Lsn> {
     let end = leader.commit(record.as_bytes()).await?.lsn();
-    println!("The primary of term {} acknowledges {record:?}.", leader.term());
+    println!("{name} is the primary of term {}, and acknowledges {record:?}.", leader.term());
     Ok(end)
 }
 
@@ -84,7 +84,7 @@ async fn main() -> Result<()> {
     }
 
     let leader = cluster.node("a").take_over(dial).await?;
-    commit(&leader, "one").await?;
+    commit("a", &leader, "one").await?;
     // A failover counts on a new node only once that has caught up.
     while ["b", "c"].iter().any(|name| cluster.node(name).state().is_rebuilding()) {
         sleep(Duration::from_millis(10)).await;
@@ -99,7 +99,7 @@ async fn main() -> Result<()> {
 
     cluster.start("b").await?;
     cluster.start("c").await?;
-    let end = commit(&cluster.node("b").take_over(dial).await?, "two").await?;
+    let end = commit("b", &cluster.node("b").take_over(dial).await?, "two").await?;
 
     cluster.start("a").await?;
     let records = cluster.node("a").records(Lsn::ZERO..end).await?;

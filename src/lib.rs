@@ -149,7 +149,7 @@ struct Integration;
 #[doc = include_str!("../docs/logical.md")]
 struct Logical;
 
-#[cfg(all(doctest, feature = "tokio"))]
+#[cfg(all(doctest, feature = "transport"))]
 #[doc = include_str!("../docs/replicas.md")]
 struct Replicas;
 

@@ -189,7 +189,14 @@ impl Status {
         let mut list = |title: &str, items: Vec<String>| {
             if items.is_empty() { Ok(()) } else { write!(f, "\n{title}: {}", items.join(", ")) }
         };
-        let levels = Level::ALL.into_iter();
+        // A host whose standbys apply nothing, and whose commits do not ask for that, has no problem there.
+        let is_apply_unused = !self.standbys.is_empty()
+            && self.waits(Level::Apply).waiting() == 0
+            && self
+                .standbys
+                .iter()
+                .all(|it| it.snapshot().positions.get(Level::Apply) == Lsn::ZERO);
+        let levels = Level::ALL.into_iter().filter(|&it| it != Level::Apply || !is_apply_unused);
         let unmet = levels.clone().filter(|&level| self.quorum(level) == Quorum::Unmet);
         list("no quorum", unmet.map(|level| level.to_string()).collect())?;
         list("absent", self.absent().map(|name| format!("{name:?}")).collect())?;

@@ -11,6 +11,7 @@ mod wal_server;
 
 use std::fs;
 use std::net::{Shutdown, SocketAddr, TcpStream};
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::path::Path;
 use std::process::ExitCode;
 use std::sync::Mutex;
@@ -53,14 +54,16 @@ impl Demo<'_> {
     }
 
     fn stage(&self, title: &str) {
+        println!("== {title}");
         let count = || self.acknowledged.lock().unwrap().len();
         thread::sleep(Duration::from_millis(200));
         let before = count();
         thread::sleep(Duration::from_secs(1));
-        println!("== {title}: {} commits in a second", count() - before);
+        println!("{} commits in a second", count() - before);
         let status = self.server.rep().status();
         println!("{status}");
-        if let Some(oldest) = status.waits(Level::Flush).oldest() {
+        let is_stalled = count() == before;
+        if let Some(oldest) = status.waits(Level::Flush).oldest().filter(|_| is_stalled) {
             let why = self.server.rep().explain(oldest, Level::Flush);
             println!("the commit at {oldest}: {why}");
         }
@@ -136,9 +139,10 @@ fn demo() -> Result<()> {
         for client in 1..=4 {
             scope.spawn(move || demo.commit_loop(client));
         }
-        let ran = demo.run(scope);
+        // Even after a panic, as on a closed pipe: the scope waits for the clients.
+        let ran = catch_unwind(AssertUnwindSafe(|| demo.run(scope)));
         demo.server.shut_down(Duration::from_secs(5));
-        ran
+        ran.unwrap_or_else(|panic| resume_unwind(panic))
     })?;
 
     let commits = demo.acknowledged.lock().unwrap();

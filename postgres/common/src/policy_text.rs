@@ -8,13 +8,14 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use syncrep::{Lint, Policy, SynchronousCommit, limits};
 use syncrep_votes::{NameList, is_left_to_module, lists};
 
-/// Forgives what editors add, `#` comments, and lines pasted from `postgresql.conf`. It never reads
-/// nothing as "no standby is needed".
+/// Forgives what editors add, `#` comments, and lines pasted from `postgresql.conf`, SQL or Patroni's
+/// configuration. It never reads nothing as "no standby is needed".
 pub fn parse(text: &str) -> Result<Policy> {
     let text = without_comments(text.trim_start_matches('\u{feff}'));
     let text = pasted_policy(&text)?.unwrap_or(text);
     ensure!(!text.trim_ascii().is_empty(), "the policy is empty, so it could confirm nothing");
-    let text = text.trim_ascii();
+    let unquoted = single_quoted(text.trim_ascii()).filter(|it| !it.trim_ascii().is_empty());
+    let text = unquoted.as_deref().unwrap_or(text.trim_ascii());
     let is_path = text.contains(['/', '.']) && !text.contains(['"', '(', '=']);
     let policy: Policy = text.parse().context(if is_path {
         "bad policy; for a file, use --policy-file"
@@ -66,7 +67,7 @@ fn without_comments(text: &str) -> String {
 fn pasted_policy(text: &str) -> Result<Option<String>> {
     let lines = text.lines().map(str::trim_ascii).filter(|line| !line.is_empty());
     let is_double_quoted = |line: &str| {
-        line.split_once('=')
+        line.split_once(['=', ':'])
             .is_some_and(|(name, value)| !name.contains('"') && value.trim_ascii().starts_with('"'))
     };
     ensure!(!lines.clone().any(is_double_quoted), "the value of a setting takes single quotes");
@@ -107,18 +108,30 @@ fn pasted_policy(text: &str) -> Result<Option<String>> {
     Ok(Some(policy.into()))
 }
 
-/// Splits a line of `postgresql.conf`, where `=` is optional, and so are quotes round one word.
+/// Splits a line of `postgresql.conf`, where `=` is optional, and so are quotes round one word. Or else an
+/// `ALTER SYSTEM`, or a line of YAML.
 fn setting(line: &str) -> Option<(&str, String)> {
-    let (name, rest) = line.split_at(line.find(['=', ' ', '\t'])?);
+    fn after<'a>(words: &str, text: &'a str) -> Option<&'a str> {
+        let (start, rest) = text.split_at_checked(words.len())?;
+        start.eq_ignore_ascii_case(words).then(|| rest.trim_ascii())
+    }
+    let line = after("ALTER SYSTEM SET ", line).map_or(line, |it| it.trim_end_matches(';'));
+    let (name, rest) = line.split_at(line.find(['=', ':', ' ', '\t'])?);
     name.chars().all(|c| c.is_ascii_alphanumeric() || "_.".contains(c)).then_some(())?;
-    let value = rest.trim_ascii().strip_prefix('=').unwrap_or(rest).trim_ascii();
-    if value.chars().all(|c| c.is_alphanumeric() || "_-.".contains(c)) {
+    let rest = rest.trim_ascii();
+    let value = ["=", ": ", "TO "].into_iter().find_map(|it| after(it, rest)).unwrap_or(rest);
+    let is_plain_yaml = rest.starts_with(": ") && !value.starts_with(['\'', '"']);
+    if is_plain_yaml || value.chars().all(|c| c.is_alphanumeric() || "_-.".contains(c)) {
         return Some((name, value.into()));
     }
+    Some((name, single_quoted(value)?))
+}
+
+fn single_quoted(value: &str) -> Option<String> {
     let value = value.strip_prefix('\'')?.strip_suffix('\'')?;
     // PostgreSQL gives a backslash a meaning of its own there, so such a line is left to be
     // refused.
-    (!value.contains('\\')).then(|| (name, value.replace("''", "'")))
+    (!value.contains('\\')).then(|| value.replace("''", "'"))
 }
 
 #[cfg(test)]
@@ -132,6 +145,11 @@ mod tests {
             "\u{feff}ANY 1 (a, \"b #'1\")\r\n",
             "# the \"zones\n\nANY 1 (a, # first\r\n\t\"b #'1\") # second\r# third",
             "synchronous_standby_names = 'ANY 1 (a, \"b #''1\")'\t# standby servers\n",
+            "alter system set syncrep.policy TO 'ANY 1 (a, \"b #''1\")';",
+            "ALTER SYSTEM SET synchronous_standby_names = 'ANY 1 (a, \"b #''1\")'",
+            "    synchronous_standby_names: 'ANY 1 (a, \"b #''1\")'",
+            "synchronous_commit: on\nsyncrep.policy: ANY 1 (a, \"b #'1\")",
+            "'ANY 1 (a, \"b #''1\")'",
             "SYNCREP.policy='ANY 1 (a, \"b #''1\")'#tight",
             "synchronous_standby_names 'ANY 1 (a, \"b #''1\")'",
             "shared_preload_libraries = 'pg_syncrep'\nsynchronous_standby_names = 'pg_syncrep'\n\
@@ -151,6 +169,7 @@ mod tests {
             ("syncrep.policy = 'a, b'\nsyncrep.non_voting = B", "takes the vote of \"B\""),
             ("syncrep.policy = a\nsynchronous_commit = local", "would not wait"),
             ("syncrep.policy = a\nsynchronous_standby_names = b", "bypasses"),
+            ("syncrep.policy: \"ANY 1 (a, b)\"", "single quotes"),
             ("zones.conf", "--policy-file"),
             ("a#1", "double quotes"),
             ("port = '1'", "name of the setting"),

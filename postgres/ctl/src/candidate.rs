@@ -21,7 +21,8 @@ const LOOK_AGAIN: Duration = Duration::from_millis(100);
 #[derive(clap::Args)]
 #[command(group = clap::ArgGroup::new("proof").required(true).multiple(true))]
 pub struct Options {
-    /// The policy. Repeat this for every policy that has been in force since one was last established.
+    /// The policy. Repeat this for every policy that may have confirmed a commit which the current one's
+    /// standbys still lack.
     #[arg(long = "policy", value_name = "POLICY", group = "proof")]
     policies: Vec<String>,
     /// A file with such a policy. May be repeated.
@@ -30,7 +31,7 @@ pub struct Options {
     /// Standbys that may not be promoted. They are still asked how much they have. May be repeated.
     #[arg(long, value_name = "NAMES", value_parser = NameList::from_argument)]
     no_lead: Vec<NameList>,
-    /// The lost primary's own name, if the policy lists it. It cast no vote on its --timeline.
+    /// The lost primary's own name, if the policy lists it. With --timeline, it is not counted as a lost standby.
     #[arg(long, value_name = "NAME", value_parser = arguments::name)]
     primary: Option<String>,
     /// The lost primary's timeline. No standby is chosen that has not reached it.

@@ -75,7 +75,10 @@ fn a_standby_that_stops_reading_loses_its_seat_at_the_timeout() {
         let pinging = a.ping_until_closed();
         let end = primary.commit(&vec![7; 32 << 20]);
         assert_eq!(b.synced().len() as u64, end.get());
-        assert_eq!(connections(&primary.server.rep().status(), "a"), 0);
+        // Its vote goes first, and its connection a moment later.
+        let snapshots = primary.server.rep().snapshots();
+        assert!(snapshots.iter().all(|(name, it)| name != "a" || !it.is_voting()));
+        primary.until(|status| connections(status, "a") == 0);
         drop(link);
         pinging.join().unwrap();
         primary.server.shut_down(Duration::ZERO);

@@ -74,6 +74,6 @@ fn portability(policy: &Policy) -> &'static str {
     if policy.is_postgres_compatible() {
         ""
     } else {
-        "\nsynchronous_standby_names cannot hold it: it takes pg_syncrep or syncrep-relay"
+        "\nsynchronous_standby_names cannot express it: use pg_syncrep or syncrep-relay"
     }
 }

@@ -105,7 +105,8 @@ impl Api {
     pub fn new(config: &Config) -> Result<Self> {
         let address =
             config.get("restapi.connect_address").or_else(|| config.get("restapi.listen"));
-        let address = address.context("Patroni's configuration has no restapi.listen")?;
+        let address =
+            address.context("found no restapi.listen: give the path of Patroni's configuration")?;
         let scheme = if config.get("restapi.certfile").is_some() { "https" } else { "http" };
         let credentials = ["ctl", "restapi"].into_iter().find_map(|section| {
             let part = |key| config.get(&format!("{section}.authentication.{key}"));

@@ -36,7 +36,7 @@ const LOOK_AGAIN: Duration = Duration::from_millis(250);
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// Patroni's configuration file or directory. Leave it out if Patroni has only variables.
+    /// Patroni's configuration file or directory. Leave it out if Patroni is configured only by environment variables.
     #[arg(value_name = "PATRONI_CONFIG")]
     config: Option<PathBuf>,
     /// How to log in to the members, in place of Patroni's superuser.
@@ -64,6 +64,9 @@ pub async fn run(options: Options, deadline: Option<Instant>) -> Result<Outcome>
                 }
             }
             Err(error) if !is_elected && started.elapsed() > FIRST_ANSWER => return Err(error),
+            Err(error) if !is_elected => {
+                log.say("", &format!("{error:#}; is Patroni running? Trying for {FIRST_ANSWER:?}"));
+            }
             Err(error) => log.say("", &format!("refusing so far: {error:#}")),
         }
         // Patroni overwrites the lost primary's position as soon as the hook has failed.
@@ -110,7 +113,7 @@ fn store_note(api: &Api, survey: &mut Survey, verdict: &Verdict, log: &mut Log) 
     if survey.stored_note.as_ref() == Some(note) {
         return true;
     }
-    let stored = api.patch_config(&note.patch(survey.stored_note.is_none()));
+    let stored = api.patch_config(&note.patch(survey.stored_note.as_ref()));
     stored
         .inspect_err(|error| {
             log.say("", &format!("cannot leave a note for the next hook: {error:#}"))

@@ -14,6 +14,8 @@ use syncrep::{Lsn, Policy};
 use super::api::Fork;
 
 const VERSION: u32 = 1;
+/// An election can end with no promotion, and so leave its note for the next. The operator's word must not last so long.
+const WORD_LASTS_MINUTES: u64 = 10;
 
 /// An operator may have written it, with only `after` and `accept_loss`.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -24,6 +26,8 @@ pub struct Note {
     pub after: String,
     /// When the first hook ran, in seconds since 1970.
     began: u64,
+    /// When a hook last ran, in minutes since 1970.
+    seen: u64,
     /// The lost primary had written this much WAL.
     pub wal_end: Option<Lsn>,
     /// The ends of WAL of members on other timelines. Patroni may show one in place of the lost primary's.
@@ -64,7 +68,7 @@ impl Note {
         let after = fork.map_or("the bootstrap".into(), |fork| {
             format!("timeline {} at {}", fork.parent, fork.at)
         });
-        Self { version: VERSION, after, began: now().as_secs(), ..Self::default() }
+        Self { version: VERSION, after, began: now().as_secs(), seen: minutes(), ..Self::default() }
     }
 
     /// How long this election has lasted.
@@ -72,14 +76,29 @@ impl Note {
         now().saturating_sub(Duration::from_secs(self.began))
     }
 
-    /// For `PATCH /config`. The first of an election takes back the operator's word from an earlier one.
-    pub fn patch(&self, is_first: bool) -> Value {
+    /// Takes the operator's word from the note that Patroni has, if that is current.
+    pub fn renew(&mut self, stored: Option<&Self>) {
+        self.seen = minutes();
+        self.accept_loss =
+            stored.filter(|it| it.is_current()).and_then(|it| it.accept_loss.clone());
+    }
+
+    fn is_current(&self) -> bool {
+        minutes().abs_diff(self.seen) <= WORD_LASTS_MINUTES
+    }
+
+    /// For `PATCH /config`. It takes back the operator's word from an earlier election.
+    pub fn patch(&self, stored: Option<&Self>) -> Value {
         let mut note = json!(self);
-        if is_first {
+        if !stored.is_some_and(Self::is_current) {
             note["accept_loss"] = Value::Null;
         }
         json!({ "syncrep": note })
     }
+}
+
+fn minutes() -> u64 {
+    now().as_secs() / 60
 }
 
 fn now() -> Duration {
@@ -96,9 +115,24 @@ mod tests {
         let sample: Value = serde_json::from_str(sample).unwrap();
         let fork = Fork { parent: 2, at: Lsn::new(0x100), leader: None };
         let note = Note::read(&sample["syncrep"], Some(&fork)).unwrap().unwrap();
-        assert_eq!(note.patch(false), sample);
+        assert_eq!(note.patch(Some(&Note::new(None))), sample);
         assert!(Note::read(&sample["syncrep"], None).unwrap().is_none());
         assert!(Note::read(&json!({ "version": 2 }), None).is_err());
+    }
+
+    #[test]
+    fn the_operators_word_lapses_when_no_hook_runs() {
+        for (idle_minutes, word) in [(1, Some("b")), (60, None)] {
+            let seen = minutes() - idle_minutes;
+            let stored = Note { seen, accept_loss: Some("b".into()), ..Note::new(None) };
+            let mut note = stored.clone();
+            note.renew(Some(&stored));
+            assert_eq!(note.accept_loss.as_deref(), word);
+            assert_eq!(
+                note.patch(Some(&stored))["syncrep"].get("accept_loss").is_some(),
+                word.is_none()
+            );
+        }
     }
 
     #[test]

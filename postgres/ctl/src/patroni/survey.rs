@@ -62,7 +62,7 @@ impl Surveyor {
         let stored_note = Note::read(config.note(), fork.as_ref())?;
         let mut note =
             self.note.clone().or(stored_note.clone()).unwrap_or_else(|| Note::new(fork.as_ref()));
-        note.accept_loss = stored_note.as_ref().and_then(|it| it.accept_loss.clone());
+        note.renew(stored_note.as_ref());
 
         let ask = async |listed| self.ask(listed, &own_name, patience).await;
         let cluster = Cluster {

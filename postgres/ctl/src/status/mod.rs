@@ -24,7 +24,7 @@ use crate::{GOOD, Outcome, UNSAFE, arguments, printable, session};
 pub struct Options {
     /// The primary, as a connection string. Its role needs pg_monitor.
     conninfo: String,
-    /// A stricter policy. Is every acknowledged commit where it says?
+    /// Check that this stricter policy's standbys have every acknowledged commit.
     #[arg(long)]
     policy: Option<String>,
     /// A file with such a policy.

@@ -33,7 +33,7 @@ fn it_says_which_losses_a_policy_survives() {
             "  commits stop with the loss of the group (north, south), or of 1 standby such as far",
             "a safe promotion survives the loss of any 1 standby, or of the group (north, south)",
             "  no promotion is safe after the loss of 2 standbys such as far, north",
-            "synchronous_standby_names cannot hold it: it takes pg_syncrep or syncrep-relay",
+            "synchronous_standby_names cannot express it: use pg_syncrep or syncrep-relay",
         ],
     );
     says(

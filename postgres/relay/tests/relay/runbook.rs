@@ -27,7 +27,6 @@ fn follow(heading: &str, lab: &Lab, relay: &Server, old: &Server, new: &Server) 
     let mut shell = shell(lab, &format!("{ASK_THE_TEST}\n{steps}"));
     shell.env("RELAY", conninfo(relay.port, "operator")).env("NEW_NAME", &new.name);
     shell
-        .env("OLD", conninfo(old.port, "operator"))
         .env("OLD_DATA", &old.name)
         .env("OLD_NAME", &old.name);
     let mut script =
