@@ -3,7 +3,7 @@
 use std::fs;
 
 use anyhow::{Context, Result};
-use syncrep_lab::{Lab, Signal, conninfo, free_port, output};
+use syncrep_lab::{Lab, Server, Signal, conninfo, free_port, output};
 
 const POLICY: &str = "ANY 2 (a, b, c)";
 const CLIENTS: [u32; 2] = [1, 32];
@@ -15,35 +15,60 @@ struct Runs {
     latency_micros: Vec<u32>,
 }
 
-pub fn run(lab: &Lab, seconds: u32, turns: u32) -> Result<()> {
-    pg_syncrep_lab::initialise(lab, "primary", 16, "wal_keep_size = 1GB")?;
-    let mut primary = lab.start("primary", free_port()?, &[])?;
-    let source = conninfo(primary.port, "pgbench");
-    output(lab.program("pgbench").args(["-i", "-s", "4", &source]))?;
-    let start = |name| lab.copy(&primary, name).and_then(|()| lab.follow(name, primary.port, &[]));
-    let _standbys = [start("a")?, start("b")?, start("c")?];
+struct Cluster {
+    primary: Server,
+    _standbys: Vec<Server>,
+}
 
-    // PostgreSQL's own side runs without the module loaded, so each turn restarts the primary.
+impl Cluster {
+    fn new(lab: &Lab, name: &str) -> Result<Self> {
+        pg_syncrep_lab::initialise(lab, name, 16, "wal_keep_size = 1GB")?;
+        let primary = lab.start(name, free_port()?, &[])?;
+        output(lab.program("pgbench").args(["-i", "-s", "4", &conninfo(primary.port, "pgbench")]))?;
+        let start = |standby| {
+            let (directory, upstream) =
+                (format!("{name}_{standby}"), conninfo(primary.port, standby));
+            lab.copy(&primary, &directory)?;
+            lab.follow(&directory, primary.port, &[&format!("primary_conninfo={upstream}")])
+        };
+        Ok(Self {
+            _standbys: ["a", "b", "c"].into_iter().map(start).collect::<Result<_>>()?,
+            primary,
+        })
+    }
+
+    fn restart(&mut self, lab: &Lab, settings: &[&str]) -> Result<()> {
+        self.primary.process.stop(Signal::INT)?;
+        self.primary = lab.start(&self.primary.name, self.primary.port, settings)?;
+        let are_level = "SELECT count(*) = 3 FROM pg_stat_replication \
+                         WHERE state = 'streaming' AND flush_lsn = pg_current_wal_flush_lsn()";
+        lab.until_true(&self.primary, are_level)?;
+        lab.until_true(&self.primary, "SELECT count(*) > 0 FROM pgbench_branches")?;
+        // The first writes after a checkpoint are of whole pages.
+        pgbench(lab, &self.primary, 32, 5, &mut Runs::default())
+    }
+}
+
+/// A disk's speed drifts from second to second, so each side has a cluster of its own, and their short turns follow
+/// each other at once. They swap clusters half-way, in case one has the better files.
+pub fn run(lab: &Lab, seconds: u32, turns: u32) -> Result<()> {
+    let mut clusters = [Cluster::new(lab, "first")?, Cluster::new(lab, "second")?];
     let (own_rule, policy) =
         (format!("synchronous_standby_names={POLICY}"), format!("syncrep.policy={POLICY}"));
     let sides: [&[&str]; 2] = [&[&own_rule], &["shared_preload_libraries=pg_syncrep", &policy]];
     let mut runs: [[Runs; 2]; 2] = Default::default();
-    // Each side goes first as often as the other, so that a drift favours neither.
-    for side in [0, 1, 1, 0].into_iter().cycle().take(2 * turns as usize) {
-        primary.process.stop(Signal::INT)?;
-        primary = lab.start("primary", primary.port, sides[side])?;
-        let are_level = "SELECT count(*) = 3 FROM pg_stat_replication \
-                         WHERE state = 'streaming' AND flush_lsn = pg_current_wal_flush_lsn()";
-        lab.until_true(&primary, are_level)?;
-        lab.until_true(&primary, "SELECT count(*) > 0 FROM pgbench_branches")?;
-        // The first writes after a checkpoint are of whole pages.
-        pgbench(lab, &source, 32, 1, &mut Runs::default())?;
-        for (runs, clients) in runs[side].iter_mut().zip(CLIENTS) {
-            pgbench(lab, &source, clients, seconds, runs)?;
+    for half in [0..turns / 2, turns / 2..turns] {
+        clusters.reverse();
+        clusters.iter_mut().zip(sides).try_for_each(|(it, settings)| it.restart(lab, settings))?;
+        for (load, clients) in CLIENTS.into_iter().enumerate() {
+            // Each side goes first as often as the other.
+            for side in half.clone().flat_map(|turn| if turn % 2 == 0 { [0, 1] } else { [1, 0] }) {
+                pgbench(lab, &clusters[side].primary, clients, seconds, &mut runs[side][load])?;
+            }
         }
     }
 
-    println!("PostgreSQL {}, {POLICY}", lab.sql(&primary, "SHOW server_version")?);
+    println!("PostgreSQL {}, {POLICY}", lab.sql(&clusters[0].primary, "SHOW server_version")?);
     println!("| Clients | Decided by | Commits a second | Median | p99 | Ratio (quartiles) |");
     println!("| ---: | --- | ---: | ---: | ---: | ---: |");
     let [own, ours] = runs;
@@ -61,10 +86,16 @@ pub fn run(lab: &Lab, seconds: u32, turns: u32) -> Result<()> {
     Ok(())
 }
 
-fn pgbench(lab: &Lab, source: &str, clients: u32, seconds: u32, runs: &mut Runs) -> Result<()> {
+fn pgbench(lab: &Lab, primary: &Server, clients: u32, seconds: u32, runs: &mut Runs) -> Result<()> {
     let mut command = lab.program("pgbench");
     command.args(["-n", "-N", "-M", "prepared", "--log", "--log-prefix", "latencies"]);
-    command.args(["-c", &clients.to_string(), "-T", &seconds.to_string(), source]);
+    command.args([
+        "-c",
+        &clients.to_string(),
+        "-T",
+        &seconds.to_string(),
+        &conninfo(primary.port, "pgbench"),
+    ]);
     let mut process = lab.spawn("pgbench", &mut command)?;
     process.child.wait()?;
     let report = process.log();

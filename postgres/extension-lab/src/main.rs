@@ -16,10 +16,10 @@ enum Action {
     /// Compares it with PostgreSQL's own ANY 2, in turns.
     Bench {
         /// The length of each run.
-        #[arg(long, default_value_t = 2, value_parser = clap::value_parser!(u32).range(1..))]
+        #[arg(long, default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..))]
         seconds: u32,
         /// How many turns each side gets.
-        #[arg(long, default_value_t = 60, value_parser = clap::value_parser!(u32).range(1..))]
+        #[arg(long, default_value_t = 100, value_parser = clap::value_parser!(u32).range(1..))]
         turns: u32,
     },
     /// Runs PostgreSQL's regression and isolation suites with the module loaded.

@@ -26,9 +26,7 @@ fn follow(heading: &str, lab: &Lab, relay: &Server, old: &Server, new: &Server) 
     assert!(!steps.is_empty());
     let mut shell = shell(lab, &format!("{ASK_THE_TEST}\n{steps}"));
     shell.env("RELAY", conninfo(relay.port, "operator")).env("NEW_NAME", &new.name);
-    shell
-        .env("OLD_DATA", &old.name)
-        .env("OLD_NAME", &old.name);
+    shell.env("OLD_DATA", &old.name).env("OLD_NAME", &old.name);
     let mut script =
         lab.spawn("runbook", shell.env("NEW", conninfo(new.port, "operator"))).unwrap();
     crate::until("the steps are over", || {
