@@ -37,7 +37,7 @@ jobs:
       - uses: mamba-org/setup-micromamba@v2
       - run: sudo apt-get update && sudo apt-get install -y libclang-dev
       - run: scripts/sanitize 5
-      - run: scripts/newcomer --adapters
+      - run: scripts/newcomer programs && scripts/newcomer adapters
       - run: >
           for major in 15 16 17; do PG_BINDIR=$(scripts/tool postgresql=$major)/bin
           bash -ec 'source scripts/prerequisites;
