@@ -125,13 +125,11 @@ impl Trial {
     async fn judge(&self) -> Result<()> {
         let Tally { reads, stale_reads, longest_pause, acknowledged, .. } =
             std::mem::take(&mut *self.tally.lock().unwrap());
-        let (mut client, mut lost) = (Client::new(&self.running), 0);
-        for key in &acknowledged {
-            for node in NAMES {
-                lost += u64::from(!client.has(node, key).await.ok_or("a node does not answer")?);
-            }
-        }
         let writes = acknowledged.len();
+        let shares = acknowledged.chunks(writes.div_ceil(CLIENTS));
+        let counts = shares.map(|keys| count_lost(Client::new(&self.running), keys.to_vec()));
+        let lost: Option<u64> = JoinSet::from_iter(counts).join_all().await.into_iter().sum();
+        let lost = lost.ok_or("a node does not answer")?;
         println!(
             "{writes} writes, {reads} reads, {lost} lost, {stale_reads} stale; the longest pause was {longest_pause:.2?}"
         );
@@ -141,4 +139,15 @@ impl Trial {
             Err("a write was lost, or a read was stale".into())
         }
     }
+}
+
+/// Asks every node for every key.
+async fn count_lost(mut client: Client, keys: Vec<String>) -> Option<u64> {
+    let mut lost = 0;
+    for key in &keys {
+        for node in NAMES {
+            lost += u64::from(!client.has(node, key).await?);
+        }
+    }
+    Some(lost)
 }

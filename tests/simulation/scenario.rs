@@ -15,8 +15,6 @@ use crate::world::{Harm, Machine, NAMES, Odds, Order, Pace, Stack, State, World}
 use crate::{drills, host};
 
 const STORM_TICKS: u64 = 1500;
-/// For each stage of the recovery. Fetching a long log a few bytes at a time takes most of it.
-const PATIENCE_TICKS: u64 = 20_000;
 
 pub struct Run {
     pub counts: Counts,
@@ -425,7 +423,7 @@ impl Scenario {
         let acknowledgements = |state: &State| state.counts.get(Event::Acknowledgements);
         let (goal, mut has_policy) = (acknowledgements(&self.world.lock()) + 10, false);
         let is_hopeless = self.world.lock().harm == Harm::All;
-        for tick in 0..if is_hopeless { PATIENCE_TICKS / 8 } else { PATIENCE_TICKS } {
+        for tick in 0..self.patience_ticks().min(if is_hopeless { 2500 } else { u64::MAX }) {
             self.step().await?;
             let (policy, node) = (self.random_policies(), self.rng.usize(..self.nodes));
             let state = &mut *self.world.lock();
@@ -462,12 +460,18 @@ impl Scenario {
         }
     }
 
+    /// For each stage of the recovery. At a realistic pace it is less than a stuck base is given, so that
+    /// waiting for that is a stall. Otherwise a long log may come a few bytes at a time.
+    fn patience_ticks(&self) -> u64 {
+        if self.pace.is_realistic() { 600 } else { 20_000 }
+    }
+
     async fn until(
         &mut self,
         failure: &str,
         is_done: impl Fn(&State) -> bool,
     ) -> Result<(), String> {
-        for _ in 0..PATIENCE_TICKS {
+        for _ in 0..self.patience_ticks() {
             if is_done(&self.world.lock()) {
                 return Ok(());
             }

@@ -4,11 +4,11 @@
 //! it, together with its history. So a crash or a broken link leaves the node as it was.
 
 use std::collections::VecDeque;
-use std::sync::Arc;
 use std::task::{Poll, ready};
 use std::time::Instant;
 
 use super::action::{Call, MachineTask};
+use super::checkpointer::Arrival;
 use super::local::Local;
 use super::outside::Outside;
 use crate::cluster::error::Error;
@@ -29,8 +29,7 @@ pub(super) struct BaseReceiver {
     has_all: bool,
     phase: Phase,
     moved_at: Instant,
-    /// Keeps the file from being removed as left over.
-    _arrival: Option<Arc<()>>,
+    arrival: Arrival,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -52,7 +51,7 @@ impl BaseReceiver {
             has_all: false,
             phase: Phase::Waiting,
             moved_at: outside.now,
-            _arrival: None,
+            arrival: Arrival::default(),
         }
     }
 
@@ -95,7 +94,7 @@ impl BaseReceiver {
     fn step(&mut self, outside: &mut Outside, local: &mut Local) -> Poll<Phase> {
         let (call, next) = match self.phase {
             Phase::Waiting => {
-                self._arrival = Some(ready!(local.poll_arrival(outside)));
+                ready!(local.poll_arrival(outside, &self.arrival));
                 return Poll::Ready(Phase::Writing(None));
             }
             Phase::Writing(None) => {

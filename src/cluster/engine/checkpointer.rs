@@ -25,9 +25,14 @@ pub(super) struct Checkpointer {
     pruning: Option<Call>,
     /// Whether there may be bases that the state does not name.
     is_untidy: bool,
-    /// It lives while a base is arriving from a peer.
     arrival: Weak<()>,
+    /// Whether the arrival has been let in, so that its file must not be removed as left over.
+    is_arrival_writing: bool,
 }
+
+/// Is held for as long as a peer's base waits for its turn or is being written. No checkpoint begins meanwhile.
+#[derive(Debug, Default)]
+pub(super) struct Arrival(Arc<()>);
 
 impl Checkpointer {
     pub(super) fn new(persisted: Option<Lsn>, disk: &Disk) -> Self {
@@ -39,6 +44,7 @@ impl Checkpointer {
             pruning: None,
             is_untidy: true,
             arrival: Weak::new(),
+            is_arrival_writing: false,
         };
         disk.state().base.inspect(|base| this.start_over(base.position));
         this
@@ -71,7 +77,9 @@ impl Checkpointer {
     ) -> Result<(), Error> {
         self.collect(outside, disk)?;
         let Some(applied) = applied else { return Ok(()) };
+        // An arrival would cancel the save and wait for its remains to be removed, by when the next is due.
         if self.is_tidy(outside, disk)
+            && !self.has_arrival()
             && self.persisting.is_none()
             && self.is_due(outside, disk, applied)
         {
@@ -131,8 +139,8 @@ impl Checkpointer {
     /// Whether no base is being written, and none is left over. Starts the removal of any left-over base.
     fn is_tidy(&mut self, outside: &mut Outside, disk: &Disk) -> bool {
         let base = disk.state().base;
-        let is_idle =
-            self.saving.is_none() && self.pruning.is_none() && self.arrival.strong_count() == 0;
+        let is_receiving = self.has_arrival() && self.is_arrival_writing;
+        let is_idle = self.saving.is_none() && self.pruning.is_none() && !is_receiving;
         if self.is_untidy && is_idle && disk.stored().base == base {
             self.pruning = Some(outside.call(MachineTask::Prune(base.map(|base| base.id))));
             self.is_untidy = false;
@@ -141,8 +149,20 @@ impl Checkpointer {
         is_idle && !self.is_untidy
     }
 
-    /// Is ready once a peer's base may be written, for as long as the token is kept.
-    pub(super) fn poll_arrival(&mut self, outside: &mut Outside, disk: &Disk) -> Poll<Arc<()>> {
+    fn has_arrival(&self) -> bool {
+        self.arrival.strong_count() > 0
+    }
+
+    /// Is ready once a peer's base may be written, and must not be called again for that `arrival`.
+    pub(super) fn poll_arrival(
+        &mut self,
+        outside: &mut Outside,
+        disk: &Disk,
+        arrival: &Arrival,
+    ) -> Poll<()> {
+        if !self.has_arrival() {
+            (self.arrival, self.is_arrival_writing) = (Arc::downgrade(&arrival.0), false);
+        }
         if let Some((call, _)) = self.saving.take() {
             outside.abandon(call);
             (self.begun_at, self.is_untidy) = (None, true);
@@ -151,8 +171,8 @@ impl Checkpointer {
         if !self.is_tidy(outside, disk) {
             return Poll::Pending;
         }
-        let token = Arc::new(());
-        (self.arrival, self.is_untidy) = (Arc::downgrade(&token), true);
-        Poll::Ready(token)
+        self.arrival = Arc::downgrade(&arrival.0);
+        (self.is_arrival_writing, self.is_untidy) = (true, true);
+        Poll::Ready(())
     }
 }

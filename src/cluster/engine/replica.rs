@@ -1,10 +1,10 @@
 //! What a state machine adds to a node in every role: applying, trimming, and both ends of seeding.
 
-use std::sync::Arc;
 use std::task::Poll;
 
 use super::action::Link;
 use super::applier::Condition;
+use super::checkpointer::Arrival;
 use super::local::Local;
 use super::machine::Machine;
 use super::outside::Outside;
@@ -95,9 +95,9 @@ impl Local {
         }
     }
 
-    pub(super) fn poll_arrival(&mut self, outside: &mut Outside) -> Poll<Arc<()>> {
+    pub(super) fn poll_arrival(&mut self, outside: &mut Outside, arrival: &Arrival) -> Poll<()> {
         let machine = self.machine.as_mut().expect("only a node with one takes a base");
-        machine.checkpointer.poll_arrival(outside, &self.disk)
+        machine.checkpointer.poll_arrival(outside, &self.disk, arrival)
     }
 
     /// Puts a durable `base` in the place of the log and of the state machine's state, together with

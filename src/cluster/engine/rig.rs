@@ -475,17 +475,18 @@ impl Cluster {
 
     /// Returns whether the node has done anything.
     fn run(&mut self, name: &str) -> bool {
-        let (now, mut has_acted) = (self.now, false);
+        let (now, mut actions) = (self.now, 0);
         while self.node(name).engine.is_some() {
+            assert!(actions < 100_000, "{name} never sleeps");
             self.answer_calls(name);
             self.deliver(name);
             match self.engine(name).poll(now, Waker::noop()) {
                 Action::Sleep(_) => break,
                 action => self.carry_out(name, action),
             }
-            has_acted = true;
+            actions += 1;
         }
-        has_acted
+        actions > 0
     }
 
     fn is_cut(&self, from: &str, to: &str) -> bool {

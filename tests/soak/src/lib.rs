@@ -21,8 +21,10 @@ use tokio::task::JoinHandle;
 
 pub type Result<T> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;
 
-/// Whatever takes longer has stalled.
-pub const PATIENCE: Duration = Duration::from_secs(120);
+/// Whatever takes longer has stalled. It is well under the 100 s after which a node gives up on a stuck base.
+pub const PATIENCE: Duration = Duration::from_secs(40);
+/// A benchmark may order a gigabyte to be written.
+const LONGEST_ORDER: Duration = Duration::from_secs(120);
 
 /// In microseconds, on a clock that all processes share.
 pub fn now() -> u64 {
@@ -144,7 +146,7 @@ impl Process {
             .write_all(format!("{order}\n").as_bytes())
             .await
             .map_err(|_| format!("{name} has exited"))?;
-        let answer = tokio::time::timeout(PATIENCE, self.answers.recv()).await;
+        let answer = tokio::time::timeout(LONGEST_ORDER, self.answers.recv()).await;
         let answer = answer.map_err(|_| format!("a stall: {name} does not answer {order:?}"))?;
         let answer = answer.ok_or_else(|| format!("{name} has exited"))?;
         Ok(answer.strip_prefix("ok ").map(String::from).ok_or(format!("{name}: {answer}")))

@@ -110,6 +110,22 @@ fn an_outrun_node_gets_a_base_and_then_the_wal_on_one_connection() {
 }
 
 #[test]
+fn a_base_from_a_peer_goes_before_one_that_the_node_is_saving() {
+    let (mut cluster, leader) = Cluster::of_replicas(ALL);
+    cluster.node("b").hangs = &["save"];
+    cluster.commit_many(&leader, 10);
+    assert_eq!(cluster.trace("b", &["save"]), ["save"]);
+    cluster.node("b").is_cut_off = true;
+    cluster.pass(2 * TIMEOUT);
+    cluster.commit_many(&leader, 50);
+
+    cluster.node("b").is_cut_off = false;
+    cluster.pass(2 * TIMEOUT);
+    assert!(cluster.has_applied_all("b", &leader));
+    assert_eq!(cluster.trace("a", &["beginstream"]).len(), 1);
+}
+
+#[test]
 fn a_machine_with_a_disk_keeps_its_base_only_until_it_has_that_durably() {
     let (mut cluster, leader) = with_b_outrun();
     cluster.open_replica("b", Machine { is_lazy: true, ..Machine::with_a_disk() });

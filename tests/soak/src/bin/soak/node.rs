@@ -68,7 +68,11 @@ impl StateMachine for Chain {
     ) -> impl Future<Output = io::Result<()>> + Send + 'static {
         let numbers = [self.first, self.register].into_iter().chain(self.hashes.iter().copied());
         let bytes = Vec::from_iter(numbers.flat_map(u64::to_be_bytes));
-        async move { out.write_all(&bytes).await }
+        async move {
+            // A large state takes a while, so a base from a peer may arrive meanwhile.
+            sleep(Duration::from_millis(fastrand::u64(..50))).await;
+            out.write_all(&bytes).await
+        }
     }
 
     async fn load_base(
