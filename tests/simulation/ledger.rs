@@ -93,7 +93,11 @@ impl StateMachine for Ledger {
         let (process, digest, has_a_disk) = (self.process.clone(), self.digest, self.has_a_disk());
         async move {
             out.write_u64(digest.hash).await?;
-            Self::dawdle(&process).await;
+            // Long enough for the node to be outrun, and be sent a base, meanwhile.
+            if process.world.chance(|odds| odds.slow_disk / 20.0) {
+                let timeout = process.world.lock().pace.timeout.as_millis() as u64;
+                process.world.sleep_millis(1..=(5 * timeout).min(2000)).await;
+            }
             process.maybe_crash(|odds| odds.crash_at_a_write);
             out.write_all(&digest.filler()).await?;
             let files = &mut process.lock()?.machines[process.node].files;
