@@ -58,6 +58,15 @@ impl Memory {
         process
     }
 
+    /// As a host does that takes a connection and its first reply together, and then counts the change.
+    pub fn connect_and_reply_at_once(&self, slot: usize, name: &str, offset: u64) {
+        let copy = SlotCopy::new(self.0.counters.next_connection(), State::Streaming);
+        *self.0.slots[slot].lock().unwrap() = Some((Standby::new(name), copy));
+        let mut decider = Decider::new(self.clone());
+        decider.reply(slot, Positions::all(offset.into())).unwrap();
+        decider.changed();
+    }
+
     fn fill(&self, slot: usize, standby: Standby, copy: SlotCopy) -> Process {
         let mut process = Process { decider: Decider::new(self.clone()), slot };
         process.change(|contents| *contents = Some((standby, copy)));

@@ -57,7 +57,7 @@ fn a_slot_that_changes_hands_does_not_vote_under_its_old_name() {
         let (memory, [a, b]) = cluster("ANY 2 (a, b)", 100, [("a", 10), ("b", 10)]);
         let b = reply_meanwhile(b, 100);
         // The process of `a` has died, and its slot is simply overwritten.
-        memory.connect_at(a.slot, "z", 100);
+        memory.connect_and_reply_at_once(a.slot, "z", 100);
         b.join().unwrap();
         assert_eq!(flushed(&memory), 10);
     });
