@@ -25,12 +25,13 @@ pub(super) struct Checkpointer {
     pruning: Option<Call>,
     /// Whether there may be bases that the state does not name.
     is_untidy: bool,
-    arrival: Weak<()>,
-    /// Whether the arrival has been let in, so that its file must not be removed as left over.
-    is_arrival_writing: bool,
+    /// While this lives, a peer's base wants to be written, and no checkpoint begins.
+    awaited: Weak<()>,
+    /// While this lives, a peer's base is being written, and its file is not removed as left over.
+    arriving: Weak<()>,
 }
 
-/// Is held for as long as a peer's base waits for its turn or is being written. No checkpoint begins meanwhile.
+/// Stands for one base from a peer. Dropping it tells the checkpointer that the transfer is over.
 #[derive(Debug, Default)]
 pub(super) struct Arrival(Arc<()>);
 
@@ -43,8 +44,8 @@ impl Checkpointer {
             saving: None,
             pruning: None,
             is_untidy: true,
-            arrival: Weak::new(),
-            is_arrival_writing: false,
+            awaited: Weak::new(),
+            arriving: Weak::new(),
         };
         disk.state().base.inspect(|base| this.start_over(base.position));
         this
@@ -77,9 +78,9 @@ impl Checkpointer {
     ) -> Result<(), Error> {
         self.collect(outside, disk)?;
         let Some(applied) = applied else { return Ok(()) };
-        // An arrival would cancel the save and wait for its remains to be removed, by when the next is due.
+        // A peer's base goes first. It cancels any save, so a new save each time would keep it out for ever.
         if self.is_tidy(outside, disk)
-            && !self.has_arrival()
+            && self.awaited.strong_count() == 0
             && self.persisting.is_none()
             && self.is_due(outside, disk, applied)
         {
@@ -139,8 +140,8 @@ impl Checkpointer {
     /// Whether no base is being written, and none is left over. Starts the removal of any left-over base.
     fn is_tidy(&mut self, outside: &mut Outside, disk: &Disk) -> bool {
         let base = disk.state().base;
-        let is_receiving = self.has_arrival() && self.is_arrival_writing;
-        let is_idle = self.saving.is_none() && self.pruning.is_none() && !is_receiving;
+        let is_idle =
+            self.saving.is_none() && self.pruning.is_none() && self.arriving.strong_count() == 0;
         if self.is_untidy && is_idle && disk.stored().base == base {
             self.pruning = Some(outside.call(MachineTask::Prune(base.map(|base| base.id))));
             self.is_untidy = false;
@@ -149,20 +150,14 @@ impl Checkpointer {
         is_idle && !self.is_untidy
     }
 
-    fn has_arrival(&self) -> bool {
-        self.arrival.strong_count() > 0
-    }
-
-    /// Is ready once a peer's base may be written, and must not be called again for that `arrival`.
+    /// Is ready once a peer's base may be written, for as long as `arrival` is kept.
     pub(super) fn poll_arrival(
         &mut self,
         outside: &mut Outside,
         disk: &Disk,
         arrival: &Arrival,
     ) -> Poll<()> {
-        if !self.has_arrival() {
-            (self.arrival, self.is_arrival_writing) = (Arc::downgrade(&arrival.0), false);
-        }
+        self.awaited = Arc::downgrade(&arrival.0);
         if let Some((call, _)) = self.saving.take() {
             outside.abandon(call);
             (self.begun_at, self.is_untidy) = (None, true);
@@ -171,8 +166,7 @@ impl Checkpointer {
         if !self.is_tidy(outside, disk) {
             return Poll::Pending;
         }
-        self.arrival = Arc::downgrade(&arrival.0);
-        (self.is_arrival_writing, self.is_untidy) = (true, true);
+        (self.arriving, self.is_untidy) = (Arc::downgrade(&arrival.0), true);
         Poll::Ready(())
     }
 }
