@@ -58,7 +58,7 @@ impl Memory {
         process
     }
 
-    /// As a host does that takes a connection and its first reply together, and then counts the change.
+    /// Like `connect_at`, but the first reply is stored before `changed` is called for the connection.
     pub fn connect_and_reply_at_once(&self, slot: usize, name: &str, offset: u64) {
         let copy = SlotCopy::new(self.0.counters.next_connection(), State::Streaming);
         *self.0.slots[slot].lock().unwrap() = Some((Standby::new(name), copy));

@@ -53,14 +53,20 @@ fn two_processes_that_make_a_quorum_release() {
 
 #[test]
 fn a_slot_that_changes_hands_does_not_vote_under_its_old_name() {
-    explore("", Bound::Preemptions(3), || {
-        let (memory, [a, b]) = cluster("ANY 2 (a, b)", 100, [("a", 10), ("b", 10)]);
-        let b = reply_meanwhile(b, 100);
-        // The process of `a` has died, and its slot is simply overwritten.
-        memory.connect_and_reply_at_once(a.slot, "z", 100);
-        b.join().unwrap();
-        assert_eq!(flushed(&memory), 10);
-    });
+    for (order, is_counted_first) in [("counted first", true), ("replies first", false)] {
+        explore(order, Bound::Preemptions(3), move || {
+            let (memory, [a, b]) = cluster("ANY 2 (a, b)", 100, [("a", 10), ("b", 10)]);
+            let b = reply_meanwhile(b, 100);
+            // The process of `a` has died, and its slot is simply overwritten.
+            if is_counted_first {
+                memory.connect_at(a.slot, "z", 100);
+            } else {
+                memory.connect_and_reply_at_once(a.slot, "z", 100);
+            }
+            b.join().unwrap();
+            assert_eq!(flushed(&memory), 10);
+        });
+    }
 }
 
 #[test]
