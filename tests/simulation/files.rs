@@ -35,6 +35,8 @@ pub struct Files {
     pub furthest_base: u64,
     /// As its node last said.
     pub is_whole: bool,
+    /// Until its ledger is filled again. Its log still counts, so its node does not say that it is rebuilding.
+    pub has_lost_ledger: bool,
 }
 
 impl Files {

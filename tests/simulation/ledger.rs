@@ -49,7 +49,8 @@ impl Ledger {
         self.digest = Digest { end: end.get(), hash: hasher.finish() };
         state.oracle.acknowledged(Term::FIRST, start as usize, record);
         state.oracle.applied(self.digest, record);
-        state.machines[self.process.node].applied = end.get();
+        let machine = &mut state.machines[self.process.node];
+        (machine.applied, machine.files.has_lost_ledger) = (end.get(), false);
         Ok(self.digest)
     }
 
@@ -93,6 +94,7 @@ impl StateMachine for Ledger {
         let (process, digest, has_a_disk) = (self.process.clone(), self.digest, self.has_a_disk());
         async move {
             out.write_u64(digest.hash).await?;
+            Self::dawdle(&process).await;
             // Long enough for the node to be outrun, and be sent a base, meanwhile.
             if process.world.chance(|odds| odds.slow_disk / 20.0) {
                 let timeout = process.world.lock().pace.timeout.as_millis() as u64;
@@ -133,7 +135,7 @@ impl StateMachine for Ledger {
         (machine.applied, machine.files.furthest_base) =
             (end, machine.files.furthest_base.max(end));
         if has_a_disk {
-            machine.files.flushed = self.digest;
+            (machine.files.flushed, machine.files.has_lost_ledger) = (self.digest, false);
         }
         Ok(())
     }

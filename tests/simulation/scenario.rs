@@ -423,7 +423,8 @@ impl Scenario {
         let acknowledgements = |state: &State| state.counts.get(Event::Acknowledgements);
         let (goal, mut has_policy) = (acknowledgements(&self.world.lock()) + 10, false);
         let is_hopeless = self.world.lock().harm == Harm::All;
-        for tick in 0..self.patience_ticks().min(if is_hopeless { 2500 } else { u64::MAX }) {
+        let patience = self.patience_ticks();
+        for tick in 0..if is_hopeless { patience.min(2500) } else { patience } {
             self.step().await?;
             let (policy, node) = (self.random_policies(), self.rng.usize(..self.nodes));
             let state = &mut *self.world.lock();
@@ -460,8 +461,8 @@ impl Scenario {
         }
     }
 
-    /// For each stage of the recovery. At a realistic pace it is less than a stuck base is given, so that
-    /// waiting for that is a stall. Otherwise a long log may come a few bytes at a time.
+    /// How long each stage of the recovery may take. At a realistic pace it is 30 s, so a node that waits
+    /// 100 s for a stuck base fails the run. At other paces, a long log may come a few bytes at a time.
     fn patience_ticks(&self) -> u64 {
         if self.pace.is_realistic() { 600 } else { 20_000 }
     }

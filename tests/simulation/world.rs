@@ -317,7 +317,7 @@ impl State {
     pub fn may_harm(&self, node: usize) -> bool {
         let is_whole = |machine: &Machine| {
             let state = machine.disk.state.value();
-            machine.files.is_whole
+            (machine.files.is_whole && !machine.files.has_lost_ledger)
                 || state.as_ref().is_some_and(|it| !NodeState::decode(it).unwrap().is_rebuilding())
         };
         let are_others_whole =
@@ -345,7 +345,10 @@ impl State {
             // A ledger's own disk may be lost alone, or outlive the log's.
             match if self.stack == Stack::ReplicaOnDisk { self.rng.u8(..3) } else { 0 } {
                 0 => machine.files = Files::default(),
-                1 => machine.files.flushed = Default::default(),
+                1 => {
+                    (machine.files.flushed, machine.files.has_lost_ledger) =
+                        (Default::default(), true)
+                }
                 _ => machine.files.wipe_log(),
             }
             self.counts.count(Event::DisksLost);

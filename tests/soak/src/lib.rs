@@ -23,7 +23,7 @@ pub type Result<T> = std::result::Result<T, Box<dyn std::error::Error + Send + S
 
 /// Whatever takes longer has stalled. It is well under the 100 s after which a node gives up on a stuck base.
 pub const PATIENCE: Duration = Duration::from_secs(40);
-/// A benchmark may order a gigabyte to be written.
+/// How long a node may take to answer. A benchmark may order it to write a gigabyte.
 const LONGEST_ORDER: Duration = Duration::from_secs(120);
 
 /// In microseconds, on a clock that all processes share.
