@@ -5,9 +5,9 @@ use syncrep_lab::{Signal, Wire};
 
 use crate::rig::{Rig, signal, until_signals_are_taken};
 
-const INSERT: &str = "INSERT INTO t VALUES (1)";
+pub const INSERT: &str = "INSERT INTO t VALUES (1)";
 
-fn rig() -> Rig {
+pub fn rig() -> Rig {
     let rig = Rig::with(&(configuration("a") + "max_prepared_transactions = 4"));
     rig.until_in_force("a");
     rig.sql("CREATE TABLE t (id int)");
@@ -87,22 +87,6 @@ fn a_session_can_be_cancelled_again_after_a_commit_that_has_failed() {
 }
 
 #[test]
-fn a_shutdown_with_no_quorum_ends_and_tells_nobody_of_success() {
-    let mut rig = rig();
-    rig.sql(&format!("BEGIN; {INSERT}; PREPARE TRANSACTION 'p'"));
-    let (mut with_temporary, _) = Wire::log_in(rig.primary.port, &[]);
-    with_temporary
-        .query("BEGIN; SET LOCAL synchronous_commit = local; CREATE TEMP TABLE u (); COMMIT");
-    let clients = [INSERT, INSERT, "COMMIT PREPARED 'p'"].map(|sql| rig.begin("on", sql));
-    rig.sql(&format!("SELECT pg_terminate_backend({})", rig.pid_of(&clients[0])));
-    assert!(rig.primary.process.stop(Signal::INT).unwrap().success());
-    for mut client in clients {
-        let tags = Vec::from_iter(std::iter::from_fn(|| client.read().map(|it| it.0)));
-        assert!(!tags.contains(&b'C') && !tags.contains(&b'Z'), "{tags:?}");
-    }
-}
-
-#[test]
 fn relaxing_or_emptying_the_policy_is_the_way_out() {
     let rig = rig();
     let (mut commit, _b) = (rig.commit(), rig.standby_at("b", rig.wal_end()));
@@ -124,31 +108,4 @@ fn under_postgresqls_own_rule_a_cancel_means_what_it_does_there() {
     let mut client = rig.commit();
     signal(&rig.pid_of(&client), Signal::INT);
     assert!(client.answer().contains("might not have been replicated"));
-}
-
-#[test]
-fn a_smart_shutdown_lets_a_session_go_on_when_another_drops_its_temporary_table() {
-    let mut rig = rig();
-    let [mut leaving, mut staying] = [(); 2].map(|()| Wire::log_in(rig.primary.port, &[]).0);
-    leaving.query("BEGIN; SET LOCAL synchronous_commit = local; CREATE TEMP TABLE u (); COMMIT");
-    let pid = rig.pid_of(&leaving);
-    rig.primary.process.signal(Signal::TERM).unwrap();
-    rig.until_logged("smart shutdown");
-    drop(leaving);
-    rig.until_sql(&format!("SELECT count(*) FROM pg_stat_activity WHERE pid = {pid}"), "0");
-    assert!(!staying.query("TABLE t").contains("FATAL"));
-}
-
-/// The postmaster signals its children one after another, and the idle ones come between these two.
-#[test]
-fn a_wait_that_is_given_up_shows_its_row_to_no_session_that_waits_for_its_lock() {
-    let mut rig = rig();
-    rig.sql(INSERT);
-    let (mut reader, _) = Wire::log_in(rig.primary.port, &[]);
-    let _idle = Vec::from_iter((0..80).map(|_| Wire::log_in(rig.primary.port, &[])));
-    let _writer = rig.begin("on", "UPDATE t SET id = 777");
-    reader.send(b"Q", b"BEGIN; SELECT id FROM t FOR SHARE\0");
-    rig.until_sql("SELECT count(*) FROM pg_stat_activity WHERE wait_event_type = 'Lock'", "1");
-    assert!(rig.primary.process.stop(Signal::INT).unwrap().success());
-    assert!(!reader.answer().contains("D:"));
 }

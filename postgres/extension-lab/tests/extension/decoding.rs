@@ -96,6 +96,27 @@ fn a_sender_that_is_held_gives_up_its_slot_to_a_new_consumer_and_lets_the_server
 }
 
 #[test]
+fn a_shutdown_that_gives_up_a_wait_still_sends_a_consumer_what_is_confirmed() {
+    let (mut rig, mut a) = rig();
+    let mut consumer = consumer(&rig, "cdc");
+    a.reply_to_postgres([rig.wal_end(); 3]);
+    start(&mut consumer, "plain");
+    rig.sql("INSERT INTO t VALUES ('early')");
+    a.reply_to_postgres([rig.wal_end(); 3]);
+    until_sent(&mut consumer, "early");
+    let (sender, worker) = (rig.pid_of(&consumer), rig.worker());
+    crate::rig::freeze(&sender);
+    let mut commit = rig.begin("on", "INSERT INTO t VALUES ('late')");
+    let end = rig.wal_end();
+    rig.primary.process.signal(Signal::INT).unwrap();
+    assert!(!commit.is_acknowledged());
+    rig.until_logged(&format!("(PID {worker}) exited"));
+    a.reply_to_postgres([end; 3]);
+    crate::rig::signal(&sender, Signal::CONT);
+    until_sent(&mut consumer, "late");
+}
+
+#[test]
 fn a_consumer_is_held_unless_it_has_a_vote() {
     let (rig, _a) = rig();
     let (confirmed, mut consumer) = (rig.wal_end(), consumer(&rig, "cdc"));

@@ -15,6 +15,7 @@ mod reloads;
 mod replies;
 mod scenarios;
 mod settings;
+mod shutdown;
 mod sql;
 
 #[track_caller]

@@ -102,7 +102,7 @@ fn a_reply_that_comes_with_the_goodbye_counts() {
     let rig = Rig::new("a");
     let (mut commit, mut a) = (rig.commit(), rig.standby("a"));
     let (sender, positions) = (rig.pid_of(&a), Positions::all(rig.wal_end().into()));
-    crate::rig::signal(&sender, Signal::STOP);
+    crate::rig::freeze(&sender);
     a.say(StandbyMessage::Reply { positions, time: Timestamp::default(), reply_requested: false });
     a.send(b"X", b"");
     crate::rig::signal(&sender, Signal::CONT);

@@ -262,11 +262,22 @@ pub fn signal(pid: &str, signal: Signal) {
     kill_process(Pid::from_raw(pid.parse().unwrap()).unwrap(), signal).unwrap();
 }
 
+/// Signals then stay pending, until `CONT`.
+pub fn freeze(pid: &str) {
+    signal(pid, Signal::STOP);
+    until("it has stopped", || status(pid).contains("State:\tT"));
+}
+
 /// Waits until the process has taken every signal that it has been sent, and has gone back to sleep.
 pub fn until_signals_are_taken(pid: &str) {
     until("the signals are taken", || {
-        let status = std::fs::read_to_string(format!("/proc/{pid}/status")).unwrap_or_default();
+        let status = status(pid);
         status.is_empty()
             || (status.contains("ShdPnd:\t0000000000000000") && status.contains("State:\tS"))
     });
+}
+
+/// Empty once the process has gone.
+fn status(pid: &str) -> String {
+    std::fs::read_to_string(format!("/proc/{pid}/status")).unwrap_or_default()
 }

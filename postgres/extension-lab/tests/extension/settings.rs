@@ -122,7 +122,7 @@ fn a_new_policy_is_in_force_for_senders_that_have_not_reloaded() {
     let rig = Rig::new("a");
     let (mut commit, b) = (rig.commit(), rig.standby_at("b", rig.wal_end()));
     let sender = rig.pid_of(&b);
-    crate::rig::signal(&sender, Signal::STOP);
+    crate::rig::freeze(&sender);
     rig.set_policy("b");
     let is_acknowledged = commit.is_acknowledged();
     crate::rig::signal(&sender, Signal::CONT);
@@ -164,7 +164,7 @@ fn it_is_not_enforced_until_the_senders_have_reloaded() {
     let rig = Rig::with(&(configuration("a") + "synchronous_standby_names = b"));
     let b = rig.standby("b");
     let sender = rig.pid_of(&b);
-    crate::rig::signal(&sender, Signal::STOP);
+    crate::rig::freeze(&sender);
     rig.set("synchronous_standby_names", "");
     let status = "SELECT enforced, problem LIKE 'some processes%' FROM syncrep.status";
     rig.until_sql(status, "f|t");
@@ -239,7 +239,7 @@ fn commits_that_slipped_past_a_slow_worker_are_not_called_established() {
         rig.sql(STATUS) == "t|t"
     });
     let (worker, version) = (rig.worker(), rig.sql("SELECT policy_version FROM syncrep.status"));
-    crate::rig::signal(&worker, Signal::STOP);
+    crate::rig::freeze(&worker);
     rig.has_worker.set(false);
     let mut commit = rig.commit();
     rig.set("synchronous_standby_names", "b");

@@ -6,7 +6,7 @@ use std::time::Duration;
 use pgrx::bgworkers::{BackgroundWorkerBuilder, BgWorkerStartTime};
 use pgrx::{pg_guard, pg_sys};
 
-use super::{SharedMemory, accepted, hooks, reload};
+use super::{SharedMemory, accepted, hooks, reload, shutdown};
 
 // pgrx's own handler for SIGHUP reloads inside the signal handler, and its bindings of these two
 // are Rust wrappers, which a signal must not enter.
@@ -49,7 +49,7 @@ pub extern "C-unwind" fn pg_syncrep_worker(_argument: pg_sys::Datum) {
         pqsignal(pg_sys::SIGTERM as c_int, Some(SignalHandlerForShutdownRequest));
         pg_sys::BackgroundWorkerUnblockSignals();
     }
-    memory.note_worker();
+    shutdown::become_worker(memory);
     // Otherwise the files are not read, since they may have been edited for some later reload.
     if let (_, false) = accepted::reloads() {
         reload::reload();

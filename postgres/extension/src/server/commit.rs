@@ -4,8 +4,9 @@
 //! handlers of SIGINT and SIGTERM make those pending, for timeouts too. So from just before a commit until
 //! it has ended, ours stand in for them, and note the signal for later.
 //!
-//! A shutdown's SIGTERM does get through, or one without a quorum would never end. PostgreSQL then tells
-//! the client nothing more. Its commit does show, so every other session is ended first.
+//! A [`shutdown`]'s SIGTERM does get through, or one without a quorum would never end. PostgreSQL then tells
+//! the client nothing more. Its commit does show, so every other session is ended first. The postmaster's
+//! death ends a wait in the same way.
 
 use std::cell::Cell;
 use std::ffi::{c_char, c_int, c_void};
@@ -16,7 +17,10 @@ use libc::{SIGINT, SIGTERM};
 use pgrx::pg_guard;
 use pgrx::pg_sys::{self, XactEvent};
 
-use super::{SharedMemory, do_commits_wait, has_uncommitted_writes, is_shutting_down};
+use super::{
+    SharedMemory, do_commits_wait, has_uncommitted_writes, is_postmaster_alive, is_shutting_down,
+    shutdown,
+};
 use crate::settings::Enforcement;
 
 // pgrx's binding is a Rust wrapper, which a signal must not enter.
@@ -119,12 +123,12 @@ fn defer_signals() {
     if stands_aside || !do_commits_wait() || REPLACED.get().is_some() {
         return;
     }
-    // SAFETY: all zeros are an action with an empty mask, and the handler has the signature that the flag
-    // says. The flags of interrupts are global variables, which no handler but ours now writes.
+    // SAFETY: all zeros are an action with an empty mask, and the handler has a handler's signature. The
+    // flags of interrupts are global variables, which no handler but ours now writes.
     unsafe {
         let mut ours: libc::sigaction = mem::zeroed();
         ours.sa_sigaction = on_signal as *const () as usize;
-        ours.sa_flags = libc::SA_SIGINFO | libc::SA_RESTART;
+        ours.sa_flags = libc::SA_RESTART;
         REPLACED.set(Some([SIGINT, SIGTERM].map(|signal| {
             let mut replaced = mem::zeroed();
             libc::sigaction(signal, &ours, &mut replaced);
@@ -134,10 +138,10 @@ fn defer_signals() {
         // A signal that came just before can still abort the transaction, unless interrupts are held off.
         pg_sys::check_for_interrupts!();
         if ptr::replace(&raw mut pg_sys::QueryCancelPending, 0) != 0 {
-            WAS_CANCELLED.store(true, Relaxed);
+            on_signal(SIGINT);
         }
         if ptr::replace(&raw mut pg_sys::ProcDiePending, 0) != 0 {
-            WAS_TERMINATED.store(true, Relaxed);
+            on_signal(SIGTERM);
         }
         // A session drops its temporary tables as it exits, when it may have had the shutdown's one SIGTERM.
         if pg_sys::proc_exit_inprogress && is_shutting_down() {
@@ -148,44 +152,25 @@ fn defer_signals() {
 }
 
 /// It makes only calls that are allowed in a signal handler.
-extern "C" fn on_signal(signal: c_int, sender: *mut libc::siginfo_t, _context: *mut c_void) {
+extern "C" fn on_signal(signal: c_int) {
     if signal == SIGINT {
         return WAS_CANCELLED.store(true, Relaxed);
     }
     WAS_TERMINATED.store(true, Relaxed);
-    // SAFETY: the kernel passes who has sent it. The code that was interrupted may be about to read `errno`.
+    let Some(memory) = SharedMemory::attached() else { return };
+    // SAFETY: the code that was interrupted may be about to read `errno`, so it is put back. The last three
+    // lines of the branch are PostgreSQL's own handler.
     unsafe {
         let errno = *libc::__errno_location();
-        // The postmaster also sends it to stop one background worker. And its signal is lost in that of
-        // another backend, if both are pending at once.
-        let is_shutdown = (*sender).si_pid() == pg_sys::PostmasterPid && is_shutting_down();
-        if let Some(memory) =
-            SharedMemory::attached().filter(|it| is_shutdown || it.has_given_up_waits())
-        {
-            give_up(memory);
+        // Only once, or sessions that are about to wait could keep each other in their handlers.
+        let has_given_up = (&raw const pg_sys::ProcDiePending).read_volatile() != 0;
+        if !has_given_up && shutdown::is_ending_sessions(memory) {
+            shutdown::shut_readers_out(memory);
+            (&raw mut pg_sys::ProcDiePending).write_volatile(1);
+            (&raw mut pg_sys::InterruptPending).write_volatile(1);
+            SetLatch(pg_sys::MyLatch);
         }
         *libc::__errno_location() = errno;
-    }
-}
-
-fn give_up(memory: SharedMemory) {
-    memory.note_waits_given_up();
-    // SAFETY: the first so many `PGPROC`s are those of sessions, and are never freed. Their fields are read
-    // without a lock, as `pg_terminate_backend` does. The last three lines are PostgreSQL's own handler.
-    unsafe {
-        // The postmaster may have yet to come to a session that is waiting for one of our locks.
-        for index in 0..pg_sys::MaxConnections as usize {
-            let other = (*pg_sys::ProcGlobal).allProcs.add(index);
-            let pid = (&raw const (*other).pid).read_volatile();
-            let state = (&raw const (*other).syncRepState).read_volatile();
-            if pid > 0 && pid != pg_sys::MyProcPid && state == pg_sys::SYNC_REP_NOT_WAITING as c_int
-            {
-                libc::kill(pid, SIGTERM);
-            }
-        }
-        (&raw mut pg_sys::ProcDiePending).write_volatile(1);
-        (&raw mut pg_sys::InterruptPending).write_volatile(1);
-        SetLatch(pg_sys::MyLatch);
     }
 }
 
@@ -194,6 +179,10 @@ fn deliver_signals() {
     // SAFETY: these are the actions that were in place. Interrupts are held off here, so their handlers only
     // set flags.
     unsafe {
+        // Nothing of ours has run since the postmaster's death ended the wait, but our locks are still held.
+        if (&raw const pg_sys::ProcDiePending).read_volatile() != 0 && !is_postmaster_alive() {
+            SharedMemory::attached().into_iter().for_each(shutdown::shut_readers_out);
+        }
         for (signal, action) in [SIGINT, SIGTERM].into_iter().zip(&replaced) {
             libc::sigaction(signal, action, ptr::null_mut());
         }

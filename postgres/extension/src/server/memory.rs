@@ -207,9 +207,15 @@ impl SharedMemory {
         self.flags().has_given_up_waits.store(true, SeqCst);
     }
 
-    pub(super) fn note_worker(self) {
-        // SAFETY: this reads a global variable.
-        self.flags().worker.store(unsafe { pg_sys::MyLatch }, SeqCst);
+    /// # Safety
+    ///
+    /// `latch` must be in a `PGPROC`, or be null for no worker.
+    pub(super) unsafe fn set_worker(self, latch: *mut pg_sys::Latch) {
+        self.flags().worker.store(latch, SeqCst);
+    }
+
+    pub(super) fn has_worker(self) -> bool {
+        !self.flags().worker.load(SeqCst).is_null()
     }
 
     pub fn wake_worker(self) {

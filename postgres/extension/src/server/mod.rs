@@ -16,6 +16,7 @@ mod queues;
 mod record;
 mod reload;
 mod session;
+mod shutdown;
 mod text;
 mod walsender;
 

@@ -77,15 +77,13 @@ pub fn do_commits_wait() -> bool {
     unsafe { pg_sys::synchronous_commit > local }
 }
 
+/// It asks the kernel each time. `PostmasterIsAlive` waits for a signal, which comes after commits have stopped waiting.
 pub fn is_postmaster_alive() -> bool {
-    unsafe extern "C" {
-        static mut postmaster_possibly_dead: c_int;
+    unsafe extern "C-unwind" {
         fn PostmasterIsAliveInternal() -> bool;
     }
-    // SAFETY: this is `PostmasterIsAlive`. A signal handler sets the flag.
-    unsafe {
-        (&raw const postmaster_possibly_dead).read_volatile() == 0 || PostmasterIsAliveInternal()
-    }
+    // SAFETY: any child of the postmaster may ask. It raises no error but a fatal one, which does not return.
+    unsafe { PostmasterIsAliveInternal() }
 }
 
 /// The postmaster says so in its lock file before it signals anybody. A signal handler may call this.

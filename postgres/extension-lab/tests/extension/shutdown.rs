@@ -1,0 +1,150 @@
+//! A fast shutdown ends every wait and lets no commit out. A smart one ends none.
+
+use pg_syncrep_lab::configuration;
+use syncrep_lab::{Signal, Wire};
+
+use crate::commits::{INSERT, rig};
+use crate::rig::{Rig, freeze, signal, until_signals_are_taken};
+
+/// It runs SQL, but the postmaster takes it for a WAL sender.
+fn replication_session(rig: &Rig) -> Wire {
+    Wire::log_in(rig.primary.port, &[("replication", "database")]).0
+}
+
+#[track_caller]
+fn assert_hears_of_no_success(mut client: Wire) {
+    let tags = Vec::from_iter(std::iter::from_fn(|| client.read().map(|it| it.0)));
+    assert!(!tags.contains(&b'C') && !tags.contains(&b'Z'), "{tags:?}");
+}
+
+#[test]
+fn a_shutdown_with_no_quorum_ends_and_tells_nobody_of_success() {
+    let mut rig = rig();
+    rig.sql(&format!("BEGIN; {INSERT}; PREPARE TRANSACTION 'p'"));
+    let (mut with_temporary, _) = Wire::log_in(rig.primary.port, &[]);
+    with_temporary
+        .query("BEGIN; SET LOCAL synchronous_commit = local; CREATE TEMP TABLE u (); COMMIT");
+    let clients = [INSERT, INSERT, "COMMIT PREPARED 'p'"].map(|sql| rig.begin("on", sql));
+    rig.sql(&format!("SELECT pg_terminate_backend({})", rig.pid_of(&clients[0])));
+    assert!(rig.primary.process.stop(Signal::INT).unwrap().success());
+    clients.into_iter().for_each(assert_hears_of_no_success);
+}
+
+/// The kernel keeps one pending SIGTERM, and names its first sender.
+#[test]
+fn it_ends_when_its_signal_merges_with_a_termination() {
+    let mut rig = rig();
+    let client = rig.commit();
+    let (pid, worker) = (rig.pid_of(&client), rig.worker());
+    freeze(&pid);
+    rig.sql(&format!("SELECT pg_terminate_backend({pid})"));
+    rig.primary.process.signal(Signal::INT).unwrap();
+    rig.until_logged(&format!("(PID {worker}) exited"));
+    signal(&pid, Signal::CONT);
+    assert!(rig.primary.process.exit().unwrap().success());
+    assert_hears_of_no_success(client);
+}
+
+#[test]
+fn it_ends_when_the_worker_is_the_last_to_hear_of_it() {
+    let mut rig = rig();
+    let client = rig.commit();
+    let (pid, worker) = (rig.pid_of(&client), rig.worker());
+    freeze(&worker);
+    rig.primary.process.signal(Signal::INT).unwrap();
+    // The postmaster logs this once it has signalled them all.
+    rig.until_logged("\"logical replication launcher\" (PID");
+    until_signals_are_taken(&pid);
+    signal(&worker, Signal::CONT);
+    assert!(rig.primary.process.exit().unwrap().success());
+    assert_hears_of_no_success(client);
+}
+
+#[test]
+fn it_ends_without_a_worker() {
+    let mut rig = Rig::with(&(configuration("a") + "max_worker_processes = 0"));
+    let client = rig.commit();
+    assert!(rig.primary.process.stop(Signal::INT).unwrap().success());
+    assert_hears_of_no_success(client);
+}
+
+#[test]
+fn it_ends_when_only_a_replication_session_waits() {
+    let mut rig = rig();
+    let mut client = replication_session(&rig);
+    client.send(b"Q", format!("{INSERT}\0").as_bytes());
+    crate::until("it waits", || rig.waiting() == 1);
+    assert!(rig.primary.process.stop(Signal::INT).unwrap().success());
+    assert_hears_of_no_success(client);
+}
+
+#[test]
+fn a_termination_during_a_smart_shutdown_ends_no_wait_and_no_other_session() {
+    let mut rig = rig();
+    let client = rig.begin("on", INSERT);
+    let pid = rig.pid_of(&client);
+    rig.primary.process.signal(Signal::TERM).unwrap();
+    let lock_file = rig.lab.path("primary/postmaster.pid");
+    crate::until("it stops", || std::fs::read_to_string(&lock_file).unwrap().contains("stopping"));
+    rig.sql(&format!("SELECT pg_terminate_backend({pid})"));
+    until_signals_are_taken(&pid);
+    assert_eq!((rig.waiting(), &*rig.sql("SELECT count(*) FROM t")), (1, "0"));
+    assert!(rig.primary.process.stop(Signal::INT).unwrap().success());
+    assert_hears_of_no_success(client);
+}
+
+#[test]
+fn a_smart_shutdown_lets_a_session_go_on_when_another_drops_its_temporary_table() {
+    let mut rig = rig();
+    let [mut leaving, mut staying] = [(); 2].map(|()| Wire::log_in(rig.primary.port, &[]).0);
+    leaving.query("BEGIN; SET LOCAL synchronous_commit = local; CREATE TEMP TABLE u (); COMMIT");
+    let pid = rig.pid_of(&leaving);
+    rig.primary.process.signal(Signal::TERM).unwrap();
+    rig.until_logged("smart shutdown");
+    drop(leaving);
+    rig.until_sql(&format!("SELECT count(*) FROM pg_stat_activity WHERE pid = {pid}"), "0");
+    assert!(!staying.query("TABLE t").contains("FATAL"));
+}
+
+/// The postmaster signals its children one after another, and the idle ones come between these two.
+#[test]
+fn a_wait_that_is_given_up_shows_its_row_to_no_session_that_waits_for_its_lock() {
+    let mut rig = rig();
+    rig.sql(INSERT);
+    let (mut reader, _) = Wire::log_in(rig.primary.port, &[]);
+    let _idle = Vec::from_iter((0..80).map(|_| Wire::log_in(rig.primary.port, &[])));
+    let _writer = rig.begin("on", "UPDATE t SET id = 777");
+    reader.send(b"Q", b"BEGIN; SELECT id FROM t FOR SHARE\0");
+    rig.until_sql("SELECT count(*) FROM pg_stat_activity WHERE wait_event_type = 'Lock'", "1");
+    assert!(rig.primary.process.stop(Signal::INT).unwrap().success());
+    assert!(!reader.answer().contains("D:"));
+}
+
+/// The postmaster comes to WAL senders only once the sessions have gone.
+#[test]
+fn nor_to_a_replication_session() {
+    let mut rig = rig();
+    rig.sql(INSERT);
+    let mut reader = replication_session(&rig);
+    let _writer = rig.begin("on", "UPDATE t SET id = 777");
+    reader.send(b"Q", b"BEGIN; SELECT id FROM t FOR SHARE\0");
+    rig.until_sql("SELECT count(*) FROM pg_stat_activity WHERE wait_event_type = 'Lock'", "1");
+    assert!(rig.primary.process.stop(Signal::INT).unwrap().success());
+    assert!(!reader.answer().contains("D:"));
+}
+
+/// A session that wakes late finds its lock granted, and does not look for the postmaster.
+#[test]
+fn nor_does_one_that_ends_with_the_postmaster() {
+    let mut rig = rig();
+    rig.sql(INSERT);
+    let (mut reader, _) = Wire::log_in(rig.primary.port, &[]);
+    let (pid, writer) = (rig.pid_of(&reader), rig.begin("on", "UPDATE t SET id = 777"));
+    reader.send(b"Q", b"BEGIN; SELECT id FROM t FOR SHARE\0");
+    rig.until_sql("SELECT count(*) FROM pg_stat_activity WHERE wait_event_type = 'Lock'", "1");
+    freeze(&pid);
+    rig.primary.process.stop(Signal::KILL).unwrap();
+    assert_hears_of_no_success(writer);
+    signal(&pid, Signal::CONT);
+    assert!(!reader.answer().contains("D:"));
+}
