@@ -54,7 +54,7 @@ fn hold(memory: SharedMemory, needed: Lsn, may_go: impl Fn() -> bool, tick: impl
     };
     while !memory.wait_for_confirmation(Some(Instant::now() + TICK), is_free) {
         // A shutdown waits for each sender, and tells them in a way that only their own loop sees.
-        if server::is_shutting_down() {
+        if server::is_ending_sessions(memory) {
             let message = "terminating logical decoding, since the server is shutting down \
                            with WAL that syncrep.policy has not confirmed";
             server::report(

@@ -111,9 +111,23 @@ fn a_shutdown_that_gives_up_a_wait_still_sends_a_consumer_what_is_confirmed() {
     rig.primary.process.signal(Signal::INT).unwrap();
     assert!(!commit.is_acknowledged());
     rig.until_logged(&format!("(PID {worker}) exited"));
-    a.reply_to_postgres([end; 3]);
+    // The second answer shows that the first reply has been acted on.
+    (0..2).for_each(|_| a.reply_to_postgres([end; 3]));
     crate::rig::signal(&sender, Signal::CONT);
     until_sent(&mut consumer, "late");
+}
+
+#[test]
+fn a_sender_that_is_held_outlasts_the_start_of_a_smart_shutdown() {
+    let (mut rig, mut a) = rig();
+    let (confirmed, mut consumer) = (rig.wal_end(), consumer(&rig, "cdc"));
+    rig.sql("INSERT INTO t VALUES ('local')");
+    start(&mut consumer, "plain");
+    rig.begin_smart_shutdown();
+    // The first may have been sent before the shutdown began.
+    (0..2).for_each(|_| until_held(&mut consumer, confirmed));
+    a.reply_to_postgres([rig.wal_end(); 3]);
+    until_sent(&mut consumer, "local");
 }
 
 #[test]

@@ -240,6 +240,12 @@ impl Rig {
         self.reconnect();
     }
 
+    pub fn begin_smart_shutdown(&mut self) {
+        self.primary.process.signal(Signal::TERM).unwrap();
+        let lock_file = self.lab.path(&self.primary.name).join("postmaster.pid");
+        until("it begins", || std::fs::read_to_string(&lock_file).unwrap().contains("stopping"));
+    }
+
     pub fn until_voting(&self, names: &str) {
         let voters = "SELECT string_agg(application_name, ' ' ORDER BY application_name) \
                       FROM syncrep.standbys WHERE sync_state IN ('quorum', 'sync')";

@@ -1,6 +1,10 @@
 //! A fast shutdown ends every wait and lets no commit out. A smart one ends none.
 
+use std::time::SystemTime;
+
 use pg_syncrep_lab::configuration;
+use syncrep::sender::{SenderMessage, StandbyMessage};
+use syncrep::{Lsn, Positions};
 use syncrep_lab::{Signal, Wire};
 
 use crate::commits::{INSERT, rig};
@@ -79,13 +83,35 @@ fn it_ends_when_only_a_replication_session_waits() {
 }
 
 #[test]
+fn a_physical_stream_on_a_connection_to_a_database_is_left_to_finish() {
+    let mut rig = rig();
+    let mut standby = replication_session(&rig);
+    rig.stream(&mut standby, &Lsn::new(rig.wal_end()).to_string());
+    rig.primary.process.signal(Signal::INT).unwrap();
+    // The sender ends the stream once its standby has answered for all the WAL.
+    let last = loop {
+        let (tag, body) = standby.read().unwrap();
+        match (tag, SenderMessage::decode(&body)) {
+            (b'd', Ok(SenderMessage::Keepalive { position, .. })) => {
+                let (positions, time) = (Positions::all(position), SystemTime::now().into());
+                let mut reply = Vec::new();
+                StandbyMessage::Reply { positions, time, reply_requested: false }
+                    .encode(&mut reply);
+                let _ = standby.try_send(b"d", &reply);
+            }
+            (b'd', _) => {}
+            _ => break String::from_utf8_lossy(&body).into_owned(),
+        }
+    };
+    assert_eq!(last, "COPY 0\0");
+}
+
+#[test]
 fn a_termination_during_a_smart_shutdown_ends_no_wait_and_no_other_session() {
     let mut rig = rig();
     let client = rig.begin("on", INSERT);
     let pid = rig.pid_of(&client);
-    rig.primary.process.signal(Signal::TERM).unwrap();
-    let lock_file = rig.lab.path("primary/postmaster.pid");
-    crate::until("it stops", || std::fs::read_to_string(&lock_file).unwrap().contains("stopping"));
+    rig.begin_smart_shutdown();
     rig.sql(&format!("SELECT pg_terminate_backend({pid})"));
     until_signals_are_taken(&pid);
     assert_eq!((rig.waiting(), &*rig.sql("SELECT count(*) FROM t")), (1, "0"));
@@ -99,8 +125,7 @@ fn a_smart_shutdown_lets_a_session_go_on_when_another_drops_its_temporary_table(
     let [mut leaving, mut staying] = [(); 2].map(|()| Wire::log_in(rig.primary.port, &[]).0);
     leaving.query("BEGIN; SET LOCAL synchronous_commit = local; CREATE TEMP TABLE u (); COMMIT");
     let pid = rig.pid_of(&leaving);
-    rig.primary.process.signal(Signal::TERM).unwrap();
-    rig.until_logged("smart shutdown");
+    rig.begin_smart_shutdown();
     drop(leaving);
     rig.until_sql(&format!("SELECT count(*) FROM pg_stat_activity WHERE pid = {pid}"), "0");
     assert!(!staying.query("TABLE t").contains("FATAL"));
@@ -122,7 +147,7 @@ fn a_wait_that_is_given_up_shows_its_row_to_no_session_that_waits_for_its_lock()
 
 /// The postmaster comes to WAL senders only once the sessions have gone.
 #[test]
-fn nor_to_a_replication_session() {
+fn a_wait_that_is_given_up_shows_its_row_to_no_replication_session() {
     let mut rig = rig();
     rig.sql(INSERT);
     let mut reader = replication_session(&rig);
@@ -135,7 +160,7 @@ fn nor_to_a_replication_session() {
 
 /// A session that wakes late finds its lock granted, and does not look for the postmaster.
 #[test]
-fn nor_does_one_that_ends_with_the_postmaster() {
+fn a_wait_that_ends_with_the_postmaster_shows_its_row_to_no_session() {
     let mut rig = rig();
     rig.sql(INSERT);
     let (mut reader, _) = Wire::log_in(rig.primary.port, &[]);

@@ -162,7 +162,7 @@ extern "C" fn on_signal(signal: c_int) {
     // lines of the branch are PostgreSQL's own handler.
     unsafe {
         let errno = *libc::__errno_location();
-        // Only once, or sessions that are about to wait could keep each other in their handlers.
+        // Only once, or sessions that are about to wait could signal each other for ever.
         let has_given_up = (&raw const pg_sys::ProcDiePending).read_volatile() != 0;
         if !has_given_up && shutdown::is_ending_sessions(memory) {
             shutdown::shut_readers_out(memory);
@@ -179,7 +179,8 @@ fn deliver_signals() {
     // SAFETY: these are the actions that were in place. Interrupts are held off here, so their handlers only
     // set flags.
     unsafe {
-        // Nothing of ours has run since the postmaster's death ended the wait, but our locks are still held.
+        // When the postmaster dies, PostgreSQL ends the wait with no signal. So this is the first chance to shut
+        // readers out, and the last before our locks are released.
         if (&raw const pg_sys::ProcDiePending).read_volatile() != 0 && !is_postmaster_alive() {
             SharedMemory::attached().into_iter().for_each(shutdown::shut_readers_out);
         }

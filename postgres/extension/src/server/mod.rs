@@ -32,6 +32,7 @@ pub use self::process::*;
 pub use self::queues::WakeUps;
 pub use self::record::{log_policy_record, stored_policy_record};
 pub use self::session::{is_administrator, is_superuser};
+pub use self::shutdown::is_ending_sessions;
 pub use self::text::Name;
 pub use self::walsender::{OwnWalSnd, Reply};
 

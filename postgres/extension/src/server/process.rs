@@ -77,17 +77,19 @@ pub fn do_commits_wait() -> bool {
     unsafe { pg_sys::synchronous_commit > local }
 }
 
-/// It asks the kernel each time. `PostmasterIsAlive` waits for a signal, which comes after commits have stopped waiting.
 pub fn is_postmaster_alive() -> bool {
-    unsafe extern "C-unwind" {
+    unsafe extern "C" {
+        static mut postmaster_possibly_dead: c_int;
         fn PostmasterIsAliveInternal() -> bool;
     }
-    // SAFETY: any child of the postmaster may ask. It raises no error but a fatal one, which does not return.
-    unsafe { PostmasterIsAliveInternal() }
+    // SAFETY: this is `PostmasterIsAlive`. A signal handler sets the flag.
+    unsafe {
+        (&raw const postmaster_possibly_dead).read_volatile() == 0 || PostmasterIsAliveInternal()
+    }
 }
 
 /// The postmaster says so in its lock file before it signals anybody. A signal handler may call this.
-pub fn is_shutting_down() -> bool {
+pub(super) fn is_shutting_down() -> bool {
     const STATUS_LINE: usize = 7;
     let mut text = [0; 4096];
     // SAFETY: every process runs in the data directory, and the buffer has that size. If the file cannot be
