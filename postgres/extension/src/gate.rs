@@ -40,7 +40,7 @@ pub fn logs_in(memory: SharedMemory) {
 /// connect as superusers, so a superuser reads tables only with `synchronous_commit` at `local` or `off`.
 pub fn runs_query(memory: SharedMemory, uses_a_table: &dyn Fn() -> bool) {
     // A shutdown or the postmaster's death ends the waits, and their unconfirmed commits then show.
-    if memory.has_given_up_waits() || !server::is_postmaster_alive() {
+    if memory.has_given_up_waits() {
         let message = "terminating connection, since the server is shutting down";
         server::report(PgLogLevel::FATAL, ERRCODE_ADMIN_SHUTDOWN, message.into());
     }

@@ -173,3 +173,45 @@ fn a_wait_that_ends_with_the_postmaster_shows_its_row_to_no_session() {
     signal(&pid, Signal::CONT);
     assert!(!reader.answer().contains("D:"));
 }
+
+/// Starts one query, which asks again and again whether the prepared transaction has committed, and gives a row
+/// if so. Each time, it first takes a lock that shows it has begun, and evaluates `detour`.
+fn poll_for_the_commit(rig: &Rig, detour: &str) -> Wire {
+    let id = rig.sql("SELECT transaction FROM pg_prepared_xacts");
+    let (mut reader, _) = Wire::log_in(rig.primary.port, &[("options", "-c jit=off")]);
+    let pid = rig.pid_of(&reader);
+    let polls = format!(
+        "SELECT FROM (SELECT generate_series(0, 1e18::int8)) AS polls (n) \
+         WHERE CASE WHEN NOT pg_try_advisory_lock(1) OR ({detour}) IS NULL THEN false \
+         ELSE pg_xact_status('{id}') = 'committed' END LIMIT 1\0"
+    );
+    reader.send(b"Q", polls.as_bytes());
+    rig.until_sql("SELECT pid FROM pg_locks WHERE locktype = 'advisory'", &pid);
+    reader
+}
+
+/// The hash checks for no interrupt, so the reader looks after its signal has come, as a preempted one would.
+#[test]
+fn a_wait_that_is_given_up_shows_nothing_to_a_query_that_is_slow_to_end() {
+    let mut rig = rig();
+    rig.sql(&format!("BEGIN; {INSERT}; PREPARE TRANSACTION 'p'"));
+    let _writer = rig.begin("on", "COMMIT PREPARED 'p'");
+    let mut reader = poll_for_the_commit(&rig, "md5(repeat('0123456789', 10000000) || n)");
+    assert!(rig.primary.process.stop(Signal::INT).unwrap().success());
+    let answer = reader.answer();
+    assert!(!answer.contains("D:") && answer.contains("57P01"), "{answer}");
+}
+
+/// A commit shows before it removes the files of the tables that it has dropped, which gives a reader time.
+#[test]
+fn a_wait_that_ends_with_the_postmaster_shows_nothing_to_a_query_that_is_running() {
+    let mut rig = rig();
+    let tables = Vec::from_iter((0..500).map(|number| format!("u{number}")));
+    rig.sql(&String::from_iter(tables.iter().map(|table| format!("CREATE TABLE {table} ();"))));
+    rig.sql(&format!("BEGIN; DROP TABLE {}; PREPARE TRANSACTION 'p'", tables.join(", ")));
+    let _writer = rig.begin("on", "COMMIT PREPARED 'p'");
+    let mut reader = poll_for_the_commit(&rig, "n");
+    rig.primary.process.stop(Signal::KILL).unwrap();
+    let answer = reader.answer();
+    assert!(!answer.contains("D:"), "{answer}");
+}

@@ -5,8 +5,8 @@
 //! it has ended, ours stand in for them, and note the signal for later.
 //!
 //! A [`shutdown`]'s SIGTERM does get through, or one without a quorum would never end. PostgreSQL then tells
-//! the client nothing more. Its commit does show, so every other session is ended first. The postmaster's
-//! death ends a wait in the same way.
+//! the client nothing more. Its commit does show, so every other session is ended first. The same
+//! goes for [`postmaster_death`].
 
 use std::cell::Cell;
 use std::ffi::{c_char, c_int, c_void};
@@ -18,7 +18,7 @@ use pgrx::pg_guard;
 use pgrx::pg_sys::{self, XactEvent};
 
 use super::{
-    SharedMemory, do_commits_wait, has_uncommitted_writes, is_postmaster_alive, is_shutting_down,
+    SharedMemory, do_commits_wait, has_uncommitted_writes, is_shutting_down, postmaster_death,
     shutdown,
 };
 use crate::settings::Enforcement;
@@ -134,6 +134,7 @@ fn defer_signals() {
             libc::sigaction(signal, &ours, &mut replaced);
             replaced
         })));
+        postmaster_death::hide();
 
         // A signal that came just before can still abort the transaction, unless interrupts are held off.
         pg_sys::check_for_interrupts!();
@@ -176,14 +177,10 @@ extern "C" fn on_signal(signal: c_int) {
 
 fn deliver_signals() {
     let Some(replaced) = REPLACED.take() else { return };
+    postmaster_death::reveal();
     // SAFETY: these are the actions that were in place. Interrupts are held off here, so their handlers only
     // set flags.
     unsafe {
-        // When the postmaster dies, PostgreSQL ends the wait with no signal. So this is the first chance to shut
-        // readers out, and the last before our locks are released.
-        if (&raw const pg_sys::ProcDiePending).read_volatile() != 0 && !is_postmaster_alive() {
-            SharedMemory::attached().into_iter().for_each(shutdown::shut_readers_out);
-        }
         for (signal, action) in [SIGINT, SIGTERM].into_iter().zip(&replaced) {
             libc::sigaction(signal, action, ptr::null_mut());
         }

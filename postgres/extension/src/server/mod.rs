@@ -11,12 +11,14 @@ mod commit;
 mod guc;
 mod lock;
 mod memory;
+mod postmaster_death;
 mod process;
 mod queues;
 mod record;
 mod reload;
 mod session;
 mod shutdown;
+mod socket;
 mod text;
 mod walsender;
 
@@ -92,10 +94,11 @@ pub fn load(hooks: Hooks) {
     }
     HOOKS.get_or_init(|| hooks);
     accepted::create(&guc::define());
+    postmaster_death::create_pipe();
     commit::install_hooks();
     session::install_hooks();
     memory::install_hooks();
     record::install_hook();
-    walsender::install_hook();
+    socket::install_hook();
     background::register();
 }

@@ -1,6 +1,6 @@
 //! What this process knows of the server, and its messages.
 
-use std::ffi::{CStr, c_char, c_int};
+use std::ffi::{CStr, c_char};
 
 use pgrx::pg_sys::panic::ErrorReport;
 use pgrx::{PgLogLevel, PgSqlErrorCode, pg_sys};
@@ -75,17 +75,6 @@ pub fn do_commits_wait() -> bool {
     let local = pg_sys::SyncCommitLevel::SYNCHRONOUS_COMMIT_LOCAL_FLUSH as i32;
     // SAFETY: this reads a global variable.
     unsafe { pg_sys::synchronous_commit > local }
-}
-
-pub fn is_postmaster_alive() -> bool {
-    unsafe extern "C" {
-        static mut postmaster_possibly_dead: c_int;
-        fn PostmasterIsAliveInternal() -> bool;
-    }
-    // SAFETY: this is `PostmasterIsAlive`. A signal handler sets the flag.
-    unsafe {
-        (&raw const postmaster_possibly_dead).read_volatile() == 0 || PostmasterIsAliveInternal()
-    }
 }
 
 /// The postmaster says so in its lock file before it signals anybody. A signal handler may call this.

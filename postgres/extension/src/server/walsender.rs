@@ -18,6 +18,7 @@ use pgrx::{pg_guard, pg_sys};
 use syncrep::sender::{SenderMessage, Timestamp};
 use syncrep::{Kind, Lsn, Positions, State};
 
+use super::socket::{self, SocketMethods};
 use super::{SharedMemory, hooks, owned};
 
 const COPY_BOTH_RESPONSE: u8 = b'W';
@@ -26,58 +27,29 @@ const COPY_DONE: u8 = b'c';
 const DATA_ROW: u8 = b'D';
 const READY_FOR_QUERY: u8 = b'Z';
 
-/// `PQcommMethods`, from `libpq/libpq.h`.
-#[derive(Clone, Copy)]
-#[repr(C)]
-struct SocketMethods {
-    comm_reset: unsafe extern "C-unwind" fn(),
-    flush: unsafe extern "C-unwind" fn() -> c_int,
-    flush_if_writable: unsafe extern "C-unwind" fn() -> c_int,
-    is_send_pending: unsafe extern "C-unwind" fn() -> bool,
-    putmessage: unsafe extern "C-unwind" fn(c_char, *const c_char, usize) -> c_int,
-    putmessage_noblock: unsafe extern "C-unwind" fn(c_char, *const c_char, usize),
-}
-
-type AuthenticationHook = Option<unsafe extern "C-unwind" fn(*mut pg_sys::Port, c_int)>;
-
 // pgrx does not bind these.
 unsafe extern "C" {
-    static mut PqCommMethods: *const SocketMethods;
-    static mut ClientAuthentication_hook: AuthenticationHook;
     fn RegisterTimeout(id: c_int, handler: extern "C" fn()) -> c_int;
     fn enable_timeout_after(id: c_int, millis: c_int);
 }
 
 thread_local! {
-    static NEXT_HOOK: Cell<AuthenticationHook> = const { Cell::new(None) };
     static WRAPPED: Cell<*const SocketMethods> = const { Cell::new(ptr::null()) };
     /// Whether a stream's messages may be sent.
     static IS_STREAMING: Cell<bool> = const { Cell::new(false) };
     static TIMEOUT: Cell<Option<c_int>> = const { Cell::new(None) };
 }
 
-pub(super) fn install_hook() {
-    // SAFETY: this is a global variable, and this is when modules set it.
-    NEXT_HOOK.set(unsafe { ptr::replace(&raw mut ClientAuthentication_hook, Some(authenticated)) });
-}
-
-#[pg_guard]
-unsafe extern "C-unwind" fn authenticated(port: *mut pg_sys::Port, status: c_int) {
-    // SAFETY: `port` is this connection's. The methods are leaked, so they last as long as the
-    // process.
-    unsafe {
-        if let Some(next) = NEXT_HOOK.get() {
-            pg_guard_ffi_boundary(|| next(port, status));
-        }
-        if status == pg_sys::STATUS_OK as c_int && pg_sys::am_walsender {
-            WRAPPED.set(PqCommMethods);
-            let ours =
-                SocketMethods { is_send_pending, putmessage, putmessage_noblock, ..*PqCommMethods };
-            PqCommMethods = Box::leak(Box::new(ours));
-            // This runs before the sender gives up its `WalSnd`.
-            pg_sys::before_shmem_exit(Some(exiting), pg_sys::Datum::null());
-        }
-    }
+/// Call it once the sender has logged in.
+pub(super) fn wrap_socket() {
+    WRAPPED.set(socket::wrap(|theirs| SocketMethods {
+        is_send_pending,
+        putmessage,
+        putmessage_noblock,
+        ..theirs
+    }));
+    // SAFETY: the process is attached to shared memory. This runs before it gives up its `WalSnd`.
+    unsafe { pg_sys::before_shmem_exit(Some(exiting), pg_sys::Datum::null()) };
 }
 
 #[pg_guard]
