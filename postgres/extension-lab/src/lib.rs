@@ -9,14 +9,17 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use anyhow::{Result, ensure};
-use syncrep_lab::{Lab, Server, free_port, output};
+use syncrep_lab::{Lab, Server, free_port, output, program_under_test};
 
 pub use self::patroni::Patroni;
 
 /// Builds the extension, and installs it below a new lab's directory.
 pub fn lab() -> Result<Lab> {
     let lab = lab_with_headers()?;
-    let mut install = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/../extension/install"));
+    let mut install = Command::new(program_under_test(concat!(
+        env!("CARGO_MANIFEST_DIR"),
+        "/../extension/install"
+    )));
     install.arg(lab.programs().join("pg_config")).env("DESTDIR", lab.path("root"));
     install.env("CARGO_TERM_QUIET", "true").stdout(Stdio::null());
     ensure!(install.status()?.success(), "cannot build pg_syncrep");
