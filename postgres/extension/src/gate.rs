@@ -36,11 +36,19 @@ pub fn logs_in(memory: SharedMemory) {
     }
 }
 
+/// A subscription's worker would tell its publisher that it has all that recovery made visible. PostgreSQL starts
+/// another a little later. An `ERROR` could disable the subscription.
+pub fn subscription_commits(memory: SharedMemory) {
+    if let Some(inherited) = closed_until(memory) {
+        server::report(PgLogLevel::FATAL, ERRCODE_CANNOT_CONNECT_NOW, why_closed(inherited));
+    }
+}
+
 /// Checks each query of an administrator, or of a session that has lived through a promotion. Applications too
 /// connect as superusers, so a superuser reads tables only with `synchronous_commit` at `local` or `off`.
 pub fn runs_query(memory: SharedMemory, uses_a_table: &dyn Fn() -> bool) {
-    // A shutdown or the postmaster's death ends the waits, and their unconfirmed commits then show.
-    if memory.has_given_up_waits() {
+    // Once a wait has been given up, its unconfirmed commit shows. An orphan would keep the server from starting.
+    if memory.has_given_up_waits() || !server::is_postmaster_alive() {
         let message = "terminating connection, since the server is shutting down";
         server::report(PgLogLevel::FATAL, ERRCODE_ADMIN_SHUTDOWN, message.into());
     }

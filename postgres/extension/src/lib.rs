@@ -41,6 +41,7 @@ pub extern "C-unwind" fn _PG_init() {
         look_for_events: sender::look_for_events,
         stream_ends: sender::stream_ends,
         logs_in: gate::logs_in,
+        subscription_commits: gate::subscription_commits,
         runs_query: gate::runs_query,
         sends_decoded: decoding::sends_decoded,
         sends_row: decoding::sends_row,

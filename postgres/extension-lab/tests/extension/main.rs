@@ -17,6 +17,7 @@ mod scenarios;
 mod settings;
 mod shutdown;
 mod sql;
+mod subscriptions;
 
 #[track_caller]
 fn until(what: &str, mut is_so: impl FnMut() -> bool) {

@@ -199,7 +199,7 @@ fn a_wait_that_is_given_up_shows_nothing_to_a_query_that_is_slow_to_end() {
     let mut reader = poll_for_the_commit(&rig, "md5(repeat('0123456789', 10000000) || n)");
     assert!(rig.primary.process.stop(Signal::INT).unwrap().success());
     let answer = reader.answer();
-    assert!(!answer.contains("D:") && answer.contains("57P01"), "{answer}");
+    assert!(!answer.contains("D:"), "{answer}");
 }
 
 /// A commit shows before it removes the files of the tables that it has dropped, which gives a reader time.
@@ -214,4 +214,53 @@ fn a_wait_that_ends_with_the_postmaster_shows_nothing_to_a_query_that_is_running
     rig.primary.process.stop(Signal::KILL).unwrap();
     let answer = reader.answer();
     assert!(!answer.contains("D:"), "{answer}");
+}
+
+/// No new postmaster starts while a child of the old one is left.
+#[test]
+fn a_busy_session_ends_with_the_postmaster() {
+    let mut rig = rig();
+    let (mut busy, _) = Wire::log_in(rig.primary.port, &[("statement_timeout", "20s")]);
+    let pid = rig.pid_of(&busy);
+    busy.send(b"Q", b"DO $$ BEGIN LOOP PERFORM pg_try_advisory_lock(1); END LOOP; END $$\0");
+    rig.until_sql("SELECT pid FROM pg_locks WHERE locktype = 'advisory'", &pid);
+    rig.primary.process.stop(Signal::KILL).unwrap();
+    let answer = busy.answer();
+    assert!(answer.contains("57P01"), "{answer}");
+}
+
+/// An error in answer to a commit would say that it had failed.
+#[test]
+fn a_confirmed_commit_gets_no_error_when_another_is_given_up() {
+    let mut rig = rig();
+    let mut a = rig.standby("a");
+    let mut confirmed = rig.begin("on", INSERT);
+    let pid = rig.pid_of(&confirmed);
+    freeze(&pid);
+    a.reply_to_postgres([rig.wal_end(); 3]);
+    crate::until("it is released", || rig.waiting() == 0);
+    let given_up = rig.commit();
+    rig.primary.process.signal(Signal::INT).unwrap();
+    assert_hears_of_no_success(given_up);
+    signal(&pid, Signal::CONT);
+    assert_eq!(confirmed.answer(), "");
+}
+
+/// It was streaming when the sessions were told to end.
+#[test]
+fn a_session_whose_answer_is_dropped_ends() {
+    let mut rig = rig();
+    let mut standby = replication_session(&rig);
+    rig.stream(&mut standby, &Lsn::new(rig.wal_end()).to_string());
+    let given_up = rig.commit();
+    // Until this has gone, the postmaster does not come to the WAL senders.
+    let last = rig.sql("SELECT pg_backend_pid()");
+    freeze(&last);
+    rig.primary.process.signal(Signal::INT).unwrap();
+    assert_hears_of_no_success(given_up);
+    standby.send(b"c", b"");
+    let tags = std::iter::from_fn(|| standby.read().map(|it| it.0));
+    let tags = Vec::from_iter(tags.filter(|&tag| tag != b'd'));
+    signal(&last, Signal::CONT);
+    assert_eq!(tags, b"c");
 }

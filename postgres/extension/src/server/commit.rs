@@ -5,8 +5,8 @@
 //! it has ended, ours stand in for them, and note the signal for later.
 //!
 //! A [`shutdown`]'s SIGTERM does get through, or one without a quorum would never end. PostgreSQL then tells
-//! the client nothing more. Its commit does show, so every other session is ended first. The same
-//! goes for [`postmaster_death`].
+//! the client nothing more. Its commit does show, so every other session is ended first. The postmaster's
+//! death also ends a wait, and [`postmaster_death`] ends the other sessions before it can.
 
 use std::cell::Cell;
 use std::ffi::{c_char, c_int, c_void};
@@ -19,14 +19,9 @@ use pgrx::pg_sys::{self, XactEvent};
 
 use super::{
     SharedMemory, do_commits_wait, has_uncommitted_writes, is_shutting_down, postmaster_death,
-    shutdown,
+    set_own_latch, shutdown,
 };
 use crate::settings::Enforcement;
-
-// pgrx's binding is a Rust wrapper, which a signal must not enter.
-unsafe extern "C-unwind" {
-    fn SetLatch(latch: *mut pg_sys::Latch);
-}
 
 // Relaxed: a handler runs on the process's one thread.
 static WAS_CANCELLED: AtomicBool = AtomicBool::new(false);
@@ -117,7 +112,7 @@ unsafe extern "C-unwind" fn before_utility(node: *mut pg_sys::Node) {
     }
 }
 
-fn defer_signals() {
+pub(super) fn defer_signals() {
     let stands_aside =
         SharedMemory::attached().is_none_or(|it| it.enforcement() == Enforcement::OwnRule);
     if stands_aside || !do_commits_wait() || REPLACED.get().is_some() {
@@ -169,13 +164,13 @@ extern "C" fn on_signal(signal: c_int) {
             shutdown::shut_readers_out(memory);
             (&raw mut pg_sys::ProcDiePending).write_volatile(1);
             (&raw mut pg_sys::InterruptPending).write_volatile(1);
-            SetLatch(pg_sys::MyLatch);
+            set_own_latch();
         }
         *libc::__errno_location() = errno;
     }
 }
 
-fn deliver_signals() {
+pub(super) fn deliver_signals() {
     let Some(replaced) = REPLACED.take() else { return };
     postmaster_death::reveal();
     // SAFETY: these are the actions that were in place. Interrupts are held off here, so their handlers only

@@ -19,6 +19,7 @@ mod reload;
 mod session;
 mod shutdown;
 mod socket;
+mod subscription;
 mod text;
 mod walsender;
 
@@ -30,6 +31,7 @@ use syncrep::Lsn;
 pub use self::accepted::accepted_settings;
 pub use self::background::{WorkerEvent, wait_for_event};
 pub use self::memory::{Doubt, Entry, SharedMemory};
+pub use self::postmaster_death::is_postmaster_alive;
 pub use self::process::*;
 pub use self::queues::WakeUps;
 pub use self::record::{log_policy_record, stored_policy_record};
@@ -49,6 +51,7 @@ pub struct Hooks {
     pub look_for_events: fn(),
     pub stream_ends: fn(SharedMemory, OwnWalSnd),
     pub logs_in: fn(SharedMemory),
+    pub subscription_commits: fn(SharedMemory),
     pub runs_query: fn(SharedMemory, &dyn Fn() -> bool),
     pub sends_decoded: fn(SharedMemory, OwnWalSnd, Lsn, bool),
     pub sends_row: fn(SharedMemory, &str),
@@ -100,5 +103,6 @@ pub fn load(hooks: Hooks) {
     memory::install_hooks();
     record::install_hook();
     socket::install_hook();
+    subscription::install_hook();
     background::register();
 }

@@ -1,4 +1,4 @@
-//! Keeps the postmaster's death from a committing process until it has shut readers out.
+//! Hides the postmaster's death from a committing process until that process has shut readers out.
 //!
 //! That death ends a commit's wait, and no hook runs between the wait and the commit showing. But PostgreSQL
 //! believes it only after reading end-of-file from a pipe that the postmaster held open. So during a commit it
@@ -11,17 +11,25 @@ use std::sync::atomic::{AtomicI32, Ordering::Relaxed};
 
 use pgrx::{PgLogLevel, PgSqlErrorCode, pg_sys};
 
-use super::{SharedMemory, report, shutdown};
+use super::{SharedMemory, report, set_own_latch, shutdown};
 
 unsafe extern "C" {
     /// The first is the end that children read.
     static mut postmaster_alive_fds: [c_int; 2];
     static mut postmaster_possibly_dead: c_int;
+    fn PostmasterIsAliveInternal() -> bool;
 }
 
 // Relaxed: a handler runs on the process's one thread.
 static REAL_PIPE: AtomicI32 = AtomicI32::new(-1);
 static OPEN_PIPE: AtomicI32 = AtomicI32::new(-1);
+
+pub fn is_postmaster_alive() -> bool {
+    // SAFETY: this is `PostmasterIsAlive`. A signal handler sets the flag.
+    unsafe {
+        (&raw const postmaster_possibly_dead).read_volatile() == 0 || PostmasterIsAliveInternal()
+    }
+}
 
 /// Every process inherits both ends, and nothing is ever written.
 pub(super) fn create_pipe() {
@@ -55,7 +63,7 @@ pub(super) fn hide() {
     }
 }
 
-/// Only after [`hide`].
+/// Call it only after [`hide`], which is what finds the real pipe.
 pub(super) fn reveal() {
     // SAFETY: the variable is this process's own.
     unsafe { watched().write_volatile(REAL_PIPE.load(Relaxed)) };
@@ -76,6 +84,8 @@ extern "C" fn on_signal(_signal: c_int) {
         if is_hidden && libc::getppid() != pg_sys::PostmasterPid {
             SharedMemory::attached().into_iter().for_each(shutdown::shut_readers_out);
             reveal();
+            // A wait that began while the pipe was hidden may be watching the other one.
+            set_own_latch();
         }
         // This is all that PostgreSQL's own handler does.
         (&raw mut postmaster_possibly_dead).write_volatile(1);

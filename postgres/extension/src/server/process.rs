@@ -93,6 +93,16 @@ pub(super) fn is_shutting_down() -> bool {
     lines.nth(STATUS_LINE) == Some(b"stopping")
 }
 
+/// A signal handler may call this.
+pub(super) fn set_own_latch() {
+    // pgrx's binding is a Rust wrapper, which a signal must not enter.
+    unsafe extern "C-unwind" {
+        fn SetLatch(latch: *mut pg_sys::Latch);
+    }
+    // SAFETY: a process always has a latch.
+    unsafe { SetLatch(pg_sys::MyLatch) }
+}
+
 pub fn has_uncommitted_writes() -> bool {
     // SAFETY: it only reads a global variable.
     unsafe { pg_sys::GetTopTransactionIdIfAny() != pg_sys::InvalidTransactionId }

@@ -39,7 +39,7 @@ pub fn is_ending_sessions(memory: SharedMemory) -> bool {
 
 /// After this, no other session can read a commit whose wait is given up. A signal handler may call it.
 pub(super) fn shut_readers_out(memory: SharedMemory) {
-    // This stops new queries, and all answers to clients.
+    // This stops new queries, and the answers of those that are running.
     memory.note_waits_given_up();
     // A running query may be waiting for our locks, and have had no signal yet. A commit reads nothing more.
     sessions().filter(|it| !it.is_waiting).for_each(Session::terminate);

@@ -3,6 +3,9 @@
 //! Once a wait has been given up, its unconfirmed commit shows. Every other session has been told to end, but
 //! one that has just checked for interrupts can still find that commit, and would send what it found. So from
 //! then on a session sends nothing but the reason for its end.
+//!
+//! What is dropped may be the answer to a commit that was confirmed. An error in its place would say that the
+//! commit had failed, so after that the connection closes in silence.
 
 use std::cell::Cell;
 use std::ffi::{c_char, c_int};
@@ -41,6 +44,7 @@ unsafe extern "C" {
 thread_local! {
     static NEXT_HOOK: Cell<AuthenticationHook> = const { Cell::new(None) };
     static WRAPPED: Cell<*const SocketMethods> = const { Cell::new(ptr::null()) };
+    static HAS_DROPPED: Cell<bool> = const { Cell::new(false) };
 }
 
 pub(super) fn install_hook() {
@@ -81,14 +85,18 @@ unsafe extern "C-unwind" fn putmessage(tag: c_char, body: *const c_char, length:
                     .split(|&byte| byte == 0)
                     .any(|field| field == ADMIN_SHUTDOWN)
         };
-        if is_shut_out() && !is_farewell() {
+        if is_shut_out() && (HAS_DROPPED.get() || !is_farewell()) {
+            // One that was waiting or streaming has not been told to end, and its client would wait for ever.
+            if !HAS_DROPPED.replace(true) {
+                libc::raise(libc::SIGTERM);
+            }
             return 0;
         }
         ((*WRAPPED.get()).putmessage)(tag, body, length)
     }
 }
 
-/// Streams and base backups are left to finish. They send WAL and files, or what the policy has confirmed.
+/// A connection with no database sends only WAL and files. A stream sends WAL, or what the policy has confirmed.
 fn is_shut_out() -> bool {
     SharedMemory::attached().is_some_and(SharedMemory::has_given_up_waits)
         // SAFETY: this reads a global variable.

@@ -81,21 +81,24 @@ unsafe extern "C-unwind" fn putmessage(tag: c_char, body: *const c_char, length:
 
 #[pg_guard]
 unsafe extern "C-unwind" fn putmessage_noblock(tag: c_char, body: *const c_char, length: usize) {
-    match (tag as u8, SharedMemory::attached().zip(OwnWalSnd::get())) {
-        (COPY_DATA, Some((memory, own))) if has_logical_slot() => {
-            // SAFETY: the body has that length.
-            let message = unsafe { std::slice::from_raw_parts(body.cast::<u8>(), length) };
-            // Data and keepalives both have a position after their tag.
-            if let Some(position) = message.get(1..).and_then(<[u8]>::first_chunk) {
-                let position = Lsn::new(u64::from_be_bytes(*position));
-                (hooks().sends_decoded)(memory, own, position, message[0] == b'w');
-            }
+    if let (COPY_DATA, Some((memory, own))) =
+        (tag as u8, SharedMemory::attached().zip(OwnWalSnd::get()))
+        && has_logical_slot()
+    {
+        // SAFETY: the body has that length.
+        let message = unsafe { std::slice::from_raw_parts(body.cast::<u8>(), length) };
+        // Data and keepalives both have a position after their tag.
+        if let Some(position) = message.get(1..).and_then(<[u8]>::first_chunk) {
+            let position = Lsn::new(u64::from_be_bytes(*position));
+            (hooks().sends_decoded)(memory, own, position, message[0] == b'w');
         }
-        (COPY_DONE, _) => IS_STREAMING.set(false),
-        _ => {}
     }
     // SAFETY: as in `putmessage`.
-    unsafe { pg_guard_ffi_boundary(|| ((*WRAPPED.get()).putmessage_noblock)(tag, body, length)) }
+    unsafe { pg_guard_ffi_boundary(|| ((*WRAPPED.get()).putmessage_noblock)(tag, body, length)) };
+    // That call has gone on to `putmessage`, where this message must still count as the stream's.
+    if tag as u8 == COPY_DONE {
+        IS_STREAMING.set(false);
+    }
 }
 
 pub(super) fn is_streaming() -> bool {
