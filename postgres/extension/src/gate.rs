@@ -53,7 +53,9 @@ pub fn runs_query(memory: SharedMemory, uses_a_table: &dyn Fn() -> bool) {
         server::report(PgLogLevel::FATAL, ERRCODE_ADMIN_SHUTDOWN, message.into());
     }
     let Some(inherited) = closed_until(memory) else { return };
-    let is_exempt = (server::is_superuser() && !server::do_commits_wait())
+    // A subscription's worker runs the queries of triggers. If it is one that waits, its commit is refused.
+    let is_exempt = server::is_subscription_worker()
+        || (server::is_superuser() && !server::do_commits_wait())
         || (server::is_administrator() && !uses_a_table());
     if !is_exempt {
         server::report(PgLogLevel::ERROR, ERRCODE_CANNOT_CONNECT_NOW, why_closed(inherited));

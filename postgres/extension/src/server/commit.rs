@@ -45,8 +45,10 @@ pub(super) fn install_hooks() {
 #[pg_guard]
 unsafe extern "C-unwind" fn on_transaction(event: XactEvent::Type, _argument: *mut c_void) {
     match event {
-        XactEvent::XACT_EVENT_PRE_COMMIT if has_uncommitted_writes() => defer_signals(),
-        XactEvent::XACT_EVENT_PRE_PREPARE => defer_signals(),
+        XactEvent::XACT_EVENT_PRE_COMMIT if do_commits_wait() && has_uncommitted_writes() => {
+            defer_signals()
+        }
+        XactEvent::XACT_EVENT_PRE_PREPARE if do_commits_wait() => defer_signals(),
         XactEvent::XACT_EVENT_COMMIT
         | XactEvent::XACT_EVENT_PREPARE
         | XactEvent::XACT_EVENT_ABORT => deliver_signals(),
@@ -107,7 +109,9 @@ unsafe extern "C-unwind" fn before_utility(node: *mut pg_sys::Node) {
         ((*node).type_ == pg_sys::NodeTag::T_TransactionStmt && !pg_sys::IsTransactionBlock())
             .then(|| (*node.cast::<pg_sys::TransactionStmt>()).kind)
     };
-    if matches!(kind, Some(TRANS_STMT_COMMIT_PREPARED | TRANS_STMT_ROLLBACK_PREPARED)) {
+    if matches!(kind, Some(TRANS_STMT_COMMIT_PREPARED | TRANS_STMT_ROLLBACK_PREPARED))
+        && do_commits_wait()
+    {
         defer_signals();
     }
 }
@@ -115,7 +119,7 @@ unsafe extern "C-unwind" fn before_utility(node: *mut pg_sys::Node) {
 pub(super) fn defer_signals() {
     let stands_aside =
         SharedMemory::attached().is_none_or(|it| it.enforcement() == Enforcement::OwnRule);
-    if stands_aside || !do_commits_wait() || REPLACED.get().is_some() {
+    if stands_aside || REPLACED.get().is_some() {
         return;
     }
     // SAFETY: all zeros are an action with an empty mask, and the handler has a handler's signature. The
@@ -173,8 +177,8 @@ extern "C" fn on_signal(signal: c_int) {
 pub(super) fn deliver_signals() {
     let Some(replaced) = REPLACED.take() else { return };
     postmaster_death::reveal();
-    // SAFETY: these are the actions that were in place. Interrupts are held off here, so their handlers only
-    // set flags.
+    // SAFETY: these are the actions that were in place. Their handlers only set flags, so nothing jumps out of
+    // this function.
     unsafe {
         for (signal, action) in [SIGINT, SIGTERM].into_iter().zip(&replaced) {
             libc::sigaction(signal, action, ptr::null_mut());

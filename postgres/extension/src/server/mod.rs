@@ -18,6 +18,7 @@ mod record;
 mod reload;
 mod session;
 mod shutdown;
+mod silence;
 mod socket;
 mod subscription;
 mod text;
@@ -37,6 +38,7 @@ pub use self::queues::WakeUps;
 pub use self::record::{log_policy_record, stored_policy_record};
 pub use self::session::{is_administrator, is_superuser};
 pub use self::shutdown::is_ending_sessions;
+pub use self::subscription::is_subscription_worker;
 pub use self::text::Name;
 pub use self::walsender::{OwnWalSnd, Reply};
 
@@ -102,7 +104,6 @@ pub fn load(hooks: Hooks) {
     session::install_hooks();
     memory::install_hooks();
     record::install_hook();
-    socket::install_hook();
     subscription::install_hook();
     background::register();
 }

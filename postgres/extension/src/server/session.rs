@@ -5,12 +5,21 @@ use std::ffi::{c_int, c_void};
 use std::ptr;
 
 use pgrx::pg_guard;
+use pgrx::pg_sys::ffi::pg_guard_ffi_boundary;
 use pgrx::pg_sys::{self, List, SubXactEvent, XactEvent};
 
-use super::walsender::{has_logical_slot, is_streaming};
-use super::{SharedMemory, hooks};
+use super::walsender::{self, has_logical_slot, is_streaming};
+use super::{SharedMemory, hooks, silence};
+
+type AuthenticationHook = Option<unsafe extern "C-unwind" fn(*mut pg_sys::Port, c_int)>;
+
+// pgrx does not bind this.
+unsafe extern "C" {
+    static mut ClientAuthentication_hook: AuthenticationHook;
+}
 
 thread_local! {
+    static NEXT_AUTHENTICATION_HOOK: Cell<AuthenticationHook> = const { Cell::new(None) };
     static NEXT_PERMISSIONS_HOOK: Cell<pg_sys::ExecutorCheckPerms_hook_type> = const { Cell::new(None) };
     static NEXT_ACCESS_HOOK: Cell<pg_sys::object_access_hook_type> = const { Cell::new(None) };
     /// Set while a function waits to decode. An error leaves it set, so that the clean-up does not wait again.
@@ -26,6 +35,24 @@ pub(super) fn install_hooks() {
         NEXT_ACCESS_HOOK.set(ptr::replace(&raw mut pg_sys::object_access_hook, Some(on_access)));
         let hook = &raw mut pg_sys::ExecutorCheckPerms_hook;
         NEXT_PERMISSIONS_HOOK.set(ptr::replace(hook, Some(on_permissions)));
+        let hook = &raw mut ClientAuthentication_hook;
+        NEXT_AUTHENTICATION_HOOK.set(ptr::replace(hook, Some(on_authentication)));
+    }
+}
+
+#[pg_guard]
+unsafe extern "C-unwind" fn on_authentication(port: *mut pg_sys::Port, status: c_int) {
+    // SAFETY: `port` is this connection's, and `am_walsender` is a global variable.
+    unsafe {
+        if let Some(next) = NEXT_AUTHENTICATION_HOOK.get() {
+            pg_guard_ffi_boundary(|| next(port, status));
+        }
+        if status == pg_sys::STATUS_OK as c_int {
+            silence::wrap_socket();
+            if pg_sys::am_walsender {
+                walsender::wrap_socket();
+            }
+        }
     }
 }
 

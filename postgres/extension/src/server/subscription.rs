@@ -28,8 +28,13 @@ pub(super) fn install_hook() {
     unsafe { pg_sys::RegisterXactCallback(Some(on_transaction), ptr::null_mut()) };
 }
 
+pub fn is_subscription_worker() -> bool {
+    // SAFETY: it only reads a global variable.
+    unsafe { pg_sys::IsLogicalWorker() }
+}
+
 /// A worker reads its subscription in a transaction. By then it has loaded the functions of a receiver, and has
-/// not yet connected.
+/// not yet connected. A parallel apply worker never loads them. It gets all its work from a worker that has.
 #[pg_guard]
 unsafe extern "C-unwind" fn on_transaction(event: XactEvent::Type, _argument: *mut c_void) {
     // SAFETY: these are global variables. Our copy of the functions is leaked, so it lasts as long as the process.
@@ -37,7 +42,7 @@ unsafe extern "C-unwind" fn on_transaction(event: XactEvent::Type, _argument: *m
         let theirs = pg_sys::WalReceiverFunctions;
         if event != XactEvent::XACT_EVENT_PRE_COMMIT
             || theirs.is_null()
-            || !pg_sys::IsLogicalWorker()
+            || !is_subscription_worker()
         {
             return;
         }
@@ -67,7 +72,10 @@ unsafe extern "C-unwind" fn receive(
     unsafe {
         let length = pg_guard_ffi_boundary(|| wrapped(connection, buffer, socket));
         let byte = |index| (*buffer).cast::<u8>().add(index).read();
-        if length > XLOG_DATA_HEADER as c_int
+        // Inside a transaction, it could be a row of a table's first copy. `synchronous_commit` is no guide
+        // here, since the worker takes in a change to its subscription only as it applies the message.
+        if !pg_sys::IsTransactionState()
+            && length > XLOG_DATA_HEADER as c_int
             && byte(0) == XLOG_DATA
             && [COMMIT_PREPARED, ROLLBACK_PREPARED].contains(&byte(XLOG_DATA_HEADER))
         {
