@@ -46,7 +46,8 @@ fn cancel(lab: &Lab, name: &str, title: &str, lines: &str) -> Result<()> {
 fn lose_a_zone(lab: &Lab) -> Result<()> {
     println!("\n== Starting a primary, and two standbys in each of zones a and b, with:\n");
     print!("{}", configuration(POLICY));
-    let primary = primary(lab, "primary", 16, &configuration(POLICY))?;
+    // Otherwise one base backup's checkpoint can remove WAL that the standby before it has yet to ask for.
+    let primary = primary(lab, "primary", 16, &(configuration(POLICY) + "wal_keep_size = 1GB"))?;
     local_sql(lab, &primary, "CREATE TABLE orders (id int)")?;
     let start = |name| lab.copy(&primary, name).and_then(|()| lab.follow(name, primary.port, &[]));
     let (_zone_a, mut zone_b) = ([start("a1")?, start("a2")?], [start("b1")?, start("b2")?]);
