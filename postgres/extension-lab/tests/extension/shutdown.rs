@@ -200,6 +200,8 @@ fn a_wait_that_is_given_up_shows_nothing_to_a_query_that_is_slow_to_end() {
     assert!(rig.primary.process.stop(Signal::INT).unwrap().success());
     let answer = reader.answer();
     assert!(!answer.contains("D:"), "{answer}");
+    // If its row was dropped, nothing follows the description of its columns. Otherwise it is told why it ends.
+    assert!(answer == "T:\0\0 " || answer.contains("57P01"), "{answer:?}");
 }
 
 /// A commit shows before it removes the files of the tables that it has dropped, which gives a reader time.
