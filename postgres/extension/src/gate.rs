@@ -36,8 +36,8 @@ pub fn logs_in(memory: SharedMemory) {
     }
 }
 
-/// A subscription's worker would tell its publisher that it has all that recovery made visible. PostgreSQL starts
-/// another a little later. An `ERROR` could disable the subscription.
+/// Ends a subscription's worker while the gate is closed, or it would report the unconfirmed WAL to its publisher
+/// as safe. PostgreSQL starts another worker a little later. A mere `ERROR` could disable the subscription.
 pub fn subscription_commits(memory: SharedMemory) {
     if let Some(inherited) = closed_until(memory) {
         server::report(PgLogLevel::FATAL, ERRCODE_CANNOT_CONNECT_NOW, why_closed(inherited));
@@ -47,13 +47,14 @@ pub fn subscription_commits(memory: SharedMemory) {
 /// Checks each query of an administrator, or of a session that has lived through a promotion. Applications too
 /// connect as superusers, so a superuser reads tables only with `synchronous_commit` at `local` or `off`.
 pub fn runs_query(memory: SharedMemory, uses_a_table: &dyn Fn() -> bool) {
-    // Once a wait has been given up, its unconfirmed commit shows. An orphan would keep the server from starting.
+    // Once a wait has been given up, its unconfirmed commit shows. And a session that outlives the postmaster
+    // keeps a new one from starting.
     if memory.has_given_up_waits() || !server::is_postmaster_alive() {
         let message = "terminating connection, since the server is shutting down";
         server::report(PgLogLevel::FATAL, ERRCODE_ADMIN_SHUTDOWN, message.into());
     }
     let Some(inherited) = closed_until(memory) else { return };
-    // A subscription's worker runs the queries of triggers. If it is one that waits, its commit is refused.
+    // A subscription's worker comes here for the queries of triggers. `subscription_commits` deals with it.
     let is_exempt = server::is_subscription_worker()
         || (server::is_superuser() && !server::do_commits_wait())
         || (server::is_administrator() && !uses_a_table());

@@ -43,7 +43,8 @@ unsafe extern "C-unwind" fn putmessage(tag: c_char, body: *const c_char, length:
                     .any(|field| field == ADMIN_SHUTDOWN)
         };
         if is_shut_out() && (HAS_DROPPED.get() || !is_farewell()) {
-            // One that was waiting or streaming has not been told to end, and its client would wait for ever.
+            // A session that was waiting or streaming was not told to end. Unless it ends now, its client will
+            // wait for ever for the message that we drop.
             if !HAS_DROPPED.replace(true) {
                 libc::raise(libc::SIGTERM);
             }

@@ -1,7 +1,8 @@
 //! How the worker of a subscription comes to call us, when this server is the subscriber.
 //!
-//! It logs in through no hook. It also finishes a prepared transaction through none, so we wrap the function
-//! with which it receives the publisher's messages, and see that one coming.
+//! PostgreSQL calls no hook when such a worker connects, or before it commits or rolls back a prepared
+//! transaction. So we find the worker at its first commit, and wrap the function with which it receives the
+//! publisher's messages. There we see the end of a prepared transaction before it is applied.
 
 use std::cell::Cell;
 use std::ffi::{c_char, c_int, c_void};
@@ -72,8 +73,8 @@ unsafe extern "C-unwind" fn receive(
     unsafe {
         let length = pg_guard_ffi_boundary(|| wrapped(connection, buffer, socket));
         let byte = |index| (*buffer).cast::<u8>().add(index).read();
-        // Inside a transaction, it could be a row of a table's first copy. `synchronous_commit` is no guide
-        // here, since the worker takes in a change to its subscription only as it applies the message.
+        // Inside a transaction, the message could be a row of a table's first copy, with any bytes. We do not
+        // test `synchronous_commit`, since the worker may reread that setting as it applies this message.
         if !pg_sys::IsTransactionState()
             && length > XLOG_DATA_HEADER as c_int
             && byte(0) == XLOG_DATA
